@@ -7,27 +7,56 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.hardware import Hardware, has_fbgemm
+from engine.quantized import Quantized, Weight
 
 Linear = Callable[[Tensor], Tensor]
-Packer = Callable[[Tensor, Tensor | None, Hardware], Linear]
+Packer = Callable[[list[Weight], Tensor | None, Hardware], Linear]
 
 _TYPICAL_ROWS = 32
 
 
-def plain(weight: Tensor, bias: Tensor | None, hardware: Hardware) -> Linear:
+def plain(parts: list[Weight], bias: Tensor | None, hardware: Hardware) -> Linear:
+    return _side_by_side(parts, bias, hardware, _torch)
+
+
+def packed(parts: list[Weight], bias: Tensor | None, hardware: Hardware) -> Linear:
+    return _side_by_side(parts, bias, hardware, _library)
+
+
+def _side_by_side(
+    parts: list[Weight],
+    bias: Tensor | None,
+    hardware: Hardware,
+    dense: Callable[[Tensor, Tensor | None, Hardware], Linear],
+) -> Linear:
+    biases = [None] * len(parts) if bias is None else bias.split([len(part) for part in parts])
+    linears = [
+        dense(part, own, hardware) if isinstance(part, Tensor) else _widened(part, own, hardware)
+        for part, own in zip(parts, biases, strict=True)
+    ]
+    return linears[0] if len(linears) == 1 else lambda x: torch.cat([each(x) for each in linears], -1)
+
+
+def _widened(weight: Quantized, bias: Tensor | None, hardware: Hardware) -> Linear:
+    weight = weight.to(hardware.device)
+    bias = None if bias is None else bias.to(hardware.device, hardware.activations)
+    return lambda x: functional.linear(weight.arrange(x), weight.widen().to(x.dtype), bias)
+
+
+def _torch(weight: Tensor, bias: Tensor | None, hardware: Hardware) -> Linear:
     weight = weight.to(hardware.device).to(hardware.dtype)  # in one call, the host would do the converting
     bias = None if bias is None else bias.to(hardware.device, hardware.dtype)
     return lambda x: functional.linear(x.to(weight.dtype), weight, bias).to(x.dtype)
 
 
-def packed(weight: Tensor, bias: Tensor | None, hardware: Hardware) -> Linear:
+def _library(weight: Tensor, bias: Tensor | None, hardware: Hardware) -> Linear:
     if hardware.device.type != "cpu":
-        return plain(weight, bias, hardware)
+        return _torch(weight, bias, hardware)
     if hardware.dtype == torch.float16:
-        return _fbgemm(weight, bias) if has_fbgemm() else plain(weight, bias, hardware)
+        return _fbgemm(weight, bias) if has_fbgemm() else _torch(weight, bias, hardware)
     if _has_onednn(hardware.dtype):
         return _onednn(weight, bias, hardware.dtype)
-    return plain(weight, bias, hardware)
+    return _torch(weight, bias, hardware)
 
 
 def _has_onednn(dtype: torch.dtype) -> bool:

@@ -12,6 +12,7 @@ from engine.group import Group
 from engine.hardware import Hardware
 from engine.linear import Linear, Packer, packed
 from engine.operators import Operators
+from engine.quantized import Weight
 from engine.settings import Architecture
 from engine.slices import Slice
 from engine.split import Share
@@ -32,7 +33,7 @@ class Decoder:
     shape: Architecture
     share: Share
     hardware: Hardware
-    embedding: Tensor
+    embedding: Weight
     frequencies: Tensor
     layers: list[Layer]
     final_norm: Tensor
@@ -68,10 +69,14 @@ class Decoder:
     def _embed(self, tokens: Tensor) -> Tensor:
         """Zeros for the ids that are another rank's."""
         if self.share.ranks == 1:
-            return self.embedding[tokens].to(self.hardware.activations)
+            return self._look_up(tokens)
         rows = tokens - self.share.rank * len(self.embedding)
         own = rows.clamp(0, len(self.embedding) - 1)
-        return self.embedding[own].to(self.hardware.activations).masked_fill_((own != rows)[:, None], 0)
+        return self._look_up(own).masked_fill_((own != rows)[:, None], 0)
+
+    def _look_up(self, rows: Tensor) -> Tensor:
+        found = self.embedding[rows] if isinstance(self.embedding, Tensor) else self.embedding.widen(rows)
+        return found.to(self.hardware.activations)
 
 
 def place(
@@ -84,8 +89,10 @@ def place(
         return weight.to(hardware.device, hardware.activations)
 
     # On a CPU it stays as saved, and rows are widened as they are looked up.
-    embedding = saved.embedding.to(hardware.device).to(hardware.dtype) if hardware.is_gpu else saved.embedding
-    head = pack(embedding if saved.head is None else saved.head, None, hardware)
+    embedding = saved.embedding.to(hardware.device)
+    if hardware.is_gpu and isinstance(embedding, Tensor):
+        embedding = embedding.to(hardware.dtype)
+    head = pack([embedding if saved.head is None else saved.head], None, hardware)
     layers = []
     for each in saved.layers:
         layers.append(

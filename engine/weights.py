@@ -1,35 +1,60 @@
 """Reads a checkpoint's tensors one at a time, and proves that each had a place and the right shape."""
 
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from engine.quantized import Codes
 from engine.settings import StartError
 
-_WHOLE = slice(None)
+WHOLE = slice(None)
+
+
+class Source(Protocol):
+    """A checkpoint in any format, under transformers' names."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        """A norm or a bias."""
+
+    def matrix(
+        self, module: str, outputs: int, inputs: int, rows: slice = WHOLE, columns: slice = WHOLE
+    ) -> Tensor | Codes:
+        """Part of a module's weight. Other parts of it may be asked for later."""
+
+    def check_all_taken(self) -> None: ...
 
 
 class Weights:
     def __init__(self, files: list[str]) -> None:
-        self._unread: dict[str, str] = {}
+        self._files: dict[str, str] = {}
+        self._taken: set[str] = set()
         for file in files:
             try:
                 with safe_open(file, "pt") as tensors:
-                    self._unread |= dict.fromkeys(tensors.keys(), file)
+                    self._files |= dict.fromkeys(tensors.keys(), file)
             except (SafetensorError, OSError) as error:
                 raise StartError(f"{Path(file).name} is not a whole safetensors file: {error}") from error
 
     def __contains__(self, name: str) -> bool:
-        return name in self._unread
+        return name in self._files
 
-    def take(self, name: str, *shape: int, part: slice | tuple[slice, slice] = _WHOLE) -> Tensor:
-        if name not in self._unread:
+    def matrix(
+        self, module: str, outputs: int, inputs: int, rows: slice = WHOLE, columns: slice = WHOLE
+    ) -> Tensor | Codes:
+        return self.take(f"{module}.weight", outputs, inputs, part=(rows, columns))
+
+    def take(self, name: str, *shape: int, part: slice | tuple[slice, slice] = WHOLE) -> Tensor:
+        self._taken.add(name)
+        if name not in self._files:
             raise StartError(f"the checkpoint has no tensor {name}, which its config.json calls for")
         # Opened each time and copied, so that no mapping outlives its use: it would count as our memory, and
         # would crash the engine if the file were replaced.
-        with safe_open(self._unread.pop(name), "pt") as tensors:
+        with safe_open(self._files[name], "pt") as tensors:
             saved = tensors.get_slice(name)
             if saved.get_shape() != list(shape):
                 raise StartError(f"{name} has shape {saved.get_shape()}, but config.json calls for {list(shape)}")
@@ -40,5 +65,7 @@ class Weights:
 
     def check_all_taken(self) -> None:
         # Old checkpoints saved the rotary frequencies, which follow from the config.
-        if left := sorted(name for name in self._unread if not name.endswith("rotary_emb.inv_freq")):
+        if left := sorted(
+            name for name in self._files.keys() - self._taken if not name.endswith("rotary_emb.inv_freq")
+        ):
             raise StartError(f"the checkpoint has {len(left)} tensors that config.json leaves no place for: {left[0]}")
