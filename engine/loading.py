@@ -8,7 +8,7 @@ from importlib import import_module
 import structlog
 import torch
 
-from engine import hardware, model, slices, split
+from engine import formats, hardware, model, slices, split
 from engine.group import Group
 from engine.hardware import Hardware
 from engine.model import Decoder
@@ -17,11 +17,16 @@ from engine.runner import as_memory_error
 from engine.settings import EngineSettings, StartError
 from engine.slices import LayerSlice, Slice
 from engine.split import Share
-from engine.weights import Weights
 
 log = structlog.get_logger(target="engine")
 
 Prepared = Decoder | Slice | None
+
+
+def host_bytes(settings: EngineSettings, value_bytes: int) -> int:
+    """Of all ranks' weights together. On a CPU a tied head is packed, and so a second copy of the embedding."""
+    own = split.local(settings.architecture, settings.shards)
+    return settings.shards * split.weight_bytes(own, value_bytes, 2, settings.quantization)
 
 
 def prepare(settings: EngineSettings, board: Board, spare_bytes: int, first: bool) -> list[Prepared]:
@@ -36,7 +41,7 @@ def prepare(settings: EngineSettings, board: Board, spare_bytes: int, first: boo
     if gpu and settings.custom_kernels:
         with suppress(ImportError):  # the engine will say what is missing
             import_module("engine.kernels.attention")
-    if split.weight_bytes(settings.architecture, value_bytes) > spare_bytes and (gpu or not first):
+    if host_bytes(settings, value_bytes) > spare_bytes and (gpu or not first):
         return [None] * len(shares)
 
     def for_rank(share: Share) -> Prepared:
@@ -58,13 +63,15 @@ def load(
         return prepared
     shape = settings.architecture
     if found.is_gpu:
-        needed = split.weight_bytes(split.local(shape, share.ranks), found.dtype.itemsize, 2 - shape.tied_embeddings)
+        own, tables = split.local(shape, share.ranks), 2 - shape.tied_embeddings
+        needed = split.weight_bytes(own, found.dtype.itemsize, tables, settings.quantization)
         free = group.least(found.free_bytes(settings.cuda_memory_fraction))
         remedy = "use more GPUs (--num-shard) or larger ones"
     else:
-        needed, free = split.weight_bytes(shape, found.dtype.itemsize), settings.memory_bytes
+        needed, free = host_bytes(settings, found.dtype.itemsize), settings.memory_bytes
         remedy = "use a machine with more memory"
-    need = f"the weights need {needed >> 20} MiB{' on each GPU' * found.is_gpu} in {found.dtype_name}"
+    form = settings.quantization.method if settings.quantization else found.dtype_name
+    need = f"the weights need {needed >> 20} MiB{' on each GPU' * found.is_gpu} in {form}"
     if needed > free and share.rank == 0:
         raise StartError(f"{need}, but only {max(free, 0) >> 20} MiB of the {found.name}'s memory is free: {remedy}")
     board.show(phase=Phase.LOADING)
@@ -77,7 +84,7 @@ def load(
 
 def _read(settings: EngineSettings, share: Share, board: Board) -> Slice:
     board.show(phase=Phase.LOADING)
-    saved = slices.read(settings.architecture, Weights(settings.weight_files), share)
+    saved = slices.read(settings.architecture, formats.open_source(settings), share)
 
     def reported() -> Iterator[LayerSlice]:
         for done, layer in enumerate(saved.layers, 1):

@@ -113,6 +113,12 @@ class Codes:
 Weight = Tensor | Quantized
 
 
+def bytes_per_weight(bits: float, group: int, inputs: int) -> float:
+    """What `compact` will take, with each group's float32 scale and offset. A `group` of 0 is all the inputs."""
+    run = gcd(_MOST_GROUP, group, inputs)
+    return bits / 8 + 8 / (run if run >= LEAST_GROUP else _SCATTERED_GROUP)
+
+
 def joined(weights: Sequence[Tensor | Codes]) -> list[Weight]:
     """Matrices that share an input, in as few parts as their formats allow."""
     runs: list[list[Weight]] = []

@@ -51,6 +51,19 @@ class Architecture(Struct, frozen=True):
         return self.hidden_size * (3 * self.mlp_size + 2 * (self.heads + self.kv_heads) * self.head_size)
 
 
+class Quantization(Struct, frozen=True):
+    """How the weights are, or are to be, quantized. `bits`, `group` and the shares tell what they take in memory."""
+
+    method: str  # the checkpoint's format, or with `at_load` a value of --quantize
+    bits: float  # of a code: 4 or 8, or their mean
+    group: int = 0  # inputs that share a scale; 0 is all of them
+    at_load: bool = False
+    layer_share: float = 1.0  # how much of the layers' weights is quantized
+    table_share: float = 0.0  # and of the embedding and the head
+    block: tuple[int, int] | None = None  # outputs and inputs that share a scale, where that is a tile
+    zeros_less_one: bool = False  # as GPTQ's first format stores them
+
+
 class EngineSettings(Struct, frozen=True):
     """`None` leaves the choice to the first engine."""
 
@@ -62,6 +75,7 @@ class EngineSettings(Struct, frozen=True):
     threads: int
     saved_dtype: str | None = None
     dtype: str | None = None
+    quantization: Quantization | None = None
     max_input_tokens: int | None = None
     max_total_tokens: int | None = None
     pool_tokens: int | None = None

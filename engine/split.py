@@ -5,7 +5,8 @@ from typing import NamedTuple
 import structlog
 from msgspec import structs
 
-from engine.settings import Architecture, StartError
+from engine.quantized import bytes_per_weight
+from engine.settings import Architecture, Quantization, StartError
 
 log = structlog.get_logger(target="engine")
 
@@ -32,8 +33,25 @@ def local(shape: Architecture, ranks: int) -> Architecture:
     )
 
 
-def weight_bytes(shape: Architecture, value_bytes: int, vocabulary_tables: int = 2) -> int:
-    return (shape.layers * shape.layer_weights + vocabulary_tables * shape.vocab_size * shape.hidden_size) * value_bytes
+def weight_bytes(
+    shape: Architecture, value_bytes: int, vocabulary_tables: int = 2, quantization: Quantization | None = None
+) -> int:
+    tables = vocabulary_tables * shape.vocab_size * shape.hidden_size
+    if not quantization:
+        return (shape.layers * shape.layer_weights + tables) * value_bytes
+
+    def matrices(weights: int, inputs: int, share: float) -> float:
+        quantized = bytes_per_weight(quantization.bits, quantization.group, inputs)
+        return weights * (share * quantized + (1 - share) * value_bytes)
+
+    hidden, attended, mlp = shape.hidden_size, shape.heads * shape.head_size, shape.mlp_size
+    by_inputs = (
+        (shape.layer_weights - hidden * (attended + mlp), hidden),
+        (hidden * attended, attended),
+        (hidden * mlp, mlp),
+    )
+    layer = sum(matrices(*each, quantization.layer_share) for each in by_inputs)
+    return round(shape.layers * layer + matrices(tables, hidden, quantization.table_share))
 
 
 def can_split(shape: Architecture, ranks: int) -> bool:

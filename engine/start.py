@@ -88,7 +88,7 @@ def _settle(shard: Shard, settings: EngineSettings, layout: Layout) -> Capacity:
         free_bytes = sizing.room_for_pool(shard, settings, layout, limits.step_tokens(settings, "cuda"), token_bytes)
     else:  # all ranks share the host's memory
         token_bytes *= settings.shards
-        free_bytes = settings.memory_bytes - split.weight_bytes(settings.architecture, found.dtype.itemsize)
+        free_bytes = settings.memory_bytes - loading.host_bytes(settings, found.dtype.itemsize)
     return limits.settle(
         settings,
         free_bytes=free_bytes,

@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors one at a time, and proves that each had a place and the right shape."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -11,6 +12,7 @@ from engine.quantized import Codes
 from engine.settings import StartError
 
 WHOLE = slice(None)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class Source(Protocol):
@@ -48,19 +50,29 @@ class Weights:
     ) -> Tensor | Codes:
         return self.take(f"{module}.weight", outputs, inputs, part=(rows, columns))
 
-    def take(self, name: str, *shape: int, part: slice | tuple[slice, slice] = WHOLE) -> Tensor:
-        self._taken.add(name)
+    def shape(self, name: str) -> list[int]:
+        with safe_open(self._file(name), "pt") as tensors:
+            return list(tensors.get_slice(name).get_shape())
+
+    def _file(self, name: str) -> str:
         if name not in self._files:
             raise StartError(f"the checkpoint has no tensor {name}, which its config.json calls for")
+        return self._files[name]
+
+    def take(
+        self, name: str, *shape: int, part: slice | tuple[slice, slice] = WHOLE, dtypes: Sequence[torch.dtype] = FLOATS
+    ) -> Tensor:
+        self._taken.add(name)
         # Opened each time and copied, so that no mapping outlives its use: it would count as our memory, and
         # would crash the engine if the file were replaced.
-        with safe_open(self._files[name], "pt") as tensors:
+        with safe_open(self._file(name), "pt") as tensors:
             saved = tensors.get_slice(name)
             if saved.get_shape() != list(shape):
                 raise StartError(f"{name} has shape {saved.get_shape()}, but config.json calls for {list(shape)}")
-            tensor: Tensor = saved[part].clone(memory_format=torch.contiguous_format)
-        if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32):
-            raise StartError(f"{name} holds {tensor.dtype}; only float16, bfloat16 and float32 weights are supported")
+            tensor: Tensor = saved[part if shape else ...].clone(memory_format=torch.contiguous_format)
+        if tensor.dtype not in dtypes:
+            held, *wanted = (str(each).removeprefix("torch.") for each in (tensor.dtype, *dtypes))
+            raise StartError(f"{name} holds {held}, but config.json calls for {' or '.join(wanted)}")
         return tensor
 
     def check_all_taken(self) -> None:
