@@ -8,15 +8,17 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle
+from itertools import cycle, islice
 from threading import Event
 
-from bench import load
-from bench.load import WORKLOADS, Workload, complete, report
+from bench import workloads
+from bench.report import report
 from bench.server import MODEL, Server
+from bench.workloads import WARM_UP, WORKLOADS, complete, varied
+from infra.load.workload import ORDINARY_IDS, Request
 
 FAULTS = {"crash": signal.SIGKILL, "hang": signal.SIGSTOP}
-FOUR_STREAMS = Workload(clients=4, requests=4, prompt_tokens=32, output_tokens=256)
+FOUR_STREAMS = varied(clients=4, requests=4, prompt_tokens=32, output_tokens=256)
 SAMPLED = {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1, "frequency_penalty": 0.2}
 
 
@@ -24,7 +26,7 @@ def steps(server: Server) -> float:
     return sum(value for name, value in server.metrics().items() if name.startswith("tgi_batch_inference_success"))
 
 
-def pause(server: Server, requests: list[tuple[list[int], int]], number: int, after_steps: int) -> dict[str, float]:
+def pause(server: Server, requests: list[Request], number: int, after_steps: int) -> dict[str, float]:
     """The longest gap between two tokens of any stream, beside the time to compute their contexts afresh."""
     with ThreadPoolExecutor(len(requests)) as clients:
         goal = steps(server) + after_steps
@@ -39,7 +41,7 @@ def pause(server: Server, requests: list[tuple[list[int], int]], number: int, af
             if trace.arrivals[-1] > faulted
         ]
         began = time.monotonic()
-        list(clients.map(lambda tokens: complete(server, random.choices(load.ORDINARY_IDS, k=tokens), 1), contexts))
+        list(clients.map(lambda tokens: complete(server, random.choices(ORDINARY_IDS, k=tokens), 1), contexts))
     incident = server.line("Incident", engine_pid=pid)
     return {
         "longest_pause_s": round(max(trace.longest_pause for trace in traces), 2),
@@ -52,17 +54,22 @@ def pause(server: Server, requests: list[tuple[list[int], int]], number: int, af
 
 def pauses(given: argparse.Namespace) -> None:
     with Server("--model-id", given.model_id) as server:
-        load.run(server, load.WARM_UP)
+        workloads.run(server, WARM_UP)
         for name, number in FAULTS.items():
             for after_steps in (32, 128, 224):
-                requests = [(prompt, FOUR_STREAMS.output_tokens) for prompt, _ in FOUR_STREAMS.draw()]
+                requests = [Request(prompt, FOUR_STREAMS.output_tokens) for prompt, _ in FOUR_STREAMS.draw()]
                 report(
                     load="4 streams", fault=name, at_step=after_steps, **pause(server, requests, number, after_steps)
                 )
             chat = WORKLOADS["chat"]
-            report(load="chat", fault=name, at_step=64, **pause(server, chat.draw()[: chat.clients], number, 64))
+            report(
+                load="chat",
+                fault=name,
+                at_step=64,
+                **pause(server, list(islice(chat.draw(), chat.clients)), number, 64),
+            )
         with ThreadPoolExecutor(1) as background:
-            traces = background.submit(load.run, server, FOUR_STREAMS)
+            traces = background.submit(workloads.run, server, FOUR_STREAMS)
             os.kill(server.status_when(running=FOUR_STREAMS.clients)["standby_pid"], signal.SIGKILL)
         longest = max(trace.longest_pause for trace in traces.result())
         report(load="4 streams", fault="standby", longest_pause_s=round(longest, 2))
@@ -71,10 +78,10 @@ def pauses(given: argparse.Namespace) -> None:
 def faults(given: argparse.Namespace) -> None:
     """Every answer under fire must be the one that the same request got in peace."""
     rng, calm = random.Random(given.seed), Event()
-    requests = list(enumerate(Workload(clients=8, requests=32, prompt_tokens=32, output_tokens=48).draw()))
+    requests = list(enumerate(varied(clients=8, requests=32, prompt_tokens=32, output_tokens=48).draw()))
     with Server("--model-id", given.model_id, "--dtype", "float32") as server, ThreadPoolExecutor(8) as clients:
 
-        def answer(seed: int, request: tuple[list[int], int]) -> str:
+        def answer(seed: int, request: Request) -> str:
             return complete(server, request[0], request[1], seed=seed, **SAMPLED).text
 
         wanted = list(clients.map(lambda each: answer(*each), requests))
@@ -116,7 +123,7 @@ def hog(given: argparse.Namespace) -> None:
             for name in cycle(("chat", "long", "prefix")):
                 if time.monotonic() - began >= given.hog_seconds:
                     break
-                traces += load.run(server, WORKLOADS[name])
+                traces += workloads.run(server, WORKLOADS[name])
         finally:
             spinner.kill()
         restarts = server.status()["restarts"]

@@ -7,9 +7,12 @@ from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 from typing import Any
 
-from bench import load
-from bench.load import WORKLOADS, report
+from bench import workloads
+from bench.report import report
 from bench.server import MODEL, Server
+from bench.workloads import WARM_UP, WORKLOADS
+from infra.load.summary import summarize
+from infra.load.workload import Workload
 
 _TIDE = {
     "type": "object",
@@ -39,11 +42,19 @@ def generate_rate(model_id: str, dtype: str) -> tuple[float, int, int]:
         length = {"max_new_tokens": tokens, "min_new_tokens": tokens}
         return len(model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **length)[0]) - len(prompt)
 
-    generate(*load.WARM_UP.draw()[0])
+    generate(*next(WARM_UP.draw()))
     began = time.monotonic()
     rate = sum(generate(*request) for request in WORKLOADS["single"].draw()) / (time.monotonic() - began)
     config = model.config
     return rate, model.num_parameters(), 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+
+
+def measure(server: Server, workload: Workload, **options: object) -> dict[str, float]:
+    figures = summarize(workloads.run(server, workload, **options))
+    return {
+        "output_tokens_per_s": round(figures["output_tokens_per_s"], 1),
+        "median_first_token_ms": round(figures["first_token_ms"]["p50"]),
+    }
 
 
 def main() -> None:
@@ -59,12 +70,11 @@ def main() -> None:
         report(transformers=dtype, output_tokens_per_s=round(baselines[dtype], 1))
 
     with Server("--model-id", given.model_id) as server:
-        load.run(server, load.WARM_UP)
+        workloads.run(server, WARM_UP)
         rounds = [
-            {name: load.summarize(load.run(server, workload)) for name, workload in WORKLOADS.items()}
-            for _ in range(given.rounds)
+            {name: measure(server, workload) for name, workload in WORKLOADS.items()} for _ in range(given.rounds)
         ]
-        constrained = [load.summarize(load.run(server, WORKLOADS["chat"], **CONSTRAINED)) for _ in range(given.rounds)]
+        constrained = [measure(server, WORKLOADS["chat"], **CONSTRAINED) for _ in range(given.rounds)]
         info = server.call("/info").json
         # By now every page of the pool has been used. PSS counts a page that processes share once.
         memory = [process.memory_full_info() for process in server.family()]

@@ -6,7 +6,7 @@ from typing import Any
 
 import openai
 
-from bench.load import report
+from bench.report import report
 from bench.server import Server
 
 _CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

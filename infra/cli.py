@@ -17,7 +17,9 @@ COMMANDS = {
     "incidents": "list an endpoint's engine failures, from its log",
     "delete": "remove an endpoint and all else that deploy made for it",
     "local": "put the SageMaker runtime API in front of a running server",
+    "bench": "put load on a server or an endpoint, and measure its speed",
 }
+_MODULES = {"local": "infra.local.command", "bench": "infra.load.command"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,7 +33,7 @@ def main(argv: list[str]) -> int:
     from infra.account.errors import explained
 
     name, *rest = argv
-    command = importlib.import_module("infra.local.command" if name == "local" else f"infra.commands.{name}")
+    command = importlib.import_module(_MODULES.get(name, f"infra.commands.{name}"))
     parser = _Parser(prog=f"mainstay {name}", description=f"{COMMANDS[name][0].upper()}{COMMANDS[name][1:]}.")
     parser.allow_abbrev = False
     command.add_arguments(parser)

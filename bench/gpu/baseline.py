@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from bench.gpu.card import seconds
 from bench.gpu.job import Job
-from bench.load import report
+from bench.report import report
 
 DECODE_STEPS = 24
 

@@ -7,7 +7,7 @@ from importlib.metadata import distributions
 import torch
 
 from bench.gpu.job import Job
-from bench.load import report
+from bench.report import report
 
 
 def seconds(job: Job, work: Callable[[], object], repeats: int = 10) -> float:

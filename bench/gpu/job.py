@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from bench.load import report
+from bench.report import report
 
 
 class Job(msgspec.Struct, frozen=True):

@@ -5,7 +5,7 @@ from pathlib import Path
 from msgspec import structs
 
 from bench.gpu.job import Job
-from bench.load import report
+from bench.report import report
 from container import checkpoint
 from engine import hardware, selfcheck, split
 from engine.attention import BACK_ENDS

@@ -5,13 +5,14 @@ import random
 import tempfile
 from pathlib import Path
 
-from bench import load
+from bench import workloads
 from bench.gpu import faulty, speed
 from bench.gpu.job import Job
-from bench.load import ORDINARY_IDS, Workload, report
+from bench.report import report
 from bench.server import Json, Server
+from infra.load.workload import ORDINARY_IDS
 
-STREAMS = Workload(clients=4, requests=4, prompt_tokens=256, output_tokens=96)
+STREAMS = workloads.varied(clients=4, requests=4, prompt_tokens=256, output_tokens=96)
 
 
 def answer(server: Server) -> Json:
@@ -26,7 +27,7 @@ def answer(server: Server) -> Json:
 def heal(server: Server, order: Path, fault: str, spin_seconds: float) -> Json:
     before = server.settled()
     order.write_text(f"{fault} {spin_seconds}")
-    traces = load.run(server, STREAMS)  # raises unless every answer is whole
+    traces = workloads.run(server, STREAMS)  # raises unless every answer is whole
     after = server.status_when(state="ready")
     if after["restarts"] != before["restarts"] + 1:
         raise RuntimeError(f"the fault {fault!r} led to {after['restarts'] - before['restarts']} restarts instead of 1")

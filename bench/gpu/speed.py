@@ -6,8 +6,8 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from bench.load import ORDINARY_IDS
 from engine.messages import Event, Failure, Frames, Submit, Token, frame
+from infra.load.workload import ORDINARY_IDS
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 96
 PREFILL_TOKENS, PREFILLS = 2048, 4

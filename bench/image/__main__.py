@@ -11,7 +11,7 @@ from statistics import median
 from bench.image.choose import cpu_image
 from bench.image.model import copy_model
 from bench.image.running import Call, Container
-from bench.load import report
+from bench.report import report
 
 IMAGE_BYTES, READY_SECONDS, MEMORY_BYTES = 1_500_000_000, 15.0, 3_000_000_000
 PROMPT_TOKENS, CALLERS = 1000, 4

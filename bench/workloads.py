@@ -1,0 +1,39 @@
+"""The standard workloads, through the generator of `mainstay bench`.
+
+Here an answer that fails or has another length than was asked for is an error, so every server does the same work.
+"""
+
+from functools import partial
+
+from bench.server import Client
+from infra.load.apis import OpenAi
+from infra.load.generator import Generator
+from infra.load.targets import Url
+from infra.load.trace import Trace
+from infra.load.workload import Request, Workload
+
+varied = partial(Workload, spread=0.25)
+
+WORKLOADS = {
+    "single": varied(clients=1, requests=4, prompt_tokens=128, output_tokens=128),
+    "chat": varied(clients=32, requests=64, prompt_tokens=128, output_tokens=128),
+    "long": varied(clients=8, requests=16, prompt_tokens=1024, output_tokens=32),
+    "prefix": varied(clients=8, requests=32, prompt_tokens=32, output_tokens=32, shared_tokens=1024),
+}
+WARM_UP = varied(clients=4, requests=4, prompt_tokens=32, output_tokens=8)
+
+
+def complete(client: Client, prompt: list[int], tokens: int, **options: object) -> Trace:
+    return _checked(Generator(Url(client.url), OpenAi(extra=options)).one(Request(prompt, tokens)))
+
+
+def run(client: Client, workload: Workload, **options: object) -> list[Trace]:
+    return list(map(_checked, Generator(Url(client.url), OpenAi(extra=options)).run(workload)))
+
+
+def _checked(trace: Trace) -> Trace:
+    if not trace.whole:
+        raise RuntimeError(f"a request failed: {trace.failure}")
+    if trace.counted_tokens != trace.asked_tokens:
+        raise RuntimeError(f"an answer had {trace.counted_tokens} tokens instead of {trace.asked_tokens}")
+    return trace

@@ -1,0 +1,47 @@
+"""What is asked for, and when. Lengths and times are the same in each run; the ids are new, so no cache has them."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# Within the vocabulary of nearly every model, and clear of the special tokens at its ends.
+ORDINARY_IDS = range(1000, 30000)
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    output_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """Either `clients` send one request after another, or requests arrive at `rate` a second whatever is answered."""
+
+    requests: int
+    prompt_tokens: int
+    output_tokens: int
+    shared_tokens: int = 0
+    spread: float = 0.0
+    clients: int | None = None
+    rate: float | None = None
+
+    def lengths(self) -> Iterator[tuple[int, int]]:
+        """Of each prompt's own part, and of its answer."""
+        sizes = random.Random(0)
+
+        def about(mean: int) -> int:
+            return sizes.randint(max(int(mean * (1 - self.spread)), 1), int(mean * (1 + self.spread)))
+
+        return ((about(self.prompt_tokens), about(self.output_tokens)) for _ in range(self.requests))
+
+    def draw(self) -> Iterator[Request]:
+        shared = random.choices(ORDINARY_IDS, k=self.shared_tokens)
+        return (Request(shared + random.choices(ORDINARY_IDS, k=own), output) for own, output in self.lengths())
+
+    def start_seconds(self) -> list[float]:
+        """With a rate, they are those of a Poisson process, given that it has this many arrivals in the time due."""
+        if self.rate is None:
+            return [0.0] * self.requests
+        times = random.Random(0)
+        return [0.0, *sorted(times.uniform(0, self.requests / self.rate) for _ in range(self.requests - 1))]
