@@ -7,6 +7,7 @@ from uuid import UUID
 
 import torch
 
+from engine.native import library
 from engine.settings import EngineSettings, StartError
 
 
@@ -18,10 +19,15 @@ class Hardware:
     capability: int = 0  # 86 for compute capability 8.6
     processors: int = 1
     uuid: UUID | None = None
+    custom_kernels: bool = True
 
     @property
     def is_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    @property
+    def has_native(self) -> bool:
+        return self.custom_kernels and self.device.type == "cpu" and library.best() is not None
 
     @property
     def activations(self) -> torch.dtype:
@@ -76,9 +82,9 @@ def detect(settings: EngineSettings, rank: int = 0) -> Hardware:
     """On a GPU this also makes it the process's own."""
     asked = getattr(torch, settings.dtype) if settings.dtype else None
     if not settings.gpus:
-        if torch.cpu._is_avx512_bf16_supported():
-            return Hardware(torch.device("cpu"), asked or torch.bfloat16)
-        return Hardware(torch.device("cpu"), asked or (torch.float16 if has_fbgemm() else torch.float32))
+        widened = torch.float16 if has_fbgemm() else torch.float32
+        dtype = asked or (torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else widened)
+        return Hardware(torch.device("cpu"), dtype, custom_kernels=settings.custom_kernels)
     torch.cuda.set_device(rank)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a plan in the middle of each step of a new shape
     card = torch.cuda.get_device_properties(rank)

@@ -1,62 +1,101 @@
 """Matrix products, with the weights laid out once for the instructions that will read them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from engine.hardware import Hardware, has_fbgemm
-from engine.quantized import Quantized, Weight
+from engine.native.linear import NativeLinear
+from engine.quantized import Kind, Quantized, Weight, arranged
 
 Linear = Callable[[Tensor], Tensor]
 Packer = Callable[[list[Weight], Tensor | None, Hardware], Linear]
 
 _TYPICAL_ROWS = 32
+_WIDENED_AT_ONCE = 1 << 24  # weights
+
+
+@dataclass
+class QuantizedLinear:
+    """torch widens a few rows at a time, which is slow, unless the Triton kernel has passed its self-check."""
+
+    weight: Quantized
+    bias: Tensor | None
+    hardware: Hardware
+    fused: bool = False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        if self.fused:
+            out: Tensor = import_module("engine.kernels.quantized").multiply(x, weight, self.bias, self.hardware)
+            return out
+        x, step = arranged(x, weight.order), max(_WIDENED_AT_ONCE // weight.columns, 1)
+        out = torch.cat([x @ weight.widen(slice(at, at + step)).to(x.dtype).T for at in range(0, len(weight), step)], 1)
+        return out if self.bias is None else out.add_(self.bias)
+
+
+class SideBySide(NamedTuple):
+    parts: list[Linear]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat([part(x) for part in self.parts], 1)
 
 
 def plain(parts: list[Weight], bias: Tensor | None, hardware: Hardware) -> Linear:
-    return _side_by_side(parts, bias, hardware, _torch)
+    return _each_part(parts, bias, hardware, _plain)
 
 
 def packed(parts: list[Weight], bias: Tensor | None, hardware: Hardware) -> Linear:
-    return _side_by_side(parts, bias, hardware, _library)
+    if hardware.device.type != "cpu":
+        return plain(parts, bias, hardware)
+    # oneDNN alone reaches the matrix units, which are several times as fast as vectors once there are many rows.
+    tiles = hardware.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+    if hardware.has_native and not (tiles and all(isinstance(part, Tensor) for part in parts)):
+        return NativeLinear(parts, bias, hardware.dtype, pairs=torch.cpu._is_avx512_bf16_supported())
+    return _each_part(parts, bias, hardware, _for_a_cpu)
 
 
-def _side_by_side(
+def quantized_in(linear: Linear) -> list[QuantizedLinear]:
+    parts = linear.parts if isinstance(linear, SideBySide) else [linear]
+    return [part for part in parts if isinstance(part, QuantizedLinear)]
+
+
+def _each_part(
     parts: list[Weight],
     bias: Tensor | None,
     hardware: Hardware,
-    dense: Callable[[Tensor, Tensor | None, Hardware], Linear],
+    pack: Callable[[Weight, Tensor | None, Hardware], Linear],
 ) -> Linear:
     biases = [None] * len(parts) if bias is None else bias.split([len(part) for part in parts])
-    linears = [
-        dense(part, own, hardware) if isinstance(part, Tensor) else _widened(part, own, hardware)
-        for part, own in zip(parts, biases, strict=True)
-    ]
-    return linears[0] if len(linears) == 1 else lambda x: torch.cat([each(x) for each in linears], -1)
+    linears = [pack(part, own, hardware) for part, own in zip(parts, biases, strict=True)]
+    return linears[0] if len(linears) == 1 else SideBySide(linears)
 
 
-def _widened(weight: Quantized, bias: Tensor | None, hardware: Hardware) -> Linear:
-    weight = weight.to(hardware.device)
-    bias = None if bias is None else bias.to(hardware.device, hardware.activations)
-    return lambda x: functional.linear(weight.arrange(x), weight.widen().to(x.dtype), bias)
-
-
-def _torch(weight: Tensor, bias: Tensor | None, hardware: Hardware) -> Linear:
-    weight = weight.to(hardware.device).to(hardware.dtype)  # in one call, the host would do the converting
+def _plain(weight: Weight, bias: Tensor | None, hardware: Hardware) -> Linear:
+    if isinstance(weight, Quantized):
+        bias = None if bias is None else bias.to(hardware.device, hardware.activations)
+        return QuantizedLinear(weight.to(hardware.device), bias, hardware)
+    dense = weight.to(hardware.device).to(hardware.dtype)  # in one call, the host would do the converting
     bias = None if bias is None else bias.to(hardware.device, hardware.dtype)
-    return lambda x: functional.linear(x.to(weight.dtype), weight, bias).to(x.dtype)
+    return lambda x: functional.linear(x.to(dense.dtype), dense, bias).to(x.dtype)
 
 
-def _library(weight: Tensor, bias: Tensor | None, hardware: Hardware) -> Linear:
-    if hardware.device.type != "cpu":
-        return _torch(weight, bias, hardware)
-    if hardware.dtype == torch.float16:
-        return _fbgemm(weight, bias) if has_fbgemm() else _torch(weight, bias, hardware)
-    if _has_onednn(hardware.dtype):
+def _for_a_cpu(weight: Weight, bias: Tensor | None, hardware: Hardware) -> Linear:
+    if isinstance(weight, Quantized):
+        fits = weight.kind is Kind.UINT4 and weight.group >= 32 and len(weight) % 16 == 0
+        if fits and hardware.dtype != torch.float32:
+            return _int4(weight, bias)
+    elif hardware.dtype == torch.float16:
+        if has_fbgemm():
+            return _fbgemm(weight, bias)
+    elif _has_onednn(hardware.dtype):
         return _onednn(weight, bias, hardware.dtype)
-    return _torch(weight, bias, hardware)
+    return _plain(weight, bias, hardware)
 
 
 def _has_onednn(dtype: torch.dtype) -> bool:
@@ -76,3 +115,17 @@ def _onednn(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
     bias = None if bias is None else bias.to(dtype)
     multiply = torch.ops.mkldnn._linear_pointwise.default
     return lambda x: multiply(x.to(dtype), blocks, bias, "none", [], "").float()
+
+
+def _int4(weight: Quantized, bias: Tensor | None) -> Linear:
+    """torch's operator is vectorised for bfloat16 alone, and counts its codes from -8."""
+    blocks = torch.ops.aten._convert_weight_to_int4pack_for_cpu(weight.unpacked().int(), 1)
+    scales = torch.stack([weight.scales.T, (weight.offsets + 8 * weight.scales).T], -1).bfloat16().contiguous()
+    group, order = weight.group, weight.order
+
+    def multiply(x: Tensor) -> Tensor:
+        x = arranged(x, order).bfloat16().contiguous()
+        out: Tensor = torch.ops.aten._weight_int4pack_mm_for_cpu(x, blocks, group, scales).float()
+        return out if bias is None else out.add_(bias)
+
+    return multiply

@@ -59,16 +59,14 @@ class Quantized:
     def to(self, device: torch.device) -> "Quantized":
         return replace(self, **{name: each.to(device) for name, each in vars(self).items() if isinstance(each, Tensor)})
 
-    def arrange(self, x: Tensor) -> Tensor:
-        """Inputs in the order of the columns."""
-        return x if self.order is None else x[:, self.order].masked_fill_(self.order < 0, 0)
+    def unpacked(self, outputs: slice | Tensor = slice(None)) -> Tensor:
+        codes = self.codes[outputs]
+        return torch.stack([codes & 15, codes >> 4], -1).flatten(1) if self.kind.bits == 4 else codes
 
     def widen(self, outputs: slice | Tensor = slice(None)) -> Tensor:
         """float32 [outputs, columns]."""
-        codes, scales, offsets = self.codes[outputs], self.scales[outputs], self.offsets[outputs]
-        if self.kind.bits == 4:
-            codes = torch.stack([codes & 15, codes >> 4], -1)
-        levels = _levels(codes, self.kind, self.table).view(*scales.shape, -1)
+        scales, offsets = self.scales[outputs], self.offsets[outputs]
+        levels = _levels(self.unpacked(outputs), self.kind, self.table).view(*scales.shape, -1)
         return levels.mul_(scales[..., None]).add_(offsets[..., None]).flatten(1)
 
 
@@ -117,6 +115,11 @@ def bytes_per_weight(bits: float, group: int, inputs: int) -> float:
     """What `compact` will take, with each group's float32 scale and offset. A `group` of 0 is all the inputs."""
     run = gcd(_MOST_GROUP, group, inputs)
     return bits / 8 + 8 / (run if run >= LEAST_GROUP else _SCATTERED_GROUP)
+
+
+def arranged(x: Tensor, order: Tensor | None) -> Tensor:
+    """Inputs in the order of a matrix's columns."""
+    return x if order is None else x[:, order].masked_fill_(order < 0, 0)
 
 
 def joined(weights: Sequence[Tensor | Codes]) -> list[Weight]:

@@ -1,0 +1,148 @@
+// out = x @ weight.T + bias. Weights lie as [block of DEPTH inputs][panel][input][output], so a thread reads straight on.
+#pragma once
+#include "tile.h"
+
+struct Linear {
+    const float* x;
+    long rows, inputs;
+    float* out;
+    long out_stride;
+    const char* weights;
+    Format format;
+    long outputs, columns, group;
+    const float* table;
+    const int32_t* order;  // each column's input, or -1
+    const float* bias;     // padded to whole panels
+};
+
+constexpr long ROWS_AT_ONCE = 288;  // their block of x stays in the second-level cache
+constexpr int ROWS_READ_PACKED = 4;  // for more, a block is widened once and used by all
+
+template <Format FORMAT> constexpr int BITS = FORMAT == UINT4 || FORMAT == TABLE4 ? 4 : 8;
+
+// For each group: scales, offsets, then words that each hold one output's next few codes.
+template <Format FORMAT> struct Quantized {
+    const float* weights;
+    long depth, group;
+    const float* table;
+    Ahead ahead;
+
+    static INLINE Floats level(Words code, Floats lower, Floats upper) {
+        if constexpr (FORMAT == UINT8) return floats(code & 255);
+        if constexpr (FORMAT == FP8) {
+            Floats normal = (Floats)(((code & 127) << 20) + (120 << 23));
+            return (Floats)((Words)WIDE(min_ps)(normal, fused(normal, all(2), all(-1.f / 64))) | (code & 128) << 24);
+        }
+        if constexpr (LANES == 16) return __builtin_shuffle(lower, code);  // which reads only the low four bits
+        return FORMAT == UINT4 ? floats(code & 15) : __builtin_shuffle(lower, upper, code);
+    }
+
+    template <class Use> INLINE void each(Use use) {
+        constexpr int IN_A_WORD = 32 / BITS<FORMAT>;
+        Floats lower = load(table), upper = load(table + 16 - LANES);
+        const float* at = weights;
+        for (long input = 0; input < depth;) {
+            Floats scales[] = {load(at), load(at + LANES)}, offsets[] = {load(at + PANEL), load(at + PANEL + LANES)};
+            at += 2 * PANEL;
+            ahead.advance(), ahead.advance(), ahead.advance(), ahead.advance();
+            for (long end = input + group; input < end; input += IN_A_WORD, at += PANEL) {
+                Words first = read<Words>(at), second = read<Words>(at + LANES);
+                ahead.advance(), ahead.advance();
+                UNROLL for (int place = 0; place < IN_A_WORD; place++) {
+                    use(input + place, fused(level(first >> place * BITS<FORMAT>, lower, upper), scales[0], offsets[0]),
+                        fused(level(second >> place * BITS<FORMAT>, lower, upper), scales[1], offsets[1]));
+                }
+            }
+        }
+    }
+};
+
+// Of one panel.
+inline long bytes_of(const Linear& op, long columns) {
+    if (op.format < UINT4) return columns * PANEL * (op.format == FLOAT32 ? 4 : 2);
+    return PANEL * (columns / op.group * 8 + (op.format == UINT4 || op.format == TABLE4 ? columns / 2 : columns));
+}
+
+inline void gather(const Linear& op, const float* from, long start, long depth, float* to) {
+    if (op.order) {
+        for (long at = 0; at < depth; at++) to[at] = op.order[start + at] < 0 ? 0 : from[op.order[start + at]];
+    } else if (op.format == BFLOAT16_PAIRS) {
+        for (long at = 0; at < depth; at += LANES) {
+            Floats x = load_some(from + start + at, depth - at);
+            Words rounded = x == x ? ((Words)x + 0x7fff + ((Words)x >> 16 & 1)) >> 16 : Words{} + 0x7fc0;
+            write(to + at / 2, __builtin_convertvector(rounded, Shorts));
+        }
+    } else {
+        for (long at = 0; at < depth; at += LANES) write(to + at, load_some(from + start + at, depth - at));
+    }
+}
+
+// One panel's weights for one block of inputs, against all rows.
+struct Block {
+    const Linear& op;
+    const float* x;
+    long rows, depth;
+    const char* weights;
+    Sums sums;
+
+    // While this block is at work the next one is fetched, each tile asking for its share.
+    template <class Reader> INLINE void multiply(Reader reader) const {
+        long tiles = ceiling(rows, TILE_ROWS), bytes = bytes_of(op, depth), share = bytes / tiles;
+        long step = ceiling(share, reader.depth), least = rows / tiles, longer = rows % tiles;
+        for (long index = 0, row = 0; index < tiles; index++) {
+            long count = least + (index < longer);
+            reader.ahead = {weights + bytes + index * share, step};
+            tile(count, x + row * STRIDE, reader,
+                 {sums.from + row * sums.from_stride, sums.from_stride, sums.to + row * sums.to_stride, sums.to_stride});
+            row += count;
+        }
+    }
+
+    template <Format FORMAT> INLINE void multiply_quantized() const {
+        Quantized<FORMAT> reader{(const float*)weights, depth, op.group, op.table, {weights + 8192, PANEL * 2}};
+        if (rows <= ROWS_READ_PACKED) return tile<ROWS_READ_PACKED>(rows, x, reader, sums);
+        alignas(64) float wide[DEPTH * PANEL];
+        reader.each([&](long input, Floats first, Floats second) INLINED {
+            write(wide + input * PANEL, first);
+            write(wide + input * PANEL + LANES, second);
+        });
+        multiply(Dense<float>{wide, depth, PANEL});
+    }
+
+    void run() const {
+        switch (op.format) {
+            case FLOAT32: return multiply(Dense<float>{(const float*)weights, depth, PANEL});
+            case FLOAT16: return multiply(Dense<Half>{(const Half*)weights, depth, PANEL});
+            case BFLOAT16: return multiply(Dense<Brain>{(const Brain*)weights, depth, PANEL});
+            case BFLOAT16_PAIRS: return multiply(Pairs{{(const float*)weights, depth / 2, PANEL}});
+            case UINT4: return multiply_quantized<UINT4>();
+            case UINT8: return multiply_quantized<UINT8>();
+            case TABLE4: return multiply_quantized<TABLE4>();
+            case FP8: return multiply_quantized<FP8>();
+        }
+    }
+};
+
+inline void run(const Linear& op) {
+    alignas(64) float x[ROWS_AT_ONCE * STRIDE];
+    alignas(64) float edge[ROWS_AT_ONCE * PANEL];  // the sums of a last panel that `out` has no room for
+    long panels = ceiling(op.outputs, PANEL), batches = ceiling(op.rows, ROWS_AT_ONCE), ragged = op.outputs % PANEL;
+    Range own = own_part(panels);
+    for (long batch = 0; batch < batches && own.start < own.end; batch++) {
+        auto [first, end] = part_of(op.rows, batch, batches);
+        for (long start = 0; start < op.columns; start += DEPTH) {
+            long depth = std::min(DEPTH, op.columns - start), bytes = bytes_of(op, depth);
+            const char* weights = op.weights + panels * bytes_of(op, start);
+            for (long row = first; row < end; row++) gather(op, op.x + row * op.inputs, start, depth, x + (row - first) * STRIDE);
+            for (long panel = own.start; panel < own.end; panel++) {
+                bool whole = panel < op.outputs / PANEL;
+                float* to = whole ? op.out + first * op.out_stride + panel * PANEL : edge;
+                long stride = whole ? op.out_stride : PANEL;
+                Sums sums = start ? Sums{to, stride, to, stride} : Sums{op.bias ? op.bias + panel * PANEL : ZEROS, 0, to, stride};
+                Block{op, x, end - first, depth, weights + panel * bytes, sums}.run();
+            }
+        }
+        for (long row = first; ragged && own.end == panels && row < end; row++)
+            memcpy(op.out + row * op.out_stride + op.outputs - ragged, edge + (row - first) * PANEL, ragged * sizeof(float));
+    }
+}

@@ -1,0 +1,85 @@
+// The one inner loop: a few rows of x times a panel of outputs, summed in registers in the order of the inputs.
+// A reader hands it the panel's weights, one input at a time. Matrix products and attention differ only in their readers.
+#pragma once
+#include "lanes.h"
+
+constexpr long PANEL = 2 * LANES;
+constexpr long TILE_ROWS = LANES == 16 ? 12 : 6;  // their sums fill three quarters of the registers
+constexpr long DEPTH = 256;
+constexpr long STRIDE = DEPTH + 16;  // between rows of x; a power of two would put them all in one set of the cache
+
+// Memory that will be needed next is asked for a little with each input, so that reading and arithmetic overlap.
+struct Ahead {
+    const char* at;
+    long step;
+    INLINE void advance() {
+        __builtin_prefetch(at, 0, 2);
+        at += step;
+    }
+};
+
+template <class Stored> struct Dense {
+    const Stored* weights;
+    long depth, stride;
+    Ahead ahead;
+
+    template <class Use> INLINE void each(Use use) {
+        const Stored* at = weights;
+        _Pragma("GCC unroll 2") for (long input = 0; input < depth; input++, at += stride) {
+            ahead.advance();
+            use(input, load(at), load(at + LANES));
+        }
+    }
+};
+
+// Each 32 bits, of x too, hold two bfloat16 inputs.
+struct Pairs : Dense<float> {};
+
+template <class Reader> INLINE Floats accumulate(Floats x, Floats weights, Floats sum) {
+    if constexpr (std::is_same_v<Reader, Pairs>) {
+#ifdef __AVX512BF16__
+        return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)weights);
+#else
+        sum = fused((Floats)((Words)x & 0xffff0000), (Floats)((Words)weights & 0xffff0000), sum);
+        return fused((Floats)((Words)x << 16), (Floats)((Words)weights << 16), sum);
+#endif
+    } else {
+        return fused(x, weights, sum);
+    }
+}
+
+// Where a tile's sums start from and go to. A stride of 0 starts every row from the same numbers.
+struct Sums {
+    const float* from;
+    long from_stride;
+    float* to;
+    long to_stride;
+};
+
+alignas(64) static const float ZEROS[PANEL] = {};
+
+template <int ROWS, class Reader> __attribute__((noinline)) void tile_of(const float* x, Reader reader, const Sums& sums) {
+    Floats low[ROWS], high[ROWS];
+    UNROLL for (int row = 0; row < ROWS; row++) {
+        low[row] = load(sums.from + row * sums.from_stride);
+        high[row] = load(sums.from + row * sums.from_stride + LANES);
+    }
+    reader.each([&](long input, Floats first, Floats second) INLINED {
+        UNROLL for (int row = 0; row < ROWS; row++) {
+            Floats value = all(x[row * STRIDE + input]);
+            low[row] = accumulate<Reader>(value, first, low[row]);
+            high[row] = accumulate<Reader>(value, second, high[row]);
+        }
+    });
+    float* to = sums.to;
+    long stride = sums.to_stride;
+    UNROLL for (int row = 0; row < ROWS; row++) {
+        write(to + row * stride, low[row]);
+        write(to + row * stride + LANES, high[row]);
+    }
+}
+
+template <int MOST = TILE_ROWS, class Reader> INLINE void tile(long rows, const float* x, const Reader& reader, const Sums& sums) {
+    if (rows == MOST) tile_of<MOST>(x, reader, sums);
+    else if constexpr (MOST > 1) tile<MOST - 1>(rows, x, reader, sums);
+}

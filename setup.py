@@ -1,0 +1,27 @@
+"""Builds the CPU kernels, once for each instruction set. Without a C++ compiler the install goes on without them."""
+
+import platform
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+TARGETS = {"avx2": "haswell", "avx512": "skylake-avx512", "avx512_bf16": "cooperlake"}
+SOURCE = Path("engine/native/source")
+# The kernels say where they fuse a multiply and an add, so that every row is rounded alike.
+FLAGS = ["-std=c++17", "-O2", "-g0", "-fopenmp", "-fvisibility=hidden", "-ffp-contract=off"]
+
+setup(
+    ext_modules=[
+        Extension(
+            f"engine.native._{name}",
+            sources=[str(SOURCE / "program.cpp")],
+            depends=[str(header) for header in SOURCE.glob("*.h")],
+            extra_compile_args=[*FLAGS, f"-march={target}"],
+            extra_link_args=["-fopenmp"],
+            optional=True,
+        )
+        for name, target in TARGETS.items()
+        if (sys.platform, platform.machine()) == ("linux", "x86_64")
+    ]
+)
