@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
+from container import families
 from container.hub import Source
-from engine.settings import Architecture, Rotary, StartError
+from engine.settings import Architecture, StartError
 from handler.settings import ModelCard
 
 
@@ -22,8 +22,11 @@ def read_config(folder: Path) -> Any:
         raise StartError(f"{str(folder)!r} has no config.json{adapter}")
     try:
         saved, _ = PreTrainedConfig.get_config_dict(folder)
-        if saved.get("model_type") != "llama":
-            raise StartError(f"the model type {saved.get('model_type')!r} is not supported; llama is")
+        if (kind := saved.get("model_type")) not in families.FAMILIES:
+            code = " and the code that comes with a model is never run" * ("auto_map" in saved)
+            raise StartError(
+                f"the model type {kind!r} is not supported{code}; these are: {', '.join(families.FAMILIES)}"
+            )
         if saved.get("quantization_config"):
             method = saved["quantization_config"].get("quant_method")
             raise StartError(f"the checkpoint is quantized ({method}); only 16-bit and 32-bit weights are supported")
@@ -39,23 +42,7 @@ def saved_dtype(config: Any) -> str | None:
 
 
 def describe(config: Any) -> Architecture:
-    if config.hidden_act != "silu":
-        raise StartError(f"the activation {config.hidden_act!r} is not supported; silu is")
-    return Architecture(
-        layers=config.num_hidden_layers,
-        hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_size=config.head_dim,
-        vocab_size=config.vocab_size,
-        context_tokens=config.max_position_embeddings,
-        norm_eps=config.rms_norm_eps,
-        rotary=msgspec.convert(config.rope_parameters, Rotary),
-        tied_embeddings=config.tie_word_embeddings,
-        attention_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
-    )
+    return families.describe(config)
 
 
 def read_tokenizer(source: Source, config: Any) -> tuple[Tokenizer, ModelCard]:
@@ -71,8 +58,8 @@ def read_tokenizer(source: Source, config: Any) -> tuple[Tokenizer, ModelCard]:
     card = ModelCard(
         sha=source.sha,
         pipeline_tag=source.pipeline_tag,
-        token_ids=min(max(backend.get_vocab().values()) + 1, config.vocab_size),
-        eos_ids=frozenset(_ids(tokenizer.eos_token_id) + _ids(_generation_config(folder, config).eos_token_id)),
+        token_ids=min(max(backend.get_vocab().values()) + 1, config.get_text_config().vocab_size),
+        eos_ids=frozenset(_ids(tokenizer.eos_token_id) + _ids(_eos_ids(folder, config))),
         chat_template=template.get("default") if isinstance(template, dict) else template,
         special_tokens={name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
         tool_template=template.get("tool_use") if isinstance(template, dict) else None,
@@ -80,12 +67,12 @@ def read_tokenizer(source: Source, config: Any) -> tuple[Tokenizer, ModelCard]:
     return backend, card
 
 
-def _generation_config(folder: Path, config: Any) -> Any:
+def _eos_ids(folder: Path, config: Any) -> Any:
     """Chat models often list their end-of-turn token only here."""
     if not (folder / "generation_config.json").is_file():
-        return config
+        return getattr(config, "eos_token_id", None) or config.get_text_config().eos_token_id
     try:
-        return GenerationConfig.from_pretrained(folder)
+        return GenerationConfig.from_pretrained(folder).eos_token_id
     except Exception as error:
         raise _unreadable("generation_config.json", error) from error
 

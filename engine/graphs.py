@@ -88,7 +88,7 @@ class DecodeGraphs:
         attention, padding = self._attention, size - len(spans)
         spans = spans + [Span(0, 1, [attention.spare_page])] * padding
         slots = [attention.slots(span, span.start)[0] for span in spans]
-        inputs = [tokens + [0] * padding, [span.start for span in spans], slots, [span.end for span in spans]]
+        inputs = [tokens + [0] * padding, [span.positions[0] for span in spans], slots, [span.end for span in spans]]
         self._inputs[:, :size] = upload(inputs, attention.hardware.device)
         table = attention.table(spans)
         self._table[:size, : table.shape[1]] = table

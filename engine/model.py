@@ -8,10 +8,11 @@ from torch import Tensor
 
 from engine import rotary
 from engine.attention.base import Attend
+from engine.attention.dense import capped
 from engine.group import Group
 from engine.hardware import Hardware
 from engine.linear import Linear, Packer, packed
-from engine.operators import Operators
+from engine.operators import HeadNorms, Operators
 from engine.quantized import Weight
 from engine.settings import Architecture
 from engine.slices import Slice
@@ -26,6 +27,10 @@ class Layer:
     mlp_norm: Tensor
     gate_up: Linear
     down: Linear
+    head_norms: HeadNorms | None
+    out_norm: Tensor | None
+    down_norm: Tensor | None
+    rotary: int  # which of the decoder's frequencies it takes
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Decoder:
     share: Share
     hardware: Hardware
     embedding: Weight
-    frequencies: Tensor
+    frequencies: list[rotary.Frequencies]
     layers: list[Layer]
     final_norm: Tensor
     head: Linear
@@ -51,20 +56,26 @@ class Decoder:
     ) -> Tensor:
         """Write every token's keys and values, and return the final states of those at the `wanted` indices, or all."""
         add_norm, eps = operators.add_norm, self.shape.norm_eps
-        delta = group.sum(self._embed(tokens))
-        residual = torch.zeros_like(delta)
-        angles = rotary.angles(positions, self.frequencies, delta.dtype)
+        delta, delta_norm = group.sum(self._embed(tokens)), None
+        residual = torch.zeros_like(delta, dtype=self.final_norm.dtype)
+        angles = [rotary.angles(positions, each, delta.dtype) for each in self.frequencies]
         for index, layer in enumerate(self.layers):
-            qkv = layer.qkv(add_norm(residual, delta, layer.attention_norm, eps))
-            attended = attend(index, qkv.view(len(qkv), -1, self.shape.head_size), angles)
+            qkv = layer.qkv(add_norm(residual, delta, layer.attention_norm, eps, delta_norm))
+            heads = qkv.view(len(qkv), -1, self.shape.head_size)
+            attended = attend(index, heads, angles[layer.rotary], layer.head_norms)
             if wanted is not None and layer is self.layers[-1]:  # nothing reads the other tokens' states after this
                 residual, attended = residual[wanted], attended[wanted]
                 if not len(wanted):
-                    return residual
-            gate_up = layer.gate_up(add_norm(residual, group.sum(layer.out(attended)), layer.mlp_norm, eps))
-            delta = group.sum(layer.down(operators.gated(gate_up)))
+                    return delta[:0]
+            delta = group.sum(layer.out(attended))
+            gate_up = layer.gate_up(add_norm(residual, delta, layer.mlp_norm, eps, layer.out_norm))
+            delta, delta_norm = group.sum(layer.down(operators.gated(gate_up, self.shape.gelu))), layer.down_norm
             on_layer()
-        return add_norm(residual, delta, self.final_norm, eps)
+        return add_norm(residual, delta, self.final_norm, eps, delta_norm)
+
+    def logits(self, states: Tensor) -> Tensor:
+        logits = self.head(states)
+        return capped(logits.float(), self.shape.logit_cap) if self.shape.logit_cap else logits
 
     def _embed(self, tokens: Tensor) -> Tensor:
         """Zeros for the ids that are another rank's."""
@@ -76,17 +87,25 @@ class Decoder:
 
     def _look_up(self, rows: Tensor) -> Tensor:
         found = self.embedding[rows] if isinstance(self.embedding, Tensor) else self.embedding.widen(rows)
-        return found.to(self.hardware.activations)
+        found = found.to(self.hardware.activations)
+        return found if self.shape.embedding_scale == 1 else found * self.shape.embedding_scale
+
+
+def residual_dtype(shape: Architecture, hardware: Hardware) -> torch.dtype:
+    """That of the norms too. Gemma's residual outgrows float16, and 16 bits would round its weights' offset."""
+    return torch.float32 if shape.post_norms else hardware.activations
 
 
 def place(
     saved: Slice, hardware: Hardware, on_layer: Callable[[], None] = lambda: None, pack: Packer = packed
 ) -> Decoder:
     """Lay the weights out on the device."""
-    frequencies = rotary.frequencies(saved.shape.rotary, saved.shape.head_size).to(hardware.device)
+    shape, device = saved.shape, hardware.device
+    rotaries = [each for each in (shape.rotary, shape.window_rotary) if each]
+    frequencies = [rotary.frequencies(each, shape.head_size, device) for each in rotaries]
 
     def norm(weight: Tensor) -> Tensor:
-        return weight.to(hardware.device, hardware.activations)
+        return weight.to(device, residual_dtype(shape, hardware))
 
     # On a CPU it stays as saved, and rows are widened as they are looked up.
     embedding = saved.embedding.to(hardware.device)
@@ -94,7 +113,7 @@ def place(
         embedding = embedding.to(hardware.dtype)
     head = pack([embedding if saved.head is None else saved.head], None, hardware)
     layers = []
-    for each in saved.layers:
+    for index, each in enumerate(saved.layers):
         layers.append(
             Layer(
                 attention_norm=norm(each.attention_norm),
@@ -103,7 +122,11 @@ def place(
                 mlp_norm=norm(each.mlp_norm),
                 gate_up=pack(*each.gate_up, hardware),
                 down=pack(*each.down, hardware),
+                head_norms=None if each.head_norms is None else HeadNorms(each.head_norms.to(device), shape.norm_eps),
+                out_norm=None if each.out_norm is None else norm(each.out_norm),
+                down_norm=None if each.down_norm is None else norm(each.down_norm),
+                rotary=-1 if shape.window(index) else 0,
             )
         )
         on_layer()
-    return Decoder(saved.shape, saved.share, hardware, embedding, frequencies, layers, norm(saved.final_norm), head)
+    return Decoder(shape, saved.share, hardware, embedding, frequencies, layers, norm(saved.final_norm), head)

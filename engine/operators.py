@@ -6,33 +6,55 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu as gelu_of
 from torch.nn.functional import silu
 
 from engine.rotary import Angles, rotate
 
 
-def add_norm(residual: Tensor, delta: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Add to the residual in place, and return it normed."""
-    return torch.rms_norm(residual.add_(delta), weight.shape, weight, eps)
+class HeadNorms(NamedTuple):
+    weights: Tensor  # float32 [2, head size]: for queries, then for keys
+    eps: float
 
 
-def gated(gate_up: Tensor) -> Tensor:
+def add_norm(residual: Tensor, delta: Tensor, weight: Tensor, eps: float, delta_weight: Tensor | None) -> Tensor:
+    """Add to the residual in place, and return it normed. With a `delta_weight`, what is added is normed first.
+
+    The weights have the residual's dtype, which may be wider than that of `delta` and of the result.
+    """
+    added = delta if delta_weight is None else torch.rms_norm(delta.to(residual.dtype), weight.shape, delta_weight, eps)
+    return torch.rms_norm(residual.add_(added), weight.shape, weight, eps).to(delta.dtype)
+
+
+def gated(gate_up: Tensor, gelu: bool) -> Tensor:
     gate, up = gate_up.chunk(2, -1)
-    return silu(gate).mul_(up)
+    return (gelu_of(gate, approximate="tanh") if gelu else silu(gate)).mul_(up)
 
 
-def rotate_store(qkv: Tensor, angles: Angles, keys: Tensor, values: Tensor, slots: Tensor) -> Tensor:
-    """Rotate queries and keys, write keys and values to their slots, and return the queries. `qkv` may be changed."""
+def rotated(qkv: Tensor, angles: Angles, norms: HeadNorms | None, kv_heads: int) -> Tensor:
+    """The queries and then the keys, normed and rotated."""
+    qk = qkv[:, :-kv_heads]
+    if norms is not None:
+        qk = torch.rms_norm(qk.float(), qk.shape[-1:], None, norms.eps)
+        qk[:, :-kv_heads] *= norms.weights[0]
+        qk[:, -kv_heads:] *= norms.weights[1]
+    return rotate(qk, angles).to(qkv.dtype)
+
+
+def rotate_store(
+    qkv: Tensor, angles: Angles, norms: HeadNorms | None, keys: Tensor, values: Tensor, slots: Tensor
+) -> Tensor:
+    """Write the rotated keys and the values to their slots, and return the rotated queries. `qkv` may be changed."""
     kv_heads = keys.shape[1]
-    qk = rotate(qkv[:, :-kv_heads], angles)
+    qk = rotated(qkv, angles, norms, kv_heads)
     keys[slots], values[slots] = qk[:, -kv_heads:], qkv[:, -kv_heads:]
     return qk[:, :-kv_heads]
 
 
 class Operators(NamedTuple):
-    add_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor] = add_norm
-    gated: Callable[[Tensor], Tensor] = gated
-    rotate_store: Callable[[Tensor, Angles, Tensor, Tensor, Tensor], Tensor] = rotate_store
+    add_norm: Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor] = add_norm
+    gated: Callable[[Tensor, bool], Tensor] = gated
+    rotate_store: Callable[[Tensor, Angles, HeadNorms | None, Tensor, Tensor, Tensor], Tensor] = rotate_store
 
 
 PLAIN = Operators()

@@ -79,8 +79,9 @@ class TorchRunner:
         scored = [_scored(row) for row in rows]
         wanted = [shift[row.sequence] + row.end - 1 for row in rows if row.samples]
         wanted += [shift[row.sequence] + position for row, own in zip(rows, scored, strict=True) for position in own]
+        spans = [Span(start, end, each.pages, each.long) for each, start, end in ordered]
         with self._guard():
-            self.shard.forward(Batch(tokens, [Span(start, end, each.pages) for each, start, end in ordered], wanted))
+            self.shard.forward(Batch(tokens, spans, wanted))
         return scored
 
     @torch.inference_mode()

@@ -45,6 +45,7 @@ class Sequence:
     guide: Guide | None = None
     started: bool = False
     had_nan: bool = False
+    long: bool = False  # its pages hold keys that were rotated by longrope's long frequencies
 
     @property
     def length(self) -> int:
@@ -84,13 +85,21 @@ class Row(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, step_tokens: int, max_rows: int, prefix_caching: bool = True) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        step_tokens: int,
+        max_rows: int,
+        prefix_caching: bool = True,
+        short_tokens: int | None = None,
+    ) -> None:
         self.pool = pool
         self.step_tokens = step_tokens
         self.running: list[Sequence] = []  # both oldest first
         self.waiting: list[Sequence] = []
         self._max_rows = max_rows
         self._prefix_caching = prefix_caching
+        self._short_tokens = short_tokens
         self._ran_alone = False
 
     def add(self, sequence: Sequence) -> None:
@@ -101,6 +110,9 @@ class Scheduler:
         self._release(sequence)
 
     def plan(self) -> list[Row]:
+        if self._short_tokens:
+            for sequence in [each for each in self.running if self._has_outgrown(each)]:
+                self._preempt(sequence)
         if self._grow():
             self._admit()
         suspects = [sequence for sequence in self.running if sequence.suspect]
@@ -142,6 +154,10 @@ class Scheduler:
             self._preempt(holder)
         return sorted(tainted)
 
+    def _has_outgrown(self, sequence: Sequence) -> bool:
+        """Then all its keys must be computed anew, in other pages, since short sequences may share these."""
+        return self._short_tokens is not None and not sequence.long and sequence.length > self._short_tokens
+
     def _grow(self) -> bool:
         """Give each running sequence room for its new tokens, at the cost of the youngest. True if all fitted."""
         before = len(self.running)
@@ -164,6 +180,8 @@ class Scheduler:
             older = self.running[: bisect_left(self.running, sequence.age, key=_AGE)]
             if any(each.suspect for each in older) or sum(each.pending for each in older) >= self.step_tokens:
                 return
+            if self._has_outgrown(sequence):
+                sequence.long, sequence.digests = True, []
             reused = self._reusable(sequence)
             fresh = self.pool.pages_for(len(sequence.tokens)) - len(reused)
             if len(self.running) < self._max_rows and self.pool.can_take(fresh, reused):
@@ -198,5 +216,6 @@ class Scheduler:
         digests, size = sequence.digests, self.pool.page_tokens
         while len(digests) <= index:
             start = len(digests) * size
-            digests.append(prefix_digest(digests[-1] if digests else b"", sequence.tokens[start : start + size]))
+            earlier = digests[-1] if digests else b"L" * sequence.long
+            digests.append(prefix_digest(earlier, sequence.tokens[start : start + size]))
         return digests[index]

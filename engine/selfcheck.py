@@ -1,6 +1,6 @@
 """Compares a kernel with its reference on a small input of the model's own shape.
 
-That also compiles it, and a kernel has only the one variant, so no step waits for a compiler.
+That also compiles it, in each variant that the model calls for, so no step waits for a compiler.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,8 @@ from engine.attention import BACK_ENDS
 from engine.attention.base import Span
 from engine.attention.reference import ReferenceAttention
 from engine.hardware import Hardware
-from engine.operators import PLAIN, Operators, with_fused
+from engine.model import residual_dtype
+from engine.operators import PLAIN, HeadNorms, Operators, with_fused
 from engine.settings import Architecture
 
 log = structlog.get_logger(target="engine")
@@ -69,20 +70,26 @@ class _Sample:
 
     def operator(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
         """What it returns, and what it leaves in the arguments that it is meant to write to."""
+        for arguments, written in self._calls(name):
+            copies = {id(each): each.clone() for each in arguments if isinstance(each, Tensor)}
+            wanted = getattr(PLAIN, name)(*(copies.get(id(each), each) for each in arguments))
+            yield getattr(with_fused([name]), name)(*arguments), wanted
+            yield from ((each, copies[id(each)]) for each in written)
+
+    def _calls(self, name: str) -> Iterator[tuple[list[object], list[Tensor]]]:
         shape, tokens = self._shape, 3
         if name == "add_norm":
-            written = [self._random(tokens, shape.hidden_size)]
-            arguments = [*written, self._random(tokens, shape.hidden_size), self._random(shape.hidden_size), 1e-2]
+            wide = residual_dtype(shape, self._hardware)
+            weight, delta_weight = (self._random(shape.hidden_size).to(wide) for _ in range(2))
+            for each in (None, delta_weight)[: 1 + shape.post_norms]:  # the embedding is added as it is
+                residual = self._random(tokens, shape.hidden_size).to(wide)
+                yield [residual, self._random(tokens, shape.hidden_size), weight, 1e-2, each], [residual]
         elif name == "gated":
-            written, arguments = [], [self._random(tokens, 2 * shape.mlp_size)]
+            yield [self._random(tokens, 2 * shape.mlp_size), shape.gelu], []
         else:
             written = [self._random(9, shape.kv_heads, shape.head_size) for _ in range(2)]
             slots = torch.tensor([7, 0, 4], dtype=torch.int32, device=self._hardware.device)
-            arguments = [*self._projected([1, 40, 1000]), *written, slots]
-        copies = {id(each): each.clone() for each in arguments if isinstance(each, Tensor)}
-        wanted = getattr(PLAIN, name)(*(copies.get(id(each), each) for each in arguments))
-        yield getattr(with_fused([name]), name)(*arguments), wanted
-        yield from ((each, copies[id(each)]) for each in written)
+            yield [*self._projected([1, 40, 1000]), *written, slots], written
 
     def attention(self, name: str, operators: Operators) -> Iterator[tuple[Tensor, Tensor]]:
         """Prefills, decodes beside a chunk, then decodes alone. Pages are out of order, and NaN where unwritten."""
@@ -103,15 +110,19 @@ class _Sample:
         for step in map(list, zip(*spans, strict=True)):
             if step[-1].size == 1:  # as in a large batch, where a context is not split and one program reads it all
                 tested.hardware = replace(self._hardware, processors=1)
-            qkv, angles = self._projected([position for span in step for position in range(span.start, span.end)])
+            qkv, angles, norms = self._projected(
+                [position for span in step for position in range(span.start, span.end)]
+            )
             for layer in range(self._shape.layers):
-                yield tested.prepare(step)(layer, qkv.clone(), angles), reference.prepare(step)(layer, qkv, angles)
+                got = tested.prepare(step)(layer, qkv.clone(), angles, norms)
+                yield got, reference.prepare(step)(layer, qkv, angles, norms)
 
-    def _projected(self, positions: list[int]) -> tuple[Tensor, rotary.Angles]:
+    def _projected(self, positions: list[int]) -> tuple[Tensor, rotary.Angles, HeadNorms | None]:
         shape, device = self._shape, self._hardware.device
         qkv = self._random(len(positions), shape.heads + 2 * shape.kv_heads, shape.head_size)
-        frequencies = rotary.frequencies(shape.rotary, shape.head_size).to(device)
-        return qkv, rotary.angles(torch.tensor(positions, device=device), frequencies, qkv.dtype)
+        frequencies = rotary.frequencies(shape.rotary, shape.head_size, device)
+        norms = HeadNorms(1 + self._random(2, shape.head_size).float() / 4, 1e-2) if shape.head_norms else None
+        return qkv, rotary.angles(torch.tensor(positions, device=device), frequencies, qkv.dtype), norms
 
     def _random(self, *size: int) -> Tensor:
         return torch.randn(size, generator=self._generator).to(self._hardware.device, self._hardware.activations)

@@ -18,6 +18,13 @@ class Rotary(Struct, frozen=True):
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_max_position_embeddings: int = 0
+    partial_rotary_factor: float = 1.0
+    attention_factor: float = 1.0
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+    short_factor: tuple[float, ...] = ()
+    long_factor: tuple[float, ...] = ()
 
 
 class Architecture(Struct, frozen=True):
@@ -34,14 +41,29 @@ class Architecture(Struct, frozen=True):
     norm_eps: float
     rotary: Rotary
     tied_embeddings: bool = False
-    attention_bias: bool = False
+    qkv_bias: bool = False
+    out_bias: bool = False
     mlp_bias: bool = False
     windows: tuple[int, ...] = ()  # for each layer, how many tokens it sees with the newest; 0 is all
     score_cap: float = 0.0  # scores are bent by tanh to stay within this; 0 is none
+    logit_cap: float = 0.0  # likewise
+    score_scale: float | None = None  # where it does not follow from the head size
+    window_rotary: Rotary | None = None  # where layers with a window have their own
+    embedding_scale: float = 1.0
+    gelu: bool = False  # the gate's activation is GELU by tanh, and not SiLU
+    head_norms: bool = False  # each query and key is normed before it is rotated
+    post_norms: bool = False  # what attention and the MLP give is normed before it joins the residual
+    norm_offset: float = 0.0  # norms multiply by this plus their saved weight
+    fused_projections: bool = False  # the checkpoint has qkv_proj and gate_up_proj
 
     @property
     def scale(self) -> float:
-        return float(self.head_size**-0.5)
+        return self.score_scale or float(self.head_size**-0.5)
+
+    @property
+    def short_tokens(self) -> int | None:
+        """Under longrope, all of a sequence is rotated differently once it has more tokens than this."""
+        return self.rotary.original_max_position_embeddings if self.rotary.rope_type == "longrope" else None
 
     def window(self, layer: int) -> int:
         return self.windows[layer] if self.windows else 0

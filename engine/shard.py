@@ -71,13 +71,13 @@ class Shard:
         if self._graphs and self._graphs.can_run(batch.spans):
             self._states = self._graphs.run(batch.tokens, batch.spans)[wanted]
             return
-        positions = upload([position for span in batch.spans for position in range(span.start, span.end)], device)
+        positions = upload([position for span in batch.spans for position in span.positions], device)
         self._states = self._run(upload(batch.tokens, device), positions, self.attention.prepare(batch.spans), wanted)
 
     @torch.inference_mode()
     def logits(self, start: int, stop: int) -> Tensor:
         """Of these among the last batch's wanted tokens."""
-        logits = self._group.concatenate(self.model.head(self._states[start:stop]))
+        logits = self._group.concatenate(self.model.logits(self._states[start:stop]))
         self._on_layer()
         return logits
 

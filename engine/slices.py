@@ -1,6 +1,7 @@
 """One rank's slice of a checkpoint, on the host, with the matrices that share an input joined."""
 
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,9 @@ from engine.quantized import Codes, Weight, joined
 from engine.settings import Architecture
 from engine.split import Share, local
 from engine.weights import Source
+
+# Beside a vision tower, the decoder and its head have had two pairs of names.
+_NESTED = {"language_model.model": "language_model.lm_head", "model.language_model": "lm_head"}
 
 
 class Matrix(NamedTuple):
@@ -24,6 +28,9 @@ class LayerSlice(NamedTuple):
     mlp_norm: Tensor
     gate_up: Matrix
     down: Matrix
+    head_norms: Tensor | None = None  # for queries, then for keys
+    out_norm: Tensor | None = None
+    down_norm: Tensor | None = None
 
 
 class Slice(NamedTuple):
@@ -46,20 +53,31 @@ def read(shape: Architecture, weights: Source, share: Share) -> Slice:
             rows = rows[torch.arange(own.vocab_size).clamp(max=own.vocab_size - missing - 1), :]
         return joined([rows])[0]
 
-    head = None if shape.tied_embeddings and "lm_head.weight" not in weights else table("lm_head")
-    final_norm = weights.take("model.norm.weight", shape.hidden_size)
-    return Slice(own, share, table("model.embed_tokens"), head, final_norm, _layers(shape, weights, share))
+    root = next((each for each in _NESTED if f"{each}.norm.weight" in weights), "model")
+    head_name = _NESTED.get(root, "lm_head")
+    head = None if shape.tied_embeddings and f"{head_name}.weight" not in weights else table(head_name)
+    final_norm = _norm(shape, weights, f"{root}.norm", shape.hidden_size)
+    return Slice(own, share, table(f"{root}.embed_tokens"), head, final_norm, _layers(shape, weights, share, root))
 
 
-def _layers(shape: Architecture, weights: Source, share: Share) -> Iterator[LayerSlice]:
+def _norm(shape: Architecture, weights: Source, module: str, size: int) -> Tensor:
+    return weights.take(f"{module}.weight", size).float() + shape.norm_offset
+
+
+def _layers(shape: Architecture, weights: Source, share: Share, root: str) -> Iterator[LayerSlice]:
     hidden = shape.hidden_size
     queries = shape.heads * shape.head_size, share.of(shape.heads, shape.head_size)
     keys = shape.kv_heads * shape.head_size, share.of(shape.kv_heads, shape.head_size)
     mlp = shape.mlp_size, share.of(shape.mlp_size)
 
-    def by_outputs(module: str, biased: bool, **outputs: tuple[int, slice]) -> Matrix:
-        parts = joined([weights.matrix(f"{module}.{name}", size, hidden, at) for name, (size, at) in outputs.items()])
-        biases = [weights.take(f"{module}.{name}.bias", size)[at] for name, (size, at) in outputs.items() if biased]
+    def by_outputs(module: str, fused_name: str, biased: bool, **outputs: tuple[int, slice]) -> Matrix:
+        cuts = [(f"{module}.{name}", size, at) for name, (size, at) in outputs.items()]
+        if shape.fused_projections:
+            *firsts, total = accumulate((size for _, size, _ in cuts), initial=0)
+            moved = (slice(first + at.start, first + at.stop) for first, (_, _, at) in zip(firsts, cuts, strict=True))
+            cuts = [(f"{module}.{fused_name}", total, at) for at in moved]
+        parts = joined([weights.matrix(name, size, hidden, at) for name, size, at in cuts])
+        biases = [weights.take(f"{name}.bias", size)[at] for name, size, at in cuts if biased]
         return Matrix(parts, torch.cat(biases) if biased else None)
 
     def by_inputs(module: str, biased: bool, size: int, at: slice) -> Matrix:
@@ -67,14 +85,22 @@ def _layers(shape: Architecture, weights: Source, share: Share) -> Iterator[Laye
         bias = weights.take(f"{module}.bias", hidden) if biased else None
         return Matrix(joined([weights.matrix(module, hidden, size, columns=at)]), None if share.rank else bias)
 
+    def norm(module: str, size: int = hidden) -> Tensor:
+        return _norm(shape, weights, module, size)
+
     for index in range(shape.layers):
-        at = f"model.layers.{index}"
+        at = f"{root}.layers.{index}"
+        head_norms = [norm(f"{at}.self_attn.{each}_norm", shape.head_size) for each in "qk" if shape.head_norms]
+        after_attention = norm(f"{at}.post_attention_layernorm")
         yield LayerSlice(
-            attention_norm=weights.take(f"{at}.input_layernorm.weight", hidden),
-            qkv=by_outputs(f"{at}.self_attn", shape.attention_bias, q_proj=queries, k_proj=keys, v_proj=keys),
-            out=by_inputs(f"{at}.self_attn.o_proj", shape.attention_bias, *queries),
-            mlp_norm=weights.take(f"{at}.post_attention_layernorm.weight", hidden),
-            gate_up=by_outputs(f"{at}.mlp", shape.mlp_bias, gate_proj=mlp, up_proj=mlp),
+            attention_norm=norm(f"{at}.input_layernorm"),
+            qkv=by_outputs(f"{at}.self_attn", "qkv_proj", shape.qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys),
+            out=by_inputs(f"{at}.self_attn.o_proj", shape.out_bias, *queries),
+            mlp_norm=norm(f"{at}.pre_feedforward_layernorm") if shape.post_norms else after_attention,
+            gate_up=by_outputs(f"{at}.mlp", "gate_up_proj", shape.mlp_bias, gate_proj=mlp, up_proj=mlp),
             down=by_inputs(f"{at}.mlp.down_proj", shape.mlp_bias, *mlp),
+            head_norms=torch.stack(head_norms) if head_norms else None,
+            out_norm=after_attention if shape.post_norms else None,
+            down_norm=norm(f"{at}.post_feedforward_layernorm") if shape.post_norms else None,
         )
     weights.check_all_taken()

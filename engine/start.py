@@ -47,7 +47,9 @@ def start(
     shard.open(_layout(capacity))
     laps.end("pool_and_graphs")
     pool = PagePool(capacity.pages, capacity.page_tokens)
-    scheduler = Scheduler(pool, capacity.step_tokens, settings.max_rows, settings.prefix_caching)
+    scheduler = Scheduler(
+        pool, capacity.step_tokens, settings.max_rows, settings.prefix_caching, settings.architecture.short_tokens
+    )
     overlap = shard.model.hardware.is_gpu if settings.overlap is None else settings.overlap
     runner = TorchRunner(shard, settings.token_ids)
     engine = Engine(scheduler, runner, board, orders, time.monotonic, overlap=overlap, compile_grammar=compiler)

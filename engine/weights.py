@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors one at a time, and proves that each had a place and the right shape."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
@@ -12,6 +13,8 @@ from engine.quantized import Codes
 from engine.settings import StartError
 
 WHOLE = slice(None)
+# Old checkpoints saved the rotary frequencies, which follow from the config. Gemma 3 is served without its vision.
+_UNUSED = re.compile(r"rotary_emb\.inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.")
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -76,8 +79,5 @@ class Weights:
         return tensor
 
     def check_all_taken(self) -> None:
-        # Old checkpoints saved the rotary frequencies, which follow from the config.
-        if left := sorted(
-            name for name in self._files.keys() - self._taken if not name.endswith("rotary_emb.inv_freq")
-        ):
+        if left := sorted(name for name in self._files.keys() - self._taken if not _UNUSED.search(name)):
             raise StartError(f"the checkpoint has {len(left)} tensors that config.json leaves no place for: {left[0]}")

@@ -1,9 +1,10 @@
 """Checkpoints written by transformers, and transformers' own answers to compare ours with."""
 
+import copy
 import time
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from container import checkpoint
 from engine import linear, model, slices
@@ -20,10 +21,16 @@ from engine.split import Share
 from engine.weights import Weights
 
 
-def save_tiny(folder, max_shard_size="1GB", **changes):
+def save_tiny(folder, max_shard_size="1GB", family="llama", **changes):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"num_hidden_layers": 2, "vocab_size": 300} | changes
+    if family == "phi3":  # whose own ids lie past this vocabulary
+        sizes = {"pad_token_id": None, "eos_token_id": 2} | sizes
+    if family == "gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+        sizes = {"text_config": sizes, "vision_config": vision | {"image_size": 32}, "mm_tokens_per_image": 4}
     torch.manual_seed(0)
-    net = LlamaForCausalLM(LlamaConfig(**sizes | {"num_hidden_layers": 2, "vocab_size": 300} | changes))
+    net = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(sizes)))
     for name, parameter in net.named_parameters():  # norms of 1 and biases of 0 would hide a mistake
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
     net.save_pretrained(folder, max_shard_size=max_shard_size)
@@ -33,6 +40,8 @@ def save_tiny(folder, max_shard_size="1GB", **changes):
 class Oracle:
     def __init__(self, folder):
         self.net = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        if self.net.config.model_type == "gemma2":  # the default leaves out the cap on scores
+            self.net.set_attn_implementation("eager")
 
     def greedy(self, prompt, tokens, **options):
         ids = torch.tensor([prompt])
@@ -59,7 +68,7 @@ def real_engine(decoder, pages=64, page_tokens=32, step_tokens=256, back_end="in
     with torch.inference_mode():
         shard.attention.memory.fill_(torch.nan)  # so that reading a slot that was never written cannot go unseen
     runner = TorchRunner(shard, decoder.shape.vocab_size)
-    scheduler = Scheduler(PagePool(pages, page_tokens), step_tokens, max_rows=64)
+    scheduler = Scheduler(PagePool(pages, page_tokens), step_tokens, 64, short_tokens=decoder.shape.short_tokens)
     engine = Engine(scheduler, runner, Board(Board.blank(64)), Orders(), time.monotonic, overlap=overlap)
     engine.connect(0)
     return engine

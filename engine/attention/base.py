@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from engine.hardware import Hardware
-from engine.operators import PLAIN, Operators
+from engine.operators import PLAIN, HeadNorms, Operators
 from engine.rotary import Angles
 from engine.settings import Architecture
 from engine.transfers import upload
 
-# (layer, [tokens, query and key and value heads, head size], angles). Rotates, stores the keys and values, and
-# returns [tokens, heads * head size].
-Attend = Callable[[int, Tensor, Angles], Tensor]
+# (layer, [tokens, query and key and value heads, head size], angles, norms). Norms and rotates, stores the keys and
+# values, and returns [tokens, heads * head size].
+Attend = Callable[[int, Tensor, Angles, HeadNorms | None], Tensor]
 # (layer, [tokens, heads, head size]) to the same result, for some of a step's tokens, once all are stored.
 Part = Callable[[int, Tensor], Tensor]
 
@@ -28,6 +28,12 @@ class Span(NamedTuple):
     start: int
     end: int
     pages: list[int]
+    long: bool = False  # the sequence takes longrope's long frequencies
+
+    @property
+    def positions(self) -> range:
+        """As `rotary.angles` takes them."""
+        return range(~self.start, ~self.end, -1) if self.long else range(self.start, self.end)
 
     @property
     def size(self) -> int:
@@ -72,17 +78,18 @@ class Attention(ABC):
     def join(self, slots: Tensor, parts: list[tuple[int, Part]]) -> Attend:
         store, sizes = self.storer(slots), [tokens for tokens, _ in parts]
 
-        def attend(layer: int, qkv: Tensor, angles: Angles) -> Tensor:
-            q = store(layer, qkv, angles)
+        def attend(layer: int, qkv: Tensor, angles: Angles, norms: HeadNorms | None) -> Tensor:
+            q = store(layer, qkv, angles, norms)
             if len(parts) == 1:
                 return parts[0][1](layer, q)
             return torch.cat([part(layer, own) for (_, part), own in zip(parts, q.split(sizes), strict=True)])
 
         return attend
 
-    def storer(self, slots: Tensor) -> Callable[[int, Tensor, Angles], Tensor]:
+    def storer(self, slots: Tensor) -> Attend:
         """Takes what `Attend` takes, and returns the rotated queries."""
-        return lambda layer, qkv, angles: self.operators.rotate_store(qkv, angles, *self.by_slot[layer], slots)
+        store = self.operators.rotate_store
+        return lambda layer, qkv, angles, norms: store(qkv, angles, norms, *self.by_slot[layer], slots)
 
     def read(self, layer: int, pages: Tensor) -> tuple[Tensor, Tensor]:
         """Copy out the keys and values of these pages, each [KV heads, tokens, head size]."""

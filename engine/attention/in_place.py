@@ -5,16 +5,16 @@ page's keys stored transposed, its scores are the sum of its rows weighted by th
 values weighted by the probabilities.
 """
 
-from collections.abc import Callable
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from engine.attention.base import Part
+from engine.attention.base import Attend, Part
 from engine.attention.dense import capped
 from engine.attention.grouped import GroupedAttention
-from engine.rotary import Angles, rotate
+from engine.operators import HeadNorms, rotated
+from engine.rotary import Angles
 
 
 def _weighted_sums(table: Tensor, rows: Tensor, bounds: Tensor, weights: Tensor) -> Tensor:
@@ -34,15 +34,15 @@ class InPlaceAttention(GroupedAttention):
         """For each layer, [page, KV head, token, head size]."""
         return self.memory[1].view(*self.memory.shape[1:3], self.shape.kv_heads, self.page_tokens, -1).unbind()
 
-    def storer(self, slots: Tensor) -> Callable[[int, Tensor, Angles], Tensor]:
+    def storer(self, slots: Tensor) -> Attend:
         pages, offsets, kv_heads = (
             slots.long() // self.page_tokens,
             slots.long() % self.page_tokens,
             self.shape.kv_heads,
         )
 
-        def store(layer: int, qkv: Tensor, angles: Angles) -> Tensor:
-            qk = rotate(qkv[:, :-kv_heads], angles)
+        def store(layer: int, qkv: Tensor, angles: Angles, norms: HeadNorms | None) -> Tensor:
+            qk = rotated(qkv, angles, norms, kv_heads)
             self._keys[layer][pages, :, :, offsets] = qk[:, -kv_heads:]
             self._values[layer][pages, :, offsets] = qkv[:, -kv_heads:]
             return qk[:, :-kv_heads]

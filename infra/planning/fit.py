@@ -11,13 +11,34 @@ from infra.planning.instances import GIB, GPU_MACHINES, MIB, Machine
 from infra.planning.variables import Environment
 from infra.problem import Problem
 
-MODEL_TYPES = ("llama",)
+_MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
+_GEMMA = {"num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": True, "max_position_embeddings": 8192}
+_GEMMA3 = _GEMMA | {"num_attention_heads": 8, "vocab_size": 262208, "max_position_embeddings": 131072}
+# With what transformers assumes where a config.json is silent, as Gemma 3's mostly is.
+MODEL_TYPES: dict[str, dict[str, int]] = {
+    "llama": {},
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
+    "qwen2": {"max_position_embeddings": 32768},
+    "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
+    "phi3": {"max_position_embeddings": 4096},
+    "gemma2": _GEMMA,
+    "gemma3": _GEMMA3,
+    "gemma3_text": _GEMMA3,
+}
 # The engine measures what a step needs. From here that can only be guessed: a tenth of each GPU.
 GPU_SHARE = 0.9
 CUDA_CONTEXT_BYTES = 512 * MIB
 CPU_PROCESSES_BYTES = 1280 * MIB
 # A pool that holds less than this starts, but serves nobody.
 LEAST_TOKENS = 1024
+
+
+class Scaling(msgspec.Struct, frozen=True):
+    rope_type: str | None = None
+    type: str | None = None
+    factor: float | None = None
+    original_max_position_embeddings: int | None = None
 
 
 class Shape(msgspec.Struct, frozen=True):
@@ -32,6 +53,15 @@ class Shape(msgspec.Struct, frozen=True):
     head_dim: int | None = None
     max_position_embeddings: int = 2048
     tie_word_embeddings: bool = False
+    rope_scaling: Scaling | None = None
+    rope_parameters: Scaling | None = None
+
+    @property
+    def context_tokens(self) -> int:
+        scaling, tokens = self.rope_scaling or self.rope_parameters, self.max_position_embeddings
+        if not scaling or (scaling.rope_type or scaling.type) != "yarn":
+            return tokens
+        return max(tokens, int((scaling.factor or 1) * (scaling.original_max_position_embeddings or tokens)))
 
     @property
     def kv_heads(self) -> int:
@@ -58,12 +88,12 @@ class Shape(msgspec.Struct, frozen=True):
 def read_shape(config: bytes, model: str) -> Shape:
     try:
         fields = msgspec.json.decode(config, type=dict[str, Any])
-        if fields.get("model_type") not in MODEL_TYPES:
-            kind = fields.get("model_type")
+        if not isinstance(kind := fields.get("model_type"), str) or kind not in MODEL_TYPES:
             raise Problem(f"{model} is of type {kind!r}, and Mainstay serves only {', '.join(MODEL_TYPES)}")
         if fields.get("quantization_config"):
             raise Problem(f"{model} is quantized, and Mainstay serves only 16-bit and 32-bit weights")
-        shape = msgspec.convert(fields, Shape)
+        text = msgspec.convert(fields.get("text_config") or fields, dict[str, Any])
+        shape = msgspec.convert(MODEL_TYPES[kind] | text, Shape)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise Problem(f"the config.json of {model} cannot be read: {error}") from None
     if (
@@ -111,7 +141,7 @@ def _tokens_needed(shape: Shape, environment: Environment) -> tuple[int, str]:
     prompt = variables.whole(environment, *variables.INPUT_TOKENS)
     total = variables.whole(environment, "MAX_TOTAL_TOKENS")
     pool = variables.whole(environment, "MAX_BATCH_TOTAL_TOKENS")
-    context, prompt_name = shape.max_position_embeddings, variables.given(environment, *variables.INPUT_TOKENS)
+    context, prompt_name = shape.context_tokens, variables.given(environment, *variables.INPUT_TOKENS)
     if total > context:
         raise Problem(f"MAX_TOTAL_TOKENS is {total}, but the model's context is {context} tokens")
     if prompt >= (total or context):

@@ -40,12 +40,10 @@ def assert_equals_reference(back_end, shape, hardware, firsts, steps, operators=
     tolerance = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}[dtype]
     for step in range(steps):
         positions = torch.tensor([position for span in spans for position in range(span.start, span.end)])
-        angles = rotary.angles(
-            positions.to(device), rotary.frequencies(shape.rotary, shape.head_size).to(device), dtype
-        )
+        angles = rotary.angles(positions.to(device), rotary.frequencies(shape.rotary, shape.head_size, device), dtype)
         qkv = torch.randn(len(positions), shape.heads + 2 * shape.kv_heads, shape.head_size).to(device, dtype)
-        wanted = reference.prepare(spans)(0, qkv, angles)
-        torch.testing.assert_close(tested.prepare(spans)(0, qkv, angles), wanted, atol=tolerance, rtol=tolerance)
+        wanted = reference.prepare(spans)(0, qkv, angles, None)
+        torch.testing.assert_close(tested.prepare(spans)(0, qkv, angles, None), wanted, atol=tolerance, rtol=tolerance)
         sizes = [1] if step == 0 else [1, 1, 1, 2, 21]
         spans = [Span(span.end, span.end + rng.choice(sizes), span.pages) for span in spans]
         if step % 3 != 2:

@@ -42,7 +42,7 @@ def test_the_reference_s_window_and_soft_cap_are_those_of_transformers():
     shape = shape_of(4, 2, 16, windows=(7,), score_cap=1.5)
     qkv = torch.cat([layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)], -1).view(30, -1, 16)
     angles = rotary.angles(positions, rotary.frequencies(shape.rotary, 16), torch.float32)
-    attended = ReferenceAttention(shape, CPU, 2, PAGE).prepare([Span(0, 30, [1, 0])])(0, qkv, angles)
+    attended = ReferenceAttention(shape, CPU, 2, PAGE).prepare([Span(0, 30, [1, 0])])(0, qkv, angles, None)
     torch.testing.assert_close(layer.o_proj(attended), wanted[0])
 
 

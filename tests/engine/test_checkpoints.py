@@ -64,7 +64,7 @@ def test_the_older_spelling_of_rotary_settings_is_read(tmp_path):
         ({"model_type": "gpt2"}, "'gpt2' is not supported"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}, "'yarn' is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "'dynamic' is not supported"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, changes, message):

@@ -18,15 +18,19 @@ from engine import rotary, selfcheck
 from engine.attention.base import Span
 from engine.attention.triton import TritonAttention
 from engine.graphs import DecodeGraphs
-from engine.operators import Operators, with_fused
+from engine.model import residual_dtype
+from engine.operators import HeadNorms, Operators, with_fused
 from engine.settings import Architecture, Rotary
 from tests.engine.ragged import LikeAGpu
 
+GEMMA = {"gelu": True, "post_norms": True, "head_norms": True}
 MODELS = [
     Architecture(1, 2048, 8192, 32, 8, 64, 1, 1, 1e-5, Rotary(1e4)),
-    Architecture(1, 3072, 8192, 4, 4, 96, 1, 1, 1e-5, Rotary(1e4), windows=(2047,), score_cap=30.0),
+    Architecture(
+        1, 3072, 8192, 4, 4, 96, 1, 1, 1e-5, Rotary(1e4, partial_rotary_factor=0.75), windows=(2047,), score_cap=30.0
+    ),
     Architecture(1, 8192, 3584, 8, 1, 128, 1, 1, 1e-5, Rotary(1e4)),
-    Architecture(2, 3584, 14336, 4, 2, 256, 1, 1, 1e-5, Rotary(1e4), windows=(4096, 0), score_cap=50.0),
+    Architecture(2, 3584, 14336, 4, 2, 256, 1, 1, 1e-5, Rotary(1e4), windows=(4096, 0), score_cap=50.0, **GEMMA),
 ]
 
 
@@ -40,10 +44,16 @@ def traffic(shape, card):
             return torch.empty(len(tokens), *size, dtype=card.dtype)
 
         hidden = empty(shape.hidden_size)
-        operators.add_norm(hidden, hidden, torch.empty_like(hidden[0]), shape.norm_eps)
-        operators.gated(empty(2 * shape.mlp_size))
-        angles = rotary.Angles(empty(1, shape.head_size), empty(1, shape.head_size))
-        return [attend(layer, empty(shape.heads + 2 * shape.kv_heads, shape.head_size), angles) for layer in (0, -1)]
+        residual = hidden.to(residual_dtype(shape, card))
+        weight = torch.empty_like(residual[0])
+        for delta_weight in (None, weight)[: 1 + shape.post_norms]:
+            operators.add_norm(residual, hidden, weight, shape.norm_eps, delta_weight)
+        operators.gated(empty(2 * shape.mlp_size), shape.gelu)
+        turned = int(shape.head_size * shape.rotary.partial_rotary_factor)
+        angles = rotary.Angles(empty(1, turned), empty(1, turned))
+        norms = HeadNorms(torch.empty(2, shape.head_size), shape.norm_eps) if shape.head_norms else None
+        qkv = empty(shape.heads + 2 * shape.kv_heads, shape.head_size)
+        return [attend(layer, qkv, angles, norms) for layer in (0, -1)]
 
     graphs = DecodeGraphs([1, 3, 17], attention, 512, forward, lambda: None)
     for rows in (1, 3, 16):

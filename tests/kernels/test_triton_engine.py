@@ -57,8 +57,8 @@ def select(folder, notes, **given):
 def test_a_triton_kernel_that_is_wrong_or_fails_gives_way_to_the_next(folder, tmp_path, monkeypatch):
     decode = attention.decode
     monkeypatch.setattr(attention, "decode", lambda q, k, v, table, n, *rest: decode(q, k, v, table, n - 1, *rest))
-    monkeypatch.setattr(fused, "gated", lambda gate_up: 1 / 0)
-    monkeypatch.setattr(fused, "add_norm", lambda x, delta, w, eps: torch.rms_norm(x + delta, w.shape, w, eps))
+    monkeypatch.setattr(fused, "gated", lambda gate_up, gelu: 1 / 0)
+    monkeypatch.setattr(fused, "add_norm", lambda x, delta, w, eps, _: torch.rms_norm(x + delta, w.shape, w, eps))
     layout, failed = select(folder, tmp_path)
     assert (layout.attention, layout.fused_kernels, layout.graph_rows) == ("in-place", ("rotate_store",), ())
     assert failed.keys() == {"triton", "gated", "add_norm"}

@@ -11,6 +11,7 @@ from engine.attention.base import Span
 from engine.attention.triton import TritonAttention
 from engine.operators import Operators, with_fused
 from engine.rotary import Angles
+from engine.settings import Rotary
 from tests.engine.ragged import PAGE, assert_equals_reference, shape_of
 
 
@@ -47,13 +48,20 @@ def test_triton_attention_passes_on_nan_from_a_slot_that_was_written(card, lengt
     attention.memory.zero_()[0, 0, 1, 0] = torch.nan
     ones = attention.memory.new_ones(length, 3, 64)
     angles = Angles(ones[:, :1].clone(), ones[:, :1].clone())
-    assert attention.prepare([Span(3, 3 + length, [1])])(0, ones, angles).isnan().all()
+    assert attention.prepare([Span(3, 3 + length, [1])])(0, ones, angles, None).isnan().all()
 
 
 @pytest.mark.parametrize("kernel", Operators._fields)
 @pytest.mark.parametrize(
-    ("hidden", "mlp", "heads", "size"), [(64, 96, 4, 16), (576, 1536, 9, 80), (4096, 2049, 33, 256)]
+    ("hidden", "mlp", "heads", "size", "traits"),
+    [
+        (64, 96, 4, 16, {}),
+        (576, 1536, 9, 80, {}),
+        (4096, 2049, 33, 256, {}),
+        (576, 1536, 9, 80, {"gelu": True, "post_norms": True, "head_norms": True}),
+        (64, 96, 4, 96, {"rotary": Rotary(1e4, partial_rotary_factor=0.75), "head_norms": True}),
+    ],
 )
-def test_triton_fused_kernels(card, kernel, hidden, mlp, heads, size):
-    shape = structs.replace(shape_of(heads, 3, size), hidden_size=hidden, mlp_size=mlp)
+def test_triton_fused_kernels(card, kernel, hidden, mlp, heads, size, traits):
+    shape = structs.replace(shape_of(heads, 3, size), hidden_size=hidden, mlp_size=mlp, **traits)
     assert selfcheck.error_of(kernel, shape, card) <= 2 * max(torch.finfo(card.dtype).eps, 1e-6)
