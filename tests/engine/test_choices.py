@@ -100,5 +100,5 @@ def test_for_gpus_the_standby_keeps_each_rank_s_slice_if_there_is_room(tmp_path)
     file.unlink()
     assert torch.equal(torch.cat([first.embedding, second.embedding]), whole.embedding)
     for layer in second.layers:
-        assert (layer.qkv.weight.shape, layer.down.weight.shape) == ((64, 64), (64, 48))
+        assert (layer.qkv.parts[0].shape, layer.down.parts[0].shape) == ((64, 64), (64, 48))
         assert layer.down.weight.untyped_storage().nbytes() == 64 * 48 * 4
