@@ -4,6 +4,7 @@ import argparse
 import sys
 import time
 from dataclasses import asdict
+from threading import Lock
 
 from tqdm import tqdm
 
@@ -92,10 +93,11 @@ def _api(target: Target, given: argparse.Namespace) -> Api:
 def _with_progress(generator: Generator, workload: Workload, label: str) -> None:
     """Off a terminal each redraw stays in the log, so there are few."""
     seconds = 0.5 if sys.stderr.isatty() else 30
+    counting = Lock()
     with tqdm(desc=label, total=workload.requests, unit="request", mininterval=seconds, smoothing=0) as bar:
 
         def count(_: Trace) -> None:
-            with bar.get_lock():
+            with counting:
                 bar.update()
 
         generator.run(workload, count)

@@ -1,0 +1,1 @@
+"""Mainstay beside other servers, on the same work in one run."""

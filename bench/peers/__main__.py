@@ -1,0 +1,126 @@
+"""Runs Mainstay and its peers one after another on the same workloads: `python -m bench.peers`. See docs/bench.md."""
+
+import argparse
+import multiprocessing
+import os
+import platform
+import re
+import signal
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from msgspec import json
+
+from bench import workloads
+from bench.peers import chart, limits, servers
+from bench.peers.results import Measurement, Results, table
+from bench.peers.servers import Contender
+from bench.report import report
+from bench.server import MODEL
+from bench.workloads import WARM_UP, WORKLOADS
+from infra.commands import options
+from infra.load.summary import summarize
+from infra.load.targets import Url
+from infra.load.trace import Failure
+
+
+def parse() -> tuple[argparse.Namespace, dict[str, Contender], Results]:
+    parser = argparse.ArgumentParser("python -m bench.peers", description=__doc__)
+    add = parser.add_argument
+    add("--config", type=Path, metavar="FILE", help="TOML with a table for each server")
+    add("--peer", action="append", default=[], metavar="NAME=COMMAND", help="repeat for several")
+    add("--model-id", nargs="+", default=[MODEL], help="Hub ids or folders")
+    add("--servers", nargs="+", metavar="NAME", help="default: mainstay, then all that are given")
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--rounds", type=options.whole(1, 100), default=3, help="the median is reported; default: 3")
+    add("--scale", type=options.number(0.001, 100), default=1.0, help="multiplies the number of requests")
+    add("--out", type=Path, default=Path("build/peers"), metavar="FOLDER", help="for the results, chart and logs")
+    add("--resume", action="store_true", help="keep the folder's measurements, and take only those that are missing")
+    given = parser.parse_args()
+    try:
+        known = servers.contenders(given.config, given.peer)
+        if strange := set(given.servers or ()) - set(known):
+            raise ValueError(f"no such server: {', '.join(strange)}. There are: {', '.join(known)}")
+        if strange := {name for each in known.values() for name in each.workloads or ()} - set(WORKLOADS):
+            raise ValueError(f"no such workload: {', '.join(strange)}")
+        chosen, results = {name: known[name] for name in given.servers or known}, results_so_far(given)
+        for name in {each.server for each in results.measurements} & set(chosen):
+            if results.commands[name] != chosen[name].command:
+                raise ValueError(f"{name} was measured with another command: give this one a name of its own")
+        return given, chosen, results
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+
+
+def results_so_far(given: argparse.Namespace) -> Results:
+    path, cpus = given.out / "results.json", Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", cpus.read_text() if cpus.exists() else "")
+    new = Results(f"{named[1] if named else platform.machine()}, {os.cpu_count()} cores", given.scale)
+    if not path.exists():
+        return new
+    if not given.resume:
+        raise ValueError(f"{path} holds an earlier run: pass --resume, or another --out")
+    old = json.decode(path.read_bytes(), type=Results)
+    if (old.processor, old.scale) != (new.processor, new.scale):
+        raise ValueError(f"{path} was measured at --scale {old.scale:g} on {old.processor}, so it does not compare")
+    old.failures.clear()
+    return old
+
+
+def measure(given: argparse.Namespace, results: Results, folder: Path, model: str, name: str, how: Contender) -> None:
+    suited = [each for each in given.workloads if each in (how.workloads or WORKLOADS)]
+    due = [each for done in range(given.rounds) for each in suited if results.rounds(model, name, each) <= done]
+    if not due:
+        return
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+        results.limits.append(apart.submit(limits.measure).result())
+    results.commands[name] = how.command
+    size, log = limits.size_of(folder), given.out / re.sub(r"[^\w.-]", "_", f"{name}.{model}.log")
+    with servers.running(how, log, folder, model) as client:
+        served_as = Url(client.url).model()
+        workloads.run(client, WARM_UP, model=served_as)
+        for each in due:
+            workload = replace(WORKLOADS[each], requests=max(round(WORKLOADS[each].requests * given.scale), 1))
+            figures = summarize(workloads.run(client, workload, model=served_as))
+            if figures["prompt_tokens"] != sum(workload.shared_tokens + own for own, _ in workload.lengths()):
+                raise RuntimeError(f"it counted {figures['prompt_tokens']} prompt tokens in {each}, not those sent")
+            results.measurements.append(Measurement(model, name, each, limits.least_work(size, workload), figures))
+            results.save(given.out / "results.json")
+            report(model=model, server=name, workload=each, output_tokens_per_s=figures["output_tokens_per_s"])
+
+
+def folder_of(model_id: str) -> Path:
+    if Path(model_id).is_dir():
+        return Path(model_id).absolute()
+    return Path(snapshot_download(model_id, allow_patterns=["*.txt", "*.safetensors", "*.json", "tokenizer*"]))
+
+
+def main() -> None:
+    given, contenders, results = parse()
+    folders = {Path(model_id).name: folder_of(model_id) for model_id in given.model_id}
+    given.out.mkdir(parents=True, exist_ok=True)
+    for number in (signal.SIGINT, signal.SIGTERM):  # so that `timeout` too leaves no server running
+        signal.signal(number, signal.default_int_handler)
+    try:
+        for model, folder in folders.items():
+            for name, contender in contenders.items():
+                try:
+                    measure(given, results, folder, model, name, contender)
+                except (Failure, OSError, RuntimeError) as error:
+                    results.failures[f"{name} on {model}"] = str(error)
+                    report(model=model, server=name, error=str(error))
+    except KeyboardInterrupt:
+        raise SystemExit("interrupted: --resume goes on from here") from None
+    finally:
+        results.save(given.out / "results.json")
+        if results.measurements:
+            print(table(results))
+            chart.draw(results, given.out / "peers.svg")
+    if results.failures:
+        raise SystemExit(f"failed: {', '.join(results.failures)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""How fast this machine reads and multiplies, and how much of each a workload cannot do without."""
+
+import json
+import math
+import timeit
+from pathlib import Path
+
+from msgspec import Struct
+from safetensors import safe_open
+
+from infra.load.workload import Workload
+
+VALUE_BYTES = 2  # of a weight, a key or a value
+
+
+class Limits(Struct):
+    read_bytes_per_s: float
+    matrix_flops: float
+
+
+def measure() -> Limits:
+    """The best of several tries and ways. Call it in a process of its own, so that torch's threads end with it."""
+    import torch
+
+    memory, row = torch.ones(1 << 16, 1 << 12), torch.ones(1 << 12)  # 1 GiB, which no cache holds
+    reading = min(min(timeit.repeat(read, number=1, repeat=5)) for read in (memory.sum, lambda: memory @ row))
+    square = torch.randn(2048, 2048)
+    # Without instructions for it, a product in bfloat16 is never the faster, and can take minutes.
+    native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    squares = [square, square.to_mkldnn(), *([square.bfloat16()] if native else [])]
+    multiplying = min(
+        min(timeit.Timer(lambda: torch.nn.functional.linear(each, each)).repeat(8, 1))  # noqa: B023
+        for each in squares
+    )
+    return Limits(memory.nbytes / reading, 2 * len(square) ** 3 / multiplying)
+
+
+class Size(Struct):
+    """Counts of values. The last two are for one token, over all layers."""
+
+    layer_weights: int
+    head_weights: int
+    query_values: int
+    kv_values: int
+
+
+def size_of(folder: Path) -> Size:
+    config, layer_weights = json.loads((folder / "config.json").read_text()), 0
+    for file in folder.glob("*.safetensors"):
+        with safe_open(file, "numpy") as tensors:
+            names = tensors.keys()
+            layer_weights += sum(math.prod(tensors.get_slice(name).get_shape()) for name in names if "layers." in name)
+    heads = config["num_attention_heads"]
+    values = config["num_hidden_layers"] * (config.get("head_dim") or config["hidden_size"] // heads)
+    kv_heads = config.get("num_key_value_heads") or heads
+    return Size(layer_weights, config["vocab_size"] * config["hidden_size"], heads * values, 2 * kv_heads * values)
+
+
+class Work(Struct):
+    read_bytes: float
+    flops: float
+
+
+def least_work(size: Size, workload: Workload) -> Work:
+    """Of a perfect server: every step is full, and a shared prefix is computed once and read once a step."""
+    shared, lengths = workload.shared_tokens, list(workload.lengths())
+    outputs = sum(output for _, output in lengths)
+    steps = max(outputs / (workload.clients or workload.requests), *(output for _, output in lengths))
+    own = [prompt + output - 1 for prompt, output in lengths]  # the last token is never fed back
+    attended = shared * (shared + 1) // 2 + sum(tokens * shared + tokens * (tokens + 1) // 2 for tokens in own)
+    reread = steps * shared + sum(sum(range(prompt + 1, prompt + output)) for prompt, output in lengths)
+    products = size.layer_weights * (shared + sum(own)) + size.head_weights * outputs + 2 * size.query_values * attended
+    values = steps * (size.layer_weights + size.head_weights) + reread * size.kv_values
+    return Work(VALUE_BYTES * values, 2 * products)

@@ -1,0 +1,87 @@
+"""The servers to compare: how each is described, and how it is started and stopped."""
+
+import http.client
+import os
+import shlex
+import signal
+import socket
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from msgspec import Struct, toml
+
+from bench.server import MAINSTAY, Client, wait_for
+
+OURS = "mainstay"
+START_SECONDS = 1800  # vLLM compiles the model at its first start
+
+
+class Contender(Struct, forbid_unknown_fields=True):
+    command: str
+    env: dict[str, str] = {}
+    workloads: list[str] | None = None  # where these flags suit only some
+
+    def arguments(self, **values: object) -> list[str]:
+        """Filled in after the split, so that a path may hold spaces. Other braces, as in JSON, stay."""
+        words = shlex.split(self.command)
+        for name, value in values.items():
+            words = [word.replace(f"{{{name}}}", str(value)) for word in words]
+        return words
+
+
+def is_ours(name: str) -> bool:
+    return name.startswith(OURS)
+
+
+def contenders(config: Path | None, peers: list[str]) -> dict[str, Contender]:
+    found = {OURS: Contender(f"{shlex.join(MAINSTAY)} serve --model-id {{model}} --hostname 127.0.0.1 --port {{port}}")}
+    if config:
+        found |= toml.decode(config.read_bytes(), type=dict[str, Contender])
+    for peer in peers:
+        name, _, command = peer.partition("=")
+        found[name] = Contender(command)
+    for name, contender in found.items():
+        if not any("{port}" in word for word in contender.arguments()):
+            raise ValueError(f"{name!r} needs a command with {{port}} in it")
+    return found
+
+
+@contextmanager
+def running(contender: Contender, log: Path, folder: Path, model_name: str) -> Iterator[Client]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        client = Client(free.getsockname()[1])
+    arguments = contender.arguments(port=client.port, model=folder, name=model_name)
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            arguments, stdout=output, stderr=output, env=os.environ | contender.env, start_new_session=True
+        )
+
+    def ready() -> bool:
+        if process.poll() is not None:
+            raise RuntimeError(f"it ended with status {process.returncode}; see {log}")
+        with suppress(OSError, http.client.HTTPException):
+            return client.call("/health").status == 200
+        return False
+
+    try:
+        wait_for(ready, START_SECONDS)
+        yield client
+    finally:
+        _stop(process)
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    """A worker that is left spinning would slow the next server."""
+    family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(35)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    for member in family:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+    process.wait()
