@@ -66,6 +66,9 @@ class Settings:
         None, values.batch_sizes, "The batch sizes that get a CUDA graph; 0 is none. Unset: sizes up to 256"
     )
     overlap: bool | None = _ours(None, switch, "Prepare the next step while this one runs. Unset: on a GPU")
+    speculate: int = _tgi(
+        0, whole(0, 255), "Guess up to this many tokens a step from the request's own text; answers stay the same"
+    )
     prefix_caching: bool = _tgi(
         True, switch, "Reuse the KV pages of prefixes that were seen before", older=["USE_PREFIX_CACHING"]
     )
@@ -155,7 +158,6 @@ WITHOUT_EFFECT = (
     "PROMETHEUS_PORT",
     "REQUEST_LOGPROBS",
     "SHARD_UDS_PATH",
-    "SPECULATE",
     "TGI_WIGGLE_ROOM",
     "TRUST_REMOTE_CODE",
     "USAGE_STATS",

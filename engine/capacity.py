@@ -9,6 +9,8 @@ log = structlog.get_logger(target="engine")
 
 CPU_POOL_BYTES = 2 << 30
 STEP_TOKENS = {"cpu": 256, "cuda": 4096}
+# Up to about this many tokens a step is bound by reading the weights.
+GUESSING_STEP_TOKENS = {"cpu": 16, "cuda": 64}
 
 
 def step_tokens(settings: EngineSettings, device: str) -> int:

@@ -84,7 +84,8 @@ class _Step(NamedTuple):
 
 def _member(row: Row) -> Member:
     sequence, request = row.sequence, row.sequence.request
-    return Member(request.key, request.fingerprint, sequence.length, row.end, sequence.suspicion)
+    ahead = len(sequence.guesses)
+    return Member(request.key, request.fingerprint, sequence.length + ahead, row.end + ahead, sequence.suspicion)
 
 
 class Engine:
@@ -161,6 +162,8 @@ class Engine:
         for sequence in [each for each, guide in self.compiling.items() if guide.done()]:
             sequence.guide = self.compiling.pop(sequence).result()
             self.scheduler.add(sequence)
+        if self._in_flight and self.scheduler.may_guess():
+            self._land()
         rows = self.scheduler.plan()
         self.busy = bool(rows or self._in_flight)
         if rows:
@@ -215,13 +218,13 @@ class Engine:
             self._in_flight = (step, self.runner.sample(rows, forwarded))
         except MemoryError:
             self._report(step, succeeded=False)
-            if (tokens := sum(row.size for row in rows)) == 1:
+            if (tokens := sum(row.size + len(row.sequence.guesses) for row in rows)) == 1:
                 raise
             self._resize_step(tokens // 2)
             log.warning("Out of memory: shrinking the step", step_tokens=self.scheduler.step_tokens)
             return
         self.scheduler.launch(rows)
-        if alone or not self._overlap:
+        if alone or not self._overlap or any(row.sequence.guesses for row in rows):
             self._land()
 
     def _land(self) -> None:
@@ -261,7 +264,7 @@ class Engine:
         # Sound rows first: the remedy for the others preempts whoever shares their pages.
         for row, outcome in landed:
             if outcome.finite:
-                self.scheduler.commit(row)
+                self.scheduler.commit(row, len(outcome.choices))
                 self._extend(row.sequence, outcome)
         if spoilt := [row.sequence for row, outcome in landed if not outcome.finite]:
             # Zeroed, because 0 x NaN is NaN: a mask would not keep it from the page's next holder.

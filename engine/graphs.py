@@ -1,7 +1,7 @@
 """Decode steps as CUDA graphs, which cost the host one launch instead of hundreds.
 
 A graph has fixed sizes and addresses. So a step is padded up to the next size that has one, and its inputs are written
-into buffers that all graphs share. On a CPU the same steps run as plain calls, which is how the tests reach them.
+into buffers that all graphs share. A CPU's compiled kernels are replayed from such buffers too.
 """
 
 from bisect import bisect_left
@@ -18,6 +18,13 @@ from engine.transfers import upload
 USUAL_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16))
 
 Run = Callable[[], Tensor]
+Record = Callable[[Tensor, Tensor, Attend], Run]  # of tokens, positions and attention
+
+
+def as_graphs(forward: Callable[[Tensor, Tensor, Attend], Tensor], on_gpu: bool) -> Record:
+    """Off a GPU the same steps run as plain calls, which is how the tests reach them."""
+    record = _Recorder() if on_gpu else lambda run: run
+    return lambda *inputs: record(partial(forward, *inputs))
 
 
 def useful_rows(asked: Sequence[int] | None, max_rows: int) -> tuple[int, ...]:
@@ -54,7 +61,7 @@ class DecodeGraphs:
         sizes: Sequence[int],
         attention: PagedAttention,
         longest_tokens: int,
-        forward: Callable[[Tensor, Tensor, Attend], Tensor],
+        record: Record,
         beat: Callable[[], None],
     ) -> None:
         self._sizes = sizes
@@ -63,7 +70,6 @@ class DecodeGraphs:
         self._inputs = zeros(4, sizes[-1])
         self._table = zeros(sizes[-1], -(-longest_tokens // attention.page_tokens))
         self._fill([], [], sizes[-1])
-        record = _Recorder() if attention.hardware.is_gpu else lambda run: run
         self._runs: dict[int, dict[int, Run]] = {}  # by rows, then by the longest context
         for size in reversed(sizes):  # the largest first, so that the others fit in its memory
             tokens, positions, slots, lengths = self._inputs[:, :size]
@@ -71,7 +77,7 @@ class DecodeGraphs:
             for context in {min(each, longest_tokens) for each in (*attention.graph_contexts(size), longest_tokens)}:
                 table = self._table[:size, : -(-context // attention.page_tokens)]
                 attend = attention.join(slots, [(size, attention.decoder(table, lengths))])
-                self._runs[size][context] = record(partial(forward, tokens, positions, attend))
+                self._runs[size][context] = record(tokens, positions, attend)
                 beat()
 
     def can_run(self, spans: list[Span]) -> bool:

@@ -31,7 +31,7 @@ class Hardware:
 
     @property
     def activations(self) -> torch.dtype:
-        """On a CPU only the matrix products gain from 16 bits, so all else, the KV pool too, keeps 32."""
+        """On a CPU only what is read from memory gains from 16 bits, so all else keeps 32."""
         return torch.float32 if self.device.type == "cpu" else self.dtype
 
     @property

@@ -16,6 +16,8 @@ from engine.quantized import Kind, Quantized, Weight, arranged
 Linear = Callable[[Tensor], Tensor]
 Packer = Callable[[list[Weight], Tensor | None, Hardware], Linear]
 
+FUSED_PRODUCT = "quantized_product"  # its name among the fused kernels
+
 _TYPICAL_ROWS = 32
 _WIDENED_AT_ONCE = 1 << 24  # weights
 
@@ -60,8 +62,8 @@ def packed(parts: list[Weight], bias: Tensor | None, hardware: Hardware) -> Line
     return _each_part(parts, bias, hardware, _for_a_cpu)
 
 
-def quantized_in(linear: Linear) -> list[QuantizedLinear]:
-    parts = linear.parts if isinstance(linear, SideBySide) else [linear]
+def quantized_in(linears: list[Linear]) -> list[QuantizedLinear]:
+    parts = [part for linear in linears for part in (linear.parts if isinstance(linear, SideBySide) else [linear])]
     return [part for part in parts if isinstance(part, QuantizedLinear)]
 
 

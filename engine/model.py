@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +34,18 @@ class Layer:
     rotary: int  # which of the decoder's frequencies it takes
 
 
+class Start(NamedTuple):
+    """What the first layer is handed."""
+
+    embedded: Tensor
+    residual: Tensor
+    angles: list[rotary.Angles]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.embedded, self.residual, *(tensor for each in self.angles for tensor in each)]
+
+
 @dataclass(frozen=True)
 class Decoder:
     shape: Architecture
@@ -44,10 +57,18 @@ class Decoder:
     final_norm: Tensor
     head: Linear
 
-    def forward(
+    @property
+    def linears(self) -> list[Linear]:
+        return [self.head, *(each for it in self.layers for each in (it.qkv, it.out, it.gate_up, it.down))]
+
+    def begin(self, tokens: Tensor, positions: Tensor, group: Group) -> Start:
+        embedded = group.sum(self._embed(tokens))
+        angles = [rotary.angles(positions, each, embedded.dtype) for each in self.frequencies]
+        return Start(embedded, torch.zeros_like(embedded, dtype=self.final_norm.dtype), angles)
+
+    def finish(
         self,
-        tokens: Tensor,
-        positions: Tensor,
+        start: Start,
         wanted: Tensor | None,
         attend: Attend,
         operators: Operators,
@@ -56,9 +77,7 @@ class Decoder:
     ) -> Tensor:
         """Write every token's keys and values, and return the final states of those at the `wanted` indices, or all."""
         add_norm, eps = operators.add_norm, self.shape.norm_eps
-        delta, delta_norm = group.sum(self._embed(tokens)), None
-        residual = torch.zeros_like(delta, dtype=self.final_norm.dtype)
-        angles = [rotary.angles(positions, each, delta.dtype) for each in self.frequencies]
+        (delta, residual, angles), delta_norm = start, None
         for index, layer in enumerate(self.layers):
             qkv = layer.qkv(add_norm(residual, delta, layer.attention_norm, eps, delta_norm))
             heads = qkv.view(len(qkv), -1, self.shape.head_size)

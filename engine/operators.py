@@ -61,4 +61,5 @@ PLAIN = Operators()
 
 
 def with_fused(names: Iterable[str]) -> Operators:
-    return Operators(**{name: getattr(import_module("engine.kernels.fused"), name) for name in names})
+    wanted = [name for name in names if name in Operators._fields]
+    return Operators(**{name: getattr(import_module("engine.kernels.fused"), name) for name in wanted})

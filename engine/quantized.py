@@ -56,6 +56,10 @@ class Quantized:
     def group(self) -> int:
         return self.columns // self.scales.shape[1]
 
+    @property
+    def form(self) -> tuple[Kind, int, int, int]:
+        return self.kind, len(self), self.columns, self.group
+
     def to(self, device: torch.device) -> "Quantized":
         return replace(self, **{name: each.to(device) for name, each in vars(self).items() if isinstance(each, Tensor)})
 

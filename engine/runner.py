@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from itertools import islice
 
 import torch
@@ -35,17 +36,26 @@ def _scored(row: Row) -> range:
     return range(max(row.start, unscored.start), min(row.end, unscored.stop))
 
 
+def _supposed(sequence: Sequence) -> list[Sequence]:
+    """The sequence as it is, and as it would be after each of its guesses."""
+    guesses = sequence.guesses
+    return [sequence, *(replace(sequence, tokens=[*sequence.tokens, *guesses[: at + 1]]) for at in range(len(guesses)))]
+
+
 def _outcome(
-    sequence: Sequence, scores: list[tuple[float, list[int], list[float]]], made: dict[Sequence, Choice | None]
+    sequence: Sequence, scores: list[tuple[float, list[int], list[float]]], made: list[Choice | None]
 ) -> Outcome:
     outcome = Outcome(prompt_logprobs=[score for score, _, _ in scores])
     if wanted := sequence.request.sampling.top_tokens:
         outcome.prompt_top = [tuple(zip(ids, values, strict=True))[:wanted] for _, ids, values in scores]
     outcome.finite = all(map(math.isfinite, outcome.prompt_logprobs))
-    if choice := made.get(sequence):
+    for choice, guess in zip(made, (*sequence.guesses, None), strict=False):
+        if choice is None:
+            outcome.finite = False
+            break
         outcome.choices.append(choice)
-    elif sequence in made:
-        outcome.finite = False
+        if choice.id != guess:
+            break
     if sequence.guide and sequence.guide.error:
         outcome.error = f"the constraint could not be followed further: {sequence.guide.error}"
     return outcome
@@ -65,46 +75,53 @@ class TorchRunner:
 
     def work(self, rows: list[Row]) -> int:
         # Reading a context for one token is bound by memory, and takes about as long as attending to it with 16.
-        attended = sum(max(row.size, 16) * row.end for row in rows)
-        return sum(row.size for row in rows) + int(attended / self._context_per_token)
+        sizes = [end - start + len(sequence.guesses) for sequence, start, end in rows]
+        attended = sum(max(size, 16) * row.end for size, row in zip(sizes, rows, strict=True))
+        return sum(sizes) + int(attended / self._context_per_token)
 
     def forward(self, rows: list[Row]) -> list[range]:
         """Returns, for each row, the positions that score its prompt."""
-        ordered = sorted(rows, key=lambda row: (row.size > 1, row.end))
-        tokens: list[int] = []
+        tokens, spans = list[int](), list[Span]()
         shift = {}  # from a position in a sequence to its index in the step
-        for sequence, start, end in ordered:
+        for sequence, start, end in sorted(rows, key=lambda row: (row.size > 1, row.end)):
             shift[sequence] = len(tokens) - start
             tokens += sequence.tokens[start:end] if end <= len(sequence.tokens) else [~self._choosing[sequence]]
+            spans.append(Span(start, end, sequence.pages, sequence.long))
+            # As a decode of its own, so that a graph can run it: a layer stores all keys before it reads any.
+            for position, guess in enumerate(sequence.guesses, end):
+                tokens.append(guess)
+                spans.append(Span(position, position + 1, sequence.pages, sequence.long))
         scored = [_scored(row) for row in rows]
-        wanted = [shift[row.sequence] + row.end - 1 for row in rows if row.samples]
+        last = [(shift[row.sequence] + row.end - 1, len(row.sequence.guesses)) for row in rows if row.samples]
+        wanted = [index + ahead for index, guesses in last for ahead in range(guesses + 1)]
         wanted += [shift[row.sequence] + position for row, own in zip(rows, scored, strict=True) for position in own]
-        spans = [Span(start, end, each.pages, each.long) for each, start, end in ordered]
         with self._guard():
             self.shard.forward(Batch(tokens, spans, wanted))
         return scored
 
     @torch.inference_mode()
     def sample(self, rows: list[Row], scored: list[range]) -> Callable[[], list[Outcome]]:
-        sampling = [row.sequence for row in rows if row.samples]
+        supposed = [_supposed(row.sequence) if row.samples else [] for row in rows]
+        sampling = [each for own in supposed for each in own]
         following = [row.sequence.tokens[at + 1] for row, own in zip(rows, scored, strict=True) for at in own]
         top_tokens = max((row.sequence.request.sampling.top_tokens for row in rows), default=0)
         with self._guard():
-            results = self._score(len(sampling), following, min(top_tokens, self.token_ids))
+            results = self._score(len(sampling), following, min(top_tokens, self.token_ids)) if following else []
             if sampling:
-                chosen = choose(self._logits(0, len(sampling)), sampling)
+                chosen = choose(self._logits(0, len(sampling)), sampling, self.shard.model.hardware.has_native)
                 self.shard.chosen[: len(sampling)] = chosen.ids
                 results += chosen
-            wait = download(results, self._device)
+            wait = download(results or [self.shard.chosen[:0]], self._device)
         self._choosing = {sequence: index for index, sequence in enumerate(sampling)}
 
         def outcomes() -> list[Outcome]:
-            scores, top_ids, top_logprobs, *chosen = wait()
-            made = dict(zip(sampling, choices(Chosen(*chosen), sampling), strict=True)) if sampling else {}
-            scores_left = zip(scores.tolist(), top_ids.long().tolist(), top_logprobs.tolist(), strict=True)
+            got = wait()
+            made = iter(choices(Chosen(*got[-len(Chosen._fields) :]), sampling) if sampling else [])
+            listed = (got[0].tolist(), got[1].long().tolist(), got[2].tolist()) if following else ([], [], [])
+            scores = zip(*listed, strict=True)
             return [
-                _outcome(row.sequence, list(islice(scores_left, len(own))), made)
-                for row, own in zip(rows, scored, strict=True)
+                _outcome(row.sequence, list(islice(scores, len(own))), list(islice(made, len(choosing))))
+                for row, own, choosing in zip(rows, scored, supposed, strict=True)
             ]
 
         return outcomes

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
+from engine.guessing import Guesser
 from engine.messages import Submit
 from engine.pages import PagePool, prefix_digest
 
@@ -39,10 +40,13 @@ class Sequence:
     computed: int = 0  # counting the step in flight
     in_flight: "Row | None" = None
     pages: list[int] = field(default_factory=list)
+    published: int = 0  # how many of its pages have been offered for reuse
     digests: list[bytes] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top: list[tuple[tuple[int, float], ...]] = field(default_factory=list)
     guide: Guide | None = None
+    guesser: Guesser = field(default_factory=Guesser)
+    guesses: tuple[int, ...] = ()  # of the tokens after its last, computed in the same step as that one
     started: bool = False
     had_nan: bool = False
     long: bool = False  # its pages hold keys that were rotated by longrope's long frequencies
@@ -50,12 +54,9 @@ class Sequence:
     @property
     def length(self) -> int:
         """Its tokens, and the one that is being chosen for it, unless that will be its last."""
-        awaited = self.in_flight is not None and self.in_flight.samples
-        return min(len(self.tokens) + awaited, self.request.max_length - 1)
-
-    @property
-    def pending(self) -> int:
-        return self.length - self.computed
+        known, row, most = len(self.tokens), self.in_flight, self.request.max_length - 1
+        length = known + (row is not None and row.end >= known)
+        return length if length < most else most
 
     @property
     def suspect(self) -> bool:
@@ -84,6 +85,11 @@ class Row(NamedTuple):
         return self.end >= len(self.sequence.tokens)
 
 
+class Speculation(NamedTuple):
+    tokens: int = 0  # the most guesses for one sequence
+    step_tokens: int = 0  # guesses only fill a step up to this size, below which a token more costs next to nothing
+
+
 class Scheduler:
     def __init__(
         self,
@@ -92,6 +98,7 @@ class Scheduler:
         max_rows: int,
         prefix_caching: bool = True,
         short_tokens: int | None = None,
+        speculation: Speculation = Speculation(),  # noqa: B008
     ) -> None:
         self.pool = pool
         self.step_tokens = step_tokens
@@ -100,6 +107,7 @@ class Scheduler:
         self._max_rows = max_rows
         self._prefix_caching = prefix_caching
         self._short_tokens = short_tokens
+        self._speculation = speculation
         self._ran_alone = False
 
     def add(self, sequence: Sequence) -> None:
@@ -115,23 +123,32 @@ class Scheduler:
                 self._preempt(sequence)
         if self._grow():
             self._admit()
-        suspects = [sequence for sequence in self.running if sequence.suspect]
-        others = [sequence for sequence in self.running if not sequence.suspect]
+        suspects = [sequence for sequence in self.running if sequence.alone_until and sequence.suspect]
+        others = [sequence for sequence in self.running if not sequence.suspect] if suspects else self.running
         # Suspects and the rest take turns, so that neither waits for the other to end.
         self._ran_alone = bool(suspects) and not (self._ran_alone and others)
         rows, budget = [], self.step_tokens
         for sequence in suspects[:1] if self._ran_alone else others:
-            if not budget:
+            if budget <= 0:
                 break
-            if size := min(sequence.pending, budget):
-                rows.append(Row(sequence, sequence.computed, sequence.computed + size))
-                budget -= size
+            start, end = sequence.computed, sequence.length
+            if end > start:
+                rows.append(Row(sequence, start, end if end - start <= budget else start + budget))
+                budget -= end - start
+        if self._speculation.tokens:
+            self._guess(rows)
         return rows
+
+    def may_guess(self) -> bool:
+        """If so, the step in flight should land before the next is planned, since guesses follow from its tokens."""
+        has_room = self._speculation.tokens > 0 and len(self.running) < self._speculation.step_tokens
+        return has_room and any(not each.guide and each.guesser.guess(each.tokens, 1) for each in self.running)
 
     def launch(self, rows: list[Row]) -> None:
         for row in rows:
-            if row.sequence.pages:  # or the step before ended or evicted it after this one was planned
-                row.sequence.computed, row.sequence.in_flight = row.end, row
+            sequence = row.sequence
+            if sequence.pages:  # or the step before ended or evicted it after this one was planned
+                sequence.computed, sequence.in_flight = row.end, row
 
     def land(self, row: Row) -> bool:
         """Whether the row's outcome is still wanted. One that was preempted in flight keeps its token."""
@@ -140,11 +157,15 @@ class Scheduler:
             row.sequence.in_flight = None
         return wanted
 
-    def commit(self, row: Row) -> None:
+    def commit(self, row: Row, tokens: int) -> None:
+        """Of the `tokens` that the row gave, all but the last were guessed, and so are computed already."""
         sequence, size = row.sequence, self.pool.page_tokens
-        if self._prefix_caching and sequence.pages:
-            for index in range(row.start // size, row.end // size):
-                self.pool.publish(sequence.pages[index], self._digest(sequence, index))
+        if sequence.guesses:
+            sequence.guesser.learn(len(sequence.guesses), tokens - 1, len(sequence.tokens) + tokens)
+            sequence.computed, sequence.guesses = sequence.computed + tokens - 1, ()
+        while sequence.published < row.end // size and self._prefix_caching and sequence.pages:
+            self.pool.publish(sequence.pages[sequence.published], self._digest(sequence, sequence.published))
+            sequence.published += 1
 
     def evict(self, sequences: list[Sequence]) -> list[int]:
         """Take these sequences' pages out of use and preempt all who hold them. Returns those pages."""
@@ -160,11 +181,11 @@ class Scheduler:
 
     def _grow(self) -> bool:
         """Give each running sequence room for its new tokens, at the cost of the youngest. True if all fitted."""
-        before = len(self.running)
+        before, size = len(self.running), self.pool.page_tokens
         for sequence in self.running:  # preemption shortens the list from its end
-            missing = self.pool.pages_for(sequence.length) - len(sequence.pages)
-            if not missing:
+            if len(sequence.tokens) < len(sequence.pages) * size:
                 continue
+            missing = self.pool.pages_for(sequence.length) - len(sequence.pages)
             while sequence.pages and not self.pool.can_take(missing):
                 self._preempt(self.running[-1])
             if sequence.pages:
@@ -173,25 +194,59 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Only older sequences stand in one's way. Younger ones run before it when it has been resumed or retried."""
+        older, pending, filling = 0, 0, list[Sequence]()
         while self.waiting:
             sequence = self.waiting[0]
-            if sequence.in_flight:
+            place = bisect_left(self.running, sequence.age, key=_AGE)
+            if sequence.in_flight or place >= self._max_rows:
                 return
-            older = self.running[: bisect_left(self.running, sequence.age, key=_AGE)]
-            if any(each.suspect for each in older) or sum(each.pending for each in older) >= self.step_tokens:
+            for each in self.running[older:place]:
+                if each.alone_until and each.suspect:
+                    return
+                pending += each.length - each.computed
+                if len(each.tokens) // self.pool.page_tokens > each.published:
+                    filling.append(each)
+            older = place
+            if pending >= self.step_tokens:
                 return
             if self._has_outgrown(sequence):
                 sequence.long, sequence.digests = True, []
             reused = self._reusable(sequence)
+            if self._would_repeat(sequence, len(reused), filling):
+                return
             fresh = self.pool.pages_for(len(sequence.tokens)) - len(reused)
             if len(self.running) < self._max_rows and self.pool.can_take(fresh, reused):
                 insort(self.running, self.waiting.pop(0), key=_AGE)
                 sequence.pages = self.pool.take(fresh, reused)
-                sequence.computed = len(reused) * self.pool.page_tokens
-            elif len(self.running) > len(older):
+                sequence.computed, sequence.published = len(reused) * self.pool.page_tokens, len(reused)
+            elif len(self.running) > older:
                 self._preempt(self.running[-1])
             else:
                 return
+
+    def _would_repeat(self, sequence: Sequence, index: int, filling: list[Sequence]) -> bool:
+        """Whether an older sequence is computing the very page that this one needs next. Then it waits a step."""
+        return index < self._reusable_pages(sequence) and any(
+            each.published <= index < len(each.tokens) // self.pool.page_tokens
+            and self._digest(each, index) == self._digest(sequence, index)
+            for each in filling
+        )
+
+    def _guess(self, rows: list[Row]) -> None:
+        """Guesses stay within the page in hand, so none needs memory. Each is sampled as a row of its own."""
+        tokens = sum(row.size for row in rows)
+        room = min(min(self._speculation.step_tokens, self.step_tokens) - tokens, self._max_rows - len(rows))
+        for sequence, start, end in rows:
+            sequence.guesses = ()
+            # A guide cannot take a token back, and a suspect must fail at its own point.
+            free = not (sequence.guide or sequence.suspect or sequence.in_flight)
+            if room > 0 and free and end == len(sequence.tokens) == start + 1:
+                last = sequence.request.max_length - 1
+                if self._short_tokens and not sequence.long:
+                    last = min(last, self._short_tokens)
+                most = min(self._speculation.tokens, room, -end % self.pool.page_tokens, last - end)
+                sequence.guesses = tuple(sequence.guesser.guess(sequence.tokens, most))
+                room -= len(sequence.guesses)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
@@ -203,14 +258,17 @@ class Scheduler:
             if line[at : at + 1] == [sequence]:
                 del line[at]
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        sequence.pages, sequence.computed, sequence.published = [], 0, 0
 
     def _reusable(self, sequence: Sequence) -> list[int]:
+        return self.pool.find(self._digest(sequence, index) for index in range(self._reusable_pages(sequence)))
+
+    def _reusable_pages(self, sequence: Sequence) -> int:
         if sequence.had_nan or not self._prefix_caching:
-            return []
+            return 0
         # Logits come only from tokens that are computed: the last one, and any that the prompt's scores need.
         tokens = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
-        return self.pool.find(self._digest(sequence, index) for index in range(tokens // self.pool.page_tokens))
+        return tokens // self.pool.page_tokens
 
     def _digest(self, sequence: Sequence, index: int) -> bytes:
         digests, size = sequence.digests, self.pool.page_tokens

@@ -12,6 +12,7 @@ from engine.attention.base import Span
 from engine.attention.paged import PagedAttention
 from engine.graphs import useful_rows
 from engine.hardware import Hardware
+from engine.linear import FUSED_PRODUCT, quantized_in
 from engine.operators import Operators
 from engine.settings import Architecture, EngineSettings, StartError
 from engine.shard import Batch, Layout, Shard
@@ -19,7 +20,7 @@ from engine.shard import Batch, Layout, Shard
 log = structlog.get_logger(target="engine")
 
 _ON_A_GPU = ("flash-attn", "triton", "gather")
-_ON_A_CPU = ("in-place", "gather")
+_ON_A_CPU = ("native", "in-place", "gather")
 # Rounding adds up over the layers, and a padded product may round differently. A wrong input gives about 1.
 _GRAPH_TOLERANCE = 0.2
 
@@ -48,13 +49,15 @@ def select(shard: Shard, settings: EngineSettings, notes: Path) -> Layout:
         return _survives(notes, kernel, partial(shard.passes, kernel, fused))
 
     can_fuse = settings.custom_kernels and (hardware.is_gpu or "triton" in names) and not hardware.triton_objection
-    fused = tuple(filter(passes, Operators._fields)) if can_fuse else ()
+    kernels = [*Operators._fields, *[FUSED_PRODUCT] * bool(quantized_in(shard.model.linears))]
+    fused = tuple(filter(passes, kernels)) if can_fuse else ()
     attention = next((name for name in names if passes(name, fused)), None)
     if attention is None:
         raise StartError(f"no attention back end passed its self-check on the {hardware.name}: {', '.join(names)}")
     back_end = BACK_ENDS[attention]
     layout = Layout(attention, back_end.best_page_tokens, 3, 3 * back_end.best_page_tokens, fused)
-    rows = useful_rows(settings.graph_rows, settings.max_rows) if issubclass(back_end, PagedAttention) else ()
+    has_graphs = issubclass(back_end, PagedAttention) and attention not in _ON_A_CPU
+    rows = useful_rows(settings.graph_rows, settings.max_rows) if has_graphs else ()
     if rows and _survives(notes, "cuda-graphs", partial(_graphs_pass, shard, layout)):
         return layout._replace(graph_rows=rows)
     return layout
@@ -62,7 +65,7 @@ def select(shard: Shard, settings: EngineSettings, notes: Path) -> Layout:
 
 def confirm(shard: Shard, layout: Layout) -> None:
     """For a replacement, which must use what it inherits. This also loads the kernels from their cache."""
-    if layout.attention == _ON_A_CPU[0]:  # nothing is compiled, and there is no device that could have gone bad
+    if layout.attention in _ON_A_CPU[:-1]:  # nothing is compiled, and there is no device that could have gone bad
         return
     for kernel in (*layout.fused_kernels, layout.attention):
         if not shard.passes(kernel, layout.fused_kernels):

@@ -17,7 +17,8 @@ from engine.attention import BACK_ENDS
 from engine.attention.base import Span
 from engine.attention.reference import ReferenceAttention
 from engine.hardware import Hardware
-from engine.model import residual_dtype
+from engine.linear import FUSED_PRODUCT, QuantizedLinear, quantized_in
+from engine.model import Decoder, residual_dtype
 from engine.operators import PLAIN, HeadNorms, Operators, with_fused
 from engine.settings import Architecture
 
@@ -27,6 +28,7 @@ log = structlog.get_logger(target="engine")
 _WINDOW, _CAP = 23, 2.0
 # More than one tile of queries, and more than one part of a split context.
 _LONG_TOKENS = 200
+_PRODUCT_ROWS = (3, 17, 65)
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -48,9 +50,28 @@ def error_of(kernel: str, shape: Architecture, hardware: Hardware, fused: tuple[
     return max(distance(got, wanted) for got, wanted in pairs)
 
 
-def passes(kernel: str, shape: Architecture, hardware: Hardware, fused: tuple[str, ...]) -> bool:
+@torch.inference_mode()
+def error_of_products(linears: list[QuantizedLinear]) -> float:
+    """On the model's own weights: the first matrix of each form, with as many rows as each variant takes."""
+    forms = {(each.weight.form, each.bias is None): each for each in reversed(linears)}
+    errors, generator = [], torch.Generator().manual_seed(0)
+    for linear in forms.values():
+        order, hardware = linear.weight.order, linear.hardware
+        inputs = linear.weight.columns if order is None else int(order.max()) + 1
+        x = torch.randn(_PRODUCT_ROWS[-1], inputs, generator=generator).to(hardware.device, hardware.activations)
+        wanted = replace(linear, fused=False)(x)
+        errors += [distance(replace(linear, fused=True)(x[:rows]), wanted[:rows]) for rows in _PRODUCT_ROWS]
+    return max(errors)
+
+
+def passes(kernel: str, model: Decoder, fused: tuple[str, ...]) -> bool:
+    hardware = model.hardware
+    allowed = tolerance(BACK_ENDS[kernel].pool_dtype(hardware) if kernel in BACK_ENDS else hardware.activations)
     try:
-        error, allowed = error_of(kernel, shape, hardware, fused), tolerance(hardware.activations)
+        if kernel == FUSED_PRODUCT:
+            error = error_of_products(quantized_in(model.linears))
+        else:
+            error = error_of(kernel, model.shape, hardware, fused)
         if error <= allowed:
             return True
         reason = f"its result is off by {error:.2g}, where {allowed:.2g} is allowed"

@@ -112,6 +112,7 @@ class EngineSettings(Struct, frozen=True):
     custom_kernels: bool = True
     graph_rows: tuple[int, ...] | None = None
     overlap: bool | None = None
+    speculate: int = 0
 
 
 class Suspect(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,10 +11,13 @@ from torch import Tensor
 from engine import selfcheck
 from engine.attention import BACK_ENDS
 from engine.attention.base import Attend, Attention, Span
+from engine.attention.native import NativeAttention
 from engine.attention.paged import PagedAttention
-from engine.graphs import DecodeGraphs
+from engine.graphs import DecodeGraphs, Run, as_graphs
 from engine.group import Group
-from engine.model import Decoder
+from engine.linear import FUSED_PRODUCT, quantized_in
+from engine.model import Decoder, Start
+from engine.native import replay
 from engine.operators import with_fused
 from engine.transfers import upload
 
@@ -49,12 +53,18 @@ class Shard:
     @torch.inference_mode()
     def open(self, layout: Layout) -> None:
         model, operators = self.model, with_fused(layout.fused_kernels)
+        for linear in quantized_in(model.linears):
+            linear.fused = FUSED_PRODUCT in layout.fused_kernels
         self.attention = BACK_ENDS[layout.attention](
             model.shape, model.hardware, layout.pages, layout.page_tokens, operators
         )
         if layout.graph_rows:
             assert isinstance(self.attention, PagedAttention)
-            self._graphs = DecodeGraphs(layout.graph_rows, self.attention, layout.longest_tokens, self._run, self._beat)
+            record = as_graphs(self._run, model.hardware.is_gpu)
+            self._graphs = DecodeGraphs(layout.graph_rows, self.attention, layout.longest_tokens, record, self._beat)
+        elif isinstance(self.attention, NativeAttention) and replay.can_replay(model):
+            rows = range(1, replay.MOST_ROWS + 1)
+            self._graphs = DecodeGraphs(rows, self.attention, layout.longest_tokens, self._replayed, self._beat)
 
     def close(self) -> None:
         """Give the device back all but the weights."""
@@ -92,12 +102,19 @@ class Shard:
 
     def passes(self, kernel: str, fused: tuple[str, ...]) -> bool:
         """Whether a fused kernel or a back end agrees with the reference, on every rank."""
-        sound = selfcheck.passes(kernel, self.model.shape, self.model.hardware, fused)
+        sound = selfcheck.passes(kernel, self.model, fused)
         self._beat()
         return bool(self._group.least(sound))
 
     def _run(self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None) -> Tensor:
+        start, operators = self._begin(tokens, positions), self.attention.operators
+        return self.model.finish(start, wanted, attend, operators, self._group, self._on_layer)
+
+    def _replayed(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Run:
+        begin = partial(self._begin, tokens, positions)
+        return replay.replayed(self.model, self.attention.operators, begin, attend, self._beat)
+
+    def _begin(self, tokens: Tensor, positions: Tensor) -> Start:
         self._group.take_from_first(self.chosen)
         tokens = torch.where(tokens < 0, self.chosen[(~tokens).clamp_(min=0)], tokens)
-        operators = self.attention.operators
-        return self.model.forward(tokens, positions, wanted, attend, operators, self._group, self._on_layer)
+        return self.model.begin(tokens, positions, self._group)

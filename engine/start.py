@@ -17,7 +17,7 @@ from engine.pages import PagePool
 from engine.progress import Board, Phase
 from engine.ranks import Seat
 from engine.runner import TorchRunner
-from engine.scheduler import Scheduler
+from engine.scheduler import Scheduler, Speculation
 from engine.settings import EngineSettings, Orders, StartError
 from engine.shard import Layout, Shard
 
@@ -47,8 +47,14 @@ def start(
     shard.open(_layout(capacity))
     laps.end("pool_and_graphs")
     pool = PagePool(capacity.pages, capacity.page_tokens)
+    speculation = Speculation(settings.speculate, limits.GUESSING_STEP_TOKENS[capacity.device])
     scheduler = Scheduler(
-        pool, capacity.step_tokens, settings.max_rows, settings.prefix_caching, settings.architecture.short_tokens
+        pool,
+        capacity.step_tokens,
+        settings.max_rows,
+        settings.prefix_caching,
+        settings.architecture.short_tokens,
+        speculation,
     )
     overlap = shard.model.hardware.is_gpu if settings.overlap is None else settings.overlap
     runner = TorchRunner(shard, settings.token_ids)

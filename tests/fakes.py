@@ -7,16 +7,20 @@ from engine.core import Choice, Engine, Outcome
 from engine.messages import Sampling, Submit, Token
 from engine.pages import PagePool
 from engine.progress import Board
-from engine.scheduler import Scheduler
+from engine.scheduler import Scheduler, Speculation
 from engine.settings import Orders
 
 TOKEN_IDS = 50
 NAN = "nan"
+ECHOING = 2  # under this seed the model mostly repeats itself
 _tickets = count(1)
 
 
 def _next_token(context, seed):
-    return hash((tuple(context), seed)) % TOKEN_IDS
+    drawn = hash((tuple(context), seed))
+    if seed == ECHOING and len(context) > 3 and drawn % 7:
+        return context[-4]
+    return drawn % TOKEN_IDS
 
 
 def expected(request):
@@ -47,9 +51,12 @@ class FakeRunner:
         self.before_step(rows)
         for sequence, start, end in rows:
             tokens = sequence.tokens if end <= len(sequence.tokens) else [*sequence.tokens, self.chosen[sequence]]
-            for position in range(start, end):
-                self.slots[self.slot(sequence, position)] = tokens[position]
-        return [[self.slots[self.slot(sequence, position)] for position in range(end)] for sequence, _, end in rows]
+            for position, token in enumerate([*tokens[start:end], *sequence.guesses], start):
+                self.slots[self.slot(sequence, position)] = token
+        return [
+            [self.slots[self.slot(sequence, position)] for position in range(end + len(sequence.guesses))]
+            for sequence, _, end in rows
+        ]
 
     def sample(self, rows, contexts):
         self.before_sample(rows)
@@ -72,13 +79,26 @@ class FakeRunner:
             return Outcome()
         if NAN in context:
             return Outcome(finite=False)
-        return Outcome([Choice(_next_token(context, row.sequence.request.sampling.seed))])
+        outcome = Outcome()
+        for length in range(row.end, len(context) + 1):
+            outcome.choices.append(Choice(_next_token(context[:length], row.sequence.request.sampling.seed)))
+            if context[length : length + 1] != [outcome.choices[-1].id]:
+                break
+        return outcome
 
 
 def fake_engine(
-    pages=32, page_tokens=4, step_tokens=16, max_rows=16, orders=None, board=None, clock=lambda: 0.0, overlap=False
+    pages=32,
+    page_tokens=4,
+    step_tokens=16,
+    max_rows=16,
+    orders=None,
+    board=None,
+    clock=lambda: 0.0,
+    overlap=False,
+    speculate=0,
 ):
-    scheduler = Scheduler(PagePool(pages, page_tokens), step_tokens, max_rows)
+    scheduler = Scheduler(PagePool(pages, page_tokens), step_tokens, max_rows, speculation=Speculation(speculate, 12))
     return Engine(
         scheduler,
         FakeRunner(page_tokens),

@@ -14,7 +14,7 @@ from engine.hardware import Hardware
 from engine.pages import PagePool
 from engine.progress import Board
 from engine.runner import TorchRunner
-from engine.scheduler import Scheduler
+from engine.scheduler import Scheduler, Speculation
 from engine.settings import Orders
 from engine.shard import Layout, Shard
 from engine.split import Share
@@ -62,13 +62,18 @@ def load(folder, dtype=torch.float32, pack=linear.packed):
     return model.place(slices.read(shape, weights, Share()), Hardware(torch.device("cpu"), dtype), pack=pack)
 
 
-def real_engine(decoder, pages=64, page_tokens=32, step_tokens=256, back_end="in-place", overlap=False, **layout):
+def real_engine(
+    decoder, pages=64, page_tokens=32, step_tokens=256, back_end=None, overlap=False, speculate=0, **layout
+):
+    back_end = back_end or ("native" if decoder.hardware.has_native and page_tokens == 32 else "in-place")
     shard = Shard(decoder, Group(), 64, lambda: None)
     shard.open(Layout(back_end, page_tokens, pages, pages * page_tokens, **layout))
     with torch.inference_mode():
         shard.attention.memory.fill_(torch.nan)  # so that reading a slot that was never written cannot go unseen
     runner = TorchRunner(shard, decoder.shape.vocab_size)
-    scheduler = Scheduler(PagePool(pages, page_tokens), step_tokens, 64, short_tokens=decoder.shape.short_tokens)
+    scheduler = Scheduler(
+        PagePool(pages, page_tokens), step_tokens, 64, True, decoder.shape.short_tokens, Speculation(speculate, 16)
+    )
     engine = Engine(scheduler, runner, Board(Board.blank(64)), Orders(), time.monotonic, overlap=overlap)
     engine.connect(0)
     return engine

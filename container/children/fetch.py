@@ -39,6 +39,7 @@ def run(folder: RunFolder, launch: Launch) -> None:
         custom_kernels=not settings.disable_custom_kernels,
         graph_rows=settings.cuda_graphs,
         overlap=settings.overlap,
+        speculate=settings.speculate,
     )
     tokenizer.save(str(folder.tokenizer))
     write(folder.card, card)

@@ -4,9 +4,18 @@ from engine.attention.base import Attention
 from engine.attention.flash import FlashAttention
 from engine.attention.gather import GatherAttention
 from engine.attention.in_place import InPlaceAttention
+from engine.attention.native import NativeAttention
 from engine.attention.reference import ReferenceAttention
 from engine.attention.triton import TritonAttention
 
 BACK_ENDS: dict[str, type[Attention]] = {
-    each.name: each for each in (FlashAttention, TritonAttention, InPlaceAttention, GatherAttention, ReferenceAttention)
+    each.name: each
+    for each in (
+        FlashAttention,
+        TritonAttention,
+        NativeAttention,
+        InPlaceAttention,
+        GatherAttention,
+        ReferenceAttention,
+    )
 }

@@ -55,7 +55,10 @@ class Attention(ABC):
         self.spare_page = pages  # no request holds it: the rows that pad a step write here
         # Untouched host pages cost nothing, and no back end lets a slot that was never written reach its result.
         size = (2, shape.layers, pages + 1, page_tokens, shape.kv_heads, shape.head_size)
-        self.memory = torch.empty(size, dtype=hardware.activations, device=hardware.device)
+        self.memory = self.allocate(size, self.pool_dtype(hardware))
+
+    def allocate(self, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=self.hardware.device)
 
     @classmethod
     def objection(cls, shape: Architecture, hardware: Hardware) -> str | None:
@@ -63,8 +66,12 @@ class Attention(ABC):
         return None
 
     @staticmethod
-    def token_bytes(shape: Architecture, hardware: Hardware) -> int:
-        return 2 * shape.layers * shape.kv_heads * shape.head_size * hardware.activations.itemsize
+    def pool_dtype(hardware: Hardware) -> torch.dtype:
+        return hardware.activations
+
+    @classmethod
+    def token_bytes(cls, shape: Architecture, hardware: Hardware) -> int:
+        return 2 * shape.layers * shape.kv_heads * shape.head_size * cls.pool_dtype(hardware).itemsize
 
     @abstractmethod
     def parts(self, spans: list[Span]) -> list[tuple[int, Part]]:

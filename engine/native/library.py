@@ -2,6 +2,8 @@
 
 import ctypes
 import struct
+import weakref
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -12,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Code = IntEnum("Code", ["LINEAR", "ATTENTION"], start=0)
+Code = IntEnum("Code", ["LINEAR", "ATTENTION", "ADD_NORM", "GATED", "ROTATE_STORE", "CUTOFF"], start=0)
 Format = IntEnum(
     "Format", ["FLOAT32", "FLOAT16", "BFLOAT16", "BFLOAT16_PAIRS", "UINT4", "UINT8", "TABLE4", "FP8"], start=0
 )
@@ -56,38 +58,50 @@ def build() -> Build:
 
 
 class Tape:
-    """Operations with fixed addresses, as a CUDA graph has. It keeps alive every tensor that they name."""
+    """Operations with fixed addresses. Whoever records it keeps alive the tensors that it did not make."""
 
-    def __init__(self) -> None:
+    def __init__(self, marks_a_piece: int) -> None:
         self.pieces = [b""]
-        self.tensors: list[Tensor] = []
+        self._marks, self._marks_a_piece = 0, marks_a_piece
+        self._unused: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
 
-    def cut(self) -> None:
-        self.pieces.append(b"")
+    def mark(self) -> None:
+        self._marks += 1
+        if self._marks % self._marks_a_piece == 0:
+            self.pieces.append(b"")
+
+    def empty(self, rows: int, columns: int) -> Tensor:
+        """Operations run in order, so memory that the recording has let go of can serve a later one."""
+        unused = self._unused[rows, columns]
+        memory = unused.pop() if unused else torch.empty(rows, columns)
+        lent = memory.numpy()
+        weakref.finalize(lent, unused.append, memory)
+        return torch.from_numpy(lent)
 
 
 _tapes: list[Tape] = []
 
 
 @contextmanager
-def recording() -> Iterator[Tape]:
+def recording(marks_a_piece: int) -> Iterator[Tape]:
     """Meanwhile operations are written down and not run."""
-    _tapes.append(Tape())
+    _tapes.append(Tape(marks_a_piece))
     try:
         yield _tapes[-1]
     finally:
         _tapes.pop()
 
 
+def empty(rows: int, columns: int) -> Tensor:
+    return _tapes[-1].empty(rows, columns) if _tapes else torch.empty(rows, columns)
+
+
 def call(code: Code, *fields: Tensor | float | None) -> None:
     """The fields of the operation's struct, in order. An int is a `long` there, and a float a `double`."""
-    layout, values = "q", list[float]()
-    for each in fields:
-        layout += "d" if type(each) is float else "q"
-        values.append(each.data_ptr() if isinstance(each, Tensor) else 0 if each is None else each)
+    layout = "q" + "".join(["d" if type(each) is float else "q" for each in fields])
+    values = [each.data_ptr() if type(each) is Tensor else 0 if each is None else each for each in fields]
     instruction = struct.pack(layout, code, *values).ljust(_INSTRUCTION_BYTES, b"\0")
     if _tapes:
         _tapes[-1].pieces[-1] += instruction
-        _tapes[-1].tensors += [each for each in fields if isinstance(each, Tensor)]
     else:
         build().run(instruction)

@@ -23,7 +23,7 @@ class NativeLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         x, (rows, inputs) = x.contiguous(), x.shape
-        out = torch.empty(rows, self._outputs)
+        out = library.empty(rows, self._outputs)
         for first, fields in self._parts:
             library.call(Code.LINEAR, x, rows, inputs, out[:, first:] if first else out, self._outputs, *fields)
         return out

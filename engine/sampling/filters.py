@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from engine.messages import Sampling
+from engine.native.operators import keep_top
 from engine.transfers import upload
 
 # On a CPU, sorting a whole vocabulary costs more than a small model's step, and the nucleus is nearly always narrow.
@@ -12,7 +13,7 @@ _FIRST_WIDTH = 256
 _MAX_TEMPERATURE = 1e30
 
 
-def filtered(logits: Tensor, settings: list[Sampling]) -> Tensor:
+def filtered(logits: Tensor, settings: list[Sampling], native: bool = False) -> Tensor:
     """Each row's probabilities, with 0 for a token that was filtered out. They are not scaled up again."""
     device, vocabulary = logits.device, logits.shape[1]
 
@@ -26,9 +27,12 @@ def filtered(logits: Tensor, settings: list[Sampling]) -> Tensor:
         probabilities *= probabilities >= (probabilities.amax(-1) * min_p)[:, None]
     if any(each.top_k or each.top_p < 1 for each in settings):
         top_k = upload([min(each.top_k, vocabulary) or vocabulary for each in settings], device, torch.int64)
-        width = _FIRST_WIDTH if device.type == "cpu" else vocabulary
         top_p = each_row([each.top_p for each in settings])
-        probabilities *= probabilities >= _cutoff(probabilities, top_k, top_p, width)[:, None]
+        if native:
+            keep_top(probabilities, top_k, top_p)
+        else:
+            width = _FIRST_WIDTH if device.type == "cpu" else vocabulary
+            probabilities *= probabilities >= _cutoff(probabilities, top_k, top_p, width)[:, None]
     if rows := [row for row, each in enumerate(settings) if each.typical_p < 1]:
         at = upload(rows, device)
         probabilities[at] = _typical(probabilities[at], each_row([settings[row].typical_p for row in rows]))

@@ -29,21 +29,22 @@ class Chosen(NamedTuple):
     top_logprobs: Tensor
 
 
-def choose(logits: Tensor, sequences: list[Sequence]) -> Chosen:
+def choose(logits: Tensor, sequences: list[Sequence], native: bool = False) -> Chosen:
     """Bias, penalties and masks come first, then the filters."""
     settings = [sequence.request.sampling for sequence in sequences]
     finite = logits.amax(-1).isfinite()
-    logits.masked_fill_(~finite[:, None], 0)  # the next step may already need an id from each row
+    if not (logits.is_cpu and finite.all()):  # to ask a GPU would be to wait for it
+        logits.masked_fill_(~finite[:, None], 0)  # the next step may already need an id from each row
     reported = _reported(settings)
     raw = _index([row for row in reported if settings[row].raw_logprobs], logits)
     untouched = logits[raw].clone()
     for change in (add_biases, penalize, forbid):
         change(logits, sequences)
     drawn = [row for row, each in enumerate(settings) if each.temperature >= GREEDY_BELOW]
-    ids = logits.argmax(-1) if len(drawn) < len(sequences) else logits.new_empty(len(drawn), dtype=torch.int64)
+    ids = _best(logits) if len(drawn) < len(sequences) else logits.new_empty(len(drawn), dtype=torch.int64)
     if drawn:
         at = _index(drawn, logits)
-        probabilities = filtered(logits[at], [settings[row] for row in drawn])
+        probabilities = filtered(logits[at], [settings[row] for row in drawn], native)
         seeds, positions = [settings[row].seed for row in drawn], [len(sequences[row].tokens) for row in drawn]
         ids[at] = draw(probabilities, seeds, positions)
         if reported:
@@ -71,6 +72,11 @@ def choices(chosen: Chosen, sequences: list[Sequence]) -> list[Choice | None]:
         top = [pair for pair in zip(tokens, values, strict=True) if pair[1] > -math.inf]
         made[row] = Choice(made[row].id, logprob, tuple(top[: settings[row].top_tokens]))
     return [choice if sound else None for choice, sound in zip(made, chosen.finite.tolist(), strict=True)]
+
+
+def _best(logits: Tensor) -> Tensor:
+    """On a CPU numpy's argmax is vectorised, and torch's is not."""
+    return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
 
 
 def _reported(settings: list[Sampling]) -> list[int]:

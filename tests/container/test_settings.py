@@ -77,8 +77,8 @@ def test_a_secret_is_neither_ignored_nor_shown(flags):
 
 def test_settings_without_effect_are_listed():
     variables = {"MODEL_ID": "m", "ATTENTION": "paged", "MAINSTAY_STANDBYE": "0", "PATH": "/bin"}
-    _, listed = parse(["--trust-remote-code", "--speculate", "2"], variables)
-    assert listed == ["ATTENTION", "SPECULATE", "TRUST_REMOTE_CODE", "MAINSTAY_STANDBYE"]
+    _, listed = parse(["--trust-remote-code", "--usage-stats", "off"], variables)
+    assert listed == ["ATTENTION", "TRUST_REMOTE_CODE", "USAGE_STATS", "MAINSTAY_STANDBYE"]
 
 
 def test_the_mounted_model_is_served_unless_another_is_named():

@@ -28,12 +28,12 @@ def shape_of(heads, kv_heads, size, **more):
     return Architecture(1, 1, 1, heads, kv_heads, size, 1, 1, 1e-5, Rotary(1e4), **more)
 
 
-def assert_equals_reference(back_end, shape, hardware, firsts, steps, operators=PLAIN):
-    rng, width = random.Random(shape.heads), -(-(max(firsts) + 21 * steps) // PAGE)
+def assert_equals_reference(back_end, shape, hardware, firsts, steps, operators=PLAIN, page=PAGE):
+    rng, width = random.Random(shape.heads), -(-(max(firsts) + 21 * steps) // page)
     torch.manual_seed(0)
     pages, device, dtype = width * len(firsts), hardware.device, hardware.activations
-    tested = back_end(shape, hardware, pages, PAGE, operators)
-    reference = ReferenceAttention(shape, hardware, pages, PAGE)
+    tested = back_end(shape, hardware, pages, page, operators)
+    reference = ReferenceAttention(shape, hardware, pages, page)
     tested.memory.fill_(torch.nan)
     free = rng.sample(range(pages), pages)
     spans = [Span(0, first, [free.pop() for _ in range(width)]) for first in firsts]

@@ -9,6 +9,7 @@ from engine.attention import flash
 from engine.attention.gather import GatherAttention
 from engine.graphs import useful_rows
 from engine.hardware import Hardware
+from engine.native import library
 from engine.progress import Board
 from engine.settings import Architecture, EngineSettings, Rotary, StartError
 from engine.shard import Layout, Shard
@@ -34,7 +35,8 @@ def candidates(capability, dtype=torch.float16, shape=LLAMA, **given):
         (True, {"capability": 90, "shape": structs.replace(LLAMA, head_size=100)}, ["triton", "gather"]),
         (True, {"capability": 90, "attention": "triton"}, ["triton", "gather"]),
         (True, {"capability": 90, "custom_kernels": False}, ["gather"]),
-        (True, {"capability": 0}, ["in-place", "gather"]),
+        (True, {"capability": 0}, [*["native"] * bool(library.best()), "in-place", "gather"]),
+        (True, {"capability": 0, "custom_kernels": False}, ["in-place", "gather"]),
     ],
     ids=str,
 )
@@ -101,4 +103,4 @@ def test_for_gpus_the_standby_keeps_each_rank_s_slice_if_there_is_room(tmp_path)
     assert torch.equal(torch.cat([first.embedding, second.embedding]), whole.embedding)
     for layer in second.layers:
         assert (layer.qkv.parts[0].shape, layer.down.parts[0].shape) == ((64, 64), (64, 48))
-        assert layer.down.weight.untyped_storage().nbytes() == 64 * 48 * 4
+        assert layer.down.parts[0].untyped_storage().nbytes() == 64 * 48 * 4

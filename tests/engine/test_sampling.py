@@ -40,6 +40,12 @@ def sequence(sampling, prompt=(1, 2), output=()):
     return Sequence(submit(prompt, 100, sampling), [*prompt, *output])
 
 
+def test_compiled_filters_keep_what_torch_keeps(build):
+    settings = [*SETTINGS, Sampling(temperature=1, top_p=1e-300), Sampling(temperature=1e-5, top_k=9, top_p=0.5)]
+    for logits in (random_logits(len(settings)), random_logits(len(settings)).round()):  # the second has ties
+        assert torch.equal(filtered(logits, settings, native=True), filtered(logits, settings))
+
+
 def test_filters_in_one_batch_each_equal_transformers():
     logits = random_logits(len(SETTINGS))
     for row, ours, given in zip(logits, filtered(logits, SETTINGS), SETTINGS, strict=True):

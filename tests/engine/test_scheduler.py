@@ -24,7 +24,7 @@ def simulate(seed):
         if rng.random() < 0.002 and sum(row.size for row in rows) > 1:
             raise MemoryError
 
-    engine = fake_engine(pages, page_tokens, budget, max_rows, overlap=seed % 2)
+    engine = fake_engine(pages, page_tokens, budget, max_rows, overlap=seed % 2, speculate=rng.choice([0, 1, 5]))
     engine.connect(0)
     engine.runner.before_step = engine.runner.before_sample = run_out_of_memory
     room = min(pages * page_tokens, 80)
@@ -34,7 +34,7 @@ def simulate(seed):
         while len(requests) < 30 and rng.random() < 0.4:
             prompt = rng.choice(prefixes) + rng.choices(range(TOKEN_IDS), k=rng.randint(1, room // 4))
             new_tokens = rng.choice([1, room - len(prompt), rng.randint(1, room - len(prompt))])
-            requests.append(submit(prompt, new_tokens, Sampling(seed=rng.randrange(2)), stop_ids=frozenset({0})))
+            requests.append(submit(prompt, new_tokens, Sampling(seed=rng.randrange(3)), stop_ids=frozenset({0})))
             requests[-1].since = len(requests) - rng.choice([0, 0, 0, 10])  # a resumed one is older than it looks
             engine.submit(0, requests[-1])
         if requests and rng.random() < 0.05:
@@ -93,6 +93,14 @@ def test_a_page_is_reused_only_after_the_same_tokens(engine):
 
     a, b, c = [1] * 4, [2] * 4, [3] * 4
     assert [cached(each) for each in ([*a, *b, 9], [*a, *b, 8], [*c, *b, 9], [*a, *c, 9], a + b)] == [0, 8, 0, 4, 4]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_requests_that_arrive_together_compute_their_shared_prefix_once(overlap):
+    engine, requests = fake_engine(overlap=overlap), [submit([7] * 40 + [n], 1) for n in range(4)]
+    engine.connect(0)
+    assert [ids(events) for events in run(engine, *requests)] == [expected(each) for each in requests]
+    assert sum(row.size for rows in engine.runner.steps for row in rows) == 40 + 4
 
 
 def test_a_client_that_leaves_gives_back_its_pages(engine):

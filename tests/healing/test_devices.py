@@ -6,6 +6,7 @@ import pytest
 
 from container.watchdog.patience import Patience
 from container.watchdog.watch import Watch
+from engine.native import library
 from engine.progress import Phase
 from tests.healing import faulty as fault
 from tests.healing.streams import Stream
@@ -46,9 +47,10 @@ def test_an_incident_says_what_nvml_reports_and_a_stuck_driver_delays_no_heal(fa
 
 
 def test_a_kernel_that_crashes_its_self_check_is_passed_over_by_the_next_engine(faulty):
-    with faulty(FAULTY_KERNEL="in-place") as server:
-        assert server.call("/info").json["attention"] == "gather"
-        assert server.line("A kernel failed its self-check")["kernel"] == "in-place"
+    first, second = ("native", "in-place") if library.best() else ("in-place", "gather")
+    with faulty(FAULTY_KERNEL=first) as server:
+        assert server.call("/info").json["attention"] == second
+        assert server.line("A kernel failed its self-check")["kernel"] == first
         assert len(Stream(server, [5], 3).tokens) == 3
 
 

@@ -4,6 +4,7 @@ The engine's own calls go through Triton's own launcher, which stops short of th
 specialised exactly as it would be when serving.
 """
 
+import itertools
 import json
 import os
 import re
@@ -17,10 +18,13 @@ import torch
 from engine import rotary, selfcheck
 from engine.attention.base import Span
 from engine.attention.triton import TritonAttention
-from engine.graphs import DecodeGraphs
+from engine.graphs import DecodeGraphs, as_graphs
+from engine.linear import QuantizedLinear
 from engine.model import residual_dtype
 from engine.operators import HeadNorms, Operators, with_fused
+from engine.quantized import Kind
 from engine.settings import Architecture, Rotary
+from tests.engine.matrices import random_codes
 from tests.engine.ragged import LikeAGpu
 
 GEMMA = {"gelu": True, "post_norms": True, "head_norms": True}
@@ -55,13 +59,23 @@ def traffic(shape, card):
         qkv = empty(shape.heads + 2 * shape.kv_heads, shape.head_size)
         return [attend(layer, qkv, angles, norms) for layer in (0, -1)]
 
-    graphs = DecodeGraphs([1, 3, 17], attention, 512, forward, lambda: None)
+    graphs = DecodeGraphs([1, 3, 17], attention, 512, as_graphs(forward, on_gpu=False), lambda: None)
     for rows in (1, 3, 16):
         for end in (2, 512):
             decodes = [Span(end - 1, end, list(range(16)))] * rows
             graphs.run([0] * rows, decodes)
             for spans in (decodes, [*decodes, Span(end - 2, end, list(range(16)))], [Span(0, 16, [0])]):
                 forward([0] * sum(span.size for span in spans), None, attention.prepare(spans))
+
+
+def products(card):
+    """One matrix of each kind, among them the least and the largest group, and a bias."""
+    forms = [(Kind.UINT4, 128), (Kind.TABLE4, 64), (Kind.UINT8, 16), (Kind.FP8, 256)]
+    bias = torch.zeros(96, dtype=card.dtype)
+    return [
+        QuantizedLinear(random_codes(kind, 96, 4096, group).compact(), bias if group == 128 else None, card, fused=True)
+        for kind, group in forms
+    ]
 
 
 def spilled_bytes(built):
@@ -95,8 +109,13 @@ def main(capability):
             used.clear()
             for kernel in (*Operators._fields, "triton"):
                 selfcheck.error_of(kernel, shape, card, Operators._fields)
+            linears = products(card) if shape is MODELS[0] else []
+            if linears:
+                selfcheck.error_of_products(linears)
             at_start = set(used)
             traffic(shape, card)
+            for linear, rows in itertools.product(linears, (1, 16, 32, 64, 80)):
+                linear(torch.empty(rows, linear.weight.columns, dtype=card.dtype))
             for built in used:
                 record = {"kernel": built.name, "dtype": card.dtype_name, "head_size": shape.head_size}
                 facts = {"shared": built.metadata.shared, "tensor_cores": "mma" in built.asm["ptx"]}

@@ -22,8 +22,13 @@ def test_triton_kernels_compile_within_shared_memory_and_all_before_serving(capa
         "_prefill",
         "_decode",
         "_join",
+        "_multiply",
+        "_sum_parts",
+        "_widen",
     }
     assert {each["dtype"] for each in built} == {"float16", "bfloat16" if capability >= 80 else "float16"}
     assert [each for each in built if each["shared"] > SHARED_KB[capability] * 1024] == []
     assert [each for each in built if each["spilled"] or not each["at_start"]] == []
-    assert capability < 80 or all(each["tensor_cores"] for each in built if each["kernel"] in ("_prefill", "_decode"))
+    assert capability < 80 or all(
+        each["tensor_cores"] for each in built if each["kernel"] in ("_prefill", "_decode", "_multiply")
+    )

@@ -12,6 +12,7 @@ from engine.group import Group
 from engine.hardware import Hardware
 from engine.kernels import attention, fused
 from engine.messages import Sampling
+from engine.native import library
 from engine.operators import Operators
 from engine.settings import EngineSettings
 from engine.shard import Shard
@@ -60,7 +61,8 @@ def test_a_triton_kernel_that_is_wrong_or_fails_gives_way_to_the_next(folder, tm
     monkeypatch.setattr(fused, "gated", lambda gate_up, gelu: 1 / 0)
     monkeypatch.setattr(fused, "add_norm", lambda x, delta, w, eps, _: torch.rms_norm(x + delta, w.shape, w, eps))
     layout, failed = select(folder, tmp_path)
-    assert (layout.attention, layout.fused_kernels, layout.graph_rows) == ("in-place", ("rotate_store",), ())
+    following = "native" if library.best() else "in-place"
+    assert (layout.attention, layout.fused_kernels, layout.graph_rows) == (following, ("rotate_store",), ())
     assert failed.keys() == {"triton", "gated", "add_norm"}
     assert failed["gated"] == "ZeroDivisionError: division by zero"
 

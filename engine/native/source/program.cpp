@@ -1,15 +1,21 @@
 // Runs a list of operations inside one parallel region, so that a whole step can cost Python a single call.
 #include "attention.h"
+#include "cutoff.h"
 #include "linear.h"
+#include "operators.h"
 
 // As engine/native/library.py numbers them. Every field of an operation takes 8 bytes.
-enum Code : long { LINEAR, ATTENTION };
+enum Code : long { LINEAR, ATTENTION, ADD_NORM, GATED, ROTATE_STORE, CUTOFF };
 
 struct Instruction {
     Code code;
     union {
         Linear linear;
         Attention attention;
+        AddNorm add_norm;
+        Gated gated;
+        RotateStore rotate_store;
+        Cutoff cutoff;
         long fields[23];
     };
 };
@@ -24,6 +30,10 @@ extern "C" __attribute__((visibility("default"))) void run_program(const Instruc
         switch (next->code) {
             case LINEAR: run(next->linear); break;
             case ATTENTION: run(next->attention); break;
+            case ADD_NORM: run(next->add_norm); break;
+            case GATED: run(next->gated); break;
+            case ROTATE_STORE: run(next->rotate_store); break;
+            case CUTOFF: run(next->cutoff); break;
         }
     }
 }

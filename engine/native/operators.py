@@ -1,0 +1,23 @@
+"""`engine.operators` and sampling's costliest filter, compiled. All tensors are contiguous, and floats are float32."""
+
+from torch import Tensor
+
+from engine.native import library
+from engine.native.library import Code
+
+
+def add_norm(residual: Tensor, delta: Tensor, weight: Tensor, eps: float, delta_weight: Tensor | None) -> Tensor:
+    out = library.empty(*delta.shape)
+    library.call(Code.ADD_NORM, residual, delta, weight, delta_weight, out, *delta.shape, float(eps))
+    return out
+
+
+def gated(gate_up: Tensor, gelu: bool) -> Tensor:
+    rows, both = gate_up.shape
+    out = library.empty(rows, both // 2)
+    library.call(Code.GATED, gate_up, out, rows, both // 2, gelu)
+    return out
+
+
+def keep_top(probabilities: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+    library.call(Code.CUTOFF, probabilities, top_k, top_p, *probabilities.shape)
