@@ -27,9 +27,6 @@ def read_config(folder: Path) -> Any:
             raise StartError(
                 f"the model type {kind!r} is not supported{code}; these are: {', '.join(families.FAMILIES)}"
             )
-        if saved.get("quantization_config"):
-            method = saved["quantization_config"].get("quant_method")
-            raise StartError(f"the checkpoint is quantized ({method}); only 16-bit and 32-bit weights are supported")
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except StartError:
         raise

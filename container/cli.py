@@ -17,23 +17,44 @@ def main(child_command: Sequence[str] = CHILD_COMMAND) -> int:
     argv = sys.argv[1:]
     if argv[:1] == ["serve"]:
         return _serve(argv[1:], child_command)
+    if argv[:1] == ["quantize"]:
+        return _quantize(argv[1:])
     if argv and argv[0] in infra.cli.COMMANDS:
         return infra.cli.main(argv)
     parser = argparse.ArgumentParser("mainstay", description="An LLM endpoint that heals itself.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"mainstay {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, help in {"serve": "serve a model", **infra.cli.COMMANDS}.items():
+    for name, help in {
+        "serve": "serve a model",
+        "quantize": "make a 4-bit AWQ checkpoint",
+        **infra.cli.COMMANDS,
+    }.items():
         commands.add_parser(name, help=help)
     parser.parse_args(argv[:1])  # what is left is the help, the version or a mistake, and each of them exits
     return 2
 
 
+def _lacks(command: str, *extras: str) -> bool:
+    """Says so, if the command's extra is not installed."""
+    marks = tuple(f'extra == "{extra}"' for extra in extras)
+    needed = [re.split(r"[^\w.-]", each)[0] for each in requires("mainstay") or [] if each.endswith(marks)]
+    if missing := [name for name in needed if not any(Distribution.discover(name=name))]:
+        advice = f"run `pip install '.[{command}]'` in Mainstay's source folder"
+        print(f"mainstay {command} needs the `{command}` extra ({', '.join(missing)}): {advice}", file=sys.stderr)
+    return bool(missing)
+
+
 def _serve(argv: list[str], child_command: Sequence[str]) -> int:
-    extra = [re.split(r"[^\w.-]", each)[0] for each in requires("mainstay") or [] if each.endswith('extra == "serve"')]
-    if missing := [name for name in extra if not any(Distribution.discover(name=name))]:
-        advice = "run `pip install '.[serve]'` in Mainstay's source folder"
-        print(f"mainstay serve needs the `serve` extra ({', '.join(missing)}): {advice}", file=sys.stderr)
+    if _lacks("serve", "serve"):
         return 2
     from container import serve
 
     return serve.main(argv, child_command)
+
+
+def _quantize(argv: list[str]) -> int:
+    if _lacks("quantize", "quantize", "serve"):
+        return 2
+    from container.quantize import command
+
+    return command.main(argv)

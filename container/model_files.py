@@ -14,6 +14,8 @@ SMALL = [
     INDEX,
     *CONFIGS,
     "generation_config.json",
+    "quant_config.json",
+    "quantize_config.json",
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",

@@ -35,6 +35,13 @@ class Settings:
     huggingface_hub_cache: str | None = _tgi(None, str, "Where downloads are kept. Unset: the Hub library's cache")
     weights_cache_override: str | None = _tgi(None, str, "A folder that holds the Hub model's safetensors files")
     dtype: str | None = _tgi(None, values.dtype, "float16, bfloat16 or float32. Unset: the fastest on this hardware")
+    quantize: str | None = _tgi(
+        None,
+        values.quantization,
+        "eetq, bitsandbytes, bitsandbytes-nf4, bitsandbytes-fp4 or fp8 quantizes a plain model as it loads."
+        " awq, gptq, marlin or compressed-tensors confirms a checkpoint's own format, which is found without it",
+        ["HF_MODEL_QUANTIZE"],
+    )
     hostname: str = _tgi("0.0.0.0", values.address, "The IP address to listen on")
     port: int = _tgi(8080, whole(0, 65535), "The port to listen on; 0 takes a free one", ["SAGEMAKER_BIND_TO_PORT"])
 
@@ -131,8 +138,6 @@ class Settings:
 
 # TGI's other settings. To ignore one of these would change answers or security, so it stops the start.
 UNSUPPORTED = (
-    "QUANTIZE",
-    "HF_MODEL_QUANTIZE",
     "LORA_ADAPTERS",
     "ROPE_SCALING",
     "ROPE_FACTOR",

@@ -51,6 +51,11 @@ def dtype(text: str) -> str | None:
     return None if name == "auto" else name
 
 
+def quantization(text: str) -> str:
+    at_load = ("eetq", "bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4", "fp8")
+    return one_of("awq", "gptq", "marlin", "compressed-tensors", *at_load)(text.replace("_", "-"))
+
+
 def shards(text: str) -> int | None:
     """SageMaker's tools set the number of GPUs to 0 on an instance that has none."""
     return whole(0, 64)(text) or None

@@ -65,7 +65,8 @@ def start(
     laps.end("warm_up")
     if orders.capacity is None:
         board.show(once_ms=laps["checks_ms"])
-    log.info("Engine started", weights_were_prepared=prepared is not None, **laps)
+    method = settings.quantization.method if settings.quantization else None
+    log.info("Engine started", weights_were_prepared=prepared is not None, quantization=method, **laps)
     return engine, capacity
 
 

@@ -91,6 +91,7 @@ def _info(service: Service) -> Response:
             "sha": None,
             "docker_label": None,
             "model_dtype": capacity.dtype,
+            "quantization": card.quantization,
             "model_device_type": capacity.device,
             "attention": capacity.attention,
             "tool_format": service.template.format_name,

@@ -6,8 +6,8 @@ import time
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from container import checkpoint
-from engine import linear, model, slices
+from container import checkpoint, quantization
+from engine import formats, linear, model, slices
 from engine.core import Engine
 from engine.group import Group
 from engine.hardware import Hardware
@@ -18,7 +18,6 @@ from engine.scheduler import Scheduler, Speculation
 from engine.settings import Orders
 from engine.shard import Layout, Shard
 from engine.split import Share
-from engine.weights import Weights
 
 
 def save_tiny(folder, max_shard_size="1GB", family="llama", **changes):
@@ -56,9 +55,14 @@ class Oracle:
         return self.logprobs(ids)[range(len(ids) - 1), ids[1:]].tolist()
 
 
-def load(folder, dtype=torch.float32, pack=linear.packed):
+def source(folder, quantize=None):
+    form = quantization.choose(quantize, quantization.read(folder))
+    return formats.open_files([str(file) for file in folder.glob("*.safetensors")], form)
+
+
+def load(folder, dtype=torch.float32, pack=linear.packed, quantize=None):
     shape = checkpoint.describe(checkpoint.read_config(folder))
-    weights = Weights([str(file) for file in folder.glob("*.safetensors")])
+    weights = source(folder, quantize)
     return model.place(slices.read(shape, weights, Share()), Hardware(torch.device("cpu"), dtype), pack=pack)
 
 

@@ -1,8 +1,10 @@
 """Fetches the model and writes down all that transformers knows of it, so that no other process has to import it."""
 
-from container import checkpoint, hub, linux
+from msgspec import structs
+
+from container import checkpoint, hub, linux, quantization
 from container.children.launch import Launch
-from engine import hardware, split
+from engine import formats, hardware, split
 from engine.settings import EngineSettings
 from handler.status import RunFolder, write
 
@@ -13,18 +15,21 @@ def run(folder: RunFolder, launch: Launch) -> None:
     # Whatever can be refused is refused before the weights are downloaded.
     config = checkpoint.read_config(source.folder)
     architecture = checkpoint.describe(config)
+    form = quantization.choose(settings.quantize, quantization.read(source.folder))
     tokenizer, card = checkpoint.read_tokenizer(source, config)
     gpus = hardware.visible_gpus()
     shards = split.count_ranks(architecture, 1 if settings.sharded is False else settings.num_shard, gpus)
+    files = hub.weight_files(source, settings)
     engine = EngineSettings(
         architecture=architecture,
-        weight_files=hub.weight_files(source, settings),
+        weight_files=files,
         token_ids=card.token_ids,
         max_rows=settings.max_batch_size or settings.max_concurrent_requests,
         memory_bytes=linux.usable_memory_bytes(),
         threads=settings.threads or linux.usable_cores(),
         saved_dtype=checkpoint.saved_dtype(config),
         dtype=settings.dtype,
+        quantization=formats.measured(files, form, architecture),
         max_input_tokens=settings.max_input_tokens,
         max_total_tokens=settings.max_total_tokens,
         pool_tokens=settings.max_batch_total_tokens,
@@ -42,5 +47,5 @@ def run(folder: RunFolder, launch: Launch) -> None:
         speculate=settings.speculate,
     )
     tokenizer.save(str(folder.tokenizer))
-    write(folder.card, card)
+    write(folder.card, structs.replace(card, quantization=form.method if form else None))
     write(folder.engine_settings, engine)

@@ -12,7 +12,7 @@ from huggingface_hub import errors as hub_errors
 from infra import console
 from infra.account import errors
 from infra.account.session import Aws
-from infra.planning import fit, variables
+from infra.planning import fit, quantized, variables
 from infra.planning.sizing import Weights
 from infra.planning.spec import Spec
 from infra.problem import Problem
@@ -25,6 +25,7 @@ SMALL_FILES = (
     "config.json",
     "adapter_config.json",
     "generation_config.json",
+    *quantized.OLD_FILES,
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -87,9 +88,15 @@ def folder_files(given: Path) -> list[Path]:
     return files
 
 
+def _shape(names: list[str], read: Reader, model: str) -> fit.Shape:
+    old_files = {name: read(name) for name in quantized.OLD_FILES if name in names}
+    return fit.read_shape(read("config.json"), model, old_files)
+
+
 def in_folder(files: list[Path], checked: bool) -> Weights:
     folder = files[0].parent
-    shape = fit.read_shape((folder / "config.json").read_bytes(), str(folder)) if checked else None
+    names = [path.name for path in files]
+    shape = _shape(names, lambda name: (folder / name).read_bytes(), str(folder)) if checked else None
     return Weights(sum(path.stat().st_size for path in files), shape)
 
 
@@ -136,7 +143,7 @@ def _in_s3(aws: Aws, uri: str, mounted: bool) -> Weights:
 
     needed = needed_files([name.removeprefix(root) for name in sizes if name.startswith(root)], read, uri)
     size = sum(sizes.values()) if mounted else sum(sizes[root + name] for name in needed)  # SageMaker copies all
-    return Weights(size, fit.read_shape(read("config.json"), uri))
+    return Weights(size, _shape(needed, read, uri))
 
 
 def _on_hub(model: str, spec: Spec) -> Weights:
@@ -155,7 +162,7 @@ def _on_hub(model: str, spec: Spec) -> Weights:
         if info.gated:  # a copy in this machine's cache would hide a refusal
             huggingface_hub.auth_check(model, token=token)
         needed_files(names, read, model)
-        shape = fit.read_shape(read("config.json"), model)
+        shape = _shape(names, read, model)
     except Problem:
         raise
     except hub_errors.HFValidationError:

@@ -9,7 +9,7 @@ from infra import console
 from infra.account import execute, models, observe, preflight, uploads, waiting
 from infra.account.session import Aws
 from infra.commands.deploy_options import add_arguments
-from infra.planning import fit, monitoring, rollout, sizing, steps, variables, wishes
+from infra.planning import fit, monitoring, quantized, rollout, sizing, steps, variables, wishes
 from infra.planning.live import Endpoint, Live
 from infra.planning.names import Place
 from infra.planning.sizing import Image, Weights
@@ -94,6 +94,7 @@ def _decide(
     folder = _folder(arguments.model)
     spec = wishes.apply(base, asked, place.name, None if folder else arguments.model)
     _require(spec, source, arguments)
+    quantized.asked(spec.environment)
     for note in variables.check(spec.environment | {variables.METRICS_RELEASE: place.name}):
         console.say(note)
 

@@ -1,12 +1,13 @@
 """Whether a model fits a machine, and how long it may take to get there."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
 
-from infra.planning import variables
+from infra.planning import quantized, variables
 from infra.planning.instances import GIB, GPU_MACHINES, MIB, Machine
 from infra.planning.variables import Environment
 from infra.problem import Problem
@@ -53,6 +54,7 @@ class Shape(msgspec.Struct, frozen=True):
     head_dim: int | None = None
     max_position_embeddings: int = 2048
     tie_word_embeddings: bool = False
+    saved_form: quantized.Form | None = None  # worked out from its quantization_config
     rope_scaling: Scaling | None = None
     rope_parameters: Scaling | None = None
 
@@ -85,15 +87,14 @@ class Shape(msgspec.Struct, frozen=True):
         return max(shards for shards in range(1, max(gpus, 1) + 1) if self.splits(shards))
 
 
-def read_shape(config: bytes, model: str) -> Shape:
+def read_shape(config: bytes, model: str, old_files: Mapping[str, bytes] = {}) -> Shape:
     try:
         fields = msgspec.json.decode(config, type=dict[str, Any])
         if not isinstance(kind := fields.get("model_type"), str) or kind not in MODEL_TYPES:
             raise Problem(f"{model} is of type {kind!r}, and Mainstay serves only {', '.join(MODEL_TYPES)}")
-        if fields.get("quantization_config"):
-            raise Problem(f"{model} is quantized, and Mainstay serves only 16-bit and 32-bit weights")
         text = msgspec.convert(fields.get("text_config") or fields, dict[str, Any])
         shape = msgspec.convert(MODEL_TYPES[kind] | text, Shape)
+        shape = msgspec.structs.replace(shape, saved_form=quantized.read(fields, old_files, model))
     except (msgspec.DecodeError, UnicodeError) as error:
         raise Problem(f"the config.json of {model} cannot be read: {error}") from None
     if (
@@ -125,6 +126,15 @@ def _fraction(environment: Environment) -> float:
     raise Problem(f"CUDA_MEMORY_FRACTION must be a number from 0.01 to 1. Given: {text!r}")
 
 
+def _bytes_saved(shape: Shape, form: quantized.Form, shards: int, value_bytes: int) -> int:
+    """On each shard. Only the layers' matrices are quantized."""
+    hidden, mlp = shape.hidden_size, max(shape.intermediate_size // shards, 1)
+    queries, keys = (heads * shape.head_size // shards for heads in (shape.num_attention_heads, shape.kv_heads))
+    matrices = (queries + 2 * keys + 2 * mlp, hidden), (hidden, queries), (hidden, mlp)
+    layer = sum(outputs * inputs * (value_bytes - form.bytes_per_weight(inputs)) for outputs, inputs in matrices)
+    return round(shape.num_hidden_layers * layer)
+
+
 def estimate(shape: Shape, machine: Machine, environment: Environment, shards: int) -> Fit:
     value_bytes = 4 if variables.text(environment, "DTYPE").lower() in ("float32", "fp32") else 2
     if machine.gpus:
@@ -132,6 +142,8 @@ def estimate(shape: Shape, machine: Machine, environment: Environment, shards: i
     else:  # there the KV pool is float32, whatever the weights are
         usable, kv_bytes = machine.memory_bytes - CPU_PROCESSES_BYTES, 4
     weights = shape.parameters * value_bytes // shards
+    if form := quantized.served(shape.saved_form, environment):
+        weights -= _bytes_saved(shape, form, shards, value_bytes)
     # With more shards than KV heads, each still holds a whole one.
     token_bytes = 2 * shape.num_hidden_layers * math.ceil(shape.kv_heads / shards) * shape.head_size * kv_bytes
     return Fit(shards, weights, max(usable, 0), max(usable - weights, 0) // token_bytes)

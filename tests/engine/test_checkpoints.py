@@ -63,7 +63,7 @@ def test_the_older_spelling_of_rotary_settings_is_read(tmp_path):
         ({"intermediate_size": 128}, r"has shape \[96, 64\], but config.json calls for \[128, 64\]"),
         ({"model_type": "gpt2"}, "'gpt2' is not supported"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' is not supported"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "'dynamic' is not supported"),
     ],
 )

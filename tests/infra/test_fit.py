@@ -9,11 +9,11 @@ import pytest
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 from safetensors import safe_open
 
-from container import arguments, checkpoint, hub, model_files, settings
+from container import arguments, checkpoint, hub, model_files, quantization, settings
 from engine import split
 from engine.settings import StartError
 from infra.account import models
-from infra.planning import fit, instances, sizing, variables
+from infra.planning import fit, instances, quantized, sizing, variables
 from infra.planning.instances import GIB, MIB, machine
 from infra.problem import Problem
 from tests.infra.cloud import LLAMA_8B, LLAMA_70B, SMALL
@@ -30,6 +30,7 @@ def test_the_variables_and_files_are_the_servers():
     for setting, names in {
         "model_id": variables.MODEL,
         "revision": variables.REVISION,
+        "quantize": variables.QUANTIZE,
         "num_shard": variables.SHARDS,
         "max_input_tokens": variables.INPUT_TOKENS,
         "invocation_seconds": [variables.INVOCATION_SECONDS],
@@ -45,7 +46,6 @@ def test_the_variables_and_files_are_the_servers():
     "change",
     [
         {},
-        {"quantization_config": {"quant_method": "awq"}},
         *({"model_type": t} for t in ("mistral", "qwen2", "qwen3", "gemma2")),
     ],
 )
@@ -186,3 +186,14 @@ def test_time_outs_grow_with_the_model_up_to_sagemakers_limit():
     assert [fit.startup_seconds(gib * GIB, container_fetches=True) for gib in (1, 15, 131)] == [660, 1260, 3600]
     assert [fit.startup_seconds(gib * GIB, container_fetches=False) for gib in (15, 131)] == [780, 1980]
     assert [fit.download_seconds(gib * GIB) for gib in (15, 131, 750)] == [960, 3300, 3600]
+
+
+def assert_sized_as_by_the_server(folder, quantize=None):
+    form = quantization.choose(quantize, quantization.read(folder))
+    ours = models.in_folder(sorted(folder.iterdir()), checked=True).shape
+    environment, theirs = {"QUANTIZE": quantize or ""}, checkpoint.describe(checkpoint.read_config(folder))
+    assert quantized.served(ours.saved_form, environment) == (form.method, form.bits, form.group)
+    for shards in (1, 2):
+        own, plain = split.local(theirs, shards), ours.parameters * 2 // shards
+        saved = split.weight_bytes(own, 2) - split.weight_bytes(own, 2, quantization=form)
+        assert fit.estimate(ours, machine("ml.g5.12xlarge"), environment, shards).weight_bytes == plain - saved

@@ -91,8 +91,8 @@ def test_a_copy_beside_it_leaves_the_old_endpoint_alone(cloud):
 def test_what_cannot_be_carried_over_is_refused(cloud):
     command = ("deploy", "chat", "--image", GPU_IMAGE, "--yes", "--from-endpoint")
     assert "there is no endpoint typo in us-east-1" in cloud.refused(*command, "typo")
-    cloud.tgi("awq", env={"HF_MODEL_QUANTIZE": "awq"}, scaled=False)
-    assert "pass --unset HF_MODEL_QUANTIZE" in cloud.refused(*command, "awq")
+    cloud.tgi("awq", env={"HF_MODEL_QUANTIZE": "exl2"}, scaled=False)
+    assert "HF_MODEL_QUANTIZE must be one of awq" in cloud.refused(*command, "awq")
     variants = [{"VariantName": name, "ModelName": "awq-tgi", "InstanceType": "ml.g5.xlarge"} for name in "ab"]
     cloud.tgi("split", ProductionVariants=variants, scaled=False)
     assert "several variants" in cloud.refused(*command, "split")

@@ -1,0 +1,104 @@
+"""One stream's decode rate and the weights' memory, AWQ over 16-bit, in one run: `python -m bench.quantized`.
+
+Unless --awq names a checkpoint, the weights are rounded without calibration, which changes neither figure.
+"""
+
+import argparse
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+from bench.report import report
+from bench.server import Server
+
+MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+
+def make(model_id: str, out: Path) -> None:
+    from transformers import AutoModelForCausalLM
+
+    from bench.rounding import round_to_nearest
+    from container import checkpoint, hub
+    from container.quantize import autoawq, command, output
+    from container.settings import Settings
+
+    settings = Settings(model_id=model_id)
+    source = hub.locate(settings)
+    hub.weight_files(source, settings)
+    group = command.group_size(checkpoint.describe(checkpoint.read_config(source.folder)), None)
+    with output.whole_or_absent(out) as staging:
+        net = AutoModelForCausalLM.from_pretrained(source.folder, dtype="auto")
+        round_to_nearest(net, group)
+        autoawq.save(net, source.folder, staging, group)
+
+
+def decode_rate(server: Server, tokens: int) -> float:
+    body = {"inputs": list(range(1000, 1032)), "parameters": {"max_new_tokens": tokens, "ignore_eos": True}}
+    arrivals = [time.monotonic() for event in server.stream("/generate_stream", body) if "token" in event]
+    if len(arrivals) != tokens:
+        raise RuntimeError(f"{len(arrivals)} of {tokens} tokens came")
+    return (tokens - 1) / (arrivals[-1] - arrivals[0])
+
+
+def standby_bytes(server: Server) -> int:
+    """Private memory of the process that holds the weights for every engine. It has run no step, and has no pool."""
+    server.settled()
+    [standby] = [each for each in server.family() if "standby" in each.cmdline() and each.pid not in engines(server)]
+    memory = standby.memory_info()
+    return int(memory.rss - memory.shared)
+
+
+def engines(server: Server) -> list[int]:
+    return list(server.status()["engine_pids"])
+
+
+def save_weightless(model: Path, out: Path) -> None:
+    """The same tokenizer with next to no weights, to tell what the process takes without them."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = AutoConfig.for_model("llama", vocab_size=AutoConfig.from_pretrained(model).vocab_size, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(out)
+    AutoTokenizer.from_pretrained(model).save_pretrained(out)
+
+
+def serving(model: object) -> Server:
+    return Server("--model-id", str(model), "--max-batch-total-tokens", "1024")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model-id", default=MODEL)
+    parser.add_argument("--awq", type=Path, help="its AWQ checkpoint, which is made there if absent")
+    parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--rounds", type=int, default=3, help="the median is reported")
+    given = parser.parse_args()
+    if given.tokens < 2 or given.rounds < 1:
+        parser.error("--tokens must be at least 2, and --rounds at least 1")
+
+    with TemporaryDirectory() as scratch:
+        awq, weightless = given.awq or Path(scratch, "awq"), Path(scratch, "weightless")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:  # leaves no memory behind
+            if not (awq / "config.json").exists():
+                apart.submit(make, given.model_id, awq).result()
+            apart.submit(save_weightless, awq, weightless).result()
+        with serving(weightless) as server:
+            beside = standby_bytes(server)
+        with serving(given.model_id) as plain, serving(awq) as quantized:
+            servers = plain, quantized
+            held = [standby_bytes(server) - beside for server in servers]
+            # In turns, so that the machine's moods fall on both. The first round warms up.
+            rounds = [[decode_rate(server, given.tokens) for server in servers] for _ in range(given.rounds + 1)][1:]
+            infos = [server.call("/info").json for server in servers]
+    rates = [median(each) for each in zip(*rounds, strict=True)]
+    for info, rate, size in zip(infos, rates, held, strict=True):
+        weights = info["quantization"] or info["model_dtype"]
+        report(weights=weights, decode_tokens_per_s=round(rate, 1), weights_mb=size // 10**6)
+    report(awq_rate_over_16_bit=round(rates[1] / rates[0], 2), awq_memory_over_16_bit=round(held[1] / held[0], 3))
+
+
+if __name__ == "__main__":
+    main()

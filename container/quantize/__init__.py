@@ -1,0 +1,1 @@
+"""`mainstay quantize`, which makes an AWQ checkpoint. Nothing that serves imports it."""

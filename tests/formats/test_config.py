@@ -1,0 +1,92 @@
+"""What the server and `deploy` each make of a quantization_config and of --quantize."""
+
+import json
+
+import pytest
+
+from container import quantization, values
+from engine.formats import at_load
+from engine.settings import StartError
+from infra.planning import fit, quantized
+from infra.planning.instances import machine
+from infra.problem import Problem
+from tests.infra.cloud import LLAMA_8B, LLAMA_70B
+from tests.infra.test_fit import assert_sized_as_by_the_server, shape
+
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "modules_to_not_convert": None}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": -1}
+NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+
+
+def compressed(layout="pack-quantized", **weights):
+    groups = {"group_0": {"weights": {"num_bits": 4, "type": "int", "group_size": 128} | weights}}
+    return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups, "sparsity_config": None}
+
+
+def saved(folder, config):
+    (folder / "config.json").write_text(json.dumps(LLAMA_8B | {"quantization_config": config}))
+    return folder
+
+
+def test_the_lists_of_methods_agree():
+    assert quantized.ACCEPTS == quantization.ACCEPTS
+    assert set(quantized.AT_LOAD) == set(quantization.AT_LOAD) == set(at_load.METHODS)
+    assert all(values.quantization(each) == each for each in quantization.ACCEPTS | quantization.AT_LOAD)
+
+
+@pytest.mark.parametrize(
+    ("config", "flag"),
+    [
+        *((None, method) for method in quantization.AT_LOAD),
+        *((AWQ, flag) for flag in (None, "awq", "gptq", "marlin")),
+        ({"quant_method": "awq", "format": "gemm"}, None),
+        (GPTQ, "marlin"),
+        (GPTQ | {"format": "gptq_v2", "bits": 8}, "gptq"),
+        (NF4, "bitsandbytes"),
+        ({"load_in_8bit": True}, None),
+        ({"quant_method": "fbgemm_fp8"}, "fp8"),
+        (compressed(), "compressed-tensors"),
+        (compressed("float-quantized", num_bits=8, type="float", group_size=None), "fp8"),
+    ],
+    ids=str,
+)
+def test_what_is_accepted(tmp_path, config, flag):
+    assert_sized_as_by_the_server(saved(tmp_path, config), flag)
+
+
+@pytest.mark.parametrize(
+    ("config", "flag", "message"),
+    [
+        (None, "awq", "is awq, but the checkpoint is not quantized: .* with eetq"),
+        (AWQ, "eetq", "is eetq, but the checkpoint is already quantized as awq: remove"),
+        (GPTQ, "awq", "already quantized as gptq"),
+        (compressed(), "awq", "already quantized as compressed-tensors"),
+        (NF4, "bitsandbytes-fp4", "already quantized as bitsandbytes-nf4"),
+        ({"quant_method": "exl2"}, None, "'exl2' is not supported; awq, gptq, compressed-tensors"),
+        ({"quant_method": "eetq"}, None, "'eetq' is not supported"),
+        (AWQ | {"version": "GEMV"}, None, "'gemv' is not supported; gemm is"),
+        (AWQ | {"bits": 8}, None, "8 is not supported; 4 is"),
+        (AWQ | {"bits": "four"}, None, "cannot be read"),
+        (GPTQ | {"checkpoint_format": "marlin"}, None, "'marlin' is not supported; gptq, gptq_v2 are"),
+        (GPTQ | {"is_marlin_format": True}, None, "'marlin' is not supported"),
+        (GPTQ | {"bits": 5}, None, "5 is not supported"),
+        (compressed("nvfp4-pack-quantized", type="float"), None, "'nvfp4-pack-quantized' is not supported"),
+        (compressed(num_bits=6), None, "'int6' is not supported"),
+        (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, None, "sparsity"),
+        (compressed() | {"transform_config": {"config_groups": {}}}, None, "rotated"),
+        ("awq", None, "not an object"),
+    ],
+    ids=str,
+)
+def test_what_is_refused(tmp_path, config, flag, message):
+    with pytest.raises(StartError, match=message):
+        quantization.choose(flag, quantization.read(saved(tmp_path, config)))
+    with pytest.raises(Problem):
+        fit.check(
+            shape(LLAMA_8B | {"quantization_config": config}), machine("ml.p4d.24xlarge"), {"QUANTIZE": flag or ""}
+        )
+
+
+def test_quantized_models_fit_smaller_machines():
+    assert "take 5.6 of" in fit.check(shape(LLAMA_8B | {"quantization_config": AWQ}), machine("ml.g4dn.xlarge"), {})
+    assert "fits" in fit.check(shape(LLAMA_70B), machine("ml.g5.12xlarge"), {"HF_MODEL_QUANTIZE": "bitsandbytes-nf4"})
