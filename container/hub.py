@@ -5,7 +5,8 @@ import glob
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class Source(NamedTuple):
     sha: str | None = None  # None unless it is from the Hub
     pipeline_tag: str | None = None
     fetch: Callable[[list[str]], object] = lambda patterns: None  # brings more of its files into the folder
+    gguf: Sequence[str] = ()  # the files of a GGUF model, from the folder down
 
 
 def locate(settings: Settings) -> Source:
@@ -42,9 +44,13 @@ def locate(settings: Settings) -> Source:
             return _from_s3(settings)
         path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for a user who has no home)
         if path.is_dir():
-            return Source(_model_in(path.resolve(), name))
+            return _in_folder(path.resolve(), name)
+        if path.match(model_files.GGUF) and path.exists():
+            return Source(path.absolute().parent, gguf=model_files.gguf_parts(path.name))
+        if path.match(model_files.GGUF) and ":" not in name and len(path.parts) != 2:
+            raise StartError(f"there is no file {name!r}; one on the Hub is named as owner/name:FILE")
         if path.exists():
-            raise StartError(f"the model {name!r} is a file; name the folder that holds its config.json")
+            raise StartError(f"the model {name!r} is a file, and no .gguf; name the folder that holds its config.json")
     except OSError as error:
         raise _unreadable(error) from error
     return _from_hub(settings)
@@ -52,8 +58,8 @@ def locate(settings: Settings) -> Source:
 
 def weight_files(source: Source, settings: Settings) -> list[str]:
     try:
-        names = _indexed(source.folder / INDEX)
-        if source.sha and settings.weights_cache_override:
+        names = list(source.gguf) or _indexed(source.folder / INDEX)
+        if source.sha and settings.weights_cache_override and not source.gguf:
             source = Source(Path(settings.weights_cache_override))
         paths = [source.folder / name for name in names or [SINGLE]]
         if not all(path.is_file() for path in paths):
@@ -64,7 +70,8 @@ def weight_files(source: Source, settings: Settings) -> list[str]:
             paths = [source.folder / name for name in loose] or paths
         for path in paths:
             if not path.is_file():
-                raise StartError(f"{str(source.folder)!r} has no {path.name}; weights are read from safetensors only")
+                formats = "; weights are read from safetensors or GGUF only, never from a pickle" * (not names)
+                raise StartError(f"{str(source.folder)!r} has no {path.name}{formats}")
             path.open("rb").close()  # safetensors reports a file that it may not read as missing
     except OSError as error:
         raise _unreadable(error) from error
@@ -82,13 +89,20 @@ def _unreadable(error: OSError) -> StartError:
     return StartError(f"the model cannot be read by user {os.getuid()}: {error}")
 
 
-def _model_in(folder: Path, model_id: str) -> Path:
-    if any((folder / name).exists() for name in model_files.CONFIGS):
-        return folder
-    paths = [path.relative_to(folder).as_posix() for depth in _DEPTHS for path in folder.glob(depth)]
+def _below(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for depth in _DEPTHS for path in folder.glob(depth)]
+
+
+def _in_folder(folder: Path, model_id: str, advice: str = "name the file of one") -> Source:
+    configured = any((folder / name).exists() for name in model_files.CONFIGS)
+    paths = [path.name for path in folder.glob(ANY_WEIGHTS) if configured] or _below(folder)
+    if gguf := model_files.find_gguf(model_id, paths, advice):
+        return Source(folder, gguf=gguf)
+    if configured:
+        return Source(folder)
     inner = folder / model_files.find_model(model_id, paths)
     log.info("Found the model in a subfolder", folder=str(inner))
-    return inner
+    return Source(inner)
 
 
 def _from_s3(settings: Settings) -> Source:
@@ -97,19 +111,26 @@ def _from_s3(settings: Settings) -> Source:
     copy = Copy(settings.model_id, Path(settings.huggingface_hub_cache or constants.HF_HUB_CACHE).expanduser())
     if copy.packed:
         copy.unpack()
-        return Source(_model_in(copy.folder, settings.model_id))
+        return _in_folder(copy.folder, settings.model_id, "pack only one")
     copy.fetch(SMALL)
-    return Source(copy.folder, fetch=copy.fetch)
+    return Source(copy.folder, fetch=copy.fetch, gguf=copy.gguf)
 
 
 def _from_hub(settings: Settings) -> Source:
+    """owner/name:Q4_K_M names one of a repository's GGUF files, as it does for llama.cpp."""
+    repository, _, wanted = settings.model_id.partition(":")
+    if "://" not in settings.model_id:
+        settings = replace(settings, model_id=repository)
     folder = _download(settings, settings.revision, SMALL)
-    source = Source(folder, folder.name, fetch=partial(_download, settings, folder.name))
     try:
-        tag = huggingface_hub.model_info(settings.model_id, revision=settings.revision, token=_token(), timeout=10)
+        info = huggingface_hub.model_info(repository, revision=settings.revision, token=_token(), timeout=10)
+        tag, paths = info.pipeline_tag, [each.rfilename for each in info.siblings or []]
     except Exception:  # offline, and served from the cache: TGI treats the tag as unknown too
-        return source
-    return source._replace(pipeline_tag=tag.pipeline_tag)
+        tag, paths = None, _below(folder)
+    gguf = model_files.find_gguf(
+        repository, paths, f"name one by its type or its file, as in {repository}:Q4_K_M", wanted
+    )
+    return Source(folder, folder.name, tag, partial(_download, settings, folder.name), gguf)
 
 
 def _token() -> str | None:

@@ -1,5 +1,6 @@
 """Which of a checkpoint's files are needed, and where among someone's folders the model is."""
 
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
@@ -24,6 +25,10 @@ SMALL = [
     "chat_template.*",
 ]
 ARCHIVES = (".tar.gz", ".tgz", ".tar")
+GGUF = "*.gguf"
+_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
+# What lies beside GGUF models and is none: a vision tower, and the statistics that guided the quantizing.
+_NOT_MODELS = (".*", "*mmproj*", "imatrix*", "*.imatrix.gguf")
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -34,6 +39,30 @@ def loose_weights(names: Iterable[str]) -> list[str]:
     """The shards of a checkpoint that has no index, as TGI leaves them in its cache. `._` files come from a Mac."""
     others = (".*", "*adapter*", "*training*")
     return sorted(name for name in names if matches(name, [ANY_WEIGHTS]) and not matches(name, others))
+
+
+def gguf_parts(path: str) -> list[str]:
+    """All the files of the model that this is one of."""
+    if not (found := _PART.search(path)):
+        return [path]
+    return [_PART.sub(f"-{part:05}-of-{found[1]}", path) for part in range(1, max(int(found[1]), 1) + 1)]
+
+
+def find_gguf(model_id: str, paths: Iterable[str], advice: str, wanted: str = "") -> list[str]:
+    """The files of the one GGUF model, or none if there are safetensors and no GGUF is `wanted`, by name or by type."""
+    paths = list(paths)
+    if not wanted and any(matches(path, [ANY_WEIGHTS, f"*{INDEX}"]) for path in paths):
+        return []
+    files = [path for path in paths if matches(path, [GGUF])]
+    models = sorted({gguf_parts(path)[0] for path in files if not matches(PurePosixPath(path).name, _NOT_MODELS)})
+    if wanted:
+        ending = re.compile(rf"(^|[-./]){re.escape(wanted)}(-\d{{5}}-of-\d{{5}})?(\.gguf)?$", re.IGNORECASE)
+        if not (chosen := [wanted] if wanted in files else list(filter(ending.search, models))):
+            raise StartError(f"{model_id!r} has no GGUF file for {wanted!r}; it has {', '.join(models) or 'none'}")
+        models = chosen
+    if len(models) > 1:
+        raise StartError(f"{model_id!r} holds {len(models)} GGUF models ({', '.join(models)}): {advice}")
+    return gguf_parts(models[0]) if models else []
 
 
 def find_model(model_id: str, paths: Iterable[str]) -> PurePosixPath:

@@ -28,6 +28,7 @@ class Copy:
     def __init__(self, uri: str, cache: Path) -> None:
         self._uri = uri
         self._bucket, _, key = uri[len("s3://") :].partition("/")
+        self.gguf: list[str] = []
         self.packed = key.endswith(model_files.ARCHIVES)
         with self._explained():
             self._client = boto3.client("s3", config=Config(max_pool_connections=CONNECTIONS, connect_timeout=10))
@@ -74,11 +75,17 @@ class Copy:
         return {key: {"Key": key, "ETag": head["ETag"], "Size": head["ContentLength"]}}
 
     def _model(self, key: str) -> dict[str, Any]:
+        key, _, named = key.rpartition("/") if model_files.matches(key, [model_files.GGUF]) else (key, "", "")
         prefix = key and key.rstrip("/") + "/"  # or `llama` would take `llama-old` too
         pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
         found = {each["Key"].removeprefix(prefix): each for page in pages for each in page.get("Contents", [])}
         if not found:
             raise StartError(f"nothing is under {self._uri!r}; name the prefix that holds the model's config.json")
+        if named and named not in found:
+            raise StartError(f"there is no object {self._uri!r}")
+        if parts := model_files.find_gguf(self._uri, found, "name the object of one", named):
+            self.gguf = [PurePosixPath(part).name for part in parts]
+            return {PurePosixPath(part).name: found[part] for part in parts if part in found}
         folder = model_files.find_model(self._uri, found)
         paths = {PurePosixPath(name): each for name, each in found.items() if not name.endswith("/")}
         return {path.name: each for path, each in paths.items() if path.parent == folder and path.name}
@@ -123,7 +130,7 @@ def _extract(members: tarfile.TarFile, folder: Path) -> None:
     """Only plain files that serving needs, and only inside `folder`."""
     for member in members:
         path = PurePosixPath(member.name.lstrip("/"))
-        needed = model_files.matches(path.name, [*model_files.SMALL, model_files.ANY_WEIGHTS])
+        needed = model_files.matches(path.name, [*model_files.SMALL, model_files.ANY_WEIGHTS, model_files.GGUF])
         if needed and member.isfile() and ".." not in path.parts and (content := members.extractfile(member)):
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             with (folder / path).open("wb") as file:

@@ -29,7 +29,10 @@ def _ours(default: Any, read: Callable[[str], Any], help: str, older: Sequence[s
 @dataclass(frozen=True)
 class Settings:
     model_id: str = _tgi(
-        "", str, "A Hub id, a folder, or an s3:// prefix or tar archive. Unset: /opt/ml/model", ["HF_MODEL_ID"]
+        "",
+        str,
+        "A Hub id, a folder, a GGUF file, or an s3:// prefix, file or tar archive. Unset: /opt/ml/model",
+        ["HF_MODEL_ID"],
     )
     revision: str | None = _tgi(None, str, "The Hub branch, tag or commit", ["HF_MODEL_REVISION"])
     huggingface_hub_cache: str | None = _tgi(None, str, "Where downloads are kept. Unset: the Hub library's cache")

@@ -86,6 +86,20 @@ class Quantization(Struct, frozen=True):
     zeros_less_one: bool = False  # as GPTQ's first format stores them
 
 
+class GgufTensor(Struct, frozen=True, array_like=True):
+    file: str
+    offset: int
+    type: str
+    shape: tuple[int, ...]
+    row_bytes: int
+
+
+class GgufLayout(Struct, frozen=True):
+    tensors: dict[str, GgufTensor]  # under llama.cpp's names
+    file_bytes: dict[str, int]
+    interleaved_head_size: int = 0  # where the rows of each rotary pair are neighbours
+
+
 class EngineSettings(Struct, frozen=True):
     """`None` leaves the choice to the first engine."""
 
@@ -113,6 +127,7 @@ class EngineSettings(Struct, frozen=True):
     graph_rows: tuple[int, ...] | None = None
     overlap: bool | None = None
     speculate: int = 0
+    gguf: GgufLayout | None = None
 
 
 class Suspect(Struct, frozen=True):

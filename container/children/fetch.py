@@ -5,6 +5,7 @@ from msgspec import structs
 from container import checkpoint, hub, linux, quantization
 from container.children.launch import Launch
 from engine import formats, hardware, split
+from engine.formats import gguf
 from engine.settings import EngineSettings
 from handler.status import RunFolder, write
 
@@ -12,11 +13,17 @@ from handler.status import RunFolder, write
 def run(folder: RunFolder, launch: Launch) -> None:
     settings = launch.settings
     source = hub.locate(settings)
-    # Whatever can be refused is refused before the weights are downloaded.
-    config = checkpoint.read_config(source.folder)
-    architecture = checkpoint.describe(config)
-    form = quantization.choose(settings.quantize, quantization.read(source.folder))
-    tokenizer, card = checkpoint.read_tokenizer(source, config)
+    layout = None
+    if source.gguf:
+        from container.gguf import model
+
+        architecture, tokenizer, card, saved_dtype, layout = model.read(source, hub.weight_files(source, settings))
+        form = quantization.choose(settings.quantize, gguf.measured(layout))
+    else:  # whatever can be refused is refused before the weights are downloaded
+        config = checkpoint.read_config(source.folder)
+        architecture, saved_dtype = checkpoint.describe(config), checkpoint.saved_dtype(config)
+        form = quantization.choose(settings.quantize, quantization.read(source.folder))
+        tokenizer, card = checkpoint.read_tokenizer(source, config)
     gpus = hardware.visible_gpus()
     shards = split.count_ranks(architecture, 1 if settings.sharded is False else settings.num_shard, gpus)
     files = hub.weight_files(source, settings)
@@ -27,9 +34,9 @@ def run(folder: RunFolder, launch: Launch) -> None:
         max_rows=settings.max_batch_size or settings.max_concurrent_requests,
         memory_bytes=linux.usable_memory_bytes(),
         threads=settings.threads or linux.usable_cores(),
-        saved_dtype=checkpoint.saved_dtype(config),
+        saved_dtype=saved_dtype,
         dtype=settings.dtype,
-        quantization=formats.measured(files, form, architecture),
+        quantization=form if layout else formats.measured(files, form, architecture),
         max_input_tokens=settings.max_input_tokens,
         max_total_tokens=settings.max_total_tokens,
         pool_tokens=settings.max_batch_total_tokens,
@@ -45,6 +52,7 @@ def run(folder: RunFolder, launch: Launch) -> None:
         graph_rows=settings.cuda_graphs,
         overlap=settings.overlap,
         speculate=settings.speculate,
+        gguf=layout,
     )
     tokenizer.save(str(folder.tokenizer))
     write(folder.card, structs.replace(card, quantization=form.method if form else None))

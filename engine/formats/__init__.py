@@ -4,11 +4,14 @@ from msgspec import structs
 
 from engine.formats.at_load import QuantizedAtLoad
 from engine.formats.checkpoint import QuantizedWeights
+from engine.formats.gguf import GgufWeights
 from engine.settings import Architecture, EngineSettings, Quantization
 from engine.weights import Source, Weights
 
 
 def open_source(settings: EngineSettings) -> Source:
+    if settings.gguf:
+        return GgufWeights(settings.gguf)
     return open_files(settings.weight_files, settings.quantization)
 
 

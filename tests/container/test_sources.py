@@ -61,7 +61,7 @@ def test_shards_with_no_index(tmp_path):
         ({}, "has no config.json$"),
         ({"model.tar.gz": ""}, "only the archive 'model.tar.gz': unpack it"),
         (under("a/", MODEL) | under("b/", MODEL), "holds 2 models, such as 'a', 'b'"),
-        ({"config.json": "", "pytorch_model.bin": ""}, "has no model.safetensors; weights are read from safetensors"),
+        ({"config.json": "", "pytorch_model.bin": ""}, "has no model.safetensors; .* never from a pickle"),
         ({"config.json": "", SHARDS[0]: "", **INDEXED}, f"has no {SHARDS[1]}"),
     ],
 )
@@ -75,11 +75,11 @@ def tgi_cache(cache):
     return lay(cache / "models--a--b", {"refs/main": COMMIT, **under(f"snapshots/{COMMIT}/", files)})
 
 
-def fetched_offline(home, **settings):
+def fetched_offline(home, model_id="a/b", **settings):
     """In a process of its own, since the Hub's library reads its variables once."""
     script = (
         "from container import hub; from container.settings import Settings;"
-        f"settings = Settings(model_id='a/b', **{settings}); print(*hub.weight_files(hub.locate(settings), settings))"
+        f"settings = Settings({model_id!r}, **{settings}); print(*hub.weight_files(hub.locate(settings), settings))"
     )
     env = {"HF_HOME": str(home), "HF_HUB_OFFLINE": "1"}
     return subprocess.run([sys.executable, "-c", script], env=env, check=True, capture_output=True, text=True).stdout

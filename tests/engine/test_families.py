@@ -2,6 +2,10 @@
 
 import json
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +13,12 @@ from safetensors.torch import load_file, save_file
 
 from container import checkpoint, families
 from engine import linear, model, slices
+from engine.attention.base import Span
+from engine.attention.in_place import InPlaceAttention
+from engine.hardware import Hardware
 from engine.messages import PromptScores, Started
+from engine.operators import PLAIN
+from engine.settings import StartError
 from engine.split import Share
 from engine.weights import Weights
 from tests.engine.ragged import LikeAGpu
@@ -147,6 +156,16 @@ def test_longrope_switches_where_transformers_does(crossing, how):
         assert [ids(events) for events in results] == [answer for _, answer in cases]
 
 
+def test_longrope_reaches_a_graph_s_inputs(crossing):
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("this runs the interpreter")
+    decoder, cases = crossing
+    prompt, answer = cases[3]
+    engine = real_engine(decoder, pages=4, step_tokens=ORIGINAL - 1, back_end="triton", overlap=True, graph_rows=(1,))
+    assert ids(run(engine, submit(prompt, len(answer)))[0]) == answer
+
+
 def test_longrope_shares_pages_only_among_sequences_of_one_kind(crossing):
     decoder, cases = crossing
     engine, cached = real_engine(decoder, page_tokens=8), []
@@ -164,3 +183,58 @@ def test_longrope_resumes_on_either_side_of_the_switch(crossing):
         request = submit(prompt, len(answer))
         request.tokens += answer[:done]
         assert ids(run(real_engine(decoder), request)[0]) == answer[done:]
+
+
+class Ranks:
+    """The collectives, among threads."""
+
+    def __init__(self):
+        self.met, self.given = threading.Barrier(2, timeout=120), [None, None]
+
+    def sum(self, rank, tensor):
+        self.given[rank] = tensor
+        self.met.wait()
+        total = sum(self.given)
+        self.met.wait()
+        return total
+
+
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_a_family_split_over_two_ranks_matches_transformers(folders, family):
+    folder, ranks, cpu = folders[family], Ranks(), Hardware(torch.device("cpu"), torch.float32)
+    shape, prompt = checkpoint.describe(checkpoint.read_config(folder)), random.Random(0).choices(range(300), k=90)
+
+    def logits(rank):
+        saved = slices.read(shape, Weights([str(folder / "model.safetensors")]), Share(rank, 2))
+        decoder, span = model.place(saved, cpu), Span(0, 90, [2, 0, 1], long=family == "phi3")
+        attend = InPlaceAttention(decoder.shape, cpu, 3, 32).prepare([span])
+        group = SimpleNamespace(sum=partial(ranks.sum, rank))
+        inputs = torch.tensor(prompt), torch.tensor(span.positions)
+        return decoder.logits(decoder.forward(*inputs, None, attend, PLAIN, group, lambda: None))
+
+    with ThreadPoolExecutor(2) as threads:
+        got = torch.cat(list(threads.map(logits, range(2))), -1).log_softmax(-1)
+    torch.testing.assert_close(got, Oracle(folder).logprobs(prompt), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "message"),
+    [
+        ("config.json", {"model_type": "mamba"}, "'mamba' is not supported; these are: llama, mistral"),
+        ("config.json", {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "code .* is never run"),
+        ("config.json", {"model_type": "gemma3_text", "use_bidirectional_attention": True}, "both directions"),
+        ("adapter_config.json", {}, "a LoRA adapter, which is not supported"),
+    ],
+)
+def test_what_is_no_such_family_is_refused_in_a_line(tmp_path, name, saved, message):
+    (tmp_path / name).write_text(json.dumps(saved))
+    with pytest.raises(StartError, match=message) as raised:
+        checkpoint.describe(checkpoint.read_config(tmp_path))
+    assert "\n" not in str(raised.value)
+
+
+def test_code_that_comes_with_a_known_family_is_not_run(tmp_path):
+    saved = {"model_type": "phi3", "auto_map": {"AutoConfig": "own.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+    (tmp_path / "own.py").write_text("raise SystemExit")
+    assert checkpoint.describe(checkpoint.read_config(tmp_path)).fused_projections

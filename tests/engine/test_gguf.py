@@ -1,0 +1,154 @@
+"""GGUF files against the gguf library's own dequantizing, and against transformers on the checkpoint they came from."""
+
+import random
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from container.gguf import config, header
+from engine import model, slices, split
+from engine.formats.gguf import GgufWeights, measured
+from engine.formats.gguf_blocks import BLOCK_TYPES
+from engine.hardware import Hardware
+from engine.messages import PromptScores
+from engine.quantized import Codes
+from engine.settings import GgufLayout, GgufTensor, StartError
+from engine.split import Share
+from tests.engine.test_families import GEMMA3, TINY, YARN
+from tests.fakes import ids, run, submit
+from tests.gguf_files import save_gguf
+from tests.models import Oracle, real_engine, save_tiny
+
+# What a GGUF file can say: Gemma's scale follows from its heads, and only Gemma and Phi have windows.
+FAMILIES = {
+    "llama": TINY["llama"] | {"attention_bias": True, "mlp_bias": True},
+    "mistral": TINY["mistral"] | {"sliding_window": None},
+    "qwen2": {"rope_parameters": YARN},
+    "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+    "phi3": TINY["phi3"] | {"original_max_position_embeddings": 95},
+    "gemma2": TINY["gemma2"] | {"query_pre_attn_scalar": 24},
+    "gemma3_text": GEMMA3 | {"query_pre_attn_scalar": 24, "num_hidden_layers": 6, "layer_types": None},
+}
+
+
+def opened(files):
+    found = header.read(files)
+    shape = config.describe(found)
+    return shape, config.layout(found, shape)
+
+
+def load_gguf(files):
+    shape, layout = opened(files)
+    return model.place(slices.read(shape, GgufWeights(layout), Share()), Hardware(torch.device("cpu"), torch.float32))
+
+
+def assert_serves_as(files, oracle):
+    prompt = random.Random(0).choices(range(300), k=90)
+    [events] = run(real_engine(load_gguf(files), step_tokens=40), submit(prompt, 12, score_prompt=True))
+    [scores] = [event.logprobs for event in events if isinstance(event, PromptScores)]
+    assert scores == pytest.approx(oracle.scores(prompt), abs=1e-3)
+    assert ids(events) == oracle.greedy(prompt, 12)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_matches_transformers(tmp_path, family):
+    folder = save_tiny(tmp_path, family=family, **FAMILIES[family])
+    assert_serves_as(save_gguf(folder, tmp_path / "m.gguf"), Oracle(folder))
+
+
+def mixed(name):
+    kinds = {"token_embd": "Q8_0", "attn_q": "Q4_0", "attn_k": "Q4_0", "attn_v": "Q5_1", "ffn_up": "F16"}
+    return kinds.get(name.split(".")[-2], "Q4_1")
+
+
+def test_a_split_file_of_mixed_types_matches_its_dequantized_weights(llama, tmp_path):
+    files, oracle = save_gguf(llama, tmp_path / "m.gguf", mixed, tensors_a_part=8), Oracle(llama)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
+    for name, weight in oracle.net.state_dict().items():
+        if weight.ndim == 2:
+            kind = gguf.GGMLQuantizationType[mixed(names.get_name(name, try_suffixes=(".weight",)))]
+            weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)))
+    assert len(files) == 3
+    assert_serves_as(files, oracle)
+
+
+def test_the_estimate_of_memory_is_what_the_weights_take(llama, tmp_path):
+    shape, layout = opened(save_gguf(llama, tmp_path / "m.gguf", mixed))
+    saved = slices.read(shape, GgufWeights(layout), Share())
+    parts = [part for each in saved.layers for m in (each.qkv, each.out, each.gate_up, each.down) for part in m.parts]
+    held = sum(
+        each.nbytes if isinstance(each, torch.Tensor) else each.codes.nbytes + each.scales.nbytes + each.offsets.nbytes
+        for each in (*parts, saved.embedding, saved.head)
+    )
+    assert split.weight_bytes(shape, 2, 2, measured(layout)) == pytest.approx(held, rel=1e-3)
+
+
+def one_matrix(tmp_path, name, rows, inputs):
+    file = tmp_path / "blocks"
+    file.write_bytes(b"\0" * 32 + rows.tobytes())
+    tensor = GgufTensor(str(file), 32, name, (len(rows), inputs), rows.shape[1])
+    return GgufWeights(GgufLayout({"output.weight": tensor}, {str(file): file.stat().st_size}))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", [*BLOCK_TYPES, "BF16", "IQ2_XS", "IQ3_S", "IQ1_M", "TQ2_0"])
+def test_any_bits_of_a_type_mean_what_the_library_says(tmp_path, name):
+    kind = gguf.GGMLQuantizationType[name]
+    rows = np.random.default_rng(0).integers(0, 256, gguf.quant_shape_to_byte_shape((1100, 512), kind), np.uint8)
+    got = one_matrix(tmp_path, name, rows, 512).matrix("lm_head", 1100, 512, slice(5, 1090), slice(128, 384))
+    assert isinstance(got, Codes) == (name in BLOCK_TYPES)
+    got = got.compact().widen() if isinstance(got, Codes) else got.float()
+    wanted = torch.from_numpy(gguf.dequantize(rows, kind))[5:1090, 128:384]
+    finite = wanted.isfinite()  # some random scales are not
+    assert finite.float().mean() > 0.9
+    torch.testing.assert_close(got[finite], wanted[finite], rtol=4e-6, atol=0)
+
+
+def test_a_type_that_the_library_cannot_read_is_named(tmp_path):
+    with pytest.raises(StartError, match="the GGUF type Q8_K is not supported"):
+        one_matrix(tmp_path, "Q8_K", np.zeros((1, 292), np.uint8), 256).matrix("lm_head", 1, 256)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        ({"general.architecture": "mamba"}, "'mamba' is not supported; these are: llama, qwen2"),
+        ({"general.type": "adapter"}, "LoRA adapter"),
+        ({"llama.expert_count": 8}, "mixture of experts"),
+        ({"llama.block_count": None}, "has no block_count"),
+        ({"llama.block_count": "two"}, "metadata cannot be read"),
+        ({"llama.block_count": 3}, "has no tensor blk.2"),
+        ({"llama.block_count": 1}, "9 tensors that its metadata leaves no place for"),
+        ({"llama.feed_forward_length": 128}, r"has shape \[96, 64\], but the GGUF metadata calls for \[128, 64\]"),
+        ({"llama.rope.dimension_count": 8}, "rotates 8 of a head's 16"),
+        ({"split.count": 2}, "is one of 2 parts"),
+    ],
+    ids=str,
+)
+def test_metadata_that_cannot_be_honoured_is_refused(llama, tmp_path, metadata, message):
+    with pytest.raises(StartError, match=message) as raised:
+        load_gguf(save_gguf(llama, tmp_path / "m.gguf", metadata=metadata))
+    assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize("kept", [0, 10, 300, 2000, -100])
+def test_a_cut_file_is_refused(llama, tmp_path, kept):
+    [file] = map(Path, save_gguf(llama, tmp_path / "m.gguf"))
+    file.write_bytes(file.read_bytes()[:kept])
+    with pytest.raises(StartError, match=r"m\.gguf is not a whole GGUF file"):
+        opened([str(file)])
+
+
+def test_a_file_that_was_replaced_is_not_read_by_the_old_offsets(llama, tmp_path):
+    shape, layout = opened(save_gguf(llama, tmp_path / "m.gguf"))
+    save_gguf(llama, tmp_path / "m.gguf", mixed)
+    with pytest.raises(StartError, match="has changed since the server started"):
+        slices.read(shape, GgufWeights(layout), Share())
