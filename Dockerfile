@@ -30,6 +30,18 @@ RUN python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb
 extras = project["optional-dependencies"]; print(*project["dependencies"], *extras["serve"], *extras["otlp"], sep="\n")' > requirements.txt
 
 
+# Mainstay itself is built apart, so that the compiler of its CPU kernels stays out of the images.
+FROM python AS wheel
+ARG DEBIAN_FRONTEND=noninteractive
+ARG PIP_INDEX_URL
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
+COPY . mainstay
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir wheel ./mainstay
+
+
 FROM python AS cpu
 # pip's default index has only torch's CUDA build, which is several times the size.
 ARG TORCH_INDEX
@@ -41,8 +53,9 @@ RUN torch="$(grep '^torch==' constraints.txt)+cpu" \
     fi \
     && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt \
     && rm -rf /opt/mainstay/lib/python3*/site-packages/torch/include /opt/mainstay/lib/python3*/site-packages/torch/test
-COPY . mainstay
-RUN pip install --no-cache-dir --no-deps --no-build-isolation ./mainstay
+COPY --from=wheel /usr/src/wheel wheel
+# An install goes on without the kernels if they fail to compile, but an image should not.
+RUN pip install --no-cache-dir --no-deps wheel/*.whl && ls /opt/mainstay/lib/python3*/site-packages/engine/native/_avx2*.so
 LABEL mainstay.cuda="none"
 
 
@@ -80,6 +93,6 @@ RUN case "$FLASH_ATTN" in false) exit 0 ;; true) ;; *) echo "FLASH_ATTN must be 
 ENV NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
-COPY . mainstay
-RUN pip install --no-cache-dir --no-deps --no-build-isolation ./mainstay
+COPY --from=wheel /usr/src/wheel wheel
+RUN pip install --no-cache-dir --no-deps wheel/*.whl
 LABEL mainstay.cuda="13.0"

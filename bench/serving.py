@@ -86,7 +86,10 @@ def main() -> None:
         report(workload=name, **measured)
     single, chat = (figures[name]["output_tokens_per_s"] for name in ("single", "chat"))
     weights = parameters * (4 if info["model_dtype"] == "float32" else 2)
-    pool = info["max_batch_total_tokens"] * kv_values * (4 if info["model_device_type"] == "cpu" else 2)
+    wide_pool = info["model_dtype"] == "float32" or (
+        info["model_device_type"] == "cpu" and info["attention"] != "native"
+    )
+    pool = info["max_batch_total_tokens"] * kv_values * (4 if wide_pool else 2)
     report(
         dtype=info["model_dtype"],
         single_over_transformers=round(single / max(baselines.values()), 2),

@@ -82,6 +82,7 @@ def main() -> int:
             card["not_run"] = f"{jobs.pop(0).name}, which does not fit"
         for job in jobs:
             parts = ["weights"] * (not given.model) + ["kernels", "served", "transformers"]
+            parts += ["awq"] * (job is jobs[0] and not given.model)
             models[job.name] = {name: run_part(name, job, deadline) for name in parts}
             if not given.model:
                 rmtree(job.folder, ignore_errors=True)

@@ -8,6 +8,7 @@ MAX_LOGPROB_ERROR = 0.2
 # For the 8B on an H100.
 GOALS = {"decode_1": 0.8, "decode_128": 0.65, "prefill": 0.65}
 HEAL_GOAL_SECONDS = 10.0
+AWQ_GOAL = 2.0
 _CAUSES = {"kill": "crash", "spin": "hang", "assert": "device"}
 
 
@@ -20,6 +21,9 @@ def compose(card: Json, models: dict[str, Json], shards: int) -> Json:
     }
     pause_ms = models[first]["served"].get("heals", {}).get("kill", {}).get("pause_ms")
     goals["heal"] = {"seconds": pause_ms and pause_ms / 1000, "at_most": HEAL_GOAL_SECONDS}
+    four_bits, sixteen = models[first].get("awq", {}).get("decode"), speeds[first].get("decode_1")
+    over = four_bits and sixteen and round(four_bits["tokens_per_s"] / sixteen["tokens_per_s"], 2)
+    goals["awq"] = {"over_16_bits": over, "at_least": AWQ_GOAL}
     return {
         "goals": {first: goals},
         "failures": [f"{name}: {each}" for name, parts in models.items() for each in _failures(card, parts)],
@@ -65,7 +69,8 @@ def _failures(card: Json, parts: Json) -> Iterator[str]:
     for name, error in parts["kernels"].get("errors", {}).items():
         if not isinstance(error, str) and error > parts["kernels"]["allowed"]:
             yield f"{name} is off the reference by {error:.2g}"
-    yield from (f"{name} failed its self-check" for name in parts["served"].get("failed_self_checks", []))
+    for figures in parts.values():
+        yield from (f"{name} failed its self-check" for name in figures.get("failed_self_checks", []))
     for name, error in parts["transformers"].get("logprob_errors", {}).items():
         if not error <= MAX_LOGPROB_ERROR:
             yield f"the logprobs of {name} are off transformers' by {error:.2g}"

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import torch
 from msgspec import structs
 
 from bench.gpu.job import Job
@@ -9,8 +10,19 @@ from bench.report import report
 from container import checkpoint
 from engine import hardware, selfcheck, split
 from engine.attention import BACK_ENDS
+from engine.linear import FUSED_PRODUCT, QuantizedLinear
 from engine.operators import Operators
+from engine.quantized import Codes, Kind
 from engine.settings import EngineSettings
+
+
+def _product_error(kind: Kind, size: int, found: hardware.Hardware) -> float:
+    codes = torch.randint(1 << kind.bits, (size, size), dtype=torch.uint8)
+    codes[codes & 127 == 127] = 0  # NaN in FP8
+    scales, offsets = torch.randn(2, size, -(-size // 64)) / size
+    table = torch.randn(16) if kind is Kind.TABLE4 else None
+    weight = Codes(kind, codes, scales, offsets, torch.arange(size) // 64, table).compact().to(found.device)
+    return selfcheck.error_of_products([QuantizedLinear(weight, None, found)])
 
 
 def run(job: Job) -> None:
@@ -33,3 +45,7 @@ def run(job: Job) -> None:
     for label, name, sizes, objection in checks:
         errors[label] = f"not run: {objection}" if objection else min(selfcheck.error_of(name, sizes, found), 1e9)
         report(errors=errors)
+    for kind in Kind:
+        objection = found.triton_objection
+        error = f"not run: {objection}" if objection else min(_product_error(kind, shape.hidden_size, found), 1e9)
+        report(errors=(errors := errors | {f"{FUSED_PRODUCT}, {kind.value}": error}))

@@ -135,6 +135,8 @@ def multiply(x: Tensor, weight: Quantized, bias: Tensor | None, hardware: Hardwa
     sizes = outputs, weight.columns, weight.group, weight.kind.value, weight.kind.bits
     # A T4's tensor cores are out of Triton's reach, so there a tile's sums all pass through registers.
     tiles, block = ((16, 64), BLOCK_COLUMNS) if hardware.capability != 75 else ((16,), 32)
+    if weight.table is not None:  # each look-up holds an address in registers
+        block //= 2
     across, blocks = triton.cdiv(outputs, BLOCK_OUTPUTS), triton.cdiv(weight.columns, block)
     if rows > tiles[-1]:
         wide = x.new_empty(outputs, weight.columns)

@@ -10,6 +10,7 @@ import pytest
 
 from bench.server import Server
 from container import settings_doc
+from engine.native import library
 
 ROOT = Path(__file__).parents[2]
 
@@ -23,7 +24,10 @@ def repository(tmp_path_factory):
     """The working tree as a commit, so that what is not yet committed is tested too."""
     folder = tmp_path_factory.mktemp("repository")
     shutil.copytree(
-        ROOT, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+        ROOT,
+        folder,
+        dirs_exist_ok=True,
+        ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "*.so"),
     )
     git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false")
     for arguments in (["init"], ["add", "."], ["commit", "--message", "test"]):
@@ -32,7 +36,10 @@ def repository(tmp_path_factory):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_serves(source, repository, tiny, tmp_path):
+def test_it_serves(source, repository, tiny, tmp_path, monkeypatch):
+    if source == "git":  # as on a machine with no compiler
+        monkeypatch.setenv("CC", "no-such-compiler")
+        monkeypatch.setenv("CXX", "no-such-compiler")
     requirement = f"git+{repository.as_uri()}"
     if source == "wheel":
         run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, repository)
@@ -51,6 +58,8 @@ def test_it_serves(source, repository, tiny, tmp_path):
     with Server("--model-id", str(tiny), command=[python.with_name("mainstay")], cwd=tmp_path) as server:
         reply = server.call("/invocations", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3})
         assert reply.json["usage"]["completion_tokens"] == 3
+        compiled = source == "wheel" and library.best()
+        assert server.call("/info").json["attention"] == ("native" if compiled else "in-place")
 
 
 def test_the_settings_page_is_up_to_date():

@@ -33,6 +33,8 @@ def test_a_rehearsal_checks_measures_and_heals(report):
     assert tiny["kernels"]["errors"]["flash-attn"].startswith("not run")
     assert max(tiny["transformers"]["logprob_errors"].values()) < 1e-3
     assert all(tiny["speed"][name]["over_transformers"] for name in ("decode_1", "decode_4", "prefill"))
+    assert max(tiny["kernels"]["errors"][f"quantized_product, {kind}"] for kind in ("uint4", "table4", "fp8")) < 1e-4
+    assert report["goals"]["tiny"]["awq"]["over_16_bits"] > 0
     heals = tiny["served"]["heals"]
     assert [(each["cause"], each["rank"]) for each in heals.values()] == [("crash", 1), ("hang", 1), ("crash", 1)]
 

@@ -1,0 +1,85 @@
+"""The host's time for a step of 256 decodes, with a model that costs nothing: `python -m bench.scheduling`."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+
+from bench.report import report
+from engine.core import Choice, Engine, Outcome
+from engine.messages import Submit
+from engine.pages import PagePool
+from engine.progress import Board
+from engine.scheduler import Row, Scheduler, Sequence
+from engine.settings import Orders
+
+RUNNING, PROMPT_TOKENS, PAGE_TOKENS, STEPS = 256, 128, 32, 320
+# Requests queued, and pages.
+CASES = {"base": (256, 8192), "ten times the queue": (2560, 8192), "ten times the pool": (256, 81920)}
+
+
+class FreeRunner:
+    token_ids = 1 << 20
+
+    def work(self, rows: list[Row]) -> int:
+        return len(rows)
+
+    def forward(self, rows: list[Row]) -> None:
+        pass
+
+    def sample(self, rows: list[Row], forwarded: None) -> Callable[[], list[Outcome]]:
+        return lambda: [Outcome([Choice(1)] * row.samples) for row in rows]
+
+    def clear(self, pages: list[int]) -> None:
+        pass
+
+
+def _setting(queued: int, pages: int) -> tuple[Scheduler, list[Submit]]:
+    numbers = range(1, RUNNING + queued + 1)
+    requests = [Submit(n, n, n, [n] * PROMPT_TOKENS, PROMPT_TOKENS, PROMPT_TOKENS + 2 * STEPS) for n in numbers]
+    return Scheduler(PagePool(pages, PAGE_TOKENS), RUNNING * PROMPT_TOKENS, RUNNING), requests
+
+
+def scheduler_step(queued: int, pages: int) -> Callable[[], None]:
+    scheduler, requests = _setting(queued, pages)
+    for request in requests:
+        scheduler.add(Sequence(request, request.tokens, age=(0, request.ticket)))
+
+    def step() -> None:
+        rows = scheduler.plan()
+        scheduler.launch(rows)
+        for row in rows:
+            scheduler.land(row)
+            scheduler.commit(row, 1)
+            row.sequence.tokens.append(1)
+
+    return step
+
+
+def engine_step(queued: int, pages: int) -> Callable[[], object]:
+    """With the watchdog's board and the events too."""
+    scheduler, requests = _setting(queued, pages)
+    engine = Engine(scheduler, FreeRunner(), Board(Board.blank(RUNNING)), Orders(), time.monotonic)
+    engine.connect(0)
+    engine.receive(0, list(requests))
+    return engine.turn
+
+
+def mean_ms(step: Callable[[], object]) -> float:
+    step()  # the prompts
+    began = time.process_time()
+    for _ in range(STEPS):
+        step()
+    return (time.process_time() - began) * 1000 / STEPS
+
+
+def main() -> None:
+    for name, case in CASES.items():
+        parts = {"scheduler_ms": scheduler_step, "engine_ms": engine_step}
+        report(
+            case=name,
+            **{part: round(median(mean_ms(make(*case)) for _ in range(3)), 2) for part, make in parts.items()},
+        )
+
+
+if __name__ == "__main__":
+    main()
