@@ -5,7 +5,6 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,11 +13,11 @@ from safetensors.torch import load_file, save_file
 from container import checkpoint, families
 from engine import linear, model, slices
 from engine.attention.base import Span
-from engine.attention.in_place import InPlaceAttention
+from engine.group import Group
 from engine.hardware import Hardware
 from engine.messages import PromptScores, Started
-from engine.operators import PLAIN
 from engine.settings import StartError
+from engine.shard import Batch, Layout, Shard
 from engine.split import Share
 from engine.weights import Weights
 from tests.engine.ragged import LikeAGpu
@@ -206,11 +205,12 @@ def test_a_family_split_over_two_ranks_matches_transformers(folders, family):
 
     def logits(rank):
         saved = slices.read(shape, Weights([str(folder / "model.safetensors")]), Share(rank, 2))
-        decoder, span = model.place(saved, cpu), Span(0, 90, [2, 0, 1], long=family == "phi3")
-        attend = InPlaceAttention(decoder.shape, cpu, 3, 32).prepare([span])
-        group = SimpleNamespace(sum=partial(ranks.sum, rank))
-        inputs = torch.tensor(prompt), torch.tensor(span.positions)
-        return decoder.logits(decoder.forward(*inputs, None, attend, PLAIN, group, lambda: None))
+        group = Group()
+        group.sum = partial(ranks.sum, rank)
+        shard = Shard(model.place(saved, cpu), group, 1, lambda: None)
+        shard.open(Layout("in-place", 32, 3, 96))
+        shard.forward(Batch(prompt, [Span(0, 90, [2, 0, 1], long=family == "phi3")], list(range(90))))
+        return shard.logits(0, 90)
 
     with ThreadPoolExecutor(2) as threads:
         got = torch.cat(list(threads.map(logits, range(2))), -1).log_softmax(-1)
