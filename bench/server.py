@@ -30,6 +30,13 @@ def wait_for(look: Callable[[], Found | None], seconds: float = 60.0) -> Found:
     return found
 
 
+def wire(path: str, body: object, connection: str = "close") -> bytes:
+    """A POST as its bytes, for callers who hold the socket themselves."""
+    data = json.dumps(body).encode()
+    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nConnection: {connection}\r\nContent-Length: {len(data)}\r\n\r\n"
+    return head.encode() + data
+
+
 class Reply(NamedTuple):
     status: int
     headers: http.client.HTTPMessage
@@ -129,6 +136,10 @@ class Server(Client):
     def family(self) -> list[psutil.Process]:
         supervisor = psutil.Process(self.process.pid)
         return [supervisor, *supervisor.children(recursive=True)]
+
+    def workers(self) -> list[psutil.Process]:
+        [arbiter] = [each for each in psutil.Process(self.process.pid).children() if "web" in each.cmdline()]
+        return arbiter.children()
 
     def signal_engine(self, number: int) -> int:
         pid: int = wait_for(lambda: self.status()["engine_pids"])[0]

@@ -6,6 +6,7 @@ library prints comes out as JSON, lines never interleave, and a reader that stop
 
 import os
 import queue
+import re
 import selectors
 import sys
 import threading
@@ -18,16 +19,19 @@ from structlog.dev import ConsoleRenderer
 
 from container.logs import Joiner, render
 
-MAX_WAITING_LINES = 20_000
+MAX_WAITING_BYTES = 16 << 20
 PROGRESS_EVERY_SECONDS = 5.0
 BAR_WIDTH = 30
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Relay:
     def __init__(self, json_output: bool) -> None:
         self._output = os.fdopen(os.dup(1), "wb")
         self._console = ConsoleRenderer(event_key="message") if self._output.isatty() and not json_output else None
-        self._lines: queue.Queue[bytes | None] = queue.Queue(MAX_WAITING_LINES)
+        self._lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._queued_bytes = self._taken_bytes = 0  # each has one thread that writes it
         self._dropped = 0
         self._next_progress = time.monotonic() + PROGRESS_EVERY_SECONDS
         self._closing = threading.Event()
@@ -66,17 +70,22 @@ class Relay:
                     self._queue(_stray(data))
 
     def _queue(self, line: bytes) -> None:
-        try:
-            if self._dropped:
-                notice = {"event": "Log lines were dropped: the output was not being read", "lines": self._dropped}
-                self._lines.put_nowait(render(None, "warning", notice))
-                self._dropped = 0
-            self._lines.put_nowait(line)
-        except queue.Full:
+        if self._queued_bytes - self._taken_bytes > MAX_WAITING_BYTES:
             self._dropped += 1
+            return
+        if dropped := self._dropped:
+            self._dropped = 0
+            notice = {"event": "Log lines were dropped: the output was not being read", "lines": dropped}
+            self._put(render(None, "warning", notice))
+        self._put(line)
+
+    def _put(self, line: bytes) -> None:
+        self._queued_bytes += len(line)
+        self._lines.put(line)
 
     def _write(self) -> None:
         while (line := self._lines.get()) is not None:
+            self._taken_bytes += len(line)
             try:
                 record = msgspec.json.decode(line, type=dict)
             except (msgspec.DecodeError, UnicodeError):  # it follows half a line from a killed process of that pid
@@ -102,6 +111,8 @@ class Relay:
             return f"{erase}{record['message']} {bar:░<{BAR_WIDTH}} {counts}".encode()
         shown = {name: value for name, value in record.items() if name not in ("span", "spans", "target")}
         shown |= {"timestamp": record["timestamp"][11:19], "level": record["level"].lower()}
+        # A message may quote a caller, whose escape sequences must not reach the terminal.
+        shown["message"] = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], shown["message"])
         if stacks := shown.pop("stacks", ""):
             shown["stack"] = stacks
         return f"{erase}{self._console(None, '', shown)}\n".encode()

@@ -100,7 +100,9 @@ class Settings:
         None, values.origins, "The origins that a browser may call from, with commas between them. Unset: any"
     )
     payload_limit: int = _tgi(2_000_000, whole(1), "The largest body, in bytes")
-    validation_workers: int = _tgi(2, whole(1, 256), "HTTP worker processes")
+    validation_workers: int | None = _tgi(
+        None, whole(1, 256), "HTTP worker processes. Unset: half the cores, at least 2 and at most 8"
+    )
     default_max_new_tokens: int | None = _ours(
         None, whole(1), "The limit for TGI and chat requests that set none; TGI 2.4 had 100. Unset: all the room left"
     )

@@ -1,11 +1,18 @@
-"""One request's life in a worker: it takes its places, waits for its tokens, and ends exactly once."""
+"""One request's life in a worker: it takes its places, waits for its tokens, and ends exactly once.
+
+Its own thread takes the first token, whose events may hold a whole echoed prompt, and then sleeps until the end. The
+courier takes the others. They take turns under one lock, and only its own thread reports the outcome.
+"""
 
 import re
 import secrets
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
+from typing import Protocol
 
 import structlog
 
@@ -21,8 +28,8 @@ from handler.validation import validate
 
 log = structlog.get_logger(target="handler")
 
-CHECK_SECONDS = 0.25
 KEEP_ALIVE_SECONDS = 15.0
+TOKENS_A_TURN = 64
 
 # It goes into headers and into a `name=value;` list, so any other id is replaced by one of ours.
 _PLAIN_ID = re.compile(r"[\w.:/@+-]{1,128}", re.ASCII)
@@ -47,6 +54,16 @@ class Run:
         return min(self.entry.started.cached_tokens, len(self.job.prompt_ids)) if self.entry.started else 0
 
 
+class Listener(Protocol):
+    """A stream. None of these blocks."""
+
+    def add(self, run: Run, piece: Piece) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def keep_alive(self) -> None: ...
+
+
 class Call:
     capacity: Capacity  # set once it is admitted
 
@@ -60,17 +77,23 @@ class Call:
         self._route = route
         self._headers = headers
         self._caller_left = has_left
-        self._inbox: SimpleQueue[tuple[Run, Token | RequestError]] = SimpleQueue()
-        self._places: list[int] = []
-        self._arrived = time.monotonic()
+        self._inbox: deque[tuple[Run, Token | RequestError]] = deque()
+        self._listener: Listener | None = None
+        self._turn = threading.Lock()
+        self._wake: SimpleQueue[None] = SimpleQueue()
+        self._flowing = False
+        self._failure: Exception | None = None
+        self._places: list[int] = []  # one for each answer that has not finished
+        self._arrived = self._last_token = self._last_sign = time.monotonic()
         self._submitted: float | None = None
         self._first_token: float | None = None
-        self._ended: float | None = None
+        self._stopped: float | None = None
         service.metrics.arrived.inc()
 
     @property
-    def ended(self) -> bool:
-        return self._ended is not None
+    def stopped(self) -> bool:
+        """No further token will be taken, and the timings are final."""
+        return self._stopped is not None
 
     def admit(self) -> None:
         status = self.service.status()
@@ -89,50 +112,27 @@ class Call:
         for run in self.runs:
             service.link.open(run.entry)
 
-    def pieces(self, stream: bool) -> Iterator[tuple[Run, Piece] | None]:
-        """The answers as they come, with `None` after each long silence. The call has ended by the last piece."""
-        last_token = last_sign = self._arrived
-        next_check = time.monotonic() + CHECK_SECONDS
-        unfinished = set(self.runs)
-        while self._ended is None:
-            if (now := time.monotonic()) >= next_check:
-                next_check = now + CHECK_SECONDS
-                self._check(stream, now - self._arrived, now - last_token if self._inbox.empty() else 0)
-                if now - last_sign >= KEEP_ALIVE_SECONDS:
-                    last_sign = now
-                    yield None
-            try:
-                run, item = self._inbox.get(timeout=next_check - now)
-            except Empty:
-                continue
-            if run not in unfinished:  # it was on its way when a stop string ended the run
-                continue
-            if isinstance(item, RequestError):
-                raise item
-            last_token = last_sign = time.monotonic()
-            self._first_token = self._first_token or last_token
-            piece = run.answer.add(item)
-            if piece.finish:
-                unfinished.remove(run)
-                self.service.link.close(run.entry)
-                self.service.places.give_back(self._places.pop())  # before the write, so that a next request finds it
-                if not unfinished:
-                    self.end()
-            yield run, piece
+    def follow(self, listener: Listener | None) -> None:
+        """Returns when every answer is whole, or raises what prevented that."""
+        self._listener = listener
+        self.service.courier.rounds.add(self._look_in)
+        while not self.stopped:
+            self._wake.get()
+            self._take_tokens()
+        self.service.courier.rounds.remove(self._look_in)
+        with self._turn:  # the courier may still be writing the last piece
+            if self._failure:
+                raise self._failure
 
     def end(self, error: RequestError | None = None) -> None:
-        if self._ended is not None:
-            return
-        self._ended = time.monotonic()
-        for run in self.runs:
-            self.service.link.close(run.entry)
-        while self._places:
-            self.service.places.give_back(self._places.pop())
-        self._report(error, self._ended - self._arrived)
+        """Call it once the reply has been made, so that `Success` is never logged for one that could not be."""
+        with self._turn:
+            self._stop()
+        self._report(error, time.monotonic() - self._arrived)
 
     def timings(self) -> Timings:
         """Of a call that was submitted. A stage that it never reached takes no time, and a prompt counts once."""
-        now, runs = self._ended or time.monotonic(), self.runs
+        now, runs = self._stopped or time.monotonic(), self.runs
         submitted, generated = self._submitted or now, sum(len(run.answer.pieces) for run in runs)
         began = min([now, *(run.entry.started.at for run in runs if run.entry.started)])
         prompts = self._one_run_a_prompt()
@@ -153,7 +153,7 @@ class Call:
     def headers(self) -> dict[str, str]:
         prompts = [run.job.ask.prompt for run in self._one_run_a_prompt()]
         characters = sum(len(prompt) for prompt in prompts if isinstance(prompt, str))
-        timings = self.timings() if self._ended else None
+        timings = self.timings() if self.stopped else None
         return timing.headers(self.id, self.service.compute_type(self.capacity), characters, timings)
 
     def _one_run_a_prompt(self) -> list[Run]:
@@ -165,21 +165,84 @@ class Call:
         self._places.append(place)
 
     def _run(self, index: int, job: Job, now: float) -> Run:
-        entry = Entry(self.id, job.submission(self.key + index, now), lambda item: self._inbox.put((run, item)))
+        entry = Entry(self.id, job.submission(self.key + index, now), lambda item: self._post(run, item))
         run = Run(index, job, Answer(job, self.service.vocabulary, self.service.settings.end_loops), entry)
         return run
 
-    def _check(self, stream: bool, age: float, silence: float) -> None:
+    def _post(self, run: Run, item: Token | RequestError) -> None:
+        self._inbox.append((run, item))
+        if self._flowing:
+            self.service.courier.errands.put(self._take_tokens)
+        else:
+            self._wake.put(None)
+
+    def _take_tokens(self) -> None:
+        if self._inbox:
+            self._in_turn(self._read_inbox)
+
+    def _look_in(self) -> None:
+        if not self._turn.locked():  # or the courier would wait for a long echo
+            self._in_turn(self._check)
+
+    def _in_turn(self, work: Callable[[], None]) -> None:
+        with self._turn:
+            try:
+                if not self.stopped:
+                    work()
+            except Exception as caught:
+                self._failure = caught
+                self._stop()
+
+    def _read_inbox(self) -> None:
+        self._last_token = self._last_sign = time.monotonic()
+        for _ in range(min(len(self._inbox), TOKENS_A_TURN)):  # each of the rest has a turn coming
+            run, item = self._inbox.popleft()
+            if run.answer.finish:  # it was on its way when a stop string ended the run
+                continue
+            if isinstance(item, RequestError):
+                raise item
+            self._first_token = self._first_token or self._last_token
+            piece = run.answer.add(item)
+            if piece.finish:
+                self._finish(run)
+            if self._listener:
+                self._listener.add(run, piece)
+        if self._listener:
+            self._listener.flush()
+        self._flowing = self._flowing or all(run.answer.pieces or run.answer.finish for run in self.runs)
+
+    def _finish(self, run: Run) -> None:
+        self.service.link.close(run.entry)
+        self.service.places.give_back(self._places.pop())  # before the write, so that a next request finds it
+        if not self._places:
+            self._stop()
+
+    def _stop(self) -> None:
+        self._stopped = self._stopped or time.monotonic()
+        for run in self.runs:
+            self.service.link.close(run.entry)
+        while self._places:
+            self.service.places.give_back(self._places.pop())
+        self._wake.put(None)
+
+    def _check(self) -> None:
         if self._caller_left():
             raise Dropped
-        if (status := self.service.status()).closing:
+        now, status = time.monotonic(), self.service.recent_status()
+        if status.closing:
             raise Unavailable(_REFUSALS[status.state])
         if self._route == "/invocations":
-            healing = status.state == "healing" or any(run.entry.resuming for run in self.runs)
-            tokens = sum(len(run.answer.pieces) for run in self.runs)
             deadlines.check(
-                self.service.settings, stream=stream, age=age, silence=silence, tokens=tokens, healing=healing
+                self.service.settings,
+                stream=self._listener is not None,
+                age=now - self._arrived,
+                silence=0 if self._inbox else now - self._last_token,
+                tokens=sum(len(run.answer.pieces) for run in self.runs),
+                healing=status.state == "healing" or any(run.entry.resuming for run in self.runs),
             )
+        if self._listener and now - self._last_sign >= KEEP_ALIVE_SECONDS:
+            self._last_sign = now
+            self._listener.keep_alive()
 
     def _report(self, error: RequestError | None, seconds: float) -> None:
         service = self.service

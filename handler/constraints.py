@@ -8,6 +8,7 @@ import msgspec
 from llguidance import regex_to_lark
 from msgspec import Struct
 
+from handler import limits
 from handler.errors import Invalid, Unsupported
 
 Schema = dict[str, Any] | str
@@ -15,11 +16,6 @@ Schema = dict[str, Any] | str
 # Free white space would let a model write it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ANY_OBJECT = {"type": "object"}
-MAX_NESTING = 120  # llguidance reads no JSON that is much deeper
-# llguidance follows references by recursion, and a few times this much overflows a thread's stack.
-MAX_REFERENCE_DEPTH = 1000
-# Its time to compile one can grow with the square of this.
-MAX_REGEX_CHARACTERS = 10_000
 
 
 class Constraint(NamedTuple):
@@ -95,6 +91,7 @@ def from_structured(prefix: str, given: StructuredOutputs | None) -> list[Constr
     if given.choice is not None:
         if not given.choice:
             raise Invalid(f"`{prefix}choice` cannot be empty", f"{prefix}choice")
+        limits.at_most(limits.MAX_CHOICES, given.choice, f"{prefix}choice", "choices")
         found.append(Constraint(f"{prefix}choice", " | ".join(map(literal, given.choice))))
     return found
 
@@ -108,35 +105,31 @@ def only(found: list[Constraint]) -> Constraint | None:
 
 def _check_size(field: str, schema: Mapping[str, Any]) -> None:
     """A chain meets each reference once at most, so the sum of their depths bounds the longest."""
+    limits.at_most(limits.MAX_SCHEMA_CHARACTERS, json.dumps(schema, ensure_ascii=False), field, "characters of schema")
     depths: dict[str, int] = {}
-    level: list[Any] = [schema]
-    depth = 0
-    while level:
-        depth += 1
-        if depth > MAX_NESTING:
-            raise Invalid(f"`{field}` is nested more than {MAX_NESTING} deep", field)
-        objects = [each for each in level if isinstance(each, Mapping)]
+    for depth, level in enumerate(limits.levels(schema), 1):
+        if depth > limits.MAX_SCHEMA_NESTING:
+            raise Invalid(f"`{field}` is nested more than {limits.MAX_SCHEMA_NESTING} deep", field)
+        objects = [each for each in level if isinstance(each, dict)]
         depths |= {each["$ref"]: depth for each in objects if isinstance(each.get("$ref"), str)}
         for each in objects:
             for pattern in (each.get("pattern"), *each):  # a key may be one of `patternProperties`
                 _check_regex(field, pattern if isinstance(pattern, str) else "")
-        inner = [each.values() for each in objects] + [each for each in level if isinstance(each, list)]
-        level = [value for values in inner for value in values]
-    if (total := sum(depths.values())) > MAX_REFERENCE_DEPTH:
-        rule = f"the depths of its distinct `$ref`s must add up to {MAX_REFERENCE_DEPTH} or less"
+    if (total := sum(depths.values())) > limits.MAX_REFERENCE_DEPTH:
+        rule = f"the depths of its distinct `$ref`s must add up to {limits.MAX_REFERENCE_DEPTH} or less"
         raise Invalid(f"`{field}` is too large: {rule}. Given: {total}", field)
 
 
 def _check_regex(field: str, pattern: str) -> None:
-    if len(pattern) > MAX_REGEX_CHARACTERS:
-        rule = f"takes patterns of up to {MAX_REGEX_CHARACTERS} characters"
+    if len(pattern) > limits.MAX_REGEX_CHARACTERS:
+        rule = f"takes patterns of up to {limits.MAX_REGEX_CHARACTERS} characters"
         raise Invalid(f"`{field}` {rule}. Given: {len(pattern)}", field)
 
 
 def _schema(field: str, given: object) -> Constraint:
     try:
-        schema = msgspec.json.decode(given) if isinstance(given, str) else given
-    except (msgspec.DecodeError, RecursionError) as error:
+        schema = limits.decode_json(given) if isinstance(given, str) else given
+    except msgspec.DecodeError as error:
         raise Invalid(f"`{field}` is not a JSON schema: {error}", field) from error
     if not isinstance(schema, dict):
         raise Invalid(f"`{field}` must be a JSON schema, which is an object. Given: {type(schema).__name__}", field)

@@ -1,5 +1,7 @@
 """The closed set of ways in which a request ends without its answer. Types and statuses are TGI's where it has one."""
 
+MAX_MESSAGE_CHARACTERS = 1000
+
 
 class RequestError(Exception):
     status = 500
@@ -7,6 +9,8 @@ class RequestError(Exception):
     prefix = ""
 
     def __init__(self, message: str, param: str | None = None) -> None:
+        if len(message) > MAX_MESSAGE_CHARACTERS:  # it quotes the caller, and the cause may come before or after
+            message = f"{message[: MAX_MESSAGE_CHARACTERS // 2]}...{message[-MAX_MESSAGE_CHARACTERS // 2 :]}"
         super().__init__(self.prefix + message)
         self.param = param
         self.logged = str(self)

@@ -9,7 +9,6 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from queue import SimpleQueue
 
 import structlog
 
@@ -52,29 +51,55 @@ class Link:
             time.sleep(RETRY_SECONDS)
 
     def _converse(self) -> None:
-        commands: SimpleQueue[Command | None] = SimpleQueue()
-        frames = Frames(list[Event])
+        frames, outbox = Frames(list[Event]), None
         with socket.socket(socket.AF_UNIX) as sock:
             sock.connect(str(self._path))
-            # A thread of its own, so that a frozen engine's full socket blocks no request.
-            threading.Thread(target=_write, args=(sock.dup(), commands), name="engine-writer", daemon=True).start()
             try:
-                while data := sock.recv(1 << 18):
+                while data := sock.recv(1 << 16):
                     with self._lock:
-                        if not self._ledger.connected:
-                            self._ledger.connect(commands.put)
+                        if outbox is None:
+                            outbox = _Outbox(sock)
+                            self._ledger.connect(outbox.send)
                         for event in frames.feed(data):
                             self._ledger.receive(event)
             finally:
-                commands.put(None)
                 with self._lock:
                     self._ledger.disconnect()
+                with suppress(OSError):
+                    sock.shutdown(socket.SHUT_RDWR)  # which also ends a write that waits
 
 
-def _write(sock: socket.socket, commands: SimpleQueue[Command | None]) -> None:
-    with sock, suppress(OSError):
-        try:
-            while command := commands.get():
-                sock.sendall(frame([command]))
-        finally:
-            sock.shutdown(socket.SHUT_RDWR)  # whatever stopped the writing, the reader must not wait on
+class _Outbox:
+    """Sends at once what the socket takes. The rest gets a thread, so that a frozen engine blocks no request."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._unsent: list[bytes] = []
+        self._lock = threading.Lock()
+
+    def send(self, command: Command) -> None:
+        data = frame([command])
+        with self._lock:
+            if self._unsent:
+                self._unsent.append(data)
+                return
+            with suppress(OSError):
+                data = data[self._socket.send(data, socket.MSG_DONTWAIT) :]
+            if data:
+                self._unsent.append(data)
+                threading.Thread(
+                    target=self._write, args=[self._socket.dup()], name="engine-writer", daemon=True
+                ).start()
+
+    def _write(self, sock: socket.socket) -> None:
+        with sock:
+            try:
+                while True:
+                    sock.sendall(self._unsent[0])
+                    with self._lock:
+                        del self._unsent[0]
+                        if not self._unsent:
+                            return
+            except OSError:
+                with suppress(OSError):
+                    sock.shutdown(socket.SHUT_RDWR)  # whatever stopped the writing, the reader must not wait on

@@ -1,68 +1,82 @@
 """The OpenAPI description, with each body's schema taken from the type that reads it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from handler import replies
 from handler.dialects.base import Json
 from handler.dialects.chat import ChatBody
 from handler.dialects.completion import CompletionBody
 from handler.dialects.tgi import GenerateBody
+from handler.replies import ChatChunk, ChatCompletion, Completion, Error, Generated, TokenEvent
+from handler.vocabulary import Span
 
-_JSON, _EVENTS = "application/json", "text/event-stream"
-_POSTS: dict[str, tuple[str, list[type], list[str]]] = {
-    "/invocations": (
+
+class _Operation(NamedTuple):
+    summary: str
+    bodies: tuple[Any, ...] = ()
+    replies: tuple[Any, ...] = ()
+    events: tuple[Any, ...] = ()
+    text: bool = False
+
+
+_HEALTH = _Operation("Health")
+_OPERATIONS = {
+    ("post", "/invocations"): _Operation(
         "SageMaker's route: any of the bodies",
-        [GenerateBody, ChatBody, CompletionBody],
-        [_JSON, _EVENTS],
+        (GenerateBody, ChatBody, CompletionBody),
+        (list[Generated], ChatCompletion, Completion),
+        (TokenEvent, ChatChunk, Completion),
     ),
-    "/": ("Generate, as the Hub's pipeline does", [GenerateBody], [_JSON, _EVENTS]),
-    "/generate": ("Generate", [GenerateBody], [_JSON]),
-    "/generate_stream": ("Generate, an event a token", [GenerateBody], [_EVENTS]),
-    "/v1/chat/completions": ("OpenAI's chat", [ChatBody], [_JSON, _EVENTS]),
-    "/v1/completions": ("OpenAI's completions", [CompletionBody], [_JSON, _EVENTS]),
-    "/tokenize": ("The tokens of `inputs`", [GenerateBody], [_JSON]),
-    "/chat_tokenize": ("The prompt that a chat body makes, and its tokens", [ChatBody], [_JSON]),
-    "/ping": ("Health", [], []),
-}
-_GETS = {
-    "/": ("Health", []),
-    "/ping": ("Health", []),
-    "/health": ("Health", []),
-    "/info": ("The model and its limits", [_JSON]),
-    "/status": ("The engine's state and its latest incidents", [_JSON]),
-    "/metrics": ("Prometheus metrics", ["text/plain"]),
-    "/v1/models": ("The model that is served", [_JSON]),
-    "/openapi.json": ("This description", [_JSON]),
+    ("post", "/"): _Operation(
+        "Generate, as the Hub's pipeline does", (GenerateBody,), (list[Generated],), (TokenEvent,)
+    ),
+    ("post", "/generate"): _Operation("Generate", (GenerateBody,), (Generated,)),
+    ("post", "/generate_stream"): _Operation("Generate, an event a token", (GenerateBody,), events=(TokenEvent,)),
+    ("post", "/v1/chat/completions"): _Operation("OpenAI's chat", (ChatBody,), (ChatCompletion,), (ChatChunk,)),
+    ("post", "/v1/completions"): _Operation("OpenAI's completions", (CompletionBody,), (Completion,), (Completion,)),
+    ("post", "/tokenize"): _Operation("The tokens of `inputs`", (GenerateBody,), (list[Span],)),
+    ("post", "/chat_tokenize"): _Operation("A chat body's prompt and its tokens", (ChatBody,), (replies.ChatTokens,)),
+    ("post", "/ping"): _HEALTH,
+    ("get", "/"): _HEALTH,
+    ("get", "/ping"): _HEALTH,
+    ("get", "/health"): _HEALTH,
+    ("get", "/info"): _Operation("The model and its limits", replies=(replies.Info,)),
+    ("get", "/status"): _Operation("The engine's state and its latest incidents", replies=(replies.ServerStatus,)),
+    ("get", "/metrics"): _Operation("Prometheus metrics", text=True),
+    ("get", "/v1/models"): _Operation("The model that is served", replies=(replies.Models,)),
+    ("get", "/openapi.json"): _Operation("This description", replies=(Json,)),
 }
 _OPEN = ("/ping", "/chat_tokenize")
 
 
-class Error(msgspec.Struct):
-    """`error` is a message for TGI's bodies, and OpenAI's error object for OpenAI's."""
-
-    error: str | dict[str, Any]
-    error_type: str
-
-
 def describe(version: str, needs_key: bool) -> Json:
-    types: list[type] = [Error, GenerateBody, ChatBody, CompletionBody]
+    types = [Error, *(kind for each in _OPERATIONS.values() for kind in each.bodies + each.replies + each.events)]
     listed, schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     references = dict(zip(types, listed, strict=True))
 
-    def operation(summary: str, media: list[str]) -> Json:
-        failure = {"description": "An error", "content": {_JSON: {"schema": references[Error]}}}
-        success = {"description": "Success", "content": {each: {} for each in media}}
-        return {"summary": summary, "responses": {"200": success, "default": failure}}
+    def any_of(kinds: tuple[Any, ...]) -> Json:
+        return references[kinds[0]] if len(kinds) == 1 else {"anyOf": [references[each] for each in kinds]}
 
-    paths: dict[str, Json] = {path: {"get": operation(*facts)} for path, facts in _GETS.items()}
-    for path, (summary, bodies, media) in _POSTS.items():
-        post = paths.setdefault(path, {})["post"] = operation(summary, media)
-        if bodies:
-            schema = references[bodies[0]] if len(bodies) == 1 else {"anyOf": [references[each] for each in bodies]}
-            post["requestBody"] = {"required": True, "content": {_JSON: {"schema": schema}}}
-        if needs_key and path not in _OPEN:
-            post["security"] = [{"key": []}]
+    def as_json(kinds: tuple[Any, ...]) -> Json:
+        return {"application/json": {"schema": any_of(kinds)}} if kinds else {}
+
+    paths: dict[str, Json] = {}
+    for (method, path), given in _OPERATIONS.items():
+        content = as_json(given.replies) | ({"text/plain": {}} if given.text else {})
+        if given.events:  # OpenAPI 3.1 has no word for what each event's `data` holds
+            content["text/event-stream"] = {"x-event-data": any_of((*given.events, Error))}
+        responses = {
+            "200": {"description": "Success", "content": content},
+            "default": {"description": "An error", "content": as_json((Error,))},
+        }
+        operation: Json = {"summary": given.summary, "responses": responses}
+        if given.bodies:
+            operation["requestBody"] = {"required": True, "content": as_json(given.bodies)}
+        if needs_key and method == "post" and path not in _OPEN:
+            operation["security"] = [{"key": []}]
+        paths.setdefault(path, {})[method] = operation
     return {
         "openapi": "3.1.0",
         "info": {"title": "Mainstay", "version": version},

@@ -1,11 +1,17 @@
 """The places under `--max-concurrent-requests`, counted across workers.
 
 A place is a lock on one byte of a file. So it outlasts an engine, and the kernel gives it back when its worker dies.
+The byte's value is only a hint that it is taken, which spares a busy server a system call for every place.
 """
 
+import fcntl
+import mmap
 import os
 import threading
+import time
 from pathlib import Path
+
+AUDIT_SECONDS = 0.1  # the longest that a dead worker's hints keep a request out
 
 
 class Places:
@@ -13,26 +19,44 @@ class Places:
 
     def __init__(self, path: Path, count: int) -> None:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        self._count = count
+        os.ftruncate(self._file, count)
+        self._hints = mmap.mmap(self._file, count)
         self._mine: set[int] = set()
+        self._next_audit = 0.0
         self._lock = threading.Lock()
 
     def take(self) -> int | None:
         with self._lock:
-            for place in range(self._count):
-                if place not in self._mine and self._try(place, os.F_TLOCK):
-                    self._mine.add(place)
-                    return place
-        return None
+            if (place := self._take_hinted()) is None and time.monotonic() >= self._next_audit:
+                self._audit()
+                place = self._take_hinted()
+            return place
 
     def give_back(self, place: int) -> None:
         with self._lock:
-            self._try(place, os.F_ULOCK)
+            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, place)
+            self._hints[place] = 0
             self._mine.remove(place)
 
     def taken(self) -> int:
         with self._lock:
-            return sum(place in self._mine or not self._try(place, os.F_TEST) for place in range(self._count))
+            return self._audit()
+
+    def _take_hinted(self) -> int | None:
+        while (place := self._hints.find(b"\0", 0)) >= 0:
+            self._hints[place] = 1
+            if place not in self._mine and self._try(place, os.F_TLOCK):
+                self._mine.add(place)
+                return place
+        return None
+
+    def _audit(self) -> int:
+        """Clears the hints of places that nobody holds, and counts the others."""
+        free = [each for each in range(len(self._hints)) if each not in self._mine and self._try(each, os.F_TEST)]
+        for place in free:
+            self._hints[place] = 0
+        self._next_audit = time.monotonic() + AUDIT_SECONDS
+        return len(self._hints) - len(free)
 
     def _try(self, place: int, command: int) -> bool:
         os.lseek(self._file, place, os.SEEK_SET)

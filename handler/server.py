@@ -1,46 +1,28 @@
 """The handler's entry point: gunicorn, on a socket that the supervisor has already bound."""
 
+import gc
 import logging
 import re
-import socket
-import struct
+import resource
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from flask import Flask
-from gunicorn import glogging, util
+from gunicorn import glogging
 from gunicorn.app.base import BaseApplication
-from gunicorn.workers.gthread import TConn, ThreadWorker
 
 from handler.app import create_app
+from handler.http.worker import Worker
 from handler.service import Service
 from handler.settings import HandlerSettings
 from handler.status import RunFolder
 
-# Each place can hold a thread for minutes. These are left for `/ping`, refusals and callers who are still sending.
+# Each place can hold a thread for minutes. These are left for `/ping`, refusals and the routes that take no place.
 SPARE_THREADS = 64
-STALLED_SOCKET_SECONDS = 30
-# Longer than a load balancer's 60 s, so that it never reuses a connection that we are closing.
-KEEP_ALIVE_SECONDS = 75
+SPARE_CONNECTIONS = 4096
+SPARE_FILES = 128
 # gunicorn cannot tell a frozen worker from a paused machine, so it is given patience.
 FROZEN_WORKER_SECONDS = 120
-
-
-class Worker(ThreadWorker):  # type: ignore[misc]
-    def handle(self, conn: TConn) -> Any:
-        # gunicorn's own reads and writes have no time-out, and it resets the one that Python offers.
-        limit = struct.pack("ll", STALLED_SOCKET_SECONDS, 0)
-        with suppress(OSError):
-            conn.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
-            conn.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
-        keep = super().handle(conn)
-        if not keep:
-            # gunicorn waits for the caller's close on the thread that accepts. Wait here, and leave it nothing to do.
-            with suppress(OSError):
-                util.close_graceful(conn.sock.dup())
-                conn.sock.shutdown(socket.SHUT_RD)
-        return keep
 
 
 class Logger(glogging.Logger):  # type: ignore[misc]
@@ -69,16 +51,24 @@ class _Application(BaseApplication):  # type: ignore[misc]
             self.cfg.set(name, value)
 
 
+def _allow_files(wanted: int) -> int:
+    """The usual limit of 1,024 would end a worker in a flood. Gives how many of them may be open."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
+    return allowed
+
+
 def serve(folder: RunFolder, settings: HandlerSettings, listener: int, in_new_worker: Callable[[int], None]) -> None:
     """`in_new_worker` is called in each worker as it starts, with its parent's process id."""
     threads = settings.max_concurrent_requests + SPARE_THREADS
+    Worker.payload_limit = settings.payload_limit
     options = {
         "bind": f"fd://{listener}",
         "workers": settings.validation_workers,
         "worker_class": Worker,
         "threads": threads,
-        "worker_connections": threads + 2048,
-        "keepalive": KEEP_ALIVE_SECONDS,
+        "worker_connections": _allow_files(threads + SPARE_CONNECTIONS + SPARE_FILES) - SPARE_FILES,
         "timeout": FROZEN_WORKER_SECONDS,
         "graceful_timeout": 2,
         "worker_tmp_dir": str(folder.path),
@@ -86,4 +76,5 @@ def serve(folder: RunFolder, settings: HandlerSettings, listener: int, in_new_wo
         "control_socket_disable": True,
         "post_fork": lambda arbiter, worker: in_new_worker(worker.ppid),
     }
+    gc.freeze()  # or each full collection would walk all that was imported, and unshare its pages
     _Application(options, lambda: create_app(Service(folder, settings))).run()

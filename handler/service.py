@@ -10,6 +10,7 @@ import structlog
 from tokenizers import Tokenizer
 
 from engine.messages import Capacity
+from handler.courier import Courier
 from handler.ledger import Ledger
 from handler.link import Link
 from handler.metrics import RequestMetrics
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from handler.traces import Traces
 
 log = structlog.get_logger(target="handler")
+
+RECENT_SECONDS = 0.05
 
 
 def _traces(settings: HandlerSettings) -> "Traces | None":
@@ -44,6 +47,8 @@ class Service:
         self.traces = _traces(settings)
         self.places = Places(folder.places, settings.max_concurrent_requests)
         self.link = Link(folder.engine_socket, Ledger(settings.max_resumes, self.metrics.incomplete))
+        self.courier = Courier()
+        self._recent = (Status(), 0.0)
         self._vocabulary: Vocabulary | None = None
         self._lock = threading.Lock()
         threading.Thread(target=self._load_early, name="tokenizer-loader", daemon=True).start()
@@ -51,9 +56,18 @@ class Service:
     def status(self) -> Status:
         return read(self.folder.status, Status)
 
+    def recent_status(self) -> Status:
+        """So that the courier's round reads the file once, and not for each request."""
+        if time.monotonic() >= self._recent[1]:
+            self._recent = (self.status(), time.monotonic() + RECENT_SECONDS)
+        return self._recent[0]
+
     @property
     def vocabulary(self) -> Vocabulary:
         """Workers start before the model is fetched, to answer `/ping`. This exists once the status has a capacity."""
+        return self._vocabulary or self._load_vocabulary()
+
+    def _load_vocabulary(self) -> Vocabulary:
         with self._lock:
             if self._vocabulary is None:
                 tokenizer = Tokenizer.from_file(str(self.folder.tokenizer))

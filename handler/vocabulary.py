@@ -3,7 +3,8 @@
 import re
 import threading
 from array import array
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from itertools import accumulate, takewhile
 
@@ -11,10 +12,13 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from msgspec import Struct, json
 from tokenizers import Encoding, Tokenizer
 
+from handler.errors import Overloaded
 from handler.settings import ModelCard
 
 # Tokenizing takes some hundred bytes a character, so texts longer than this take turns.
 LARGE_CHARACTERS = 100_000
+# `/tokenize` takes no place, so nothing else keeps it from holding every thread while they wait.
+MAX_LARGE_SPANS = 16
 MAX_CAUSE_CHARACTERS = 500
 
 
@@ -40,6 +44,7 @@ class Vocabulary:
         tokenizer.no_padding()
         self._tokenizer = tokenizer
         self._large = threading.Lock()
+        self._large_spans = threading.Semaphore(MAX_LARGE_SPANS)
         self.card = card
         added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
@@ -72,7 +77,7 @@ class Vocabulary:
 
     def spans(self, text: str, add_special_tokens: bool = True) -> bytes:
         """As JSON, each token with the part of the text that it came from. Offsets count UTF-8 bytes, as TGI's do."""
-        with self._turn(text):
+        with self._room_for_spans() if len(text) > LARGE_CHARACTERS else nullcontext(), self._turn(text):
             encoding = self._encode(text, add_special_tokens)
             byte_at = array("I", accumulate((len(character.encode()) for character in text), initial=0))
             tokens = zip(encoding.ids, encoding.offsets, strict=True)
@@ -99,6 +104,15 @@ class Vocabulary:
         matcher = LLMatcher(self._for_grammars, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()
         return _cause(matcher.get_error())
+
+    @contextmanager
+    def _room_for_spans(self) -> Iterator[None]:
+        if not self._large_spans.acquire(blocking=False):
+            raise Overloaded("Too many long texts are being tokenized")
+        try:
+            yield
+        finally:
+            self._large_spans.release()
 
     def _turn(self, text: str) -> AbstractContextManager[object]:
         return self._large if len(text) > LARGE_CHARACTERS else nullcontext()

@@ -4,6 +4,7 @@ import pytest
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
+from bench import free_engine
 from bench.server import MODEL, Server
 from tests.models import Oracle, save_tiny
 
@@ -40,6 +41,14 @@ def tiny(tmp_path_factory, tokenizer):
     folder = save_tiny(tmp_path_factory.mktemp("tiny"), vocab_size=len(tokenizer), max_position_embeddings=32768)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def front():
+    """The real gunicorn, with one worker, before an engine that costs nothing."""
+    with free_engine.server("--validation-workers", "1", "--max-concurrent-requests", "8") as running:
+        assert running.call("/generate", {"inputs": "a", "parameters": {"max_new_tokens": 1}}).status == 200
+        yield running
 
 
 @pytest.fixture(scope="session")

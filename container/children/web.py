@@ -11,8 +11,14 @@ from handler.settings import HandlerSettings
 from handler.status import RunFolder
 
 
+def count_workers(cores: int) -> int:
+    """Two, so that one answers while the other is replaced. Each holds a tokenizer, and eight outrun any engine."""
+    return min(max(cores // 2, 2), 8)
+
+
 def run(folder: RunFolder, launch: Launch) -> None:
     given = launch.settings
     cloudwatch.configure(given.cloudwatch_endpoint, given.cloudwatch_release, given.log_level)
-    settings = msgspec.convert(asdict(given), HandlerSettings)
+    workers = given.validation_workers or count_workers(linux.usable_cores())
+    settings = msgspec.convert(asdict(given) | {"validation_workers": workers}, HandlerSettings)
     server.serve(folder, settings, launch.http_listener, in_new_worker=linux.die_with)

@@ -1,7 +1,7 @@
 """What a dialect provides, and the reading of bodies that all of them share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
@@ -11,11 +11,14 @@ from handler.answer import Piece
 from handler.call import Call, Run
 from handler.constraints import Constraint
 from handler.errors import Invalid, Malformed, Misshapen, RequestError, Unsupported
+from handler.limits import decode_json
 from handler.request import Ask
 from handler.tools.grammar import Grammar
 
 Json = dict[str, Any]
 Shape = TypeVar("Shape")
+
+_GZIP = b"\x1f\x8b"
 
 
 class Dialect(ABC):
@@ -36,10 +39,10 @@ class Dialect(ABC):
 
     @abstractmethod
     def reply(self) -> Json | list[Json]:
-        """The whole answer, once the call has ended."""
+        """The whole answer, once the call has stopped."""
 
     @abstractmethod
-    def events(self, run: Run, piece: Piece) -> Iterator[Json]:
+    def events(self, run: Run, piece: Piece) -> list[Json]:
         """What a stream says for one piece."""
 
     @staticmethod
@@ -48,9 +51,11 @@ class Dialect(ABC):
 
 
 def parse(data: bytes) -> Json:
+    if data.startswith(_GZIP):
+        raise Malformed("the body must be JSON in UTF-8, and not compressed with gzip")
     try:
-        body = msgspec.json.decode(data.decode("utf-8-sig"))
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        body = decode_json(data.decode("utf-8-sig"))
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise Malformed(f"the body must be JSON in UTF-8: {error}") from error
     if not isinstance(body, dict):
         raise Invalid(f"the body must be a JSON object. Given: {type(body).__name__}")
@@ -92,6 +97,6 @@ def stop_strings(given: str | list[str] | None) -> tuple[str, ...]:
 def sse(event: Json) -> bytes:
     # Clients that split lines as Python does would end the event at any of these.
     data = msgspec.json.encode(event)
-    for character in "\x85\u2028\u2029":
+    for character in "" if data.isascii() else "\x85\u2028\u2029":
         data = data.replace(character.encode(), b"\\u%04x" % ord(character))
     return b"data: " + data + b"\n\n"

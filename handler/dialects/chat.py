@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from handler import limits
 from handler.answer import Piece
 from handler.call import Run
 from handler.constraints import Constraint
@@ -53,6 +54,7 @@ def render(given: ChatBody, template: Template) -> tuple[str, str | None]:
     if given.add_generation_prompt and given.continue_final_message:
         raise Invalid("`add_generation_prompt` and `continue_final_message` cannot both be true")
     messages, tools = list(conversation.for_template(given.messages)), given.tools or []
+    limits.at_most(limits.MAX_TOOLS, tools, "tools", "tools")
     if tools and given.tool_prompt and (asked := [each for each in messages if each["role"] == "user"]):
         asked[-1]["content"] += f"\n---\n{given.tool_prompt}"
     go_on = given.continue_final_message

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from handler import limits
 from handler.errors import Invalid, Unsupported
 from handler.tools import history
 
@@ -95,6 +96,7 @@ def offer(tools: list[Tool], choice: str | NamedChoice | None) -> Offer:
 
 
 def for_template(messages: list[Message]) -> Iterator[history.Message]:
+    limits.at_most(limits.MAX_MESSAGES, messages, "messages", "messages")
     names: dict[str, str] = {}  # of the tools that were called, by the call's id
     for index, message in enumerate(messages):
         field = f"messages[{index}]"
@@ -106,6 +108,7 @@ def for_template(messages: list[Message]) -> Iterator[history.Message]:
         if message.tool_calls:  # some templates ask only whether the key is there
             if role != "assistant":
                 raise Invalid(f"`{field}.tool_calls` needs the role `assistant`", f"{field}.tool_calls")
+            limits.at_most(limits.MAX_CALLS_A_MESSAGE, message.tool_calls, f"{field}.tool_calls", "calls")
             plain["tool_calls"] = [
                 _call(f"{field}.tool_calls[{at}]", each) for at, each in enumerate(message.tool_calls)
             ]
@@ -136,8 +139,8 @@ def _call(field: str, call: ToolCall) -> history.Message:
     arguments = call.function.arguments or {}
     if isinstance(arguments, str):
         try:
-            arguments = msgspec.json.decode(arguments, type=dict[str, Any] | None) or {}
-        except (msgspec.DecodeError, RecursionError) as error:
+            arguments = msgspec.convert(limits.decode_json(arguments), dict[str, Any] | None) or {}
+        except msgspec.DecodeError as error:
             field += ".function.arguments"
             raise Invalid(f"`{field}` must be a JSON object, or one in a string: {error}", field) from error
     return {"id": _id(call.id), "type": "function", "function": {"name": call.function.name, "arguments": arguments}}

@@ -3,7 +3,6 @@
 import re
 import time
 from abc import abstractmethod
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from msgspec import Struct
@@ -156,7 +155,7 @@ class OpenAI(Dialect):
         choices = [self._choice(run, self.whole(run), last=True) for run in self.call.runs]
         return self._envelope(self.reply_object, choices) | {"usage": self._usage()}
 
-    def events(self, run: Run, piece: Piece) -> Iterator[Json]:
+    def events(self, run: Run, piece: Piece) -> list[Json]:
         # The SDK takes an index for a place in a list, so all choices are opened at once and in order.
         opening, self._opened = [] if self._opened else self.opening(), True
         choices = [self._choice(each, fields, last=False) for each in self.call.runs for fields in opening]
@@ -166,11 +165,11 @@ class OpenAI(Dialect):
         chunks = [self._envelope(self.chunk_object, [choice]) for choice in choices]
         if self._options.include_usage and self._options.continuous_usage_stats:
             chunks = [chunk | {"usage": self._usage()} for chunk in chunks]
-        if self.call.ended:
+        if self.call.stopped:
             if self._options.include_usage:
                 chunks.append(self._envelope(self.chunk_object, []) | {"usage": self._usage()})
             chunks[-1]["timings"] = self.call.timings()
-        return iter(chunks)
+        return chunks
 
     @staticmethod
     def error(error: RequestError) -> tuple[Json, int]:

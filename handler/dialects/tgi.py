@@ -1,6 +1,5 @@
 """TGI's own format: `inputs` and `parameters` in, `generated_text` out."""
 
-from collections.abc import Iterator
 from statistics import fmean
 
 from msgspec import UNSET, Struct, UnsetType, json
@@ -121,14 +120,14 @@ class Generate(Dialect):
                 reply["details"]["best_of_sequences"] = others
         return reply
 
-    def events(self, run: Run, piece: Piece) -> Iterator[Json]:
+    def events(self, run: Run, piece: Piece) -> list[Json]:
         event = {"index": len(run.answer.pieces), "token": self._token(piece), "generated_text": None, "details": None}
         if self._given.top_n_tokens:
             event["top_tokens"] = self._top_tokens(piece)
         if piece.finish:
             details = self._summary(run) | {"input_length": len(run.job.prompt_ids)} if self._details else None
             event |= {"generated_text": self._generated_text(run), "details": details, "timings": self._call.timings()}
-        yield event
+        return [event]
 
     @staticmethod
     def error(error: RequestError) -> tuple[Json, int]:

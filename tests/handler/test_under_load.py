@@ -6,7 +6,6 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-import psutil
 import pytest
 
 from bench.server import Server, wait_for
@@ -164,8 +163,7 @@ def test_overload_is_refused_on_every_worker_and_ping_still_answers(cramped):
 
 def test_killed_workers_give_back_their_places_and_pages(cramped):
     connections = fill(cramped)
-    [arbiter] = [each for each in psutil.Process(cramped.process.pid).children() if "web" in each.cmdline()]
-    for worker in arbiter.children():
+    for worker in cramped.workers():
         os.kill(worker.pid, signal.SIGKILL)
     for connection in connections:
         with closing(connection), pytest.raises(ConnectionError):

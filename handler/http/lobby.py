@@ -1,0 +1,127 @@
+"""Keeps every connection that has no thread: idle, still sending, still reading its reply, or closing.
+
+It runs on the worker's main thread. When room runs out, whoever has been here longest goes first.
+"""
+
+import selectors
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
+
+import msgspec
+import structlog
+
+from handler.http.arrival import MAX_HEAD_BYTES
+from handler.http.connection import IDLE_SECONDS, SENDING_SECONDS, Connection
+
+log = structlog.get_logger(target="handler")
+
+# A close with unread bytes resets the connection, and the caller may lose its reply. Some read none until they have
+# sent all, so they would never see that their body was too large.
+LINGER_SECONDS = 2.0
+MAX_DISCARDED_BYTES = 64 << 20
+
+
+class Lobby:
+    def __init__(self, selector: selectors.BaseSelector, on_request: Callable[[Connection], None]) -> None:
+        self.held_bytes = 0
+        self._selector = selector
+        self._on_request = on_request
+        self._held: dict[Connection, int] = {}  # each one's bytes, in order of entry
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    @property
+    def has_unsent(self) -> bool:
+        return any(connection.unsent for connection in self._held)
+
+    def enter(self, connection: Connection) -> None:
+        """A new connection, or one whose thread is done with it."""
+        self._held[connection] = 0
+        self._selector.register(connection.socket, selectors.EVENT_READ, lambda _: self._attend(connection))
+        self._attend(connection, replied=True)
+
+    def expire(self) -> None:
+        now = time.monotonic()
+        for connection in [each for each in self._held if each.deadline < now]:
+            self._attend(connection)  # a large socket buffer that is read slowly wakes no selector for minutes
+            if connection in self._held and connection.deadline < now:
+                message = f"The request did not arrive whole: it stalled for {SENDING_SECONDS:g} s"
+                self._turn_away(connection, HTTPStatus.REQUEST_TIMEOUT, "validation", message)
+
+    def evict(self, holding_bytes: bool) -> bool:
+        """Whether there was anyone to evict."""
+        oldest = next((each for each, size in self._held.items() if size or not holding_bytes), None)
+        if oldest:
+            self._turn_away(oldest, HTTPStatus.TOO_MANY_REQUESTS, "overloaded", "Model is overloaded")
+            if oldest in self._held and not holding_bytes:
+                self._close(oldest)
+        return oldest is not None
+
+    def _attend(self, connection: Connection, replied: bool = False) -> None:
+        if connection not in self._held:  # it was evicted after the selector had named it
+            return
+        try:
+            self._advance(connection, replied)
+        except OSError:
+            self._close(connection)
+            return
+        if connection.discarded_bytes > MAX_DISCARDED_BYTES:
+            self._close(connection)
+        elif connection.arrival.complete and not connection.unsent:
+            self._release(connection)
+            self._on_request(connection)
+        elif connection.arrival.head_too_large and not connection.unsent:
+            message = f"The headers must be <= {MAX_HEAD_BYTES} bytes"
+            self._turn_away(connection, HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, "validation", message)
+        else:
+            self.held_bytes += connection.held_bytes - self._held[connection]
+            self._held[connection] = connection.held_bytes
+            key = self._selector.get_key(connection.socket)
+            self._selector.modify(
+                key.fileobj, selectors.EVENT_WRITE if connection.unsent else selectors.EVENT_READ, key.data
+            )
+
+    def _advance(self, connection: Connection, replied: bool) -> None:
+        arrival = connection.arrival
+        if connection.unsent:
+            connection.flush()
+            if connection.unsent:
+                return
+            replied = True
+        if replied and connection.closing:
+            connection.socket.shutdown(socket.SHUT_WR)
+            connection.wait(LINGER_SECONDS)
+        elif replied:
+            connection.wait(SENDING_SECONDS if arrival.data else IDLE_SECONDS)
+        if not arrival.complete:
+            connection.receive()
+        if arrival.awaits_continue and not arrival.complete:
+            arrival.awaits_continue = False
+            connection.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def _turn_away(self, connection: Connection, status: HTTPStatus, error_type: str, message: str) -> None:
+        """Only a caller in the middle of a request is told why."""
+        if connection.unsent:
+            log.warning("Dropping a caller who does not read", unsent_bytes=len(connection.unsent))
+        if connection.unsent or not connection.take_request().data:
+            self._close(connection)
+            return
+        log.warning(message, status=status.value, error_type=error_type)
+        body = msgspec.json.encode({"error": message, "error_type": error_type})
+        head = f"HTTP/1.1 {status.value} {status.phrase}\r\nConnection: close\r\nContent-Type: application/json\r\n"
+        with suppress(OSError):
+            connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+        connection.closing = True
+        self._attend(connection, replied=True)
+
+    def _release(self, connection: Connection) -> None:
+        self.held_bytes -= self._held.pop(connection)
+        self._selector.unregister(connection.socket)
+
+    def _close(self, connection: Connection) -> None:
+        self._release(connection)
+        connection.socket.close()

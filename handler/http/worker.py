@@ -1,0 +1,116 @@
+"""gunicorn's threaded worker, with another loop: a request gets a thread only once all of it has arrived.
+
+In gunicorn's own, a caller who sends or reads slowly keeps a thread, and `/ping` waits in line behind a flood.
+"""
+
+import selectors
+import socket
+import time
+from collections import deque
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+from gunicorn.http import RequestParser
+from gunicorn.http.errors import NoMoreData
+from gunicorn.workers.gthread import ThreadWorker
+
+from handler.http.connection import Connection
+from handler.http.lobby import Lobby
+
+HELD_BYTES = 128 << 20  # of requests and replies that have no thread
+# Threads that all want the interpreter at once would slow the streams and `/ping`, and finish no sooner. So only a few
+# requests are begun at a time, each making way when it ends or has had time to reach the engine.
+BEGUN_AT_ONCE = 8
+BEGINNING_SECONDS = 0.01
+URGENT_THREADS = 8
+_URGENT = (b"GET /ping ", b"POST /ping ", b"GET /health ", b"GET / ", b"GET /status ", b"GET /metrics ")
+
+
+class Worker(ThreadWorker):  # type: ignore[misc]
+    payload_limit: ClassVar[int]
+
+    def run(self) -> None:
+        self._lobby = Lobby(self.poller, self._arrived)
+        self._line: deque[Connection] = deque()
+        self._line_bytes = 0
+        self._beginning: dict[Connection, float] = {}
+        self._serving = 0
+        self._next_round = 0.0
+        self._address = self.sockets[0].getsockname()
+        self.poller.register(self.method_queue.fileno(), selectors.EVENT_READ, self.method_queue.run_callbacks)
+        while self.alive:
+            self.set_accept_enabled(len(self._line) + self._serving < self.worker_connections)
+            self._turn()
+        self.set_accept_enabled(False)
+        deadline = time.monotonic() + self.cfg.graceful_timeout
+        while (self._serving or self._line or self._lobby.has_unsent) and time.monotonic() < deadline:
+            self._turn()
+        self.tpool.shutdown(wait=False)
+
+    def accept(self, listener: socket.socket) -> None:
+        """All who wait, since a `/ping` may be the last of them."""
+        for _ in range(self.cfg.backlog):
+            full = len(self._lobby) + len(self._line) + self._serving >= self.worker_connections
+            if full and not self._lobby.evict(holding_bytes=False):
+                return
+            try:
+                sock, peer = listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            self._lobby.enter(Connection(sock, peer, self.payload_limit))
+
+    def _turn(self) -> None:
+        self.wait_for_and_dispatch_events(timeout=BEGINNING_SECONDS / 2 if self._line else 0.5)
+        now, room = time.monotonic(), max(HELD_BYTES, 4 * self.payload_limit)
+        self._beginning = {each: until for each, until in self._beginning.items() if until > now}
+        while self._line and len(self._beginning) < BEGUN_AT_ONCE and self._serving < self.cfg.threads - URGENT_THREADS:
+            connection = self._line.popleft()
+            self._line_bytes -= connection.held_bytes
+            self._beginning[connection] = now + BEGINNING_SECONDS
+            self._begin(connection)
+        while self._lobby.held_bytes + self._line_bytes > room and self._lobby.evict(holding_bytes=True):
+            pass
+        if now >= self._next_round:
+            self._next_round = now + 1
+            self.notify()
+            self._lobby.expire()
+
+    def _arrived(self, connection: Connection) -> None:
+        if connection.arrival.data.startswith(_URGENT):
+            self._begin(connection)
+        else:
+            self._line.append(connection)
+            self._line_bytes += connection.held_bytes
+
+    def _begin(self, connection: Connection) -> None:
+        self._serving += 1
+        self.tpool.submit(self._serve, connection)
+
+    def _serve(self, connection: Connection) -> None:
+        arrival, request, rest = connection.take_request(), None, None
+        parser: Any = RequestParser(self.cfg, [bytes(arrival.data)], connection.peer)
+        arrival.data.clear()
+        try:
+            request = next(parser)
+            request._expected_100_continue = False  # the lobby has seen to it
+            if arrival.oversized:
+                request.force_close()
+            ends = SimpleNamespace(sock=connection, client=connection.peer, server=self._address)
+            with suppress(StopIteration):
+                if self.handle_request(request, ends) and parser.finish_body():
+                    rest = parser.unreader.take_buffered()
+        except (OSError, NoMoreData):
+            pass
+        except Exception as error:
+            self.handle_error(request, connection, connection.peer, error)
+        finally:
+            self.method_queue.defer(self._served, connection, rest)
+
+    def _served(self, connection: Connection, rest: bytes | None) -> None:
+        """`rest` is what came after the request, or None if no other may follow."""
+        self._serving -= 1
+        self._beginning.pop(connection, None)
+        connection.closing = rest is None
+        connection.arrival.add(rest or b"")
+        self._lobby.enter(connection)
