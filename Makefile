@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 CLIENTS := .venv-clients/.installed
 
-.PHONY: install run demo test test-clients image-test image-bench lint simulate bench tool-round gpu chaos settings-doc
+.PHONY: install run demo test test-clients image-test image-bench lint simulate bench tool-round gpu chaos soak handler-bench settings-doc
 
 install: $(READY)
 
@@ -58,6 +58,12 @@ gpu: $(READY)
 
 chaos: $(READY)
 	$(BIN)/python -m bench.chaos
+
+soak: $(READY)
+	$(BIN)/python -m bench.soak
+
+handler-bench: $(READY)
+	$(BIN)/python -m bench.handler
 
 settings-doc: $(READY)
 	$(BIN)/python -m container.settings_doc > docs/settings.md

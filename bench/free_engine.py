@@ -73,7 +73,7 @@ class _Worker:
             self._socket.sendall(frame(events))
 
 
-def _run(listener: socket.socket, words: list[int], step_seconds: float) -> None:
+def run(listener: socket.socket, words: list[int], step_seconds: float) -> None:
     selector, next_step = selectors.DefaultSelector(), 0.0
     selector.register(listener, selectors.EVENT_READ)
     workers: dict[socket.socket, _Worker] = {}
@@ -97,7 +97,7 @@ def _run(listener: socket.socket, words: list[int], step_seconds: float) -> None
                 del workers[sock]
 
 
-def _describe_model(folder: RunFolder, model_id: str) -> list[int]:
+def describe_model(folder: RunFolder, model_id: str) -> list[int]:
     tokenizer = Tokenizer.from_file(hf_hub_download(model_id, "tokenizer.json"))
     template = json.loads(Path(hf_hub_download(model_id, "tokenizer_config.json")).read_text())["chat_template"]
     tokenizer.save(str(folder.tokenizer))
@@ -121,13 +121,13 @@ def main() -> None:
         folder.metrics.mkdir()
         listener.bind(str(folder.engine_socket))
         listener.listen()
-        words = _describe_model(folder, settings.model_id)
+        words = describe_model(folder, settings.model_id)
         write(folder.settings, Launch(settings, os.getpid(), relay.descriptor, http.fileno(), listener.fileno()))
         children = Children(CHILD_COMMAND, os.environ | {"PROMETHEUS_MULTIPROC_DIR": str(folder.metrics)})
         web = children.spawn(["web", path], [relay.descriptor, http.fileno()])
         structlog.get_logger().info("Connected", port=http.getsockname()[1])
         try:
-            _run(listener, words, float(os.environ["STEP_SECONDS"]))
+            run(listener, words, float(os.environ["STEP_SECONDS"]))
         finally:
             web.kill()
 
