@@ -109,13 +109,16 @@ class Relay:
             bar = "█" * (BAR_WIDTH * record["done"] // max(record["total"], 1))
             counts = f"{record['done']}/{record['total']} {record['unit']}"
             return f"{erase}{record['message']} {bar:░<{BAR_WIDTH}} {counts}".encode()
-        shown = {name: value for name, value in record.items() if name not in ("span", "spans", "target")}
+        shown = {name: _as_text(value) for name, value in record.items() if name not in ("span", "spans", "target")}
         shown |= {"timestamp": record["timestamp"][11:19], "level": record["level"].lower()}
-        # A message may quote a caller, whose escape sequences must not reach the terminal.
-        shown["message"] = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], shown["message"])
         if stacks := shown.pop("stacks", ""):
             shown["stack"] = stacks
         return f"{erase}{self._console(None, '', shown)}\n".encode()
+
+
+def _as_text(value: Any) -> Any:
+    """A field may quote a caller, whose escape sequences must not reach the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], value) if isinstance(value, str) else value
 
 
 def _stray(data: bytes) -> bytes:

@@ -1,6 +1,7 @@
 import pytest
 
 from container.arguments import SPECS, parse, variables
+from container.children.web import count_workers
 from container.settings import UNSUPPORTED, WITHOUT_EFFECT
 from engine.settings import StartError
 
@@ -101,3 +102,7 @@ def test_every_variable_of_tgi_s_launcher_is_honoured_or_listed_or_refused():
     """
     known = [*UNSUPPORTED, *WITHOUT_EFFECT, *(each for name in SPECS for each in variables(name))]
     assert [name for name in launcher.split() if known.count(name) != 1] == []
+
+
+def test_http_workers_scale_with_the_cores():
+    assert [count_workers(cores) for cores in (1, 2, 8, 12, 96)] == [2, 2, 4, 6, 8]

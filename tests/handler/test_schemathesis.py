@@ -28,7 +28,7 @@ WITH_BODIES = [
 @pytest.fixture(scope="module")
 def brief(tiny):
     """A short context, since a request with no limit gets all of it."""
-    with Server("--model-id", str(tiny), "--max-total-tokens", "160", "--default-max-new-tokens", "4") as running:
+    with Server("--model-id", str(tiny), "--max-total-tokens", "180", "--default-max-new-tokens", "4") as running:
         yield running
 
 

@@ -95,6 +95,7 @@ def test_stop_strings_do_not_depend_on_where_tokens_end(pieces, stops, keep):
         (None, "no chat template"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages.__class__.__name__.upper() }}", "unsafe"),
     ],
 )
 def test_a_template_that_fails_says_why(template, message):

@@ -3,8 +3,10 @@
 import os
 import random
 import signal
+import stat
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -102,6 +104,30 @@ def test_unlike_requests_in_one_batch_are_each_as_if_alone(server):
         return server.call("/generate", {"inputs": "Once", "parameters": parameters | {"max_new_tokens": 10}}).json
 
     assert together(ask, [*kinds, {"do_sample": True}])[:4] == list(map(ask, kinds))
+
+
+def test_requests_that_end_on_their_first_token_mix_with_long_ones_and_a_busy_engine_is_healthy(roomy):
+    def ask(tokens):
+        body = {"inputs": [500] * 900, "parameters": {"max_new_tokens": tokens, "ignore_eos": True}}
+        headers = roomy.call("/generate", body).headers
+        return int(headers["x-generated-tokens"]), headers["x-resumes"], roomy.call("/ping").status
+
+    lengths = [1, 1, 1, 200] * 6
+    assert together(ask, lengths, threads=8) == [(tokens, "0", 200) for tokens in lengths]
+    assert roomy.idle()["restarts"] == 0
+
+
+@pytest.mark.parametrize("edge", [{"temperature": 1e-40}, {"top_p": 1e-9}])
+def test_a_number_at_the_edge_of_its_range_gives_the_greedy_text(roomy, edge):
+    def ask(parameters):
+        return roomy.call("/generate", {"inputs": "Once", "parameters": parameters | {"max_new_tokens": 8}}).json
+
+    assert ask(edge) == ask({})
+
+
+def test_the_engine_s_socket_and_the_settings_are_private_to_the_user(roomy):
+    folder = Path(roomy.workers()[0].cmdline()[-1])
+    assert ((folder / "engine.sock").is_socket(), stat.S_IMODE(folder.stat().st_mode)) == (True, 0o700)
 
 
 def test_a_prompt_that_fits_the_model_but_not_the_pool_is_refused_with_the_limit(roomy):

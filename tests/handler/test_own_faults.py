@@ -1,0 +1,69 @@
+"""A fault of the handler's own, and an engine that takes nothing in. The handler runs in the test's process."""
+
+import socket
+import threading
+from dataclasses import asdict
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+from structlog.testing import capture_logs
+
+from bench import free_engine
+from bench.server import MODEL, wait_for
+from container.settings import Settings
+from engine.messages import Cancel, Command, Frames, RollCall, frame
+from handler.app import create_app
+from handler.dialects.tgi import Generate
+from handler.ledger import Entry, Ledger
+from handler.link import Link
+from handler.service import Service
+from handler.settings import HandlerSettings
+from handler.status import RunFolder
+from tests.fakes import submit
+
+BODY = {"inputs": "Hi", "parameters": {"max_new_tokens": 5}}
+
+
+def listen(path):
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    listener.listen()
+    return listener
+
+
+@pytest.fixture(scope="module")
+def post(tmp_path_factory):
+    folder = RunFolder(tmp_path_factory.mktemp("run"))
+    engine = (listen(folder.engine_socket), free_engine.describe_model(folder, MODEL), 0.01)
+    threading.Thread(target=free_engine.run, args=engine, daemon=True).start()
+    settings = asdict(Settings(MODEL, validation_workers=1, max_concurrent_requests=1))
+    client = create_app(Service(folder, msgspec.convert(settings, HandlerSettings))).test_client()
+    environ = {"gunicorn.socket": SimpleNamespace(has_left=lambda: False)}
+    return lambda path: client.post(path, json=BODY, environ_base=environ)
+
+
+@pytest.mark.parametrize(("path", "method"), [("/generate", "reply"), ("/generate_stream", "_generated_text")])
+def test_a_reply_that_cannot_be_made_is_an_error_and_never_a_success(post, monkeypatch, path, method):
+    with monkeypatch.context() as patch, capture_logs() as logs:
+        patch.setattr(Generate, method, lambda *_: 1 / 0)
+        assert b'"error_type":"internal"' in post(path).data
+    assert [line["status"] for line in logs if "status" in line] == [500]
+    assert b'"generated_text":"' in post(path).data  # the only place is free, and the courier lives
+
+
+def test_an_engine_that_does_not_read_blocks_no_request_and_later_gets_all_in_order(tmp_path):
+    listener = listen(tmp_path / "engine")
+    link = Link(tmp_path / "engine", Ledger(max_resumes=0))
+    engine, frames, commands = listener.accept()[0], Frames(list[Command]), []
+    engine.sendall(frame([RollCall(0, [], [])]))
+    wait_for(lambda: link.connected)
+    for _ in range(20):
+        link.open(entry := Entry("", submit([70_000] * 50_000, 1), print))
+        link.close(entry)
+    while len(commands) < 40:
+        commands += frames.feed(engine.recv(1 << 20))
+    assert [(each.ticket, isinstance(each, Cancel)) for each in commands] == [
+        (ticket, cancels) for ticket in range(1, 21) for cancels in (False, True)
+    ]
+    link.keep = (listener, engine)  # or its thread would try to connect for the rest of the run
