@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from infra.load.summary import percentiles, spans_ms, summarize
 from infra.load.trace import Trace
@@ -25,5 +26,7 @@ def draw(loads: Mapping[str, Sequence[Trace]], title: str, path: Path) -> None:
     rates.invert_yaxis()
     for axes, name in ((first, "First token"), (between, "Between tokens")):
         axes.set(title=name, xlabel="percentile", ylabel="ms", yscale="log", xlim=(0, 100))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
         axes.grid(alpha=0.3, which="both")
     figure.savefig(path)
