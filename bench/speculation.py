@@ -28,7 +28,7 @@ def total_value(stock, prices):
 '''
 TASKS: dict[str, Json] = {
     "edit": {
-        "content": f"Rename the variable `on_hand` to `count` in this code, and give the whole code back.\n\n```python\n{CODE}```",
+        "content": f"Rename `on_hand` to `count` in this code, and give all the code back.\n\n```python\n{CODE}```",
         "temperature": 0,
     },
     "story": {"content": "Write a story about a lighthouse keeper's last night at work.", "temperature": 1},

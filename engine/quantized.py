@@ -61,7 +61,10 @@ class Quantized:
         return self.kind, len(self), self.columns, self.group
 
     def to(self, device: torch.device) -> "Quantized":
-        return replace(self, **{name: each.to(device) for name, each in vars(self).items() if isinstance(each, Tensor)})
+        table, order = (None if each is None else each.to(device) for each in (self.table, self.order))
+        return Quantized(
+            self.kind, self.codes.to(device), self.scales.to(device), self.offsets.to(device), table, order
+        )
 
     def unpacked(self, outputs: slice | Tensor = slice(None)) -> Tensor:
         codes = self.codes[outputs]
@@ -151,5 +154,7 @@ def _stacked(run: list[Weight]) -> Weight:
         return run[0]
     if isinstance(run[0], Tensor):
         return torch.cat([each for each in run if isinstance(each, Tensor)])
-    names = ("codes", "scales", "offsets")
-    return replace(run[0], **{name: torch.cat([getattr(each, name) for each in run]) for name in names})
+    codes, scales, offsets = (
+        torch.cat([getattr(each, name) for each in run]) for name in ("codes", "scales", "offsets")
+    )
+    return replace(run[0], codes=codes, scales=scales, offsets=offsets)

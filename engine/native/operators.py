@@ -1,4 +1,4 @@
-"""`engine.operators` and sampling's costliest filter, compiled. All tensors are contiguous, and floats are float32."""
+"""`engine.operators` and sampling's filters, compiled. All tensors are contiguous, and floats are float32."""
 
 from torch import Tensor
 
@@ -19,5 +19,7 @@ def gated(gate_up: Tensor, gelu: bool) -> Tensor:
     return out
 
 
-def keep_top(probabilities: Tensor, top_k: Tensor, top_p: Tensor) -> None:
-    library.call(Code.CUTOFF, probabilities, top_k, top_p, *probabilities.shape)
+def weigh(logits: Tensor, settings: Tensor) -> Tensor:
+    """In place. Each row's settings are its temperature, min-p, top-k and top-p."""
+    library.call(Code.FILTER, logits, settings, *logits.shape)
+    return logits

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from engine.messages import Sampling
-from engine.native.operators import keep_top
+from engine.native.operators import weigh
 from engine.transfers import upload
 
 # On a CPU, sorting a whole vocabulary costs more than a small model's step, and the nucleus is nearly always narrow.
@@ -14,28 +14,29 @@ _MAX_TEMPERATURE = 1e30
 
 
 def filtered(logits: Tensor, settings: list[Sampling], native: bool = False) -> Tensor:
-    """Each row's probabilities, with 0 for a token that was filtered out. They are not scaled up again."""
+    """In proportion to each row's probabilities, with 0 for a token that was filtered out. May overwrite `logits`."""
     device, vocabulary = logits.device, logits.shape[1]
+    listed = [
+        (min(each.temperature, _MAX_TEMPERATURE), each.min_p, min(each.top_k, vocabulary), each.top_p)
+        for each in settings
+    ]
+    numbers = upload(listed, device, logits.dtype)
+    probabilities = weigh(logits.contiguous(), numbers) if native else _weighed(logits, settings, *numbers.T)
+    if rows := [row for row, each in enumerate(settings) if each.typical_p < 1]:
+        at, typical_p = upload(rows, device), upload([settings[row].typical_p for row in rows], device, logits.dtype)
+        probabilities[at] = _typical(probabilities[at], typical_p)
+    return probabilities
 
-    def each_row(values: list[float]) -> Tensor:
-        return upload(values, device, logits.dtype)
 
-    temperature = each_row([min(each.temperature, _MAX_TEMPERATURE) for each in settings])
-    probabilities = (logits / temperature[:, None]).softmax(-1)
+def _weighed(
+    logits: Tensor, settings: list[Sampling], temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor
+) -> Tensor:
+    probabilities, vocabulary = (logits / temperature[:, None]).softmax(-1), logits.shape[1]
     if any(each.min_p for each in settings):
-        min_p = each_row([each.min_p for each in settings])
         probabilities *= probabilities >= (probabilities.amax(-1) * min_p)[:, None]
     if any(each.top_k or each.top_p < 1 for each in settings):
-        top_k = upload([min(each.top_k, vocabulary) or vocabulary for each in settings], device, torch.int64)
-        top_p = each_row([each.top_p for each in settings])
-        if native:
-            keep_top(probabilities, top_k, top_p)
-        else:
-            width = _FIRST_WIDTH if device.type == "cpu" else vocabulary
-            probabilities *= probabilities >= _cutoff(probabilities, top_k, top_p, width)[:, None]
-    if rows := [row for row, each in enumerate(settings) if each.typical_p < 1]:
-        at = upload(rows, device)
-        probabilities[at] = _typical(probabilities[at], each_row([settings[row].typical_p for row in rows]))
+        top_k, width = top_k.long().masked_fill_(top_k == 0, vocabulary), _FIRST_WIDTH if logits.is_cpu else vocabulary
+        probabilities *= probabilities >= _cutoff(probabilities, top_k, top_p, width)[:, None]
     return probabilities
 
 

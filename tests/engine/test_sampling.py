@@ -6,6 +6,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 from transformers import TypicalLogitsWarper as TypicalWarper
 
 from engine.messages import Sampling
+from engine.native import library
 from engine.sampling import sampler
 from engine.sampling.draw import draw
 from engine.sampling.filters import filtered
@@ -33,7 +34,7 @@ def random_logits(rows, seed=0):
 
 
 def choose(logits, sequences):
-    return sampler.choices(sampler.choose(logits, sequences), sequences)
+    return sampler.choices(sampler.choose(logits, sequences, native=bool(library.best())), sequences)
 
 
 def sequence(sampling, prompt=(1, 2), output=()):
@@ -43,7 +44,9 @@ def sequence(sampling, prompt=(1, 2), output=()):
 def test_compiled_filters_keep_what_torch_keeps(build):
     settings = [*SETTINGS, Sampling(temperature=1, top_p=1e-300), Sampling(temperature=1e-5, top_k=9, top_p=0.5)]
     for logits in (random_logits(len(settings)), random_logits(len(settings)).round()):  # the second has ties
-        assert torch.equal(filtered(logits, settings, native=True), filtered(logits, settings))
+        ours, theirs = filtered(logits.clone(), settings, native=True), filtered(logits, settings)
+        assert torch.equal(ours > 0, theirs > 0)
+        torch.testing.assert_close(ours / ours.sum(1, keepdim=True), theirs / theirs.sum(1, keepdim=True))
 
 
 def test_filters_in_one_batch_each_equal_transformers():

@@ -1,11 +1,11 @@
 // Runs a list of operations inside one parallel region, so that a whole step can cost Python a single call.
 #include "attention.h"
-#include "cutoff.h"
+#include "filter.h"
 #include "linear.h"
 #include "operators.h"
 
 // As engine/native/library.py numbers them. Every field of an operation takes 8 bytes.
-enum Code : long { LINEAR, ATTENTION, ADD_NORM, GATED, ROTATE_STORE, CUTOFF };
+enum Code : long { LINEAR, ATTENTION, ADD_NORM, GATED, ROTATE_STORE, FILTER };
 
 struct Instruction {
     Code code;
@@ -15,7 +15,7 @@ struct Instruction {
         AddNorm add_norm;
         Gated gated;
         RotateStore rotate_store;
-        Cutoff cutoff;
+        Filter filter;
         long fields[23];
     };
 };
@@ -33,7 +33,7 @@ extern "C" __attribute__((visibility("default"))) void run_program(const Instruc
             case ADD_NORM: run(next->add_norm); break;
             case GATED: run(next->gated); break;
             case ROTATE_STORE: run(next->rotate_store); break;
-            case CUTOFF: run(next->cutoff); break;
+            case FILTER: run(next->filter); break;
         }
     }
 }
