@@ -5,6 +5,7 @@ from collections.abc import Callable
 # What a decoder writes for bytes that are not yet, or never will be, a character.
 _UNFINISHED = "\ufffd"
 _CHARACTER_TOKENS = 4  # the most that one character can be split into
+_MAX_WINDOW_TOKENS = 64
 
 
 class Detokenizer:
@@ -25,12 +26,22 @@ class Detokenizer:
         whole = text.rstrip(_UNFINISHED)
         new = whole[self._shown :]
         self._shown += len(new)
+        if len(self._window) > _MAX_WINDOW_TOKENS:
+            return new + self._shorten(text)
         if new and whole == text:
             latest = self._decode(self._window[self._settled :])
             if not latest.startswith(_UNFINISHED):
                 self._window, self._shown = self._window[self._settled :], len(latest)
             self._settled = len(self._window)
         return new
+
+    def _shorten(self, text: str) -> str:
+        """Bytes that never make a character would cost more with each token. All but the last few are given up on."""
+        open_ended = min(len(text) - self._shown, _CHARACTER_TOKENS - 1)
+        given_up = text[self._shown : len(text) - open_ended]
+        self._window = self._window[-2 * _CHARACTER_TOKENS :]
+        self._settled, self._shown = 0, max(len(self._decode(self._window)) - open_ended, 0)
+        return given_up
 
     def _begins_character(self, ids: list[int], at: int) -> bool:
         return any(self._decode(ids[at : at + 1 + more])[:1] != _UNFINISHED for more in range(_CHARACTER_TOKENS))

@@ -54,8 +54,8 @@ class Arrival:
             self._end = line.end() + size + 2
             self._body_bytes += size
         arrived = self._body_bytes - max(self._end - 2 - len(data), 0)
-        # The second bounds what is not body: the chunks' own lines, and trailers.
-        self.oversized = arrived > self._limit or len(data) > 2 * (self._limit + MAX_HEAD_BYTES)
+        enough = self._limit + MAX_HEAD_BYTES  # gunicorn reads a little ahead
+        self.oversized = arrived > enough or len(data) > 2 * enough  # the chunks' own lines and trailers count too
         if line:
             return self.oversized or bool(_HEAD_END.search(data, line.end() - 1))
         return self.oversized or not _CHUNK_SIZE_SO_FAR.fullmatch(data, self._end)

@@ -62,6 +62,23 @@ def test_bytes_that_are_no_character_read_as_the_tokenizer_reads_them(byte_level
         assert "".join(map(detokenizer.add, ids)) == byte_level.decode(ids).rstrip("\ufffd")
 
 
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
+def test_a_long_run_of_such_bytes_costs_no_more_with_each(kind, request):
+    vocabulary, windows = request.getfixturevalue(kind), []
+    [letter] = vocabulary.encode("b", add_special_tokens=False)[-1:]
+    fox = vocabulary.encode("🦊", add_special_tokens=False)
+
+    def decode(ids):
+        windows.append(len(ids))
+        return vocabulary.decode(ids)
+
+    for count in range(500, 560):
+        ids = [fox[-1]] * count + [letter, *fox, letter]
+        detokenizer = Detokenizer(decode, [letter])
+        assert "b" + "".join(map(detokenizer.add, ids)) == vocabulary.decode([letter, *ids])
+    assert max(windows) < 100
+
+
 def test_truncation_keeps_the_end_and_the_bos(sentencepiece):
     whole = sentencepiece.encode("a b a b")
     assert len(whole) == 7
