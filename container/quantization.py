@@ -67,7 +67,7 @@ def saved_config(folder: Path) -> Fields:
     config = _fields(folder / "config.json")
     inner = config.get("text_config")
     places = [config, inner] if isinstance(inner, dict) else [config]
-    saved = next(
+    saved: Any = next(
         (each[key] for each in places for key in ("quantization_config", "compression_config") if each.get(key)), {}
     )
     if not isinstance(saved, dict):
