@@ -69,7 +69,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 COPY constraints-gpu.txt ./
 # With ===, a CPU build of the same version is never taken in its place.
-RUN sed -i -e '/^triton==/d' -e 's/^torch==/torch===/' constraints.txt \
+RUN sed -i 's/^torch==/torch===/' constraints.txt \
     && cat constraints-gpu.txt >> constraints.txt \
     && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
 # flash-attn has no wheel for this torch, and takes hours of CPU to compile. Code for 8.0 also runs on 8.6 and 8.9.

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,7 +40,8 @@ class QuantizedLinear:
         return out if self.bias is None else out.add_(self.bias)
 
 
-class SideBySide(NamedTuple):
+@dataclass(frozen=True)
+class SideBySide:
     parts: list[Linear]
 
     def __call__(self, x: Tensor) -> Tensor:

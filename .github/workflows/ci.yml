@@ -33,10 +33,9 @@ jobs:
           pip download --no-deps --index-url "$TORCH_INDEX" --dest "$RUNNER_TEMP/wheels" \
             "$(grep '^torch==' constraints.txt)+cpu"
           echo "PIP_FIND_LINKS=$RUNNER_TEMP/wheels" >> "$GITHUB_ENV"
-      - name: Or make room for the CUDA build, and take the Triton that it needs
+      - name: Or make room for the CUDA build
         if: env.TORCH_INDEX == ''
         run: |
           sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-          sed -i '/^triton==/d' constraints.txt
           cat constraints-gpu.txt >> constraints.txt
       - run: .ci/run

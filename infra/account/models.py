@@ -1,6 +1,7 @@
 """Learns a model's shape and size wherever it is, in a folder, in S3 or on the Hub, without fetching its weights."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -19,6 +20,7 @@ from infra.problem import Problem
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+GGUF = "*.gguf"
 # All that the server reads beside the weights.
 SMALL_FILES = (
     INDEX,
@@ -76,16 +78,43 @@ def needed_files(names: list[str], read: Reader, model: str) -> list[str]:
     return sorted(name for name in names if "/" not in name and _matches(name, SMALL_FILES)) + weights
 
 
+def _is_gguf(names: Iterable[str]) -> bool:
+    """The server takes safetensors where it finds both."""
+    suffixes = {PurePosixPath(name).suffix for name in names}
+    return ".gguf" in suffixes and ".safetensors" not in suffixes
+
+
+def _unchecked_gguf(model: str, size_bytes: int | None) -> Weights:
+    console.say(f"{model} is GGUF, so its model's type, and whether it fits, are not checked.")
+    return Weights(size_bytes)
+
+
+def _gguf_parts(path: Path) -> list[Path]:
+    if not (split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)):
+        return [path]
+    parts = [path.with_name(f"{split[1]}-{part + 1:05}-of-{split[2]}.gguf") for part in range(int(split[2]))]
+    if missing := [part for part in parts if not part.is_file()]:
+        raise Problem(f"{path} is one part of a model, and {missing[0].name} is missing")
+    return parts
+
+
 def folder_files(given: Path) -> list[Path]:
-    below = (path for depth in range(1, 5) for path in given.glob("/".join("*" * depth)))
-    folder = given / model_root((path.relative_to(given).as_posix() for path in below), str(given))
-    names = [path.name for path in folder.iterdir() if path.is_file()]
-    files = [folder / name for name in needed_files(names, lambda name: (folder / name).read_bytes(), str(folder))]
+    """`given` may also be a GGUF file."""
+    files = _gguf_parts(given) if given.is_file() else _checkpoint_files(given)
     for path in files:
         with path.open("rb") as file:
             if file.read(23) == b"version https://git-lfs":
                 raise Problem(f"{path} is only a Git LFS pointer: run `git lfs pull` there")
     return files
+
+
+def _checkpoint_files(given: Path) -> list[Path]:
+    below = (path for depth in range(1, 5) for path in given.glob("/".join("*" * depth)))
+    folder = given / model_root((path.relative_to(given).as_posix() for path in below), str(given))
+    names = [path.name for path in folder.iterdir() if path.is_file()]
+    if _is_gguf(names):
+        raise Problem(f"{folder} holds GGUF: pass the file itself as --model")
+    return [folder / name for name in needed_files(names, lambda name: (folder / name).read_bytes(), str(folder))]
 
 
 def _shape(names: list[str], read: Reader, model: str) -> fit.Shape:
@@ -96,8 +125,10 @@ def _shape(names: list[str], read: Reader, model: str) -> fit.Shape:
 def in_folder(files: list[Path], checked: bool) -> Weights:
     folder = files[0].parent
     names = [path.name for path in files]
-    shape = _shape(names, lambda name: (folder / name).read_bytes(), str(folder)) if checked else None
-    return Weights(sum(path.stat().st_size for path in files), shape)
+    size = sum(path.stat().st_size for path in files)
+    if _is_gguf(names):
+        return _unchecked_gguf(names[0], size)
+    return Weights(size, _shape(names, lambda name: (folder / name).read_bytes(), str(folder)) if checked else None)
 
 
 def split_uri(uri: str) -> tuple[str, str]:
@@ -130,12 +161,19 @@ def _in_s3(aws: Aws, uri: str, mounted: bool) -> Weights:
         size = aws.call("s3", "head_object", Bucket=bucket, Key=key)["ContentLength"]
         console.say(f"{uri} is an archive, so its model's type, and whether it fits, are not checked.")
         return Weights(size)
+    if key.endswith(".gguf"):
+        if mounted and re.search(r"-\d{5}-of-\d{5}\.gguf$", key):
+            raise Problem(
+                f"{uri} is one part of a model, and SageMaker would copy no other: name a prefix that has all"
+            )
+        return _unchecked_gguf(uri, aws.call("s3", "head_object", Bucket=bucket, Key=key)["ContentLength"])
     prefix = key and key.rstrip("/") + "/"
     listed = aws.every("s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix)
     sizes: Mapping[str, int] = {each["Key"].removeprefix(prefix): each["Size"] for each in listed}
     if mounted and (markers := [name for name in sizes if name.endswith("/") or not name]):
         raise Problem(f"SageMaker fails on the empty folder object s3://{bucket}/{prefix}{markers[0]}: delete that one")
-
+    if _is_gguf(sizes):
+        return _unchecked_gguf(uri, sum(sizes.values()))
     root = model_root(sizes, uri)
 
     def read(name: str) -> bytes:
@@ -149,6 +187,7 @@ def _in_s3(aws: Aws, uri: str, mounted: bool) -> Weights:
 def _on_hub(model: str, spec: Spec) -> Weights:
     if spec.model.get("EnableNetworkIsolation"):
         raise Problem(f"the container has no network, so it cannot fetch {model}: pass a folder or s3:// as --model")
+    model, _, wanted = model.partition(":")
     # With the container's token and not the user's, so that what passes here will pass there.
     token = variables.text(spec.environment, *variables.HUB_TOKEN) or False
     revision = variables.text(spec.environment, *variables.REVISION) or None
@@ -161,6 +200,8 @@ def _on_hub(model: str, spec: Spec) -> Weights:
         names = [each.rfilename for each in info.siblings or []]
         if info.gated:  # a copy in this machine's cache would hide a refusal
             huggingface_hub.auth_check(model, token=token)
+        if wanted or _is_gguf(names):
+            return _unchecked_gguf(model, None)._replace(container_fetches=True)
         needed_files(names, read, model)
         shape = _shape(names, read, model)
     except Problem:

@@ -132,10 +132,10 @@ def _folder(model: str | None) -> Path | None:
     if not model or model.startswith("s3://"):
         return None
     path = Path(model).expanduser()
-    if path.is_dir():
+    if path.is_dir() or (path.is_file() and path.match(models.GGUF)):
         return path
     if path.exists():
-        raise Problem(f"--model {model} is a file; name the folder that holds its config.json")
+        raise Problem(f"--model {model} is a file, and no .gguf; name the folder that holds its config.json")
     if re.match(r"[./~]", model):
         raise Problem(f"--model {model}: there is no such folder")
     return None

@@ -138,14 +138,14 @@ def _bytes_saved(shape: Shape, form: quantized.Form, shards: int, value_bytes: i
 def estimate(shape: Shape, machine: Machine, environment: Environment, shards: int) -> Fit:
     value_bytes = 4 if variables.text(environment, "DTYPE").lower() in ("float32", "fp32") else 2
     if machine.gpus:
-        usable, kv_bytes = int(machine.gpu_bytes * GPU_SHARE * _fraction(environment)) - CUDA_CONTEXT_BYTES, value_bytes
-    else:  # there the KV pool is float32, whatever the weights are
-        usable, kv_bytes = machine.memory_bytes - CPU_PROCESSES_BYTES, 4
+        usable = int(machine.gpu_bytes * GPU_SHARE * _fraction(environment)) - CUDA_CONTEXT_BYTES
+    else:
+        usable = machine.memory_bytes - CPU_PROCESSES_BYTES
     weights = shape.parameters * value_bytes // shards
     if form := quantized.served(shape.saved_form, environment):
         weights -= _bytes_saved(shape, form, shards, value_bytes)
     # With more shards than KV heads, each still holds a whole one.
-    token_bytes = 2 * shape.num_hidden_layers * math.ceil(shape.kv_heads / shards) * shape.head_size * kv_bytes
+    token_bytes = 2 * shape.num_hidden_layers * math.ceil(shape.kv_heads / shards) * shape.head_size * value_bytes
     return Fit(shards, weights, max(usable, 0), max(usable - weights, 0) // token_bytes)
 
 

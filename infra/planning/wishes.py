@@ -69,7 +69,8 @@ def apply(base: Spec, wishes: Wishes, name: str, model: str | None) -> Spec:
 def serve_model(spec: Spec, model: str) -> None:
     """`model` is a Hub id or an s3:// address."""
     in_s3, archive = model.startswith("s3://"), model.endswith((".tar.gz", ".tgz"))
-    uri = None if not in_s3 else model if archive else model.rstrip("/") + "/"
+    single = model.endswith(".gguf")
+    uri = None if not in_s3 else model if archive or single else model.rstrip("/") + "/"
     source = (uri, variables.MOUNT if in_s3 else model)
     if spec.model_source == source:
         return
@@ -82,7 +83,7 @@ def serve_model(spec: Spec, model: str) -> None:
     if in_s3 and archive:
         spec.container["ModelDataUrl"] = uri
     elif in_s3:
-        data = {"S3Uri": uri, "S3DataType": "S3Prefix", "CompressionType": "None"}
+        data = {"S3Uri": uri, "S3DataType": "S3Object" if single else "S3Prefix", "CompressionType": "None"}
         spec.container["ModelDataSource"] = {"S3DataSource": data}
 
 

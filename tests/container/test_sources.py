@@ -6,7 +6,9 @@ import os
 import subprocess
 import sys
 import tarfile
+import threading
 import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
 import pytest
@@ -83,6 +85,32 @@ def fetched_offline(home, model_id="a/b", **settings):
     )
     env = {"HF_HOME": str(home), "HF_HUB_OFFLINE": "1"}
     return subprocess.run([sys.executable, "-c", script], env=env, check=True, capture_output=True, text=True).stdout
+
+
+def test_a_gated_model_gets_one_line_that_says_what_to_do(tmp_path):
+    class Gate(BaseHTTPRequestHandler):
+        """As the Hub does, it lists a gated model's files for anyone, and refuses their contents."""
+
+        def do_GET(self):
+            listed = [{"type": "file", "path": "config.json", "size": 2, "oid": COMMIT}]
+            info = {"id": "a/b", "sha": COMMIT, "gated": "manual", "siblings": [{"rfilename": "config.json"}]}
+            body = json.dumps(listed if "/tree/" in self.path else info).encode()
+            self.send_response(401 if "/resolve/" in self.path else 200)
+            if "/resolve/" in self.path:
+                self.send_header("X-Error-Code", "GatedRepo")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+    script = "from container import hub, settings; hub.locate(settings.Settings('a/b'))"
+    with ThreadingHTTPServer(("127.0.0.1", 0), Gate) as gate:
+        threading.Thread(target=gate.serve_forever, daemon=True).start()
+        env = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{gate.server_port}"}
+        done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+        gate.shutdown()
+    assert done.stderr.endswith("StartError: the model 'a/b' is gated: accept its terms on the Hub and set HF_TOKEN\n")
 
 
 @pytest.mark.parametrize("layout", ["", "hub"])

@@ -66,6 +66,23 @@ def test_a_dry_run_prints_the_calls_that_the_real_run_makes_and_no_secret(cloud,
     assert [step["parameters"] for step in planned if step["call"] != "s3.upload_file"] == json.loads(hidden)
 
 
+def test_a_gguf_model_from_a_file_or_from_s3(cloud):
+    parts = [cloud.folder / f"m-0000{part}-of-00002.gguf" for part in (1, 2)]
+    parts[0].write_bytes(b"GGUF")
+    assert f"{parts[1].name} is missing" in cloud.refused(*cloud.new(), "--model", parts[0])
+    parts[1].write_bytes(b"GGUF")
+    assert "are not checked" in cloud.ok(*cloud.new(), "--model", parts[0]).err
+    uploaded = cloud.objects()
+    assert [uri.rpartition("/")[2] for uri in uploaded] == [part.name for part in parts]
+    assert "one part of a model" in cloud.refused("deploy", "chat", "--model", uploaded[0])
+
+    cloud.s3.put_object(Bucket=BUCKET, Key="m.gguf", Body=b"GGUF")
+    cloud.ok("deploy", "chat", "--model", f"s3://{BUCKET}/m.gguf")
+    source = cloud.model()["PrimaryContainer"]["ModelDataSource"]["S3DataSource"]
+    assert (source["S3Uri"], source["S3DataType"]) == (f"s3://{BUCKET}/m.gguf", "S3Object")
+    assert "Nothing to do" in cloud.ok("deploy", "chat", "--model", f"s3://{BUCKET}/m.gguf").out
+
+
 def test_a_dry_run_needs_no_account(cloud, monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
