@@ -1,10 +1,11 @@
 """Describes a checkpoint in our own types. transformers does the reading, because it knows the files' quirks."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, TokenizersBackend
 
 from container import families
 from container.hub import Source
@@ -42,12 +43,23 @@ def describe(config: Any) -> Architecture:
     return families.describe(config)
 
 
+def open_tokenizer(folder: Path) -> Any:
+    """tokenizer.json is taken at its word. transformers' own classes would put their splitting rules in its place."""
+    if not (folder / "tokenizer.json").is_file():
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer, config = TokenizersBackend.from_pretrained(folder), folder / "tokenizer_config.json"
+    # R1's distills ask for a BOS only here, which transformers 4 honoured.
+    if config.is_file() and json.loads(config.read_bytes()).get("add_bos_token") and not tokenizer.encode(""):
+        tokenizer.add_bos_token = True
+    return tokenizer
+
+
 def read_tokenizer(source: Source, config: Any) -> tuple[Tokenizer, ModelCard]:
     folder = source.folder
     if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise StartError(f"{str(folder)!r} has no tokenizer.json")
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = open_tokenizer(folder)
         backend: Tokenizer = tokenizer.backend_tokenizer
     except Exception as error:
         raise _unreadable("tokenizer", error) from error

@@ -64,6 +64,9 @@ def weight_files(source: Source, settings: Settings) -> list[str]:
         paths = [source.folder / name for name in names or [SINGLE]]
         if not all(path.is_file() for path in paths):
             source.fetch([glob.escape(name) for name in names or [SINGLE]])
+        if names and not source.gguf and not any(path.is_file() for path in paths):  # an index from before a merge
+            source.fetch([SINGLE])
+            paths = [source.folder / SINGLE] if (source.folder / SINGLE).is_file() else paths
         if not names and not paths[0].is_file():
             source.fetch([ANY_WEIGHTS])
             loose = model_files.loose_weights(path.name for path in source.folder.iterdir())
@@ -159,7 +162,7 @@ def _download(settings: Settings, revision: str | None, patterns: list[str]) -> 
         revision=revision,
         cache_dir=cache,
         allow_patterns=patterns,
-        ignore_patterns="*/*" if patterns == [ANY_WEIGHTS] else None,
+        ignore_patterns=list(model_files.NOT_SHARDS) if patterns == [ANY_WEIGHTS] else None,
         token=_token(),
         tqdm_class=Progress,
     )

@@ -25,6 +25,8 @@ SMALL = [
     "chat_template.*",
 ]
 ARCHIVES = (".tar.gz", ".tgz", ".tar")
+# Mistral keeps a second copy of the weights, under its own names, as consolidated.safetensors.
+NOT_SHARDS = (".*", "*/*", "*adapter*", "*training*", "consolidated*")
 GGUF = "*.gguf"
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 # What lies beside GGUF models and is none: a vision tower, and the statistics that guided the quantizing.
@@ -37,8 +39,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 def loose_weights(names: Iterable[str]) -> list[str]:
     """The shards of a checkpoint that has no index, as TGI leaves them in its cache. `._` files come from a Mac."""
-    others = (".*", "*adapter*", "*training*")
-    return sorted(name for name in names if matches(name, [ANY_WEIGHTS]) and not matches(name, others))
+    return sorted(name for name in names if matches(name, [ANY_WEIGHTS]) and not matches(name, NOT_SHARDS))
 
 
 def gguf_parts(path: str) -> list[str]:
@@ -55,6 +56,7 @@ def find_gguf(model_id: str, paths: Iterable[str], advice: str, wanted: str = ""
         return []
     files = [path for path in paths if matches(path, [GGUF])]
     models = sorted({gguf_parts(path)[0] for path in files if not matches(PurePosixPath(path).name, _NOT_MODELS)})
+    models = [each for each in models if not (_PART.search(each) and _PART.sub("", each) in models)]  # there whole too
     if wanted:
         ending = re.compile(rf"(^|[-./]){re.escape(wanted)}(-\d{{5}}-of-\d{{5}})?(\.gguf)?$", re.IGNORECASE)
         if not (chosen := [wanted] if wanted in files else list(filter(ending.search, models))):

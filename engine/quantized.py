@@ -15,6 +15,7 @@ from torch import Tensor
 LEAST_GROUP = 16
 _SCATTERED_GROUP = 32
 _MOST_GROUP = 256
+_PADDED_WIDTHS = 512  # are multiples of this, since a GPU compiles its kernels for each width
 
 
 class Kind(Enum):
@@ -86,7 +87,7 @@ class Codes:
     groups: Tensor  # int64 [inputs]: the group of each
     table: Tensor | None = None  # float32 [16], for TABLE4
 
-    def __getitem__(self, part: tuple[slice | Tensor, slice]) -> "Codes":
+    def __getitem__(self, part: tuple[slice | Tensor, slice | Tensor]) -> "Codes":
         outputs, inputs = part
         scales, offsets = self.scales[outputs], self.offsets[outputs]
         return Codes(self.kind, self.codes[outputs, inputs], scales, offsets, self.groups[inputs], self.table)
@@ -102,6 +103,8 @@ class Codes:
         if group < LEAST_GROUP or (self.groups.diff() < 0).any():
             group = group if group >= LEAST_GROUP else _SCATTERED_GROUP
             padding = -counts % group
+            if padding.any() and len(self.groups) > _PADDED_WIDTHS:
+                padding[-1] += -(counts + padding).sum() % _PADDED_WIDTHS
             places = torch.arange(len(self.groups)) + (padding.cumsum(0) - padding).repeat_interleave(counts)
             counts = counts + padding
             order = torch.full((int(counts.sum()),), -1, dtype=torch.int32)

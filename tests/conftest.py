@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
-from transformers import AutoTokenizer
+from transformers import TokenizersBackend
 
 from bench import free_engine
 from bench.server import MODEL, Server
@@ -27,7 +27,7 @@ def smol():
 
 @pytest.fixture(scope="session")
 def tokenizer(smol):
-    return AutoTokenizer.from_pretrained(smol)
+    return TokenizersBackend.from_pretrained(smol)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """The first moments of every child: `python -m container.children ROLE FOLDER [ARGUMENT]`."""
 
+import gc
 import importlib
 import sys
 from pathlib import Path
@@ -33,7 +34,11 @@ def main() -> None:
     linux.die_with(launch.supervisor)
     logs.configure(launch.log, launch.settings.log_level)
     try:
-        importlib.import_module(f"container.children.{role}").run(folder, launch, *rest)
+        gc.disable()  # imports make many objects and no garbage
+        module = importlib.import_module(f"container.children.{role}")
+        gc.freeze()
+        gc.enable()
+        module.run(folder, launch, *rest)
     except StartError as error:
         structlog.get_logger(target=role).error(str(error))
         sys.exit(REFUSED)

@@ -1,6 +1,7 @@
 """Quantizes a plain checkpoint's layers as they are read. The embedding and the head stay as they are, as in TGI."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,6 +14,7 @@ from engine.settings import StartError
 from engine.weights import WHOLE, Weights
 
 _BLOCK = 64
+_WEIGHTS_AT_ONCE = 1 << 20  # so that the float32 copies stay in the cache
 _FP8_MOST = 448.0
 # The levels of QLoRA's NormalFloat (Dettmers et al., 2023), and of bitsandbytes' own 4-bit float.
 _NF4 = (
@@ -65,14 +67,23 @@ class QuantizedAtLoad(Weights):
     def __init__(self, files: list[str], method: str) -> None:
         super().__init__(files)
         self._quantize = METHODS[method]
+        self._by_blocks = method.startswith("bitsandbytes-")
 
     def matrix(
         self, module: str, outputs: int, inputs: int, rows: slice = WHOLE, columns: slice = WHOLE
     ) -> Tensor | Codes:
         if ".layers." not in module:
             return super().matrix(module, outputs, inputs, rows, columns)
-        # Whole rows, so that no scale depends on how the ranks divide them.
-        codes = self._quantize(self.take(f"{module}.weight", outputs, inputs, part=(rows, WHOLE)).float())
+        # Whole blocks or whole rows, so that no scale depends on how the ranks divide them.
+        start, stop, _ = columns.indices(inputs)
+        read = slice(start - start % _BLOCK, stop + -stop % _BLOCK) if self._by_blocks else slice(0, inputs)
+        weight = self.take(f"{module}.weight", outputs, inputs, part=(rows, read))
+        own = WHOLE, slice(start - read.start, stop - read.start)
+        pieces = [
+            self._quantize(each.float())[own] for each in weight.split(max(_WEIGHTS_AT_ONCE // weight.shape[1], 1))
+        ]
+        stacked = (torch.cat([getattr(each, name) for each in pieces]) for name in ("codes", "scales", "offsets"))
+        codes = replace(pieces[0], codes=next(stacked), scales=next(stacked), offsets=next(stacked))
         if not codes.scales.isfinite().all():  # or rounding would hide it
             raise StartError(f"{module}.weight holds values that are not finite")
-        return codes[WHOLE, columns]
+        return codes

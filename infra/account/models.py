@@ -35,7 +35,7 @@ SMALL_FILES = (
     "merges.txt",
     "chat_template.*",
 )
-_NOT_SHARDS = (".*", "*/*", "*adapter*", "*training*")
+_NOT_SHARDS = (".*", "*/*", "*adapter*", "*training*", "consolidated*")
 _UNCHECKED = "--skip-checks deploys it unchecked"
 
 Reader = Callable[[str], bytes]
@@ -54,7 +54,8 @@ def model_root(paths: Iterable[str], model: str) -> str:
 def _weights(names: list[str], read: Reader, model: str) -> list[str]:
     if INDEX in names:
         try:
-            return sorted(set(json.loads(read(INDEX))["weight_map"].values()))
+            shards = sorted(set(json.loads(read(INDEX))["weight_map"].values()))
+            return [SINGLE] if SINGLE in names and set(shards).isdisjoint(names) else shards
         except (ValueError, LookupError, TypeError, AttributeError):
             raise Problem(f"the {INDEX} of {model} is not a list of shards") from None
     loose = sorted(name for name in names if name.endswith(".safetensors") and not _matches(name, _NOT_SHARDS))

@@ -24,6 +24,10 @@ def test_one_of_several_is_chosen_by_its_type_or_name(wanted, files):
     assert model_files.find_gguf("a/b", SEVERAL, "", wanted) == files
 
 
+def test_a_model_that_is_there_both_whole_and_split():
+    assert model_files.find_gguf("a/b", [*PARTS, "m-Q8_0.gguf"], "", "Q8_0") == ["m-Q8_0.gguf"]
+
+
 def test_safetensors_come_first_unless_a_gguf_is_named():
     paths = ["model.safetensors", "m-Q4_0.gguf"]
     assert [model_files.find_gguf("a/b", paths, "", wanted) for wanted in ("", "Q4_0")] == [[], paths[1:]]

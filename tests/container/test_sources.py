@@ -52,8 +52,13 @@ def test_a_model_is_found_inside_the_folders_around_it(tmp_path, inner):
     assert fetch(lay(tmp_path, under(inner, MODEL | LITTER))) == (tmp_path / inner, SHARDS)
 
 
+def test_an_index_whose_shards_were_merged(tmp_path):
+    assert fetch(lay(tmp_path, {"config.json": "", "model.safetensors": "", **INDEXED}))[1] == ["model.safetensors"]
+
+
 def test_shards_with_no_index(tmp_path):
     others = ["adapter_model.safetensors", "training_args.safetensors", f"._{SHARDS[0]}", "old/model.safetensors"]
+    others.append("consolidated.safetensors")
     assert fetch(lay(tmp_path, dict.fromkeys(["config.json", *SHARDS, *others], "")))[1] == SHARDS
 
 

@@ -4,7 +4,10 @@ import random
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
+from container import checkpoint
+from container.hub import Source
 from engine.messages import PromptScores
 from engine.settings import StartError
 from tests.fakes import ids, run, submit
@@ -25,6 +28,23 @@ def assert_matches_transformers(folder):
     [scores] = [event.logprobs for event in events if isinstance(event, PromptScores)]
     assert scores == pytest.approx(oracle.scores(prompt), abs=1e-3)
     assert ids(events) == oracle.greedy(prompt, 12)
+
+
+def test_a_tied_checkpoint_that_has_only_the_head(tmp_path):
+    file = save_tiny(tmp_path, tie_word_embeddings=True) / "model.safetensors"
+    tensors = load_file(file)
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, file, {"format": "pt"})
+    assert_matches_transformers(tmp_path)
+
+
+def test_the_tokenizer_is_that_of_the_file_with_a_bos_where_the_config_asks(smol, tmp_path):
+    text, theirs = "b\n\n1 a.bar 2024", Tokenizer.from_file(str(smol / "tokenizer.json"))
+    config = checkpoint.read_config(smol)
+    assert checkpoint.read_tokenizer(Source(smol), config)[0].encode(text).ids == theirs.encode(text).ids
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"add_bos_token": true, "bos_token": "<|im_start|>"}')
+    assert checkpoint.read_tokenizer(Source(tmp_path), config)[0].encode(text).ids == [1, *theirs.encode(text).ids]
 
 
 def edit_config(folder, **changes):
@@ -60,7 +80,7 @@ def test_the_older_spelling_of_rotary_settings_is_read(tmp_path):
     [
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "9 tensors that config.json leaves no place for"),
-        ({"intermediate_size": 128}, r"has shape \[96, 64\], but config.json calls for \[128, 64\]"),
+        ({"intermediate_size": 128}, r"has shape \[64, 96\], but config.json calls for \[64, 128\]"),
         ({"model_type": "gpt2"}, "'gpt2' is not supported"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' is not supported"),

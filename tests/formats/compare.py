@@ -1,4 +1,5 @@
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -30,7 +31,10 @@ def assert_same_weights(folder, plain, quantize=None, ranks=(1, 2, 4)):
     for share in (Share(rank, count) for count in ranks for rank in range(count)):
         ours = matrices(folder, share, quantize)
         assert any(isinstance(part, Quantized) for matrix in ours for part in matrix.parts)
-        for matrix, ([theirs], _) in zip(ours, matrices(plain, share), strict=True):
+        order, saved = slices._mlp_order, source(folder, quantize)
+        with patch.object(slices, "_mlp_order", lambda _, *given: order(saved, *given)):  # noqa: B023
+            wanted = matrices(plain, share)
+        for matrix, ([theirs], _) in zip(ours, wanted, strict=True):
             torch.testing.assert_close(widened(matrix, theirs.shape[1]), theirs, rtol=1e-6, atol=2e-7)
 
 

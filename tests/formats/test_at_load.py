@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from bench.rounding import layer_matrices
-from container import quantization
+from container import families, quantization
 from engine.formats import at_load
 from engine.settings import StartError
 from tests.formats.compare import assert_same_answers, assert_same_weights
@@ -32,14 +32,15 @@ ORACLES = {
 }
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3", "gemma3"])
+@pytest.mark.parametrize("family", families.FAMILIES)
 @pytest.mark.parametrize("method", quantization.AT_LOAD)
-def test_a_method_gives_its_librarys_weights_on_any_number_of_ranks(tmp_path, method, family):
+def test_a_method_gives_its_librarys_weights_on_any_number_of_ranks(tmp_path, monkeypatch, method, family):
+    monkeypatch.setattr(at_load, "_WEIGHTS_AT_ONCE", 3000)
     original, plain = (save_plain(tmp_path / name, family) for name in ("original", "plain"))
     for folder in (original, plain) if method == "bitsandbytes" else ():  # which starts from 16 bits
         edit_tensors(folder, lambda saved: saved.update({name: each.half().float() for name, each in saved.items()}))
     replace_weights(plain, ORACLES[method](plain, tmp_path / "unused"))
-    assert_same_weights(original, plain, method)
+    assert_same_weights(original, plain, method, ranks=(1, 2, 4) if family == "llama" else [2])
     assert_same_answers(original, plain, method)
 
 

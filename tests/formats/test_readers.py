@@ -57,6 +57,12 @@ def test_compressed_tensors_with_scattered_groups(tmp_path):
     assert_same_weights(folder, plain)
 
 
+def test_scattered_groups_of_the_down_projection_are_gathered_before_the_split(tmp_path):
+    folder, _ = save_pair(tmp_path, "gptq-desc-act")
+    _, out, _, down = matrices(folder, Share(1, 2))[:4]
+    assert (out.parts[0].order is None, down.parts[0].order is None) == (False, True)
+
+
 def test_an_old_awq_export(tmp_path):
     folder, plain = save_pair(tmp_path, "awq")
     edit_config(folder, quantization_config=None)
