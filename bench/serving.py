@@ -2,17 +2,21 @@
 
 import argparse
 import multiprocessing
+import random
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import pairwise
 from statistics import median
 from typing import Any
+
+import psutil
 
 from bench import workloads
 from bench.report import report
 from bench.server import MODEL, Server
 from bench.workloads import WARM_UP, WORKLOADS
 from infra.load.summary import summarize
-from infra.load.workload import Workload
+from infra.load.workload import ORDINARY_IDS, Workload
 
 _TIDE = {
     "type": "object",
@@ -26,6 +30,7 @@ _TIDE = {
 }
 # Too long to end, so that answers have the same lengths as without it.
 CONSTRAINED = {"structured_outputs": {"json": {"type": "array", "items": _TIDE, "minItems": 40}}}
+SAMPLED = {"temperature": 0.8, "top_p": 0.95}
 
 
 def generate_rate(model_id: str, dtype: str) -> tuple[float, int, int]:
@@ -57,6 +62,25 @@ def measure(server: Server, workload: Workload, **options: object) -> dict[str, 
     }
 
 
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def pause_beside_a_prompt(server: Server, tokens: int = 4000) -> float:
+    """A running stream's longest gap while a long prompt is computed, as a share of that prompt's time."""
+    body = {"inputs": [1000], "parameters": {"max_new_tokens": 4000, "ignore_eos": True}}
+    events = server.stream("/generate_stream", body)
+    next(events)
+    with ThreadPoolExecutor(1) as thread:
+        arrivals, prompt = [time.monotonic()], random.choices(ORDINARY_IDS, k=tokens)
+        answer = thread.submit(workloads.complete, server, prompt, 1)
+        while not answer.done():
+            next(events)
+            arrivals.append(time.monotonic())
+        answer.result()
+    return max(later - earlier for earlier, later in pairwise(arrivals)) / (arrivals[-1] - arrivals[0])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model-id", default=MODEL)
@@ -75,6 +99,12 @@ def main() -> None:
             {name: measure(server, workload) for name, workload in WORKLOADS.items()} for _ in range(given.rounds)
         ]
         constrained = [measure(server, WORKLOADS["chat"], **CONSTRAINED) for _ in range(given.rounds)]
+        family = server.family()
+        groups = {"all": family, "supervisor": family[:1], "workers": server.workers()}
+        spent = {name: -cpu_seconds(processes) for name, processes in groups.items()}
+        sampled = [measure(server, WORKLOADS["chat"], **SAMPLED) for _ in range(given.rounds)]
+        spent = {name: spent[name] + cpu_seconds(processes) for name, processes in groups.items()}
+        pause = median(pause_beside_a_prompt(server) for _ in range(given.rounds))
         info = server.call("/info").json
         # By now every page of the pool has been used. PSS counts a page that processes share once.
         memory = [process.memory_full_info() for process in server.family()]
@@ -95,6 +125,10 @@ def main() -> None:
         single_over_transformers=round(single / max(baselines.values()), 2),
         chat_over_single=round(chat / single, 2),
         chat_with_a_schema_over_chat=round(median(each["output_tokens_per_s"] for each in constrained) / chat, 2),
+        chat_sampled_over_chat=round(median(each["output_tokens_per_s"] for each in sampled) / chat, 2),
+        supervisor_share_of_cpu=round(spent["supervisor"] / spent["all"], 4),
+        workers_share_of_cpu=round(spent["workers"] / spent["all"], 4),
+        pause_over_long_prefill=round(pause, 3),
         weights_mb=weights // 10**6,
         pool_mb=pool // 10**6,
         beyond_weights_and_pool_mb=(sum(getattr(each, "pss", each.rss) for each in memory) - weights - pool) // 10**6,

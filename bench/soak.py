@@ -221,7 +221,8 @@ def pool_problems(server: Server) -> Iterator[str]:
 def soak(server: Server, given: argparse.Namespace) -> list[str]:
     callers, stop = [Caller(server, number, given.seed) for number in range(CALLERS)], Event()
     server.call("/generate", {"inputs": "a", "parameters": {"max_new_tokens": 1}})
-    problems, samples, faulted, workers = [], [], [], server.workers()
+    problems, samples, workers = [], [], server.workers()
+    faulted: list[int] = []
     faults, began, seconds = cycle([signal.SIGKILL, signal.SIGSTOP]), time.monotonic(), round(given.minutes * 60)
     with ThreadPoolExecutor(CALLERS) as threads, tqdm(total=seconds, unit="s", disable=None) as bar:
         running = [threads.submit(caller.run, stop) for caller in callers]

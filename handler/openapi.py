@@ -64,7 +64,7 @@ def describe(version: str, needs_key: bool) -> Json:
 
     paths: dict[str, Json] = {}
     for (method, path), given in _OPERATIONS.items():
-        content = as_json(given.replies) | ({"text/plain": {}} if given.text else {})
+        content: Json = as_json(given.replies) | ({"text/plain": {}} if given.text else {})
         if given.events:  # OpenAPI 3.1 has no word for what each event's `data` holds
             content["text/event-stream"] = {"x-event-data": any_of((*given.events, Error))}
         responses = {

@@ -46,9 +46,10 @@ class _Quantizer(AwqQuantizer):  # type: ignore[misc]
         def error(limit: Tensor) -> Tensor:
             rounded = self.pseudo_quantize_tensor(groups.clamp(-limit, limit).flatten(1))[0]
             change = (rounded.view_as(groups) - groups).float()
-            return (torch.einsum("ogi,gij->ogj", change, gram) * change).sum(-1, keepdim=True)
+            return torch.sum(torch.einsum("ogi,gij->ogj", change, gram) * change, -1, keepdim=True)
 
-        return limits.gather(0, torch.stack([error(limit) for limit in limits]).argmin(0, keepdim=True))[0]
+        best: Tensor = limits.gather(0, torch.stack([error(limit) for limit in limits]).argmin(0, keepdim=True))[0]
+        return best
 
 
 def check(folder: Path, config: Any) -> None:
@@ -73,7 +74,7 @@ def quantize(folder: Path, out: Path, group: int, samples: list[list[int]]) -> N
 
 def _load(folder: Path) -> Any:
     try:
-        net, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype="auto" if torch.cuda.is_available() else torch.float32,  # most CPUs are slow in 16 bits
             use_safetensors=True,
@@ -82,6 +83,7 @@ def _load(folder: Path) -> Any:
         )
     except SafetensorError as error:
         raise StartError(f"a file of the model is not a whole safetensors file: {error}") from error
+    net, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise StartError(f"the checkpoint has no tensor {missing[0]}, which its config.json calls for")
     if broken := [name for name, weight in net.named_parameters() if not weight.isfinite().all()]:

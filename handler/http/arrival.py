@@ -11,8 +11,9 @@ _HEAD_END = re.compile(rb"\n\r?\n")
 _LENGTH = re.compile(rb"\ncontent-length:[ \t]*(\d{1,30})\s", re.IGNORECASE)
 _CHUNKED = re.compile(rb"\ntransfer-encoding:[^\n]*chunked", re.IGNORECASE)
 _EXPECTS = re.compile(rb" HTTP/1\.1\r\n(?:.*\n)*?expect:[ \t]*100-continue", re.IGNORECASE)
-_CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,16})(?:[ \t;][^\n]{0,256})?\r\n")
-_CHUNK_SIZE_SO_FAR = re.compile(rb"(?:[0-9a-fA-F]{1,16}(?:[ \t;][^\n]{0,256})?\r?)?")
+# Fifteen digits keep every position within an index.
+_CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,15})(?:[ \t;][^\n]{0,256})?\r\n")
+_CHUNK_SIZE_SO_FAR = re.compile(rb"(?:[0-9a-fA-F]{1,15}(?:[ \t;][^\n]{0,256})?\r?)?")
 
 
 class Arrival:

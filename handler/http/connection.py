@@ -27,6 +27,7 @@ class Connection:
         self.discarded_bytes = 0
         self.deadline = time.monotonic() + IDLE_SECONDS
         self._payload_limit = payload_limit
+        self._most_unsent = 0
 
     @property
     def held_bytes(self) -> int:
@@ -71,7 +72,7 @@ class Connection:
     def sendall(self, data: bytes) -> None:
         if self.unsent:
             self.flush()
-            if self.unsent and (len(self.unsent) > MAX_UNSENT_BYTES or time.monotonic() > self.deadline):
+            if self.unsent and (len(self.unsent) > self._most_unsent or time.monotonic() > self.deadline):
                 self.unsent.clear()
                 self.socket.shutdown(socket.SHUT_RDWR)  # so that nothing can follow the gap
                 raise BrokenPipeError(errno.EPIPE, "the caller does not read")
@@ -80,6 +81,7 @@ class Connection:
                 data = data[self.socket.send(data) :]
             if data:
                 self.wait(READING_SECONDS)
+                self._most_unsent = len(data) + MAX_UNSENT_BYTES  # one event may be larger than the limit
         self.unsent += data
 
     def gettimeout(self) -> float:

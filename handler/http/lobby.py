@@ -66,7 +66,9 @@ class Lobby:
             return
         try:
             self._advance(connection, replied)
-        except OSError:
+        except Exception as error:  # it must not end the loop that all the other callers depend on
+            if not isinstance(error, OSError):
+                log.exception("Dropping a caller after an unexpected error")
             self._close(connection)
             return
         if connection.discarded_bytes > MAX_DISCARDED_BYTES:

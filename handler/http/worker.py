@@ -8,6 +8,8 @@ import socket
 import time
 from collections import deque
 from contextlib import suppress
+from functools import partial
+from io import BytesIO
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -89,7 +91,9 @@ class Worker(ThreadWorker):  # type: ignore[misc]
 
     def _serve(self, connection: Connection) -> None:
         arrival, request, rest = connection.take_request(), None, None
-        parser: Any = RequestParser(self.cfg, [bytes(arrival.data)], connection.peer)
+        # In pieces, since for each chunk that it reads, gunicorn copies all that it has been handed.
+        pieces = iter(partial(BytesIO(arrival.data).read, 8192), b"")
+        parser: Any = RequestParser(self.cfg, pieces, connection.peer)
         arrival.data.clear()
         try:
             request = next(parser)
@@ -99,7 +103,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
             ends = SimpleNamespace(sock=connection, client=connection.peer, server=self._address)
             with suppress(StopIteration):
                 if self.handle_request(request, ends) and parser.finish_body():
-                    rest = parser.unreader.take_buffered()
+                    rest = parser.unreader.take_buffered() + b"".join(pieces)
         except (OSError, NoMoreData):
             pass
         except Exception as error:

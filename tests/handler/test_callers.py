@@ -69,6 +69,26 @@ def is_silent(sock):
     return not poll.poll(0)
 
 
+@pytest.mark.parametrize("size", [b"F" * 15, b"F" * 16, b"7" + b"F" * 15, b"F" * 40])
+def test_a_chunk_of_any_stated_size_leaves_the_worker_alive(front, connect, size):
+    workers = front.workers()
+    sock = connect(front, POST + b"Transfer-Encoding: chunked\r\n\r\n" + size + b"\r\nabc")
+    assert reply_to(sock)[0] in (400, 408)
+    assert (front.call("/generate", SHORT).status, front.workers()) == (200, workers)
+
+
+def test_one_event_over_the_limit_does_not_cut_a_stream():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        connection, large = Connection(ours, None, 100), b"x" * (2 * connections.MAX_UNSENT_BYTES)
+        connection.sendall(large)
+        connection.sendall(b"[DONE]")
+        assert connection.unsent.endswith(b"x[DONE]")
+        connection.sendall(large)
+        with pytest.raises(BrokenPipeError):
+            connection.sendall(b"more")
+
+
 def test_half_a_request_holds_no_thread_delays_nobody_and_is_told_why_it_ends(front, connect):
     [worker] = front.workers()
     threads = worker.num_threads()
