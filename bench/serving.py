@@ -93,7 +93,7 @@ def main() -> None:
             baselines[dtype], parameters, kv_values = apart.submit(generate_rate, given.model_id, dtype).result()
         report(transformers=dtype, output_tokens_per_s=round(baselines[dtype], 1))
 
-    with Server("--model-id", given.model_id) as server:
+    with Server("--model-id", given.model_id, "--max-batch-total-tokens", "32768") as server:
         workloads.run(server, WARM_UP)
         rounds = [
             {name: measure(server, workload) for name, workload in WORKLOADS.items()} for _ in range(given.rounds)

@@ -35,5 +35,5 @@ class ModelCard(Struct, frozen=True):
     eos_ids: frozenset[int]
     chat_template: str | None
     special_tokens: dict[str, str]
-    quantization: str | None = None
     tool_template: str | None = None  # where the model has another for conversations with tools
+    quantization: str | None = None

@@ -109,7 +109,10 @@ def main(capability):
             used.clear()
             for kernel in (*Operators._fields, "triton"):
                 selfcheck.error_of(kernel, shape, card, Operators._fields)
-            linears = products(card) if shape is MODELS[0] else []
+            # They are slow to compile, so the cards share the two dtypes between them.
+            linears = (
+                products(card) if shape is MODELS[0] and (dtype == torch.bfloat16) == (capability % 10 == 0) else []
+            )
             if linears:
                 selfcheck.error_of_products(linears)
             at_start = set(used)
