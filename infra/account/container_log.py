@@ -14,6 +14,7 @@ from infra.planning.spec import Json
 from infra.problem import Problem
 
 LAST_LINES = 20
+MAX_PAGES = 20
 # For machines: TGI's copies of the timings, and the description of the metrics.
 _UNSHOWN = ("timestamp", "level", "message", "target", "span", "spans", "_aws", "EndpointName", "Release")
 
@@ -89,15 +90,28 @@ def last_lines(aws: Aws, log_group: str, since: float) -> list[str]:
     """Of the newest container that started after `since`. The old ones are still serving, and would drown it."""
     try:
         query = {"logGroupName": log_group, "orderBy": "LastEventTime", "descending": True}
-        streams = aws.call("logs", "describe_log_streams", **query)["logStreams"]
+        # That order may lag by an hour, so in a large fleet a new stream need not be on the first page of 50.
+        query["PaginationConfig"] = {"MaxItems": 50 * MAX_PAGES}
+        streams = aws.every("logs", "describe_log_streams", "logStreams", **query)
         new = [each for each in streams if each["creationTime"] >= since * 1000]
         if new:
             stream = max(new, key=lambda each: each["creationTime"])["logStreamName"]
-            query = {"logGroupName": log_group, "logStreamName": stream, "limit": LAST_LINES, "startFromHead": False}
-            events = aws.call("logs", "get_log_events", **query)["events"]
-            if events:
+            if events := _tail(aws, log_group, stream):
                 return [Line(event["timestamp"], stream, event["message"]).for_person() for event in events]
     except ClientError as error:
         if not errors.is_missing(error):
             return [f"(they could not be read: {errors.message(error)})"]
     return ["(none: no container started, the AMI does not suit its CUDA, or the role may not write logs)"]
+
+
+def _tail(aws: Aws, log_group: str, stream: str) -> list[Json]:
+    """A page may be short, or empty, though more lies before it. botocore has no paginator for this call."""
+    query = {"logGroupName": log_group, "logStreamName": stream, "limit": LAST_LINES, "startFromHead": False}
+    events: list[Json] = []
+    for _ in range(MAX_PAGES):
+        page = aws.call("logs", "get_log_events", **query)
+        events = page["events"] + events
+        if len(events) >= LAST_LINES or page["nextBackwardToken"] == query.get("nextToken"):
+            break
+        query["nextToken"] = page["nextBackwardToken"]
+    return events[-LAST_LINES:]

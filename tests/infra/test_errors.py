@@ -9,7 +9,7 @@ from botocore.stub import Stubber
 
 from bench.server import MAINSTAY
 from infra import console
-from infra.account import execute, preflight, waiting
+from infra.account import container_log, execute, preflight, waiting
 from infra.account.errors import explained
 from infra.account.session import Aws
 from infra.planning.sizing import Image
@@ -96,6 +96,18 @@ def test_a_wait_ends_where_botocores_waiter_would_go_on(aws, stub, status):
     problem = failure(aws, Wait("endpoint", "chat", "new"))
     assert str(problem) == f"the endpoint chat is {status}: No capacity."
     assert problem.log == ["(they could not be read: Not allowed)"]
+
+
+def test_a_new_containers_last_lines_are_found_behind_other_streams_and_short_pages(aws, stub):
+    logs = stub("logs")
+    old, new = {"logStreamName": "v/old", "creationTime": 1}, {"logStreamName": "v/new", "creationTime": 5000}
+    logs.add_response("describe_log_streams", {"logStreams": [old] * 50, "nextToken": "more"})
+    logs.add_response("describe_log_streams", {"logStreams": [new]})
+    query = {"logGroupName": "g", "logStreamName": "v/new", "limit": 20, "startFromHead": False}
+    for sent, lines, token in [("", [], "a"), ("a", ["three"], "b"), ("b", ["one", "two"], "c"), ("c", [], "c")]:
+        page = {"events": [{"timestamp": 5000, "message": line} for line in lines], "nextBackwardToken": token}
+        logs.add_response("get_log_events", page, query | ({"nextToken": sent} if sent else {}))
+    assert [line.split()[-1] for line in container_log.last_lines(aws, "g", since=2)] == ["one", "two", "three"]
 
 
 def test_a_deletion_that_fails_is_not_called_done(aws, stub):
