@@ -15,6 +15,9 @@ from infra.problem import Problem
 
 # Log streams are stamped by AWS's clock, and the start of a rollout by this machine's.
 CLOCK_SLACK_SECONDS = 60
+# These name a config or a scalable target that the call before made, and that AWS may not see yet.
+_FOLLOW_A_WRITE = ("create_endpoint", "update_endpoint", "put_scaling_policy", "put_scheduled_action")
+RETRIES = 3
 
 
 def print_steps(plan: Sequence[Step]) -> None:
@@ -33,11 +36,24 @@ def run(aws: Aws, plan: Sequence[Step]) -> None:
         else:
             step = _filled_in(step, arns)
             console.say(steps.summary(step))
-            reply = aws.call(step.service, step.operation, **step.parameters)
+            reply = _send(aws, step)
             if step.operation == "create_endpoint":
                 arns[NEW_ENDPOINT_ARN] = reply["EndpointArn"]
             if step.operation == "put_scaling_policy" and step.parameters["PolicyName"] == scaling.WAKE:
                 arns[WAKE_POLICY_ARN] = reply["PolicyARN"]
+
+
+def _send(aws: Aws, step: Call) -> Json:
+    """botocore does not retry these refusals, since it takes them for the caller's mistake."""
+    for _ in range(RETRIES if step.operation in _FOLLOW_A_WRITE else 0):
+        try:
+            return aws.call(step.service, step.operation, **step.parameters)
+        except ClientError as error:
+            if not (errors.is_missing(error) or errors.code(error) == "ObjectNotFoundException"):
+                raise
+            console.say(f"  {errors.message(error)}; trying again")
+        time.sleep(waiting.POLL_SECONDS)
+    return aws.call(step.service, step.operation, **step.parameters)
 
 
 def _filled_in(step: Call, arns: dict[str, str]) -> Call:

@@ -12,6 +12,7 @@ from infra import console
 from infra.account import container_log, execute, preflight, waiting
 from infra.account.errors import explained
 from infra.account.session import Aws
+from infra.planning import scaling
 from infra.planning.sizing import Image
 from infra.planning.steps import Plan, Wait, call
 from infra.problem import Problem
@@ -108,6 +109,26 @@ def test_a_new_containers_last_lines_are_found_behind_other_streams_and_short_pa
         page = {"events": [{"timestamp": 5000, "message": line} for line in lines], "nextBackwardToken": token}
         logs.add_response("get_log_events", page, query | ({"nextToken": sent} if sent else {}))
     assert [line.split()[-1] for line in container_log.last_lines(aws, "g", since=2)] == ["one", "two", "three"]
+
+
+def test_a_call_is_repeated_until_aws_sees_what_the_last_one_made(aws, stub, capsys):
+    sagemaker, autoscaling = stub("sagemaker"), stub("application-autoscaling")
+    sagemaker.add_client_error("create_endpoint", "ValidationException", 'Could not find endpoint configuration "new".')
+    sagemaker.add_response("create_endpoint", {"EndpointArn": described("", "")["EndpointArn"]}, UPDATE.parameters)
+    autoscaling.add_client_error("put_scaling_policy", "ObjectNotFoundException", "No scalable target registered")
+    autoscaling.add_response("put_scaling_policy", {"PolicyARN": "arn"})
+    policy = call(
+        "application-autoscaling", "put_scaling_policy", PolicyName="p", **scaling.target("c", "instances", "v")
+    )
+    execute.run(aws, [UPDATE._replace(operation="create_endpoint"), policy])
+    assert capsys.readouterr().err.count("trying again") == 2
+
+
+def test_what_aws_never_comes_to_see_is_reported(aws, stub):
+    sagemaker = stub("sagemaker")
+    for _ in range(1 + execute.RETRIES):
+        sagemaker.add_client_error("update_endpoint", "ValidationException", "Could not find endpoint configuration.")
+    assert str(failure(aws, UPDATE)) == "UpdateEndpoint failed: Could not find endpoint configuration"
 
 
 def test_a_deletion_that_fails_is_not_called_done(aws, stub):
