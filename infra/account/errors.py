@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from boto3.exceptions import Boto3Error
+from boto3.exceptions import Boto3Error, S3UploadFailedError
 from botocore import exceptions
 from botocore.exceptions import BotoCoreError, ClientError
 
@@ -40,6 +40,8 @@ def is_missing(error: ClientError) -> bool:
 
 
 def explain(error: Exception) -> str:
+    if isinstance(error, S3UploadFailedError) and isinstance(error.__context__, ClientError):
+        error = error.__context__  # boto3's wrapper has no code
     if isinstance(error, exceptions.NoCredentialsError):
         return f"no AWS credentials were found: {_SIGN_IN}"
     if isinstance(error, exceptions.NoRegionError):

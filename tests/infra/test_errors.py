@@ -14,7 +14,7 @@ from infra.account.errors import explained
 from infra.account.session import Aws
 from infra.planning import scaling
 from infra.planning.sizing import Image
-from infra.planning.steps import Plan, Wait, call
+from infra.planning.steps import Plan, Upload, Wait, call
 from infra.problem import Problem
 from tests.infra.cloud import GPU_IMAGE, ROLE, TOKEN
 
@@ -70,6 +70,13 @@ def failure(aws, *steps):
 def test_a_refusal_is_one_line_that_says_what_to_do(aws, stub, code, message, advice):
     stub("sagemaker").add_client_error("update_endpoint", code, message, expected_params=UPDATE.parameters)
     assert advice in str(failure(aws, UPDATE))
+
+
+@pytest.mark.parametrize(("code", "advice"), [("AccessDenied", "docs/deploy.md lists"), ("ExpiredToken", "sign in")])
+def test_a_refused_upload_says_what_to_do(aws, stub, tmp_path, code, advice):
+    (tmp_path / "config.json").write_text("{}")
+    stub("s3").add_client_error("put_object", code, "Refused")
+    assert advice in str(failure(aws, Upload((tmp_path / "config.json",), "bucket", "key", {})))
 
 
 def test_a_secret_that_aws_quotes_is_not_printed(capsys):
