@@ -10,10 +10,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import boto3
+import urllib3
 from boto3.exceptions import Boto3Error
 from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+from s3transfer.exceptions import S3DownloadFailedError
 
 from container import model_files
 from container.progress import Progress
@@ -45,13 +47,16 @@ class Copy:
             with self._scratch() as scratch, Progress(total=size, unit="B") as progress:
                 self.folder.mkdir(exist_ok=True)
                 for name in missing:
+                    key, version = self._objects[name]["Key"], self._objects[name]["ETag"]
                     self._client.download_file(
                         self._bucket,
-                        self._objects[name]["Key"],
+                        key,
                         str(scratch / name),
                         Callback=progress.update,
                         Config=TransferConfig(max_concurrency=CONNECTIONS),
                     )
+                    # download_file takes no IfMatch, and fetches whatever is there by now.
+                    self._client.head_object(Bucket=self._bucket, Key=key, IfMatch=version)
                     (scratch / name).replace(self.folder / name)
 
     def unpack(self) -> None:
@@ -107,17 +112,23 @@ class Copy:
     @contextmanager
     def _explained(self) -> Iterator[None]:
         model = f"the model {self._uri!r}"
+        changed = f"{model} changed while it was being fetched: start again once its upload has ended"
         try:
             yield
         except NoCredentialsError as error:
             raise StartError(f"{model} needs AWS credentials: give the container a role or the AWS_ keys") from error
+        except S3DownloadFailedError as error:  # between two parts of one file; it is no Boto3Error
+            raise StartError(changed) from error
         except ClientError as error:
             status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            if status == 412:
+                raise StartError(changed) from error
             advice = "; the role needs s3:ListBucket and s3:GetObject, and kms:Decrypt under a KMS key" * (
                 status == 403
             )
             raise StartError(f"{model} could not be read: {_one_line(error)}{advice}") from error
-        except (BotoCoreError, Boto3Error, ValueError) as error:
+        except (BotoCoreError, Boto3Error, ValueError, urllib3.exceptions.SSLError) as error:
+            # botocore lets a TLS failure in the middle of a body through as it is.
             raise StartError(f"{model} could not be fetched from S3: {_one_line(error)}") from error
         except tarfile.TarError as error:
             raise StartError(f"{model} is not a whole tar archive: {error}") from error

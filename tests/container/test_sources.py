@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import ssl
 import subprocess
 import sys
 import tarfile
@@ -12,6 +13,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
 import pytest
+import urllib3
+from botocore.response import StreamingBody
 
 from bench.server import Server
 from container import hub
@@ -180,6 +183,33 @@ def test_a_copy_is_reused_until_an_object_changes(bucket):
     assert not first.with_name("partial").exists()
     bucket.put({SHARDS[1]: "new"})
     assert contents(bucket.fetch("/")[0]) == MODEL | {SHARDS[1]: "new"}
+
+
+@pytest.mark.parametrize("moment", ["after-call.s3.ListObjectsV2", "after-call.s3.HeadObject"])
+def test_an_object_that_is_replaced_meanwhile_is_not_kept(bucket, moment):
+    def replace(parsed, **_):
+        if parsed.get("ContentLength", 9 << 20) == 9 << 20:  # the listing, or the head of the weights
+            bucket.put({"model.safetensors": b"n" * (9 << 20)})
+
+    bucket.put({"config.json": "{}", "model.safetensors": b"o" * (9 << 20)})
+    boto3.DEFAULT_SESSION.events.register(moment, replace)
+    with pytest.raises(StartError, match="changed while it was being fetched"):
+        bucket.fetch("/")
+    assert not list(bucket.cache.rglob("model.safetensors"))
+
+
+def test_a_tls_failure_in_the_middle_of_an_archive(bucket):
+    class Broken(io.RawIOBase):
+        def readinto(self, buffer):
+            raise ssl.SSLError("bad record mac")
+
+    def damage(parsed, **_):
+        parsed["Body"] = StreamingBody(urllib3.HTTPResponse(Broken(), preload_content=False), None)
+
+    bucket.put({"model.tar.gz": archive(MODEL)})
+    boto3.DEFAULT_SESSION.events.register("after-call.s3.GetObject", damage)
+    with pytest.raises(StartError, match=r"could not be fetched from S3: .*bad record mac"):
+        bucket.fetch("/model.tar.gz")
 
 
 @pytest.mark.parametrize("inner", ["", "./", "/opt/ml/model/"])
