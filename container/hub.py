@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import structlog
@@ -126,7 +126,8 @@ def _from_hub(settings: Settings) -> Source:
         settings = replace(settings, model_id=repository)
     folder = _download(settings, settings.revision, SMALL)
     try:
-        info = huggingface_hub.model_info(repository, revision=settings.revision, token=_token(), timeout=10)
+        wait = constants.HF_HUB_ETAG_TIMEOUT
+        info = huggingface_hub.model_info(repository, revision=settings.revision, token=_token(), timeout=wait)
         tag, paths = info.pipeline_tag, [each.rfilename for each in info.siblings or []]
     except Exception:  # offline, and served from the cache: TGI treats the tag as unknown too
         tag, paths = None, _below(folder)
@@ -154,6 +155,12 @@ def _cache(settings: Settings) -> str:
     return next((cache for cache in caches if os.path.isdir(f"{cache}/{repository}")), caches[0])  # noqa: PTH112
 
 
+def _limit_wait(request: Any) -> None:
+    """The library asks for the commit and the listing with no timeout, so a silent Hub would hide a full cache."""
+    limits = request.extensions["timeout"]
+    request.extensions["timeout"] = {phase: limits[phase] or 3 * constants.HF_HUB_ETAG_TIMEOUT for phase in limits}
+
+
 def _download(settings: Settings, revision: str | None, patterns: list[str]) -> Path:
     model, cache = f"the model {settings.model_id!r}", _cache(settings)
     download = partial(
@@ -167,6 +174,8 @@ def _download(settings: Settings, revision: str | None, patterns: list[str]) -> 
         tqdm_class=Progress,
     )
     try:
+        if _limit_wait not in (hooks := huggingface_hub.get_session().event_hooks["request"]):
+            hooks.append(_limit_wait)
         return Path(download())
     except errors.HFValidationError as error:
         raise StartError(f"{model} is not an s3:// address, and neither a folder nor a Hub id (owner/name)") from error

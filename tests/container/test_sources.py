@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import socket
 import ssl
 import subprocess
 import sys
@@ -86,13 +87,23 @@ def tgi_cache(cache):
 
 
 def fetched_offline(home, model_id="a/b", **settings):
+    return fetched_with({"HF_HOME": str(home), "HF_HUB_OFFLINE": "1"}, model_id, **settings)
+
+
+def fetched_with(env, model_id="a/b", **settings):
     """In a process of its own, since the Hub's library reads its variables once."""
     script = (
         "from container import hub; from container.settings import Settings;"
         f"settings = Settings({model_id!r}, **{settings}); print(*hub.weight_files(hub.locate(settings), settings))"
     )
-    env = {"HF_HOME": str(home), "HF_HUB_OFFLINE": "1"}
-    return subprocess.run([sys.executable, "-c", script], env=env, check=True, capture_output=True, text=True).stdout
+    return subprocess.check_output([sys.executable, "-c", script], env=env, text=True, timeout=300)
+
+
+def test_the_cache_serves_when_the_hub_never_answers(tmp_path):
+    snapshot = tgi_cache(tmp_path) / "snapshots" / COMMIT
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        assert fetched_with(env | {"HF_HUB_ETAG_TIMEOUT": "1"}).split() == [str(snapshot / name) for name in SHARDS]
 
 
 def test_a_gated_model_gets_one_line_that_says_what_to_do(tmp_path):
