@@ -131,10 +131,21 @@ def _from_hub(settings: Settings) -> Source:
         tag, paths = info.pipeline_tag, [each.rfilename for each in info.siblings or []]
     except Exception:  # offline, and served from the cache: TGI treats the tag as unknown too
         tag, paths = None, _below(folder)
+        if wanted or not any(model_files.matches(path, [ANY_WEIGHTS, model_files.GGUF]) for path in paths):
+            paths = _listed(settings, folder.name) or paths
     gguf = model_files.find_gguf(
         repository, paths, f"name one by its type or its file, as in {repository}:Q4_K_M", wanted
     )
     return Source(folder, folder.name, tag, partial(_download, settings, folder.name), gguf)
+
+
+def _listed(settings: Settings, commit: str) -> list[str]:
+    """The listing that a download leaves in the cache."""
+    try:
+        files = huggingface_hub.get_cached_repo_tree(settings.model_id, revision=commit, cache_dir=_cache(settings))
+    except errors.CachedRepoTreeNotFoundError:
+        return []
+    return [each.path for each in files]
 
 
 def _token() -> str | None:

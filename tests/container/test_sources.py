@@ -132,6 +132,30 @@ def test_a_gated_model_gets_one_line_that_says_what_to_do(tmp_path):
     assert done.stderr.endswith("StartError: the model 'a/b' is gated: accept its terms on the Hub and set HF_TOKEN\n")
 
 
+@pytest.mark.parametrize("model_id", ["a/b", "a/b:Q8_0"])
+def test_a_gguf_is_still_found_when_the_hub_begins_to_limit_its_api(tmp_path, model_id):
+    replies = [{"id": "a/b", "sha": COMMIT}, [{"type": "file", "path": "m-Q8_0.gguf", "size": 2, "oid": COMMIT}]]
+
+    class Limited(BaseHTTPRequestHandler):
+        def do_GET(self):
+            api = self.path.startswith("/api/models/")
+            self.send_response(429 if api and not replies else 200)
+            body = json.dumps(replies.pop(0) if api and replies else {}).encode()
+            for name, value in {"Content-Length": len(body), "ETag": COMMIT, "X-Repo-Commit": COMMIT}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Limited) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
+        fetched = fetched_with(env, model_id)
+        server.shutdown()
+    assert fetched.split()[-1] == str(tmp_path / "hub/models--a--b/snapshots" / COMMIT / "m-Q8_0.gguf")
+
+
 @pytest.mark.parametrize("layout", ["", "hub"])
 def test_either_of_tgi_s_cache_layouts_is_reused(tmp_path, layout):
     snapshot = tgi_cache(tmp_path / layout) / "snapshots" / COMMIT
