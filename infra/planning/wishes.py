@@ -193,6 +193,8 @@ def _connect(spec: Spec, wishes: Wishes) -> None:
     _set(vpc, "SecurityGroupIds", wishes.security_groups)
     if len(vpc) == 1:
         raise Problem("a VPC takes both --subnets and --security-groups; to leave it, pass both as ''")
+    if len(vpc.get("Subnets", ())) > 16 or len(vpc.get("SecurityGroupIds", ())) > 5:
+        raise Problem("SageMaker takes at most 16 --subnets and 5 --security-groups")
     _set(spec.model, "VpcConfig", vpc)
     _set(spec.config, "KmsKeyId", wishes.kms_key)
     if spec.kind == "serverless":

@@ -312,6 +312,8 @@ def test_mistakes_are_refused_before_anything_is_made(cloud, tmp_path):
         (("--tag", "mainstay:endpoint=other"), "reserved"),
         ([f"--tag=k{number}=v" for number in range(48)], "AWS allows 50"),
         (("--subnets", "subnet-1"), "both --subnets and --security-groups"),
+        (("--subnets", ",".join(f"subnet-{n}" for n in range(17)), "--security-groups", "sg-1"), "at most 16"),
+        (("--subnets", "subnet-1", "--security-groups", ",".join(f"sg-{n}" for n in range(6))), "and 5 --security"),
         (("--instances", "2", "--max-instances", "4"), "pass one of them"),
         (("--min-instances", "3", "--max-instances", "2"), "must be at most --max-instances"),
         (("--target-concurrency", "8"), "needs --max-instances"),
