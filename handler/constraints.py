@@ -1,6 +1,7 @@
 """Every spelling of a constraint on the answer, each turned into one rule of llguidance's Lark."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +17,7 @@ Schema = dict[str, Any] | str
 # Free white space would let a model write it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ANY_OBJECT = {"type": "object"}
+_VERBOSE = re.compile(r"(?<!\\)\(\?[imsuUR]*x[imsuUR-]*[:)]")
 
 
 class Constraint(NamedTuple):
@@ -142,4 +144,7 @@ def _regex(field: str, pattern: str) -> Constraint:
     _check_regex(field, pattern)
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
         raise Invalid(f"`{field}` ends in a backslash that escapes nothing", field)
+    # Lark needs these written as escapes, which would then count as part of the pattern.
+    if _VERBOSE.search(pattern) and re.search(r"[\n\r\t]", pattern):
+        raise Invalid(f"`{field}` has the flag `x`, so it must be on one line and without tabs", field)
     return Constraint(field, f"/{regex_to_lark(pattern, 'd')}/")

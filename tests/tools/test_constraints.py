@@ -1,0 +1,31 @@
+"""Where llguidance, left to itself, would read a constraint differently from its author."""
+
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from handler.constraints import ResponseFormat, from_format
+from handler.errors import Invalid
+
+BYTES = LLTokenizer("byte")
+
+
+def matcher(type, value):
+    (constraint,) = from_format("grammar", ResponseFormat(type, value))
+    return LLMatcher(BYTES, f"start: answer\nanswer: {constraint.rule}", log_level=0)
+
+
+def accepts(type, value, text):
+    following = matcher(type, value)
+    assert not following.get_error()
+    return following.consume_tokens(list(text.encode())) and following.is_accepting()
+
+
+@pytest.mark.parametrize("pattern", ["(?x)a # first\nb", "(?ix:a\tb)"])
+def test_a_verbose_regex_is_refused_where_its_layout_would_be_matched(pattern):
+    with pytest.raises(Invalid, match="has the flag `x`, so it must be on one line"):
+        matcher("regex", pattern)
+
+
+@pytest.mark.parametrize(("pattern", "text"), [("(?x)a b # both", "ab"), ("a\nb", "a\nb"), ("\\(?x:\n", "(x:\n")])
+def test_other_white_space_in_a_regex_keeps_its_meaning(pattern, text):
+    assert accepts("regex", pattern, text)
