@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -17,6 +18,9 @@ Schema = dict[str, Any] | str
 # Free white space would let a model write it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ANY_OBJECT = {"type": "object"}
+_VALUES = ("const", "enum", "default", "examples")
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_MAX_TAGS = 64  # of one option, so that the work stays linear in the schema's size
 _VERBOSE = re.compile(r"(?<!\\)\(\?[imsuUR]*x[imsuUR-]*[:)]")
 
 
@@ -58,7 +62,7 @@ def literal(text: str) -> str:
 
 def json_rule(field: str, schema: Mapping[str, Any]) -> str:
     _check_size(field, schema)
-    return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT}, ensure_ascii=False)}"
+    return f"%json {json.dumps({**_with_plain_unions(schema), 'x-guidance': _LAYOUT}, ensure_ascii=False)}"
 
 
 def from_format(field: str, given: ResponseFormat | None) -> list[Constraint]:
@@ -103,6 +107,63 @@ def only(found: list[Constraint]) -> Constraint | None:
     if len({each.rule for each in found}) > 1:
         raise Invalid(f"only one constraint may be given. Given: {', '.join(f'`{each.field}`' for each in found)}")
     return found[0] if found else None
+
+
+def _with_plain_unions(schema: Mapping[str, Any]) -> Any:
+    """llguidance takes a `oneOf` only if it sees that the options exclude each other, and it looks behind no `$ref`.
+
+    pydantic writes every tagged union that way. Where the tags do differ, `anyOf` means the same.
+    """
+
+    @cache
+    def tags_behind(reference: str) -> dict[str, list[object]]:
+        named = re.fullmatch(r"#/(\$defs|definitions)/([^/~%]+)", reference)
+        shelf = schema.get(named[1]) if named else None
+        return _tags(shelf.get(named[2])) if named and isinstance(shelf, dict) else {}
+
+    def is_tagged(node: Mapping[str, Any]) -> bool:
+        match node:
+            case {"oneOf": [*options], "discriminator": {"propertyName": str(name)}} if "anyOf" not in node:
+                references = (each.get("$ref") if isinstance(each, dict) else None for each in options)
+                found = [tags_behind(each).get(name, []) if isinstance(each, str) else [] for each in references]
+                return all(found) and len(set().union(*found)) == sum(map(len, found))
+        return False
+
+    def rewritten(node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(rewritten, node))
+        if not isinstance(node, Mapping) or ("$id" in node and node is not schema):  # references start anew there
+            return node
+        result = {}
+        for key, value in node.items():
+            if key in _BY_NAME and isinstance(value, dict):
+                result[key] = {name: rewritten(each) for name, each in value.items()}
+            else:
+                result[key] = value if key in _VALUES else rewritten(value)
+        if is_tagged(node):
+            result["anyOf"] = result.pop("oneOf")
+            del result["discriminator"]  # llguidance takes no key that it does not know beside a recursive option
+        return result
+
+    return rewritten(schema)
+
+
+def _tags(option: object) -> dict[str, list[object]]:
+    """The properties that an object must have with one of a few values, and those values."""
+    match option:
+        case {"type": "object", "required": [*required], "properties": dict(properties)}:
+            given = {name: properties.get(name) for name in required if isinstance(name, str)}
+            return {name: _values(each) for name, each in given.items()}
+    return {}
+
+
+def _values(schema: object) -> list[object]:
+    match schema:
+        case {"const": str(value) | int(value)}:
+            return [value]
+        case {"enum": [*values]} if len(values) <= _MAX_TAGS and all(isinstance(each, str | int) for each in values):
+            return values
+    return []
 
 
 def _check_size(field: str, schema: Mapping[str, Any]) -> None:

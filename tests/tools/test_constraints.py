@@ -1,7 +1,10 @@
 """Where llguidance, left to itself, would read a constraint differently from its author."""
 
+from typing import Annotated, Literal
+
 import pytest
 from llguidance import LLMatcher, LLTokenizer
+from pydantic import BaseModel, Field
 
 from handler.constraints import ResponseFormat, from_format
 from handler.errors import Invalid
@@ -29,3 +32,35 @@ def test_a_verbose_regex_is_refused_where_its_layout_would_be_matched(pattern):
 @pytest.mark.parametrize(("pattern", "text"), [("(?x)a b # both", "ab"), ("a\nb", "a\nb"), ("\\(?x:\n", "(x:\n")])
 def test_other_white_space_in_a_regex_keeps_its_meaning(pattern, text):
     assert accepts("regex", pattern, text)
+
+
+class Leaf(BaseModel):
+    kind: Literal["leaf", "bud"]
+    size: int
+
+
+class Branch(BaseModel):
+    kind: Literal["branch"]
+    default: Annotated["Leaf | Branch", Field(discriminator="kind")]  # named like a keyword
+
+
+@pytest.mark.parametrize(
+    ("inner", "fits"),
+    [
+        ('{"kind": "bud", "size": 1}', True),
+        ('{"kind": "branch", "default": {"kind": "leaf", "size": 2}}', True),
+        ('{"kind": "branch", "size": 1}', False),
+        ('{"kind": "root", "size": 1}', False),
+    ],
+)
+def test_pydantic_s_tagged_unions_are_followed(inner, fits):
+    assert accepts("json", Branch.model_json_schema(), f'{{"kind": "branch", "default": {inner}}}') == fits
+
+
+@pytest.mark.parametrize(
+    "change", [{"required": ["size"]}, {"type": ["object", "null"]}, {"properties": {"kind": {"const": "branch"}}}]
+)
+def test_a_union_whose_tags_prove_nothing_is_still_refused(change):
+    schema = Branch.model_json_schema()
+    schema["$defs"]["Leaf"] |= change
+    assert "oneOf" in matcher("json", schema).get_error()
