@@ -1,11 +1,14 @@
-"""Prometheus metrics, under TGI's names where it has one. Each process writes its own file; a scrape sums them."""
+"""Prometheus metrics, under TGI's names where it has one. Each live process has its own files; a scrape sums them."""
 
+import fcntl
+import itertools
+import os
 import re
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, values
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
@@ -25,6 +28,21 @@ _DURATIONS = {
     "first_token_ms": ("mainstay_request_first_token_seconds", "Seconds from a request's arrival to its first token"),
 }
 _FAILURE_LABELS = {"incomplete_generation": "incomplete", "template_error": "template"}
+
+
+def claim_files(folder: Path) -> None:
+    """Count on in the files of a process that has ended, if there is one. Call it before making any metric.
+
+    The library would name them by process id, so each replacement would add files for every scrape to read.
+    """
+    for number in itertools.count():
+        lock = os.open(folder / f"{number}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # held until this process ends, however it does
+            break
+        except (BlockingIOError, PermissionError):
+            os.close(lock)
+    values.ValueClass = values.MultiProcessValue(lambda: number)  # type: ignore[no-untyped-call]
 
 
 class RequestMetrics:

@@ -11,6 +11,7 @@ from flask import Flask
 from gunicorn import glogging
 from gunicorn.app.base import BaseApplication
 
+from handler import metrics
 from handler.app import create_app
 from handler.http.worker import Worker
 from handler.service import Service
@@ -76,5 +77,10 @@ def serve(folder: RunFolder, settings: HandlerSettings, listener: int, in_new_wo
         "control_socket_disable": True,
         "post_fork": lambda arbiter, worker: in_new_worker(worker.ppid),
     }
+
+    def load() -> Flask:  # in each worker
+        metrics.claim_files(folder.metrics)
+        return create_app(Service(folder, settings))
+
     gc.freeze()  # or each full collection would walk all that was imported, and unshare its pages
-    _Application(options, lambda: create_app(Service(folder, settings))).run()
+    _Application(options, load).run()

@@ -32,7 +32,7 @@ from engine.progress import Board, Phase
 from engine.ranks import Seat
 from engine.server import IDLE_TURN_SECONDS, Server
 from engine.settings import EngineSettings, Orders, StartError
-from handler.metrics import StepMetrics
+from handler.metrics import StepMetrics, claim_files
 from handler.status import RunFolder, read, write
 
 log = structlog.get_logger(target="engine")
@@ -61,7 +61,7 @@ def run(folder: RunFolder, launch: Launch, own_path: str, spare: str = "") -> No
             folders = [ProcessFolder(folder.path / name) for name in names.split(",")]
             if forked := _fork_ranks(len(folders), board):
                 seat = Seat(*forked, folders[0].meeting_place, folder.path)
-                _be_rank(folders[seat.rank], seat, launch, settings, prepared[seat.rank], compiler)
+                _be_rank(folder, folders[seat.rank], seat, launch, settings, prepared[seat.rank], compiler)
 
 
 @contextmanager
@@ -93,6 +93,7 @@ def _fork_ranks(ranks: int, board: Board) -> tuple[int, list["Connection[Any, An
 
 
 def _be_rank(
+    folder: RunFolder,
     own: ProcessFolder,
     seat: Seat,
     launch: Launch,
@@ -112,6 +113,7 @@ def _be_rank(
                 if seat.rank:
                     start.follow(settings, prepared, seat, board)
                 engine, capacity = start.start(settings, prepared, seat, read(own.orders, Orders), board, compiler)
+            claim_files(folder.metrics)
             metrics = StepMetrics()
             engine.on_step = lambda report: metrics.observe(*report)
             server = Server(engine, socket.socket(fileno=launch.engine_listener))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from datetime import datetime
+from pathlib import Path
 
 import psutil
 import pytest
@@ -105,6 +106,25 @@ def test_a_wholly_paused_machine_is_no_hang(hurried):
         process.resume()
         time.sleep(0.05)
     assert (len(stream.tokens), stream.resumes, hurried.status()["restarts"]) == (50, 0, restarts)
+
+
+def test_replacements_go_on_with_the_counts_and_leave_no_more_files(hurried):
+    counted = ("tgi_request_success", "tgi_request_generated_tokens_sum", "tgi_batch_next_size_count")
+    folder = Path(psutil.Process(hurried.settled()["standby_pid"]).environ()["PROMETHEUS_MULTIPROC_DIR"])
+    assert hurried.call("/generate", slow(3)).status == 200
+    writers = len(hurried.workers()) + 1
+    for _ in range(3):
+        before, workers = hurried.metrics(), hurried.workers()
+        for worker in workers:
+            worker.kill()
+        gone(workers)
+        hurried.line("Incident", engine_pid=hurried.signal_engine(signal.SIGKILL))
+        assert hurried.call("/generate", slow(3)).status == 200
+        after = hurried.metrics()
+        requests, tokens, steps = (after[name] - before[name] for name in counted)
+        assert (requests, tokens) == (1, 3)
+        assert steps >= 3  # a probe may have added one
+    assert all(0 < len(list(folder.glob(f"{kind}_*"))) <= writers for kind in ("counter", "histogram"))
 
 
 def test_gunicorn_itself_is_replaced(hurried):
