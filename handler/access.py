@@ -15,7 +15,7 @@ def require_key(key: str | None) -> None:
         return
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")
     # Digests have one length, so not even the key's can be timed. WSGI hands over a header's bytes as Latin-1.
-    matches = compare_digest(sha256(given.strip().encode("latin-1")).digest(), sha256(key.encode()).digest())
+    matches = compare_digest(sha256(given.encode("latin-1").strip()).digest(), sha256(key.encode()).digest())
     if not (matches and scheme.lower() == "bearer"):
         raise Unauthorized("This server needs the header `Authorization: Bearer KEY`, with its API_KEY")
 

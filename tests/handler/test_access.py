@@ -10,6 +10,7 @@ import openai
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
+from bench import free_engine
 from bench.server import Server, wait_for
 
 KEY = {"Authorization": "Bearer s3cret-Key"}
@@ -72,6 +73,11 @@ def test_the_right_key_serves_health_needs_none_and_it_is_never_shown(guarded):
     replies = [guarded.call(path) for path in ("/ping", "/health", "/info", "/status", "/metrics", "/openapi.json")]
     assert {reply.status for reply in [*replies, guarded.call("/ping", b"")]} == {200}
     assert b"s3cret" not in b"".join([*(reply.body for reply in replies), *guarded.lines])
+
+
+def test_a_key_whose_last_byte_is_a_space_in_latin_1():
+    with free_engine.server("--api-key", "voilà", "--validation-workers", "1") as server:
+        assert server.call("/generate", SHORT, {"Authorization": "Bearer voilà".encode()}).status == 200
 
 
 def preflight(server, origin):
