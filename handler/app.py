@@ -13,7 +13,7 @@ from handler.dialects import tgi
 from handler.dialects.base import Dialect, convert
 from handler.dialects.chat import Chat, ChatBody, render
 from handler.dialects.completion import Completion
-from handler.errors import RequestError, Unavailable
+from handler.errors import STILL_LOADING, RequestError, Unavailable
 from handler.exchange import generate, json_response, read_body
 from handler.service import Service
 from handler.status import Incident, Status, read
@@ -69,7 +69,7 @@ def _ping(service: Service) -> Response:
 def _capacity(service: Service) -> Capacity:
     if capacity := service.status().capacity:
         return capacity
-    raise Unavailable("The model is still loading; wait until /ping answers 200")
+    raise Unavailable(STILL_LOADING)
 
 
 def _info(service: Service) -> Response:
@@ -112,7 +112,7 @@ def _status(service: Service) -> Response:
         {name: value for name, value in structs.asdict(status).items() if name not in internal}
         | {
             "queued": _queued(service, status),
-            "kv_tokens_total": status.capacity.pool_tokens if status.capacity else 0,
+            "kv_tokens_total": status.pool_tokens,
             "incidents": read(service.folder.incidents, list[Incident]),
         }
     )

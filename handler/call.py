@@ -19,7 +19,7 @@ import structlog
 from engine.messages import Capacity, Token
 from handler import deadlines, request_log, timing
 from handler.answer import Answer, Piece
-from handler.errors import Dropped, Overloaded, RequestError, Unavailable
+from handler.errors import STILL_LOADING, Dropped, Overloaded, RequestError, Unavailable
 from handler.ledger import Entry
 from handler.request import Ask, Job
 from handler.service import Service
@@ -34,7 +34,7 @@ TOKENS_A_TURN = 64
 # It goes into headers and into a `name=value;` list, so any other id is replaced by one of ours.
 _PLAIN_ID = re.compile(r"[\w.:/@+-]{1,128}", re.ASCII)
 _REFUSALS = {
-    "starting": "The model is still loading; wait until /ping answers 200",
+    "starting": STILL_LOADING,
     "draining": "The server is shutting down; send the request again",
     "failed": "The engine could not be healed and the server is stopping; send the request again",
 }

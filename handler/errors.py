@@ -1,6 +1,7 @@
 """The closed set of ways in which a request ends without its answer. Types and statuses are TGI's where it has one."""
 
 MAX_MESSAGE_CHARACTERS = 1000
+STILL_LOADING = "The model is still loading; wait until /ping answers 200"
 
 
 class RequestError(Exception):

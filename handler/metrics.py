@@ -111,11 +111,10 @@ class _StatusCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         status = self._status
-        pool_tokens = status.capacity.pool_tokens if status.capacity else 0
         yield GaugeMetricFamily("tgi_queue_size", "Requests accepted and not running", self._queued)
         yield GaugeMetricFamily("tgi_batch_current_size", "Requests running", status.running)
         yield GaugeMetricFamily("tgi_batch_current_max_tokens", "KV tokens held by requests", status.kv_tokens_used)
-        yield GaugeMetricFamily("tgi_batch_max_total_tokens", "KV tokens in the pool", pool_tokens)
+        yield GaugeMetricFamily("tgi_batch_max_total_tokens", "KV tokens in the pool", status.pool_tokens)
         yield GaugeMetricFamily("mainstay_standby_ready", "1 while a replacement is at hand", status.standby_ready)
         yield CounterMetricFamily("mainstay_engine_restarts", "Engines started after the first", status.restarts)
         incidents = CounterMetricFamily("mainstay_incidents", "Engine incidents", labels=["cause"])

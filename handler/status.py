@@ -50,6 +50,10 @@ class Status(Struct, frozen=True):
     capacity: Capacity | None = None
     closing: bool = False  # requests still open must end now
 
+    @property
+    def pool_tokens(self) -> int:
+        return self.capacity.pool_tokens if self.capacity else 0
+
 
 class RunFolder:
     def __init__(self, path: Path) -> None:

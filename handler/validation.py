@@ -23,7 +23,8 @@ def require(holds: bool, field: str, rule: str, given: object) -> None:
 def validate(asks: list[Ask], vocabulary: Vocabulary, capacity: Capacity, settings: HandlerSettings) -> list[Job]:
     """A job for each sample of each prompt. The asks differ only in their prompts."""
     _check_parameters(asks[0], capacity, settings)
-    _check_tokens(asks[0], vocabulary)
+    check_ids(list(asks[0].bias), "logit_bias", vocabulary)
+    check_ids(list(asks[0].stop_ids), "stop_token_ids", vocabulary)
     count, most = len(asks) * asks[0].samples, settings.max_concurrent_requests
     require(0 < count <= most, "n", f"must make from 1 to {most} answers (MAX_CONCURRENT_REQUESTS)", count)
     jobs = [job for ask in asks for job in _jobs(ask, vocabulary, capacity)]
@@ -46,11 +47,6 @@ def _jobs(ask: Ask, vocabulary: Vocabulary, capacity: Capacity) -> Iterator[Job]
         seed = secrets.randbits(63) if ask.seed is None else (ask.seed + sample) % 2**64
         sampling = msgspec.structs.replace(ask.sampling, seed=seed, top_k=top_k)
         yield Job(ask, ids, new_tokens, sampling, ends | ask.stop_ids, fingerprint)
-
-
-def _check_tokens(ask: Ask, vocabulary: Vocabulary) -> None:
-    check_ids(list(ask.bias), "logit_bias", vocabulary)
-    check_ids(list(ask.stop_ids), "stop_token_ids", vocabulary)
 
 
 def _check_grammar(ask: Ask, vocabulary: Vocabulary, settings: HandlerSettings) -> None:

@@ -84,13 +84,12 @@ class Chat(OpenAI):
         offer = self._offer = conversation.offer(given.tools or [], given.tool_choice)
         prompt, prefilled = render(given, template)
         thinking = thinking_after(prompt, prefilled)
-        forced = offer.mode in ("required", "named")
         # A model that does not reason is not let out of its constraint to try.
-        if thinking == "maybe" and (constraint or forced) and not template.thinks:
+        if thinking == "maybe" and (constraint or offer.forced) and not template.thinks:
             thinking = "no"
         one_call = given.parallel_tool_calls is False or offer.mode == "named"
         grammar = self._grammar(offer, constraint, thinking, one_call)
-        schemas = {each.name: each.schema for each in offer.functions}
+        constrained = None if offer.forced else constraint  # a forced call takes its place
         newer = given.max_completion_tokens is not None
         ask = self.common_ask(
             given,
@@ -103,9 +102,9 @@ class Chat(OpenAI):
             max_new_tokens=given.max_completion_tokens if newer else given.max_tokens,
             default_new_tokens=self.call.service.settings.default_max_new_tokens,
             grammar=grammar,
-            grammar_field=constraint.field if constraint and not forced else "tools",
+            grammar_field=constrained.field if constrained else "tools",
             reading=Reading(
-                thinking, template.format if schemas else None, schemas, one_call, bool(constraint) and not forced
+                thinking, template.format if offer.functions else None, offer.schemas, one_call, bool(constrained)
             ),
         )
         return [ask]
@@ -136,19 +135,18 @@ class Chat(OpenAI):
 
     def finish_reason(self, run: Run) -> str:
         output, reason = run.answer.reader.output, super().finish_reason(run)
-        if output.completed < max(output.begun, self._offer.mode in ("required", "named")):
+        if output.completed < max(output.begun, self._offer.forced):
             return "length"
         return "tool_calls" if reason == "stop" and output.begun and self._offer.mode != "named" else reason
 
     def _grammar(self, offer: Offer, constraint: Constraint | None, thinking: Thinking, one_call: bool) -> str:
         format, grammar = self.call.service.template.format, Grammar(self.call.service.vocabulary.special_id)
-        if offer.mode in ("required", "named"):
+        if offer.forced:
             if constraint and constraint.field != "response_format":
                 raise Invalid(
                     f"`{constraint.field}` cannot be given when `tool_choice` forces a call", constraint.field
                 )
-            schemas = {each.name: each.schema for each in offer.functions}
-            return grammar.text(grammar.calls(format, schemas, one_call), thinking)
+            return grammar.text(grammar.calls(format, offer.schemas, one_call), thinking)
         schemas = {each.name: each.schema if each.strict else {} for each in offer.functions}
         if constraint:
             calls = [grammar.calls(format, schemas, one_call, marked=True)] if schemas else []

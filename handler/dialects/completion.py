@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 from handler.answer import Piece
@@ -76,9 +77,8 @@ class Completion(OpenAI):
         lists: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for piece in echoed + pieces:
             # Tokens that are parts of characters may be spelled alike, and then the likeliest stands.
-            top = {
-                spelling(id): logprob for id, logprob in sorted([*piece.top, (piece.id, piece.logprob)], key=_second)
-            }
+            ranked = sorted([*piece.top, (piece.id, piece.logprob)], key=itemgetter(1))
+            top = {spelling(id): logprob for id, logprob in ranked}
             for each, value in zip(lists.values(), (spelling(piece.id), piece.logprob, top, offset), strict=True):
                 each.append(value)
             offset += len(piece.text)
@@ -98,7 +98,3 @@ class Completion(OpenAI):
             Piece(id, "" if id in added else detokenizer.add(id), False, logprob, top, None)
             for id, logprob, top in zip(ids, logprobs, tops, strict=True)
         ]
-
-
-def _second(pair: tuple[int, float]) -> float:
-    return pair[1]

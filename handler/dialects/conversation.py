@@ -72,6 +72,14 @@ class Offer(NamedTuple):
     mode: Literal["none", "auto", "required", "named"]
     functions: list[Function]  # those that may be called
 
+    @property
+    def forced(self) -> bool:
+        return self.mode in ("required", "named")
+
+    @property
+    def schemas(self) -> dict[str, dict[str, Any]]:
+        return {each.name: each.schema for each in self.functions}
+
 
 def offer(tools: list[Tool], choice: str | NamedChoice | None) -> Offer:
     by_name: dict[str, Function] = {}
