@@ -20,7 +20,8 @@ from engine.shard import Batch, Layout, Shard
 log = structlog.get_logger(target="engine")
 
 _ON_A_GPU = ("flash-attn", "triton", "gather")
-_ON_A_CPU = ("native", "in-place", "gather")
+_ONLY_ON_A_CPU = ("native", "in-place")
+_ON_A_CPU = (*_ONLY_ON_A_CPU, "gather")
 # Rounding adds up over the layers, and a padded product may round differently. A wrong input gives about 1.
 _GRAPH_TOLERANCE = 0.2
 
@@ -65,7 +66,7 @@ def select(shard: Shard, settings: EngineSettings, notes: Path) -> Layout:
 
 def confirm(shard: Shard, layout: Layout) -> None:
     """For a replacement, which must use what it inherits. This also loads the kernels from their cache."""
-    if layout.attention in _ON_A_CPU[:-1]:  # nothing is compiled, and there is no device that could have gone bad
+    if layout.attention in _ONLY_ON_A_CPU:  # nothing is loaded, and there is no device that could have gone bad
         return
     for kernel in (*layout.fused_kernels, layout.attention):
         if not shard.passes(kernel, layout.fused_kernels):
