@@ -83,7 +83,7 @@ def detect(settings: EngineSettings, rank: int = 0) -> Hardware:
     asked = getattr(torch, settings.dtype) if settings.dtype else None
     if not settings.gpus:
         widened = torch.float16 if has_fbgemm() else torch.float32
-        dtype = asked or (torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else widened)
+        dtype = asked or (torch.bfloat16 if library.has_pairs() else widened)
         return Hardware(torch.device("cpu"), dtype, custom_kernels=settings.custom_kernels)
     torch.cuda.set_device(rank)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a plan in the middle of each step of a new shape

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.hardware import Hardware, has_fbgemm
+from engine.native import library
 from engine.native.linear import NativeLinear
 from engine.quantized import Kind, Quantized, Weight, arranged
 
@@ -58,7 +59,7 @@ def packed(parts: list[Weight], bias: Tensor | None, hardware: Hardware) -> Line
     # oneDNN alone reaches the matrix units, which are several times as fast as vectors once there are many rows.
     tiles = hardware.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
     if hardware.has_native and not (tiles and all(isinstance(part, Tensor) for part in parts)):
-        return NativeLinear(parts, bias, hardware.dtype, pairs=torch.cpu._is_avx512_bf16_supported())
+        return NativeLinear(parts, bias, hardware.dtype, library.has_pairs())
     return _each_part(parts, bias, hardware, _for_a_cpu)
 
 

@@ -11,7 +11,7 @@ from engine.attention.paged import PagedAttention
 from engine.hardware import Hardware
 from engine.native import library, memory
 from engine.native import operators as compiled
-from engine.native.library import FORMATS, Code
+from engine.native.library import Code
 from engine.operators import PLAIN, HeadNorms, Operators
 from engine.rotary import Angles
 from engine.settings import Architecture
@@ -46,7 +46,8 @@ class NativeAttention(PagedAttention):
     @cached_property
     def _pools(self) -> list[tuple[int, int, int]]:
         """For each layer, where its keys and values are, and their format."""
-        return [(keys.data_ptr(), values.data_ptr(), FORMATS[keys.dtype]) for keys, values in self.by_page]
+        form = library.format_of(self.hardware.dtype, library.has_pairs())
+        return [(keys.data_ptr(), values.data_ptr(), form) for keys, values in self.by_page]
 
     def storer(self, slots: Tensor) -> Attend:
         sizes = len(slots), self.shape.heads, self.shape.kv_heads, self.shape.head_size

@@ -18,10 +18,19 @@ Code = IntEnum("Code", ["LINEAR", "ATTENTION", "ADD_NORM", "GATED", "ROTATE_STOR
 Format = IntEnum(
     "Format", ["FLOAT32", "FLOAT16", "BFLOAT16", "BFLOAT16_PAIRS", "UINT4", "UINT8", "TABLE4", "FP8"], start=0
 )
-FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
+_FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
 DEPTH = 256  # inputs in a block of weights, and the largest head
 
 _INSTRUCTION_BYTES = 24 * 8
+
+
+def has_pairs() -> bool:
+    """Whether one instruction multiplies two bfloat16 numbers a lane, by inputs that are rounded to bfloat16 too."""
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def format_of(dtype: torch.dtype, pairs: bool) -> Format:
+    return Format.BFLOAT16_PAIRS if pairs and dtype == torch.bfloat16 else _FORMATS[dtype]
 
 
 class Build(NamedTuple):
@@ -37,7 +46,7 @@ def builds() -> list[Build]:
     """Those that were compiled and that this processor can run, best first."""
     capability = torch.backends.cpu.get_cpu_capability()
     usable = {
-        "avx512_bf16": capability == "AVX512" and torch.cpu._is_avx512_bf16_supported(),
+        "avx512_bf16": capability == "AVX512" and has_pairs(),
         "avx512": capability == "AVX512",
         "avx2": capability in ("AVX2", "AVX512"),
     }

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from engine.native import library
-from engine.native.library import DEPTH, FORMATS, Code, Format
+from engine.native.library import DEPTH, Code, Format
 from engine.native.memory import Arena
 from engine.quantized import Weight
 
@@ -32,18 +32,10 @@ class NativeLinear:
 def _laid_out(weight: Weight, dtype: torch.dtype, pairs: bool, panel: int) -> tuple[Tensor | int | None, ...]:
     if isinstance(weight, Tensor):
         outputs, columns = weight.shape
-        if pairs and dtype == torch.bfloat16 and columns % 2 == 0:
-            words = weight.to(dtype).contiguous().view(torch.int32)
-            return (
-                _panels(words, words.dtype, DEPTH // 2, panel),
-                Format.BFLOAT16_PAIRS,
-                outputs,
-                columns,
-                0,
-                None,
-                None,
-            )
-        return _panels(weight, dtype, DEPTH, panel), FORMATS[dtype], outputs, columns, 0, None, None
+        form, depth = library.format_of(dtype, pairs and columns % 2 == 0), DEPTH
+        if form is Format.BFLOAT16_PAIRS:
+            weight, dtype, depth = weight.to(dtype).contiguous().view(torch.int32), torch.int32, DEPTH // 2
+        return _panels(weight, dtype, depth, panel), form, outputs, columns, 0, None, None
     fields = (weight.scales, weight.offsets, weight.codes)
     groups = torch.cat([each.view(torch.int32).view(*weight.scales.shape, -1) for each in fields], -1)
     stored = _panels(groups.flatten(1), torch.int32, DEPTH // weight.group * groups.shape[2], panel)

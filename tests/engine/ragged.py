@@ -37,7 +37,7 @@ def assert_equals_reference(back_end, shape, hardware, firsts, steps, operators=
     tested.memory.fill_(torch.nan)
     free = rng.sample(range(pages), pages)
     spans = [Span(0, first, [free.pop() for _ in range(width)]) for first in firsts]
-    tolerance = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}[dtype]
+    tolerance = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}[hardware.dtype]
     for step in range(steps):
         positions = torch.tensor([position for span in spans for position in range(span.start, span.end)])
         angles = rotary.angles(positions.to(device), rotary.frequencies(shape.rotary, shape.head_size, device), dtype)

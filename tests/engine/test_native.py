@@ -7,12 +7,19 @@ from engine import operators, selfcheck
 from engine.attention.native import NativeAttention
 from engine.hardware import Hardware
 from engine.messages import Sampling, Token
+from engine.native import library
 from engine.native import operators as compiled
 from tests.engine.ragged import assert_equals_reference, shape_of
 from tests.fakes import run, submit
 from tests.models import load, real_engine, save_tiny
 
 CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def pairs(build, monkeypatch):
+    """A build without the instruction for it does the same sums in two."""
+    monkeypatch.setattr(library, "has_pairs", lambda: True)
 
 
 @pytest.mark.parametrize(
@@ -26,13 +33,15 @@ CPU = torch.device("cpu")
     ],
     ids=["grouped", "least-window", "window-over-blocks", "cap", "more-heads-than-a-run"],
 )
-def test_attention_over_ragged_batches_and_block_edges(build, shape):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_over_ragged_batches_and_block_edges(build, pairs, shape, dtype):
     firsts = [1, 31, 32, 255, 257, 600 // shape.heads]
-    assert_equals_reference(NativeAttention, shape, Hardware(CPU, torch.float32), firsts, steps=4, page=32)
+    assert_equals_reference(NativeAttention, shape, Hardware(CPU, dtype), firsts, steps=4, page=32)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_attention_from_a_16_bit_pool(build, dtype):
+def test_attention_from_a_16_bit_pool(build, monkeypatch, dtype):
+    monkeypatch.setattr(library, "has_pairs", lambda: False)
     assert 0 < selfcheck.error_of("native", shape_of(4, 2, 64), Hardware(CPU, dtype)) < torch.finfo(dtype).eps
 
 
@@ -52,8 +61,8 @@ def test_operators(build, size):
         torch.testing.assert_close(compiled.gated(gate_up, gelu), wanted, equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_logprobs_are_the_same_to_the_bit_in_any_batch_replayed_or_not(build, tmp_path, dtype):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_logprobs_are_the_same_to_the_bit_in_any_batch_replayed_or_not(build, pairs, tmp_path, dtype):
     decoder = load(save_tiny(tmp_path), dtype)
     prompts = [list(range(start, start + 3 + start)) for start in range(0, 140, 4)]
 

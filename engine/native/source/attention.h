@@ -1,5 +1,6 @@
 // Causal attention over the pool in place, with a running softmax. For one KV head a page holds its keys as
-// [head size][token] and its values as [token][head size], so both are panels as they lie.
+// [head size][token] and its values as [token][head size], so both are panels as they lie. In pairs, a key's
+// neighbouring places share an element, and so do the values of neighbouring tokens.
 #pragma once
 #include "tile.h"
 
@@ -25,15 +26,17 @@ constexpr long QUERIES_AT_ONCE = 96;
 
 // A panel may reach past the head's size. Those sums are never used, and the pool has slack at its end.
 template <class Stored> struct Values {
+    using Element = Stored;
+    static constexpr long ROWS = PAGE / INPUTS_IN<Stored>;
     const Stored* const* pages;
     const Stored* const* next_keys;
     long offset, size, depth;
 
     template <class Use> INLINE void each(Use use) {
-        for (long page = 0; page * PAGE < depth; page++) {
+        for (long page = 0; page * ROWS < depth; page++) {
             Ahead ahead{(const char*)(next_keys[page] + offset), size * (long)sizeof(Stored)};
-            Dense<Stored>{pages[page] + offset, std::min(PAGE, depth - page * PAGE), size, ahead}.each(
-                [&](long token, Floats first, Floats second) INLINED { use(page * PAGE + token, first, second); });
+            Dense<Stored>{pages[page] + offset, std::min(ROWS, depth - page * ROWS), size, ahead}.each(
+                [&](long token, Floats first, Floats second) INLINED { use(page * ROWS + token, first, second); });
         }
     }
 };
@@ -45,7 +48,7 @@ struct Query {
 };
 
 // Turns the scores of positions from `start` on into weights, and scales the sums so far to match.
-inline void weigh(const Attention& op, Query& query, float* scores, long start, long count, float* sums) {
+template <class Stored> void weigh(const Attention& op, Query& query, float* scores, long start, long count, float* sums) {
     Floats best = all(query.best), mass = {};
     for (long at = 0; at < count; at += LANES) {
         Floats score = load(scores + at);
@@ -60,7 +63,7 @@ inline void weigh(const Attention& op, Query& query, float* scores, long start, 
     float top = largest(best);
     for (long at = 0; at < count; at += LANES) {
         Floats weight = exponential(load(scores + at) - top);
-        write(scores + at, weight);
+        put<Stored>(scores, at, weight);
         mass += weight;
     }
     if (top != query.best) {
@@ -81,7 +84,7 @@ template <class Stored> void attend(const Attention& op, const int32_t* run, lon
         long length = op.lengths[token], from = op.window ? std::max(length - op.window, 0L) : 0;
         queries[row] = {from, length, -1e30f, 0, op.out + (token * op.heads + head) * size};
         for (long at = 0; at < size; at += LANES)
-            write(q + row * STRIDE + at, load_some(op.q + token * op.q_stride + head * size + at, size - at) * (float)op.scale);
+            put<Stored>(q + row * STRIDE, at, load_some(op.q + token * op.q_stride + head * size + at, size - at) * (float)op.scale);
         memset(sums + row * STRIDE, 0, ceiling(size, PANEL) * PANEL * sizeof(float));
     }
     const int32_t* table = op.table + run[2] * op.table_stride;
@@ -89,7 +92,7 @@ template <class Stored> void attend(const Attention& op, const int32_t* run, lon
     for (long start = queries[0].from / DEPTH * DEPTH; start < until; start += DEPTH) {
         const Stored *keys[2 * PAGES_AT_ONCE], *values[2 * PAGES_AT_ONCE];
         for (long index = 0; index < 2 * PAGES_AT_ONCE; index++) {
-            long at = (table[std::min(start / PAGE + index, last_page)] * op.kv_heads + kv_head) * PAGE * size;
+            long at = (table[std::min(start / PAGE + index, last_page)] * op.kv_heads + kv_head) * PAGE * size / INPUTS_IN<Stored>;
             keys[index] = (const Stored*)op.keys + at, values[index] = (const Stored*)op.values + at;
         }
         for (long index = 0; index < tiles; index++) {
@@ -97,14 +100,15 @@ template <class Stored> void attend(const Attention& op, const int32_t* run, lon
             long depth = std::min(DEPTH, queries[end - 1].until - start);
             for (long at = 0; at < depth; at += PANEL) {
                 Ahead ahead{(const char*)(values[at / PAGE] + at % PAGE), PAGE * sizeof(Stored)};
-                Dense<Stored> reader{keys[at / PAGE] + at % PAGE, size, PAGE, ahead};
+                Dense<Stored> reader{keys[at / PAGE] + at % PAGE, size / INPUTS_IN<Stored>, PAGE, ahead};
                 tile(end - first, q + first * STRIDE, reader, {ZEROS, 0, scores + at, STRIDE});
             }
             for (long row = first; row < end; row++)
-                weigh(op, queries[row], scores + (row - first) * STRIDE, start, depth, sums + row * STRIDE);
+                weigh<Stored>(op, queries[row], scores + (row - first) * STRIDE, start, depth, sums + row * STRIDE);
             for (long at = 0; at < size; at += PANEL) {
                 float* own = sums + first * STRIDE + at;
-                tile(end - first, scores, Values<Stored>{values, keys + PAGES_AT_ONCE, at, size, depth}, {own, STRIDE, own, STRIDE});
+                Values<Stored> reader{values, keys + PAGES_AT_ONCE, at, size, ceiling(depth, INPUTS_IN<Stored>)};
+                tile(end - first, scores, reader, {own, STRIDE, own, STRIDE});
             }
         }
     }

@@ -30,6 +30,9 @@ typedef long long RawShorts __attribute__((vector_size(LANES * 2)));
 
 struct Half { uint16_t bits; };
 struct Brain { uint16_t bits; };  // bfloat16
+struct Pair { Brain first, second; };  // of neighbouring inputs, which one instruction multiplies and adds
+
+template <class Stored> constexpr long INPUTS_IN = std::is_same_v<Stored, Pair> ? 2 : 1;
 
 // As engine/native/library.py numbers them.
 enum Format : long { FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_PAIRS, UINT4, UINT8, TABLE4, FP8 };
@@ -47,6 +50,7 @@ INLINE Floats larger(Floats a, Floats b) { return WIDE(max_ps)(a, b); }
 INLINE Floats floats(Words whole) { return __builtin_convertvector((Ints)whole, Floats); }
 
 INLINE Floats load(const float* from) { return read<Floats>(from); }
+INLINE Floats load(const Pair* from) { return read<Floats>(from); }
 INLINE Floats load(const Half* from) { return WIDE(cvtph_ps)(read<RawShorts>(from)); }
 INLINE Floats load(const Brain* from) { return (Floats)((Words)WIDE(cvtepu16_epi32)(read<RawShorts>(from)) << 16); }
 
@@ -55,6 +59,17 @@ INLINE void narrow(Half& to, float value) { to.bits = _cvtss_sh(value, _MM_FROUN
 INLINE void narrow(Brain& to, float value) {
     uint32_t bits = read<uint32_t>(&value);
     to.bits = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// Writes x at place `at` of a row, in the form that multiplies `Stored`: floats, or pairs that take half the room.
+template <class Stored> INLINE void put(float* row, long at, Floats x) {
+    if constexpr (INPUTS_IN<Stored> == 1) return write(row + at, x);
+#ifdef __AVX512BF16__
+    write(row + at / 2, _mm512_cvtneps_pbh(x));
+#else
+    Words rounded = x == x ? ((Words)x + 0x7fff + ((Words)x >> 16 & 1)) >> 16 : Words{} + 0x7fc0;
+    write(row + at / 2, __builtin_convertvector(rounded, Shorts));
+#endif
 }
 
 // The first `count` floats, and zeros after them.
@@ -105,7 +120,8 @@ INLINE Floats hyperbolic_tangent(Floats x) {
 template <class Use> INLINE void with_type(Format format, Use use) {
     if (format == FLOAT32) use((float*)nullptr);
     else if (format == FLOAT16) use((Half*)nullptr);
-    else use((Brain*)nullptr);
+    else if (format == BFLOAT16) use((Brain*)nullptr);
+    else use((Pair*)nullptr);
 }
 
 struct Range { long start, end; };

@@ -22,6 +22,7 @@ template <Format FORMAT> constexpr int BITS = FORMAT == UINT4 || FORMAT == TABLE
 
 // For each group: scales, offsets, then words that each hold one output's next few codes.
 template <Format FORMAT> struct Quantized {
+    using Element = float;
     const float* weights;
     long depth, group;
     const float* table;
@@ -67,11 +68,7 @@ inline void gather(const Linear& op, const float* from, long start, long depth, 
     if (op.order) {
         for (long at = 0; at < depth; at++) to[at] = op.order[start + at] < 0 ? 0 : from[op.order[start + at]];
     } else if (op.format == BFLOAT16_PAIRS) {
-        for (long at = 0; at < depth; at += LANES) {
-            Floats x = load_some(from + start + at, depth - at);
-            Words rounded = x == x ? ((Words)x + 0x7fff + ((Words)x >> 16 & 1)) >> 16 : Words{} + 0x7fc0;
-            write(to + at / 2, __builtin_convertvector(rounded, Shorts));
-        }
+        for (long at = 0; at < depth; at += LANES) put<Pair>(to, at, load_some(from + start + at, depth - at));
     } else {
         for (long at = 0; at < depth; at += LANES) write(to + at, load_some(from + start + at, depth - at));
     }
@@ -114,7 +111,7 @@ struct Block {
             case FLOAT32: return multiply(Dense<float>{(const float*)weights, depth, PANEL});
             case FLOAT16: return multiply(Dense<Half>{(const Half*)weights, depth, PANEL});
             case BFLOAT16: return multiply(Dense<Brain>{(const Brain*)weights, depth, PANEL});
-            case BFLOAT16_PAIRS: return multiply(Pairs{{(const float*)weights, depth / 2, PANEL}});
+            case BFLOAT16_PAIRS: return multiply(Dense<Pair>{(const Pair*)weights, depth / 2, PANEL});
             case UINT4: return multiply_quantized<UINT4>();
             case UINT8: return multiply_quantized<UINT8>();
             case TABLE4: return multiply_quantized<TABLE4>();

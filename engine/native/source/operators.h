@@ -78,19 +78,37 @@ inline void rotate(const RotateStore& op, long token, float* head, const float* 
     }
 }
 
+template <class Stored> INLINE void store(const RotateStore& op, long token, long kv_head, const float* key, const float* value, Stored*) {
+    constexpr long EACH = INPUTS_IN<Stored>;
+    long size = op.size, slot = op.slots[token], place = slot % PAGE, page = (slot / PAGE * op.kv_heads + kv_head) * PAGE * size / EACH;
+    Stored *keys = (Stored*)op.keys + page + place, *values = (Stored*)op.values + page + place / EACH * size;
+    if constexpr (EACH == 1) {
+        for (long at = 0; at < size; at++) narrow(keys[at * PAGE], key[at]), narrow(values[at], value[at]);
+    } else {
+        alignas(64) float narrowed[2][DEPTH / 2];
+        for (long at = 0; at < size; at += LANES) {
+            put<Pair>(narrowed[0], at, load_some(key + at, size - at));
+            put<Pair>(narrowed[1], at, load_some(value + at, size - at));
+        }
+        for (long at = 0; at < size / 2; at++) keys[at * PAGE] = read<Pair>(narrowed[0] + at);
+        // A last token's partner is multiplied too, by 0, so it must not be left as a NaN.
+        bool last = place % 2 == 0 && (token + 1 == op.tokens || op.slots[token + 1] != slot + 1);
+        for (long at = 0; at < size; at++) {
+            (place % 2 ? values[at].second : values[at].first) = read<Brain>((const char*)narrowed[1] + 2 * at);
+            if (last) values[at].second = {};
+        }
+    }
+}
+
 inline void run(const RotateStore& op) {
     long sharers = op.heads / op.kv_heads, size = op.size;
     // By KV head and then by token, so that two threads seldom write to one line of a page's keys.
     for (auto [unit, end] = own_part(op.kv_heads * op.tokens); unit < end; unit++) {
-        long kv_head = unit / op.tokens, token = unit % op.tokens, slot = op.slots[token];
+        long kv_head = unit / op.tokens, token = unit % op.tokens;
         float* queries = op.qkv + token * (op.heads + 2 * op.kv_heads) * size;
         float *key = queries + (op.heads + kv_head) * size, *value = key + op.kv_heads * size;
         for (long head = kv_head * sharers; head < (kv_head + 1) * sharers; head++) rotate(op, token, queries + head * size, op.norms);
         rotate(op, token, key, op.norms + size);
-        with_type(op.format, [&](auto* type) INLINED {
-            long page = (slot / PAGE * op.kv_heads + kv_head) * PAGE * size;
-            auto *keys = (decltype(type))op.keys + page + slot % PAGE, *values = (decltype(type))op.values + page + slot % PAGE * size;
-            for (long at = 0; at < size; at++) narrow(keys[at * PAGE], key[at]), narrow(values[at], value[at]);
-        });
+        with_type(op.format, [&](auto* type) INLINED { store(op, token, kv_head, key, value, type); });
     }
 }

@@ -19,6 +19,7 @@ struct Ahead {
 };
 
 template <class Stored> struct Dense {
+    using Element = Stored;
     const Stored* weights;
     long depth, stride;
     Ahead ahead;
@@ -32,11 +33,8 @@ template <class Stored> struct Dense {
     }
 };
 
-// Each 32 bits, of x too, hold two bfloat16 inputs.
-struct Pairs : Dense<float> {};
-
 template <class Reader> INLINE Floats accumulate(Floats x, Floats weights, Floats sum) {
-    if constexpr (std::is_same_v<Reader, Pairs>) {
+    if constexpr (INPUTS_IN<typename Reader::Element> == 2) {
 #ifdef __AVX512BF16__
         return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)weights);
 #else
