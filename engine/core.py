@@ -96,14 +96,13 @@ class Engine:
         board: Board,
         orders: Orders,
         clock: Callable[[], float],
-        on_step: Callable[[StepReport], None] = lambda report: None,
         overlap: bool = False,
         compile_grammar: Callable[[Submit], Future[Guide]] | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
         self.board = board
-        self.on_step = on_step
+        self.on_step: Callable[[StepReport], None] = lambda report: None
         self.busy = False
         self._overlap = overlap
         self._in_flight: tuple[_Step, Callable[[], list[Outcome]]] | None = None

@@ -1,4 +1,4 @@
-"""Fetches the model and writes down all that transformers knows of it, so that no other process has to import it."""
+"""Fetches the model and writes down all that transformers knows of it, so that no engine or worker waits for it."""
 
 from msgspec import structs
 

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import math
 import os
 import signal
 import socket
@@ -14,6 +13,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
+from infra.commands import options
 from infra.local.app import Runtime
 from infra.local.rules import NAME, Limits
 from infra.local.target import Target
@@ -29,9 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         shown = "" if default is None else " (default: %(default)s)"
         parser.add_argument(flag, metavar=metavar, type=read, default=default, help=help + shown)
 
-    size, seconds = _within(int, 1, 1 << 30), _within(float, 0.001, 86400)
+    size, seconds = options.whole(1, 1 << 30), options.number(0.001, 86400)
     option("--target", "URL", _url, "http://127.0.0.1:8080", "the running server")
-    option("--port", "N", _within(int, 0, 65535), 8081, f"the port on {HOST} to listen on; 0 takes a free one")
+    option("--port", "N", options.whole(0, 65535), 8081, f"the port on {HOST} to listen on; 0 takes a free one")
     option("--endpoint-name", "NAME", _name, None, "answer to this endpoint name alone (default: to any)")
     option("--part-bytes", "N", size, None, "re-cut streams into parts of this size (default: as they arrive)")
     option("--payload-bytes", "N", size, Limits.payload_bytes, "the largest request, and the largest plain reply")
@@ -75,19 +75,6 @@ def _set(loop: asyncio.AbstractEventLoop, stop: asyncio.Event, *_: object) -> No
     """From a signal handler. `add_signal_handler` would do this, but Windows lacks it."""
     if not stop.is_set():
         loop.call_soon_threadsafe(stop.set)
-
-
-def _within(kind: Callable[[str], float], least: float, most: int) -> Callable[[str], float]:
-    def read(text: str) -> float:
-        value = math.nan
-        with suppress(ValueError):
-            value = kind(text)
-        if not least <= value <= most:
-            whole = "whole " * (kind is int)
-            raise argparse.ArgumentTypeError(f"must be a {whole}number from {least} to {most}. Given: {text!r}")
-        return value
-
-    return read
 
 
 def _name(text: str) -> str:
