@@ -127,7 +127,7 @@ def test_a_type_that_the_library_cannot_read_is_named(tmp_path):
         ({"llama.block_count": "two"}, "metadata cannot be read"),
         ({"llama.block_count": 3}, "has no tensor blk.2"),
         ({"llama.block_count": 1}, "9 tensors that its metadata leaves no place for"),
-        ({"llama.feed_forward_length": 128}, r"has shape \[96, 64\], but the GGUF metadata calls for \[128, 64\]"),
+        ({"llama.feed_forward_length": 128}, r"has shape \[64, 96\], but the GGUF metadata calls for \[64, 128\]"),
         ({"llama.rope.dimension_count": 8}, "rotates 8 of a head's 16"),
         ({"split.count": 2}, "is one of 2 parts"),
     ],
