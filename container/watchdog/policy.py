@@ -110,10 +110,7 @@ class Watchdog:
             trouble = prover.look(engine.progress, self._now, self.patience.floor)
         if engine.refused and self.capacity is None:
             self._give_up(None)
-        elif engine.never_born:  # the standby's fault, which is dealt with there
-            engine.discard()
-            self.engine, self.engines_started = None, self.engines_started - 1
-        elif trouble:
+        elif trouble and not engine.unborn:  # until it is forked, any trouble is the standby's
             self._condemn(engine, trouble)
 
     def _welcome(self, engine: Watch) -> Prover:
@@ -206,6 +203,9 @@ class Watchdog:
         elif trouble:
             log.warning("Replacing the standby", reason=trouble.detail)
             self._dismiss_standby(standby)
+            if self.engine and self.engine.unborn:
+                self.engine.discard()
+                self.engine, self.engines_started = None, self.engines_started - 1
             self._standby_failures = 1 if standby.ready_at is not None else self._standby_failures + 1
             self._next_standby = self._now + backoff_seconds(self._standby_failures)
             if self.engine is None and standby.ready_at is None:

@@ -36,8 +36,8 @@ class Watch:
         return any(each.refused for each in self.readings)
 
     @property
-    def never_born(self) -> bool:
-        return all(rank.ended and not rank.pid for rank in self.ranks)
+    def unborn(self) -> bool:
+        return not any(rank.pid for rank in self.ranks)
 
     def look(self, now: float, after_pause: bool) -> Trouble | None:
         before, self.readings = self.readings, [rank.board.read() for rank in self.ranks]

@@ -311,6 +311,17 @@ def test_a_standby_is_replaced_without_touching_the_engine(harm):
     assert (world.watchdog.standby_ready, world.watchdog.engines_started) == (True, 1)
 
 
+def test_an_engine_that_a_frozen_standby_never_forked_is_no_incident():
+    world = started()
+    first = world.engine
+    first.crash()
+    world.standby.board.beat()  # its last sign of life comes after the engine's
+    world.standby.freeze()
+    world.settle()
+    assert [each.engine_pid for each in incidents(world)] == [first.pid]
+    assert world.watchdog.engines_started == 2
+
+
 def test_a_first_start_that_is_refused_is_not_tried_again():
     world = World()
 

@@ -58,7 +58,8 @@ class Process:
         return ""
 
     def discard(self):
-        assert self.ended
+        assert self.ended or not self.pid
+        self.crash()
 
 
 class Connection:
@@ -155,6 +156,7 @@ class World:
         assert self.engine is None or self.engine.ended, "two engines at once"
         self.engine = Process(self, self.engine_seconds, orders)
         if not self.standby.running:
+            self.engine.pid = 0  # never forked
             self.engine.freeze()
         self.on_engine(self.engine)
         return [self.engine]
