@@ -125,6 +125,7 @@ def _from_hub(settings: Settings) -> Source:
     if "://" not in settings.model_id:
         settings = replace(settings, model_id=repository)
     folder = _download(settings, settings.revision, SMALL)
+    settled = False
     try:
         wait = constants.HF_HUB_ETAG_TIMEOUT
         info = huggingface_hub.model_info(repository, revision=settings.revision, token=_token(), timeout=wait)
@@ -133,10 +134,13 @@ def _from_hub(settings: Settings) -> Source:
         tag, paths = None, _below(folder)
         if wanted or not any(model_files.matches(path, [ANY_WEIGHTS, model_files.GGUF]) for path in paths):
             paths = _listed(settings, folder.name) or paths
+        else:  # with no index to say that a file is missing, asking for more would only wait through minutes of retries
+            settled = INDEX not in paths
     gguf = model_files.find_gguf(
         repository, paths, f"name one by its type or its file, as in {repository}:Q4_K_M", wanted
     )
-    return Source(folder, folder.name, tag, partial(_download, settings, folder.name), gguf)
+    source = Source(folder, folder.name, tag, gguf=gguf)
+    return source if settled else source._replace(fetch=partial(_download, settings, folder.name))
 
 
 def _listed(settings: Settings, commit: str) -> list[str]:

@@ -10,6 +10,7 @@ import sys
 import tarfile
 import threading
 import uuid
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
@@ -104,6 +105,14 @@ def test_the_cache_serves_when_the_hub_never_answers(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         env = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
         assert fetched_with(env | {"HF_HUB_ETAG_TIMEOUT": "1"}).split() == [str(snapshot / name) for name in SHARDS]
+        silent.setblocking(False)
+        asked = b""
+        with suppress(BlockingIOError):
+            while True:
+                with silent.accept()[0] as caller:
+                    asked += caller.recv(4096)
+    assert b"/api/models/a/b" in asked
+    assert b"/tree/" not in asked  # the library would try that for minutes
 
 
 def test_a_gated_model_gets_one_line_that_says_what_to_do(tmp_path):
