@@ -28,7 +28,7 @@ def total_value(stock, prices):
 '''
 TASKS: dict[str, Json] = {
     "edit": {
-        "content": f"Rename `on_hand` to `count` in this code, and give all the code back.\n\n```python\n{CODE}```",
+        "content": f"```python\n{CODE}```\n\nRewrite this code, replacing every `on_hand` with `count`.",
         "temperature": 0,
     },
     "story": {"content": "Write a story about a lighthouse keeper's last night at work.", "temperature": 1},
@@ -61,11 +61,15 @@ def main() -> None:
             texts = {text for both in rounds for text, _ in both}
             if len(texts) > 1:
                 raise SystemExit(f"the answers to {name} differ: {texts}")
+            text = texts.pop()
+            # Code that is only copied is easier to guess than code that is edited.
+            if name == "edit" and "value += count * prices[item]" not in text:
+                raise SystemExit(f"{given.model} did not make the edit: {text}")
             report(
                 task=name,
                 plain_tokens_per_s=round(median(rate for (_, rate), _ in rounds), 1),
                 ratio=round(median(ours / theirs for (_, theirs), (_, ours) in rounds), 3),
-                text=texts.pop(),
+                text=text,
             )
 
 
