@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 CLIENTS := .venv-clients/.installed
 
-.PHONY: install run demo test test-clients image-test image-bench lint simulate bench tool-round gpu chaos soak handler-bench settings-doc
+.PHONY: install run demo test test-slow test-clients image-test image-bench lint simulate bench tool-round gpu chaos soak handler-bench settings-doc
 
 install: $(READY)
 
@@ -21,7 +21,10 @@ demo: $(READY)
 	@$(BIN)/python -m bench.demo
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
 
 $(CLIENTS): tests/clients/requirements.txt
 	$(PYTHON) -m venv --clear .venv-clients

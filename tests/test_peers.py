@@ -17,6 +17,8 @@ from bench.peers.results import Measurement, Results
 from bench.server import MAINSTAY
 from infra.load.workload import Workload
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_least_arithmetic_is_what_torch_counts(tiny):
     """Token by token, so that no product is masked away."""

@@ -80,6 +80,7 @@ def test_sentencepiece_merges_by_score_and_falls_back_to_bytes():
     assert (ours.decode([4, 8, 7, 3]), card.eos_ids) == ("ab a!", {2})
 
 
+@pytest.mark.slow
 def test_it_serves_a_chat_over_two_ranks(tiny, tokenizer, tmp_path):
     [file] = save_gguf(tiny, tmp_path / "tiny.gguf", metadata=vocabulary(tokenizer))
     messages = [{"role": "user", "content": "Hi"}]

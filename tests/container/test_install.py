@@ -36,6 +36,7 @@ def repository(tmp_path_factory):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_it_serves(source, repository, tiny, tmp_path, monkeypatch):
     if source == "git":  # as on a machine with no compiler
         monkeypatch.setenv("CC", "no-such-compiler")

@@ -100,6 +100,7 @@ def fetched_with(env, model_id="a/b", **settings):
     return subprocess.check_output([sys.executable, "-c", script], env=env, text=True, timeout=300)
 
 
+@pytest.mark.slow
 def test_the_cache_serves_when_the_hub_never_answers(tmp_path):
     snapshot = tgi_cache(tmp_path) / "snapshots" / COMMIT
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -296,6 +297,7 @@ def test_missing_credentials_and_a_cache_that_cannot_be_made(bucket, monkeypatch
         bucket.fetch("/")
 
 
+@pytest.mark.slow
 def test_it_serves_from_s3(bucket, tiny):
     bucket.put({f"tiny/{path.name}": path.read_bytes() for path in tiny.iterdir()})
     env = {"HF_MODEL_ID": f"s3://{bucket.name}/tiny", "HUGGINGFACE_HUB_CACHE": str(bucket.cache)}

@@ -14,6 +14,8 @@ import pytest
 
 from bench.server import MAINSTAY, MODEL, Client, Server, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def only_line(*flags, **options):
     server = Server(*flags, **options)

@@ -74,6 +74,7 @@ def test_after_preemption(decoder, cases, monkeypatch):
 
 
 @pytest.mark.parametrize("back_end", ["reference", "gather", "in-place"])
+@pytest.mark.slow
 def test_the_plain_path(smol, cases, back_end):
     check_together(real_engine(load(smol, pack=linear.plain), step_tokens=50, back_end=back_end), cases[1:3])
 

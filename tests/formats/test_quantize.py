@@ -17,6 +17,8 @@ from engine.settings import StartError
 from tests.formats.writers import awq_weights, opened, replace_weights, save_pair, save_plain
 from tests.models import Oracle, save_tiny
 
+pytestmark = pytest.mark.slow
+
 TEXT = Path(__file__).parents[2] / "README.md"
 MODEST = ["--calibration", str(TEXT), "--samples", "2", "--sample-tokens", "32"]
 

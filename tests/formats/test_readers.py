@@ -29,6 +29,7 @@ def test_a_format_is_read_as_its_library_reads_it(tmp_path, writer):
 
 @pytest.mark.parametrize("writer", ["awq", "gptq-desc-act", "w4a16-asymmetric", "fp8", "nf4-double"])
 @pytest.mark.parametrize("family", [each for each in families.FAMILIES if each != "llama"])
+@pytest.mark.slow
 def test_every_family_in_every_format(tmp_path, family, writer):
     pair = save_pair(tmp_path, writer, family)
     assert_same_weights(*pair, ranks=[2])

@@ -17,6 +17,8 @@ from tests.container.test_start import free_port
 from tests.healing.faulty import SLOW
 from tests.healing.streams import Stream
 
+pytestmark = pytest.mark.slow
+
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 STEPPED_CLOCK = """

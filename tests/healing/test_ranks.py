@@ -11,6 +11,8 @@ from tests.healing import faulty as fault
 from tests.healing.streams import Stream
 from tests.models import Oracle, save_tiny
 
+pytestmark = pytest.mark.slow
+
 TOKENS = 30
 PROMPT = [fault.SLOW, *range(49000, 49040)]
 

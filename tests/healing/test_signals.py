@@ -77,6 +77,7 @@ def test_a_fault_in_the_standby_and_then_in_the_engine(victim, streams, number):
     assert victim.settled()["standby_pid"] != standby
 
 
+@pytest.mark.slow
 def test_a_fault_during_prefill_with_unstreamed_callers_and_one_who_comes_meanwhile(victim, undisturbed):
     body = {"inputs": LONG, "parameters": {"max_new_tokens": 5, "decoder_input_details": True, "seed": 1, **SAMPLED}}
     wanted = victim.call("/generate", body).json

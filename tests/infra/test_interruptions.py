@@ -4,6 +4,8 @@ import pytest
 
 from tests.infra.cloud import GPU_IMAGE
 
+pytestmark = pytest.mark.slow
+
 
 def outcome(cloud, name):
     """Whatever follows from the name is left out, so that two endpoints can be compared."""

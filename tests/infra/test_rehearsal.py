@@ -6,6 +6,8 @@ from moto.moto_api._internal import moto_api_backend
 from infra import cli
 from tests.infra.cloud import GPU_IMAGE, checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("options", [("--instance-type", "ml.g4dn.xlarge", "--max-instances", "2"), ("--serverless",)])
 def test_deploy_status_and_delete(moto_url, monkeypatch, capsys, tmp_path, options):

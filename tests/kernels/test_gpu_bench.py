@@ -11,7 +11,10 @@ import torch
 
 from bench.gpu import findings
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run the benchmark itself")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run the benchmark itself"),
+]
 
 
 def bench(*flags):

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 # Compiling refuses nothing that is too large; only the launch would.
 SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
 

@@ -20,7 +20,10 @@ from tests.engine.ragged import shape_of
 from tests.fakes import drain, ids, run, submit
 from tests.models import Oracle, load, real_engine, save_tiny
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="these run the interpreter; a GPU has bench.gpu")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="these run the interpreter; a GPU has bench.gpu"),
+]
 
 
 @pytest.fixture(scope="module")

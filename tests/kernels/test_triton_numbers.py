@@ -14,6 +14,8 @@ from engine.rotary import Angles
 from engine.settings import Rotary
 from tests.engine.ragged import PAGE, assert_equals_reference, shape_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("shape", "capability"),

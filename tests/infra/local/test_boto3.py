@@ -11,6 +11,8 @@ from botocore.exceptions import ClientError
 from bench.server import MODEL, Server
 from tests.infra.local.running import local, parts, runtime
 
+pytestmark = pytest.mark.slow
+
 BODY = {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 6, "return_full_text": False}}
 CHAT = {"messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 6, "temperature": 0}
 
