@@ -22,6 +22,8 @@ from handler.http.connection import Connection
 from handler.http.worker import HELD_BYTES
 from handler.server import SPARE_THREADS
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"inputs": "Hi", "parameters": {"max_new_tokens": 2}}
 POST = b"POST /generate HTTP/1.1\r\nHost: x\r\n"
 HALVES = {

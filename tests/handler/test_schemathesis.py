@@ -11,6 +11,8 @@ from schemathesis.specs.openapi.checks import content_type_conformance, response
 
 from bench.server import Server
 
+pytestmark = pytest.mark.slow
+
 USER = {"role": "user", "content": "Hi"}
 TOOL = {"function": {"name": "f"}}
 WITH_BODIES = [

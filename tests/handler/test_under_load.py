@@ -12,6 +12,8 @@ import pytest
 
 from bench.server import Server, wait_for
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"inputs": [500], "parameters": {"max_new_tokens": 30_000, "ignore_eos": True}}
 PLACES = 6
 

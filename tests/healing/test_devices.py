@@ -12,6 +12,8 @@ from tests.healing import faulty as fault
 from tests.healing.streams import Stream
 from tests.healing.world import Process, World
 
+pytestmark = pytest.mark.slow
+
 # The driver's side of the real NVML bindings: the first card is well but for its ECC count, the second has been lost.
 DRIVER = """
 #include <string.h>

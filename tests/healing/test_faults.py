@@ -9,6 +9,8 @@ from tests.healing import faulty as fault
 from tests.healing.faulty import ONCE, SLOW
 from tests.healing.streams import Stream
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def shaky(faulty):

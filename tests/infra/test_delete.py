@@ -1,4 +1,8 @@
+import pytest
+
 from tests.infra.cloud import BUCKET, GPU_IMAGE, ROLE
+
+pytestmark = pytest.mark.slow
 
 
 def test_only_what_carries_the_tag_goes(cloud):

@@ -7,6 +7,8 @@ import pytest
 from bench.server import MODEL
 from tests.infra.cloud import BUCKET, CPU_IMAGE, GPU_IMAGE, LLAMA_70B, REGISTRY, ROLE, SMALL, TOKEN, TOPIC, checkpoint
 
+pytestmark = pytest.mark.slow
+
 ALARMS = {f"mainstay/chat/{kind}" for kind in ("errors", "5xx", "overloaded", "latency", "restarts")}
 
 

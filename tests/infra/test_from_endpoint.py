@@ -1,6 +1,10 @@
 import io
 
+import pytest
+
 from tests.infra.cloud import CPU_IMAGE, GPU_IMAGE, ROLE, TOKEN
+
+pytestmark = pytest.mark.slow
 
 TGI_SCALING = (2, 6, ["busy", "mornings"])
 

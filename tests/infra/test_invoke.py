@@ -15,6 +15,8 @@ from infra import cli
 from tests.infra.cloud import CPU_IMAGE, ROLE
 from tests.infra.local.running import local
 
+pytestmark = pytest.mark.slow
+
 PROMPT = 'Grüße, "世界"\n$HOME'
 
 

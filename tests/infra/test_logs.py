@@ -16,6 +16,8 @@ from infra.planning.names import Place
 from infra.planning.spec import Alerts, Spec
 from tests.infra.gaps import write_log
 
+pytestmark = pytest.mark.slow
+
 RELEASE = "chat-0123456789"
 SETTINGS = {"MAINSTAY_CLOUDWATCH_ENDPOINT": "chat", "MAINSTAY_CLOUDWATCH_RELEASE": RELEASE}
 

@@ -1,4 +1,8 @@
+import pytest
+
 from tests.infra.cloud import GPU_IMAGE, ROLE
+
+pytestmark = pytest.mark.slow
 
 VARIANT = "endpoint/chat/variant/AllTraffic"
 

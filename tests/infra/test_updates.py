@@ -4,6 +4,8 @@ import pytest
 
 from infra.planning.variables import is_secret
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("scaling", [[], ["--max-instances", "9"]])
 def test_a_rollback_to_another_instance_type_keeps_the_count(cloud, scaling):

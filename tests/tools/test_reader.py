@@ -80,6 +80,7 @@ names = st.sampled_from(["a", "b", "name", "arguments", "get_tide", "é"])
 calls_by_name = st.dictionaries(names, st.dictionaries(names, values, max_size=3), min_size=1, max_size=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(calls_by_name, st.booleans(), st.sampled_from([None, 1]), st.sampled_from(["", "One moment <now>."]), st.data())
