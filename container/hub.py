@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import huggingface_hub
 import structlog
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import http_backoff, httpx  # type: ignore[attr-defined]
 
 from container import model_files
 from container.model_files import ANY_WEIGHTS, INDEX, SINGLE, SMALL
@@ -34,6 +35,25 @@ class Source(NamedTuple):
     pipeline_tag: str | None = None
     fetch: Callable[[list[str]], object] = lambda patterns: None  # brings more of its files into the folder
     gguf: Sequence[str] = ()  # the files of a GGUF model, from the folder down
+
+
+class _Client(httpx.Client):
+    """The library asks for commits and listings with no timeout, and asks again for minutes after one."""
+
+    silence = ""  # on the class, since the library makes a new client after a failed connection
+
+    def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
+        if request.extensions["timeout"]["read"]:  # a file, which has the library's own limits
+            return super().send(request, **options)
+        if not _Client.silence:
+            limit = 3 * constants.HF_HUB_ETAG_TIMEOUT
+            request.extensions["timeout"] = httpx.Timeout(limit).as_dict()
+            try:
+                return super().send(request, **options)
+            except httpx.TimeoutException:
+                _Client.silence = f"it did not answer within {limit} s"
+                log.warning("The Hub is silent, so only the cache's listing is used", seconds=limit)
+        raise errors.OfflineModeIsEnabled(_Client.silence)  # the library turns to the cache, with no retry
 
 
 def locate(settings: Settings) -> Source:
@@ -124,11 +144,12 @@ def _from_hub(settings: Settings) -> Source:
     repository, _, wanted = settings.model_id.partition(":")
     if "://" not in settings.model_id:
         settings = replace(settings, model_id=repository)
+    hooks, _Client.silence = huggingface_hub.get_session().event_hooks, ""
+    huggingface_hub.set_client_factory(partial(_Client, event_hooks=hooks, follow_redirects=True, timeout=None))
     folder = _download(settings, settings.revision, SMALL)
     settled = False
     try:
-        wait = constants.HF_HUB_ETAG_TIMEOUT
-        info = huggingface_hub.model_info(repository, revision=settings.revision, token=_token(), timeout=wait)
+        info = huggingface_hub.model_info(repository, revision=settings.revision, token=_token())
         tag, paths = info.pipeline_tag, [each.rfilename for each in info.siblings or []]
     except Exception:  # offline, and served from the cache: TGI treats the tag as unknown too
         tag, paths = None, _below(folder)
@@ -170,10 +191,24 @@ def _cache(settings: Settings) -> str:
     return next((cache for cache in caches if os.path.isdir(f"{cache}/{repository}")), caches[0])  # noqa: PTH112
 
 
-def _limit_wait(request: Any) -> None:
-    """The library asks for the commit and the listing with no timeout, so a silent Hub would hide a full cache."""
-    limits = request.extensions["timeout"]
-    request.extensions["timeout"] = {phase: limits[phase] or 3 * constants.HF_HUB_ETAG_TIMEOUT for phase in limits}
+def _patiently(download: Callable[..., str], revision: str) -> Path:
+    """The library retries every call to a busy Hub but the first, which asks for the revision's commit."""
+    try:
+        return Path(download())
+    except errors.LocalEntryNotFoundError as error:  # so the cache cannot serve
+        cause = error.__cause__
+        if not isinstance(cause, errors.HfHubHTTPError):
+            raise
+        asked, status = cause.response.request, cause.response.status_code
+        if (status != 429 and status < 500) or not asked.url.path.endswith(f"/revision/{revision}"):
+            raise
+    reply = http_backoff("GET", str(asked.url), headers=asked.headers)
+    huggingface_hub.hf_raise_for_status(reply)
+    folder = Path(download(revision=reply.json()["sha"]))
+    ref = folder.parents[1] / "refs" / revision  # a download by commit leaves none, and an offline start needs it
+    ref.parent.mkdir(parents=True, exist_ok=True)
+    ref.write_text(folder.name)
+    return folder
 
 
 def _download(settings: Settings, revision: str | None, patterns: list[str]) -> Path:
@@ -189,9 +224,7 @@ def _download(settings: Settings, revision: str | None, patterns: list[str]) -> 
         tqdm_class=Progress,
     )
     try:
-        if _limit_wait not in (hooks := huggingface_hub.get_session().event_hooks["request"]):
-            hooks.append(_limit_wait)
-        return Path(download())
+        return _patiently(download, revision or constants.DEFAULT_REVISION)
     except errors.HFValidationError as error:
         raise StartError(f"{model} is not an s3:// address, and neither a folder nor a Hub id (owner/name)") from error
     except errors.GatedRepoError as error:

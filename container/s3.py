@@ -3,8 +3,9 @@
 import fcntl
 import shutil
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from hashlib import blake2b
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -16,12 +17,38 @@ from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 from s3transfer.exceptions import S3DownloadFailedError
+from s3transfer.utils import S3_RETRYABLE_DOWNLOAD_ERRORS
 
 from container import model_files
 from container.progress import Progress
 from engine.settings import StartError
 
 CONNECTIONS = 32
+ATTEMPTS = 5  # in a row that bring nothing
+
+
+class _Resumed:
+    """An object's bytes, asked for again from where they broke off.
+
+    boto3's transfer manager would need a pipe and a thread, and writes a small object into a pipe twice if it retries.
+    """
+
+    def __init__(self, get: Callable[..., Any]) -> None:
+        self._get, self._body, self._done = get, get()["Body"], 0
+
+    def read(self, size: int | None = None) -> bytes:
+        for attempt in range(ATTEMPTS):
+            if attempt:
+                self._body.close()
+                self._body = self._get(Range=f"bytes={self._done}-")["Body"]
+            try:
+                chunk: bytes = self._body.read(size)
+            except (*S3_RETRYABLE_DOWNLOAD_ERRORS, urllib3.exceptions.SSLError) as error:
+                cause = error
+            else:
+                self._done += len(chunk)
+                return chunk
+        raise Boto3Error(f"it broke off {ATTEMPTS} times at byte {self._done}: {cause}") from cause
 
 
 class Copy:
@@ -66,9 +93,9 @@ class Copy:
             if self.folder.is_dir():
                 return
             with self._scratch() as scratch:
-                body = self._client.get_object(Bucket=self._bucket, Key=archive["Key"], IfMatch=archive["ETag"])["Body"]
+                get = partial(self._client.get_object, Bucket=self._bucket, Key=archive["Key"], IfMatch=archive["ETag"])
                 with (
-                    Progress.wrapattr(body, "read", total=archive["Size"], unit="B") as counted,
+                    Progress.wrapattr(_Resumed(get), "read", total=archive["Size"], unit="B") as counted,
                     tarfile.open(fileobj=counted, mode="r|*", bufsize=1 << 16) as members,  # type: ignore[call-overload]
                 ):
                     _extract(members, scratch)

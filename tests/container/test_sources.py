@@ -1,5 +1,6 @@
 """Models as people keep them: in folders, in TGI's caches and on S3."""
 
+import http.client
 import io
 import json
 import os
@@ -10,7 +11,7 @@ import sys
 import tarfile
 import threading
 import uuid
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
@@ -105,7 +106,8 @@ def test_the_cache_serves_when_the_hub_never_answers(tmp_path):
     snapshot = tgi_cache(tmp_path) / "snapshots" / COMMIT
     with socket.create_server(("127.0.0.1", 0)) as silent:
         env = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
-        assert fetched_with(env | {"HF_HUB_ETAG_TIMEOUT": "1"}).split() == [str(snapshot / name) for name in SHARDS]
+        *_, warning, files = fetched_with(env | {"HF_HUB_ETAG_TIMEOUT": "1"}).splitlines()
+        assert ("The Hub is silent" in warning, files.split()) == (True, [str(snapshot / name) for name in SHARDS])
         silent.setblocking(False)
         asked = b""
         with suppress(BlockingIOError):
@@ -114,6 +116,92 @@ def test_the_cache_serves_when_the_hub_never_answers(tmp_path):
                     asked += caller.recv(4096)
     assert b"/api/models/a/b" in asked
     assert b"/tree/" not in asked  # the library would try that for minutes
+
+
+@contextmanager
+def serving(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def troubled_hub(home, statuses):
+    """Its API answers with `statuses` in turn, and then well. None is silence. Gives the variables and the calls."""
+    asked, statuses = [], iter(statuses)
+    files = [{"type": "file", "path": name, "size": 2, "oid": COMMIT} for name in ("config.json", "model.safetensors")]
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, body = 200, b"{}"
+            if self.path.startswith("/api/models/"):
+                asked.append(self.headers["Authorization"])
+                status = next(statuses, 200)
+                if status == 200:
+                    body = json.dumps(files if "/tree/" in self.path else {"id": "a/b", "sha": COMMIT}).encode()
+            if status is None:
+                self.rfile.read()
+                return
+            self.send_response(status)
+            headers = {"Content-Length": len(body), "ETag": COMMIT, "X-Repo-Commit": COMMIT}
+            for name, value in headers.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+    with serving(Hub) as url:
+        yield {"HF_HOME": str(home), "HF_ENDPOINT": url, "HF_TOKEN": "hf_mine"}, asked
+
+
+def located(env, before="", **settings):
+    """The last line that it says. The library's pauses between retries are skipped."""
+    script = (
+        f"import time; time.sleep = lambda _: None; from container import hub, settings\n{before}\n"
+        f"print(hub.locate(settings.Settings('a/b', **{settings})).folder)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=120)
+    return (done.stderr if done.returncode else done.stdout).splitlines()[-1]
+
+
+def test_a_busy_hub_is_asked_again_and_the_next_start_needs_no_hub(tmp_path):
+    with troubled_hub(tmp_path, [429, 503, 500]) as (env, asked):
+        folder = located(env)
+    assert folder == located(env | {"HF_HUB_OFFLINE": "1"}) == str(tmp_path / "hub/models--a--b/snapshots" / COMMIT)
+    assert set(asked) == {"Bearer hf_mine"}
+
+
+@pytest.mark.parametrize(("statuses", "calls"), [([429] * 20, 7), ([200] + [503] * 20, 7), ([403] * 20, 1)])
+def test_a_hub_that_keeps_refusing_is_given_up(tmp_path, statuses, calls):
+    with troubled_hub(tmp_path, statuses) as (env, asked):
+        said = located(env)
+    assert str(statuses[-1]) in said.partition("could not be fetched from the Hub: ")[2].partition("http")[0]
+    assert len(asked) == calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_silent_hub_is_waited_for_once(tmp_path, cached):
+    expected = str(tgi_cache(tmp_path) / "snapshots" / COMMIT) if cached else "it did not answer within 3 s"
+    with troubled_hub(tmp_path, [None] * 20) as (env, asked):
+        assert located(env | {"HF_HUB_ETAG_TIMEOUT": "1"}, revision=COMMIT).endswith(expected)
+    assert len(asked) == 1
+
+
+@pytest.mark.slow
+def test_the_limit_outlasts_a_refused_connection(tmp_path):
+    # The port begins to listen in the library's pause before its retry, which it makes with a new client.
+    before = (
+        "import socket, huggingface_hub; port = socket.socket(); port.bind(('127.0.0.1', 0));"
+        "huggingface_hub.constants.ENDPOINT = 'http://127.0.0.1:%d' % port.getsockname()[1];"
+        "time.sleep = lambda _: port.listen()"
+    )
+    env = {"HF_HOME": str(tmp_path), "HF_HUB_ETAG_TIMEOUT": "1", "HF_ENDPOINT": "http://127.0.0.1:0"}
+    assert located(env, before, revision=COMMIT).endswith("it did not answer within 3 s")
 
 
 def test_a_gated_model_gets_one_line_that_says_what_to_do(tmp_path):
@@ -241,6 +329,48 @@ def test_an_object_that_is_replaced_meanwhile_is_not_kept(bucket, moment):
     with pytest.raises(StartError, match="changed while it was being fetched"):
         bucket.fetch("/")
     assert not list(bucket.cache.rglob("model.safetensors"))
+
+
+@contextmanager
+def breaking(upstream, monkeypatch, limit):
+    """A proxy to S3 that hangs up after `limit()` bytes of each body."""
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            with closing(http.client.HTTPConnection(upstream.removeprefix("http://"))) as connection:
+                connection.request(self.command, self.path, headers=dict(self.headers))
+                reply = connection.getresponse()
+                body = reply.read()
+            self.send_response_only(reply.status)
+            for name, value in reply.getheaders():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body[: limit()] if body and reply.status < 300 else body)
+
+        do_HEAD = do_GET
+
+    with serving(Proxy) as url:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        yield
+
+
+def test_an_archive_goes_on_from_where_it_broke(bucket, moto_url, monkeypatch):  # noqa: F811
+    model = MODEL | {SHARDS[1]: os.urandom(600_000).hex()}  # more breaks than one place is allowed
+    bucket.put({"model.tar.gz": archive(model)})
+    with breaking(moto_url, monkeypatch, lambda: 70_000):
+        assert contents(bucket.fetch("/model.tar.gz")[0]) == model
+
+
+@pytest.mark.parametrize(("replaced", "message"), [(False, "broke off 5 times at byte 0: "), (True, "changed while")])
+def test_an_archive_that_cannot_be_resumed(bucket, moto_url, monkeypatch, replaced, message):  # noqa: F811
+    def limit():
+        bucket.put({"model.tar.gz": archive(LITTER)} if replaced else {})
+        return 0
+
+    bucket.put({"model.tar.gz": archive(MODEL)})
+    with breaking(moto_url, monkeypatch, limit), pytest.raises(StartError, match=message):
+        bucket.fetch("/model.tar.gz")
+    assert [path.name for path in bucket.cache.glob("*/*")] == ["lock"]
 
 
 def test_a_tls_failure_in_the_middle_of_an_archive(bucket):
