@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -14,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from bench.peers import limits, results, servers
 from bench.peers.limits import Limits, Size, Work
 from bench.peers.results import Measurement, Results
-from bench.server import MAINSTAY
+from bench.server import MAINSTAY, wait_for
 from infra.load.workload import Workload
 
 pytestmark = pytest.mark.slow
@@ -56,6 +57,18 @@ def test_a_command_keeps_its_quotes_and_braces():
     assert peer.arguments(model="my model", port=1) == ["serve", "my model", "-p", "1", "-c", '{"a": "b=c"}']
 
 
+def test_a_server_is_frozen_between_its_turns_and_none_of_it_is_left(tiny, tmp_path):
+    with servers.running(servers.contenders(None, [])["mainstay"], tmp_path / "log", tiny, "m") as started:
+        for _ in range(2):
+            with started.turn() as client:
+                assert client.call("/health").status == 200
+            parent = psutil.Process(started.process.pid)
+            family = [parent, *parent.children(recursive=True)]
+            wait_for(lambda: {each.status() for each in family} == {psutil.STATUS_STOPPED})  # noqa: B023
+    assert started.process.returncode == 0
+    assert not psutil.wait_procs(family, 30)[1]
+
+
 def test_a_run_outlasts_a_broken_peer_and_resumes(tiny, tmp_path):
     config, out = tmp_path / "peers.toml", tmp_path / "out"
     twin = shlex.join([*MAINSTAY, "serve", "--hostname", "127.0.0.1", "--port", "{port}", "--model-id", "{model}"])
@@ -71,12 +84,17 @@ def test_a_run_outlasts_a_broken_peer_and_resumes(tiny, tmp_path):
     assert "holds an earlier run" in peers().stderr
     before = json.loads((out / "results.json").read_text())["measurements"]
     assert "with another command" in peers("--resume", "--peer", "mainstay=true {port}").stderr
-    assert peers("--resume").returncode == 0
+    assert peers("--resume", "--rounds", "3").returncode == 0
     saved = json.loads((out / "results.json").read_text())
     assert saved["measurements"][:4] == before
+    assert [(each["server"], each["workload"]) for each in saved["measurements"][-3:]] == [
+        ("mainstay", "prefix"),
+        ("twin", "prefix"),
+        ("mainstay", "long"),
+    ]
     assert [(row["workload"], row["server"], row["rounds"], row["better_peer"]) for row in saved["rows"]] == [
-        ("prefix", "mainstay", 2, "twin"),
-        ("prefix", "twin", 2, "twin"),
-        ("long", "mainstay", 2, None),
+        ("prefix", "mainstay", 3, "twin"),
+        ("prefix", "twin", 3, "twin"),
+        ("long", "mainstay", 3, None),
     ]
     assert f"({saved['rows'][0]['rate_ratio']:.2f}x)" in (out / "peers.svg").read_text()

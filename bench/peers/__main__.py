@@ -1,29 +1,22 @@
-"""Runs Mainstay and its peers one after another on the same workloads: `python -m bench.peers`. See docs/bench.md."""
+"""Has Mainstay and its peers take turns on the same workloads: `python -m bench.peers`. See docs/bench.md."""
 
 import argparse
-import multiprocessing
 import os
 import platform
 import re
 import signal
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from msgspec import json
 
-from bench import workloads
-from bench.peers import chart, limits, servers
-from bench.peers.results import Measurement, Results, table
+from bench.peers import chart, servers
+from bench.peers.contest import Contest
+from bench.peers.results import Results, table
 from bench.peers.servers import Contender
-from bench.report import report
 from bench.server import MODEL
-from bench.workloads import WARM_UP, WORKLOADS
+from bench.workloads import WORKLOADS
 from infra.commands import options
-from infra.load.summary import summarize
-from infra.load.targets import Url
-from infra.load.trace import Failure
 
 
 def parse() -> tuple[argparse.Namespace, dict[str, Contender], Results]:
@@ -69,28 +62,6 @@ def results_so_far(given: argparse.Namespace) -> Results:
     return old
 
 
-def measure(given: argparse.Namespace, results: Results, folder: Path, model: str, name: str, how: Contender) -> None:
-    suited = [each for each in given.workloads if each in (how.workloads or WORKLOADS)]
-    due = [each for done in range(given.rounds) for each in suited if results.rounds(model, name, each) <= done]
-    if not due:
-        return
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-        results.limits.append(apart.submit(limits.measure).result())
-    results.commands[name] = how.command
-    size, log = limits.size_of(folder), given.out / re.sub(r"[^\w.-]", "_", f"{name}.{model}.log")
-    with servers.running(how, log, folder, model) as client:
-        served_as = Url(client.url).model()
-        workloads.run(client, WARM_UP, model=served_as)
-        for each in due:
-            workload = replace(WORKLOADS[each], requests=max(round(WORKLOADS[each].requests * given.scale), 1))
-            figures = summarize(workloads.run(client, workload, model=served_as))
-            if figures["prompt_tokens"] != sum(workload.shared_tokens + own for own, _ in workload.lengths()):
-                raise RuntimeError(f"it counted {figures['prompt_tokens']} prompt tokens in {each}, not those sent")
-            results.measurements.append(Measurement(model, name, each, limits.least_work(size, workload), figures))
-            results.save(given.out / "results.json")
-            report(model=model, server=name, workload=each, output_tokens_per_s=figures["output_tokens_per_s"])
-
-
 def folder_of(model_id: str) -> Path:
     if Path(model_id).is_dir():
         return Path(model_id).absolute()
@@ -105,12 +76,7 @@ def main() -> None:
         signal.signal(number, signal.default_int_handler)
     try:
         for model, folder in folders.items():
-            for name, contender in contenders.items():
-                try:
-                    measure(given, results, folder, model, name, contender)
-                except (Failure, OSError, RuntimeError) as error:
-                    results.failures[f"{name} on {model}"] = str(error)
-                    report(model=model, server=name, error=str(error))
+            Contest(results, given.out, model, folder).run(contenders, given.workloads, given.rounds)
     except KeyboardInterrupt:
         raise SystemExit("interrupted: --resume goes on from here") from None
     finally:

@@ -24,7 +24,7 @@ class Results(Struct):
     processor: str
     scale: float
     commands: dict[str, str] = {}
-    limits: list[Limits] = []  # one from before each server's start
+    limits: list[Limits] = []  # one from before each round
     failures: dict[str, str] = {}
     measurements: list[Measurement] = []
 

@@ -1,4 +1,4 @@
-"""The servers to compare: how each is described, and how it is started and stopped."""
+"""The servers to compare: how each is described, and how it is started, frozen between its turns and stopped."""
 
 import http.client
 import os
@@ -6,8 +6,10 @@ import shlex
 import signal
 import socket
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -49,8 +51,23 @@ def contenders(config: Path | None, peers: list[str]) -> dict[str, Contender]:
     return found
 
 
+@dataclass
+class Started:
+    process: "subprocess.Popen[bytes]"
+    client: Client
+
+    @contextmanager
+    def turn(self) -> Iterator[Client]:
+        """Frozen afterwards, because an idle server may still poll or spin."""
+        _thaw(_family(self.process))
+        try:
+            yield self.client
+        finally:
+            _send(_family(self.process), signal.SIGSTOP)
+
+
 @contextmanager
-def running(contender: Contender, log: Path, folder: Path, model_name: str) -> Iterator[Client]:
+def running(contender: Contender, log: Path, folder: Path, model_name: str) -> Iterator[Started]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         client = Client(free.getsockname()[1])
     arguments = contender.arguments(port=client.port, model=folder, name=model_name)
@@ -68,20 +85,39 @@ def running(contender: Contender, log: Path, folder: Path, model_name: str) -> I
 
     try:
         wait_for(ready, START_SECONDS)
-        yield client
+        yield Started(process, client)
     finally:
         _stop(process)
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
     """A worker that is left spinning would slow the next server."""
-    family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    family = _family(process)
+    _thaw(family)
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
         process.wait(35)
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
+    _send(family, signal.SIGKILL)
+    process.wait()
+
+
+def _family(process: "subprocess.Popen[bytes]") -> list[psutil.Process]:
+    if process.poll() is not None:
+        return []
+    parent = psutil.Process(process.pid)
+    return [parent, *parent.children(recursive=True)]
+
+
+def _thaw(family: list[psutil.Process]) -> None:
+    """Children first, so that a parent which watches them for silence finds them awake."""
+    for member in reversed(family):
+        _send([member], signal.SIGCONT)
+        time.sleep(0.1)
+
+
+def _send(family: list[psutil.Process], number: signal.Signals) -> None:
     for member in family:
         with suppress(psutil.NoSuchProcess):
-            member.kill()
-    process.wait()
+            member.send_signal(number)
