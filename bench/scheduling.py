@@ -33,10 +33,10 @@ class FreeRunner:
         pass
 
 
-def _setting(queued: int, pages: int) -> tuple[Scheduler, list[Submit]]:
-    numbers = range(1, RUNNING + queued + 1)
+def _setting(queued: int, pages: int, running: int = RUNNING) -> tuple[Scheduler, list[Submit]]:
+    numbers = range(1, running + queued + 1)
     requests = [Submit(n, n, n, [n] * PROMPT_TOKENS, PROMPT_TOKENS, PROMPT_TOKENS + 2 * STEPS) for n in numbers]
-    return Scheduler(PagePool(pages, PAGE_TOKENS), RUNNING * PROMPT_TOKENS, RUNNING), requests
+    return Scheduler(PagePool(pages, PAGE_TOKENS), running * PROMPT_TOKENS, running), requests
 
 
 def scheduler_step(queued: int, pages: int) -> Callable[[], None]:
@@ -55,13 +55,17 @@ def scheduler_step(queued: int, pages: int) -> Callable[[], None]:
     return step
 
 
-def engine_step(queued: int, pages: int) -> Callable[[], object]:
-    """With the watchdog's board and the events too."""
-    scheduler, requests = _setting(queued, pages)
-    engine = Engine(scheduler, FreeRunner(), Board(Board.blank(RUNNING)), Orders(), time.monotonic)
+def loaded_engine(queued: int, pages: int, running: int = RUNNING) -> Engine:
+    scheduler, requests = _setting(queued, pages, running)
+    engine = Engine(scheduler, FreeRunner(), Board(Board.blank(running)), Orders(), time.monotonic)
     engine.connect(0)
     engine.receive(0, list(requests))
-    return engine.turn
+    return engine
+
+
+def engine_step(queued: int, pages: int) -> Callable[[], object]:
+    """With the watchdog's board and the events too."""
+    return loaded_engine(queued, pages).turn
 
 
 def mean_ms(step: Callable[[], object]) -> float:

@@ -9,9 +9,7 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
-import psutil
-
-from bench import workloads
+from bench import upkeep, workloads
 from bench.report import report
 from bench.server import MODEL, Server
 from bench.workloads import WARM_UP, WORKLOADS
@@ -62,10 +60,6 @@ def measure(server: Server, workload: Workload, **options: object) -> dict[str, 
     }
 
 
-def cpu_seconds(processes: list[psutil.Process]) -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in processes)
-
-
 def pause_beside_a_prompt(server: Server, tokens: int = 4000) -> float:
     """A running stream's longest gap while a long prompt is computed, as a share of that prompt's time."""
     body = {"inputs": [1000], "parameters": {"max_new_tokens": 4000, "ignore_eos": True}}
@@ -99,11 +93,8 @@ def main() -> None:
             {name: measure(server, workload) for name, workload in WORKLOADS.items()} for _ in range(given.rounds)
         ]
         constrained = [measure(server, WORKLOADS["chat"], **CONSTRAINED) for _ in range(given.rounds)]
-        family = server.family()
-        groups = {"all": family, "supervisor": family[:1], "workers": server.workers()}
-        spent = {name: -cpu_seconds(processes) for name, processes in groups.items()}
         sampled = [measure(server, WORKLOADS["chat"], **SAMPLED) for _ in range(given.rounds)]
-        spent = {name: spent[name] + cpu_seconds(processes) for name, processes in groups.items()}
+        shares = upkeep.shares(server, WORKLOADS["chat"])
         pause = median(pause_beside_a_prompt(server) for _ in range(given.rounds))
         info = server.call("/info").json
         # By now every page of the pool has been used. PSS counts a page that processes share once.
@@ -126,8 +117,7 @@ def main() -> None:
         chat_over_single=round(chat / single, 2),
         chat_with_a_schema_over_chat=round(median(each["output_tokens_per_s"] for each in constrained) / chat, 2),
         chat_sampled_over_chat=round(median(each["output_tokens_per_s"] for each in sampled) / chat, 2),
-        supervisor_share_of_cpu=round(spent["supervisor"] / spent["all"], 4),
-        workers_share_of_cpu=round(spent["workers"] / spent["all"], 4),
+        **shares,
         pause_over_long_prefill=round(pause, 3),
         weights_mb=weights // 10**6,
         pool_mb=pool // 10**6,
