@@ -170,14 +170,19 @@ def _check_size(field: str, schema: Mapping[str, Any]) -> None:
     """A chain meets each reference once at most, so the sum of their depths bounds the longest."""
     limits.at_most(limits.MAX_SCHEMA_CHARACTERS, json.dumps(schema, ensure_ascii=False), field, "characters of schema")
     depths: dict[str, int] = {}
+    properties: list[str] = []
     for depth, level in enumerate(limits.levels(schema), 1):
         if depth > limits.MAX_SCHEMA_NESTING:
             raise Invalid(f"`{field}` is nested more than {limits.MAX_SCHEMA_NESTING} deep", field)
         objects = [each for each in level if isinstance(each, dict)]
         depths |= {each["$ref"]: depth for each in objects if isinstance(each.get("$ref"), str)}
         for each in objects:
+            if isinstance(own := each.get("properties"), dict):
+                limits.at_most(limits.MAX_OBJECT_PROPERTIES, own, field, "properties in one object")
+                properties += own
             for pattern in (each.get("pattern"), *each):  # a key may be one of `patternProperties`
                 _check_regex(field, pattern if isinstance(pattern, str) else "")
+    limits.at_most(limits.MAX_SCHEMA_PROPERTIES, properties, field, "properties in all")
     if (total := sum(depths.values())) > limits.MAX_REFERENCE_DEPTH:
         rule = f"the depths of its distinct `$ref`s must add up to {limits.MAX_REFERENCE_DEPTH} or less"
         raise Invalid(f"`{field}` is too large: {rule}. Given: {total}", field)

@@ -14,6 +14,9 @@ MAX_CALLS_A_MESSAGE = 128
 MAX_CHOICES = 10_000
 MAX_SCHEMA_CHARACTERS = 500_000
 MAX_SCHEMA_NESTING = 120  # llguidance reads no JSON that is much deeper
+# llguidance's time grows with the square of an object's optional properties, and `allOf` makes one object of several.
+MAX_OBJECT_PROPERTIES = 1000
+MAX_SCHEMA_PROPERTIES = 5000
 # llguidance follows references by recursion, and a few times this much overflows a thread's stack.
 MAX_REFERENCE_DEPTH = 1000
 # Its time to compile one can grow with the square of this.

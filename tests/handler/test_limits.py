@@ -25,6 +25,10 @@ def tools(count):
     return [{"function": {"name": f"f{number}"}} for number in range(count)]
 
 
+def properties(count, schema):
+    return {"type": "object", "properties": {f"p{number}": schema for number in range(count)}}
+
+
 def called_with(arguments):
     call = {"function": {"name": "f", "arguments": arguments}}
     return {"messages": [USER, {"role": "assistant", "tool_calls": [call]}, USER]}
@@ -75,18 +79,24 @@ def ask(limited):
             lambda n: {"prompt": "a", "guided_json": {"title": "a" * (n - len('{"title": ""}'))}},
             "`guided_json` takes up to 500000 characters of schema",
         ),
+        (
+            limits.MAX_OBJECT_PROPERTIES,
+            lambda n: {"prompt": "a", "guided_json": properties(n, {})},
+            "`guided_json` takes up to 1000 properties in one object",
+        ),
+        (
+            limits.MAX_SCHEMA_PROPERTIES,
+            lambda n: {"prompt": "a", "guided_json": {"allOf": [properties(500, {})] * 9 + [properties(n - 4500, {})]}},
+            "`guided_json` takes up to 5000 properties in all",
+        ),
         (4, lambda n: {"prompt": "a", "stop": ["z" * 390_000] * n}, "up to 4 stop sequences"),
     ],
-    ids=["nesting", "arguments", "messages", "tools", "forced", "calls", "choices", "schema", "stop"],
+    ids=["nesting", "arguments", "messages", "tools", "forced", "calls", "choices", "schema", "object", "all", "stop"],
 )
 def test_at_a_limit_and_past_it(ask, most, body, message):
     assert (served := ask(body(most))).status == 200, served.body
     refused = ask(body(most + 1))
     assert (refused.status, message in refused.body.decode()) == (400, True), refused.body
-
-
-def properties(count, schema):
-    return {"type": "object", "properties": {f"p{number}": schema for number in range(count)}}
 
 
 @pytest.mark.parametrize(
