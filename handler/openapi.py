@@ -10,7 +10,7 @@ from handler.dialects.chat import ChatBody
 from handler.dialects.completion import CompletionBody
 from handler.dialects.tgi import GenerateBody
 from handler.replies import ChatChunk, ChatCompletion, Completion, Error, Generated, TokenEvent
-from handler.vocabulary import Span
+from handler.vocabulary import Excerpt
 
 
 class _Operation(NamedTuple):
@@ -36,7 +36,7 @@ _OPERATIONS = {
     ("post", "/generate_stream"): _Operation("Generate, an event a token", (GenerateBody,), events=(TokenEvent,)),
     ("post", "/v1/chat/completions"): _Operation("OpenAI's chat", (ChatBody,), (ChatCompletion,), (ChatChunk,)),
     ("post", "/v1/completions"): _Operation("OpenAI's completions", (CompletionBody,), (Completion,), (Completion,)),
-    ("post", "/tokenize"): _Operation("The tokens of `inputs`", (GenerateBody,), (list[Span],)),
+    ("post", "/tokenize"): _Operation("The tokens of `inputs`", (GenerateBody,), (list[Excerpt],)),
     ("post", "/chat_tokenize"): _Operation("A chat body's prompt and its tokens", (ChatBody,), (replies.ChatTokens,)),
     ("post", "/ping"): _HEALTH,
     ("get", "/"): _HEALTH,

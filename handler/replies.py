@@ -7,7 +7,7 @@ from msgspec import UNSET, Struct, UnsetType
 from handler.answer import Finish
 from handler.status import Incident, State
 from handler.timing import Timings
-from handler.vocabulary import Span
+from handler.vocabulary import Excerpt
 
 
 class _Reply(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -171,7 +171,7 @@ class ChatChunk(_Envelope):
 
 
 class ChatTokens(_Reply):
-    tokenize_response: list[Span]
+    tokenize_response: list[Excerpt]
     templated_text: str
 
 

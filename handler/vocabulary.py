@@ -10,7 +10,7 @@ from itertools import accumulate, takewhile
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from msgspec import Struct, json
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Tokenizer
 
 from handler.errors import Overloaded
 from handler.settings import ModelCard
@@ -18,11 +18,11 @@ from handler.settings import ModelCard
 # Tokenizing takes some hundred bytes a character, so texts longer than this take turns.
 LARGE_CHARACTERS = 100_000
 # `/tokenize` takes no place, so nothing else keeps it from holding every thread while they wait.
-MAX_LARGE_SPANS = 16
+MAX_LARGE_EXCERPTS = 16
 MAX_CAUSE_CHARACTERS = 500
 
 
-class Span(Struct, gc=False):
+class Excerpt(Struct, gc=False):
     id: int
     text: str
     start: int = 0
@@ -44,7 +44,7 @@ class Vocabulary:
         tokenizer.no_padding()
         self._tokenizer = tokenizer
         self._large = threading.Lock()
-        self._large_spans = threading.Semaphore(MAX_LARGE_SPANS)
+        self._large_excerpts = threading.Semaphore(MAX_LARGE_EXCERPTS)
         self.card = card
         added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
@@ -64,7 +64,8 @@ class Vocabulary:
     def encode(self, text: str, add_special_tokens: bool = True, truncate: int | None = None) -> list[int]:
         """Truncation keeps the end of the text, and the tokens that the tokenizer puts first, such as BOS."""
         with self._turn(text):
-            encoding = self._encode(text, add_special_tokens)
+            # A batch call lets other threads run, so a long prompt stalls no stream. This one keeps no offsets.
+            [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
             ids: list[int] = encoding.ids
             if truncate is None or len(ids) <= truncate:
                 return ids
@@ -75,14 +76,14 @@ class Vocabulary:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
         return text
 
-    def spans(self, text: str, add_special_tokens: bool = True) -> bytes:
+    def excerpts(self, text: str, add_special_tokens: bool = True) -> bytes:
         """As JSON, each token with the part of the text that it came from. Offsets count UTF-8 bytes, as TGI's do."""
-        with self._room_for_spans() if len(text) > LARGE_CHARACTERS else nullcontext(), self._turn(text):
-            encoding = self._encode(text, add_special_tokens)
+        with self._room_for_excerpts() if len(text) > LARGE_CHARACTERS else nullcontext(), self._turn(text):
+            [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
             byte_at = array("I", accumulate((len(character.encode()) for character in text), initial=0))
             tokens = zip(encoding.ids, encoding.offsets, strict=True)
             return json.encode(
-                [Span(id, text[start:stop], byte_at[start], byte_at[stop]) for id, (start, stop) in tokens]
+                [Excerpt(id, text[start:stop], byte_at[start], byte_at[stop]) for id, (start, stop) in tokens]
             )
 
     def raw(self, id: int) -> bytes:
@@ -106,18 +107,13 @@ class Vocabulary:
         return _cause(matcher.get_error())
 
     @contextmanager
-    def _room_for_spans(self) -> Iterator[None]:
-        if not self._large_spans.acquire(blocking=False):
+    def _room_for_excerpts(self) -> Iterator[None]:
+        if not self._large_excerpts.acquire(blocking=False):
             raise Overloaded("Too many long texts are being tokenized")
         try:
             yield
         finally:
-            self._large_spans.release()
+            self._large_excerpts.release()
 
     def _turn(self, text: str) -> AbstractContextManager[object]:
         return self._large if len(text) > LARGE_CHARACTERS else nullcontext()
-
-    def _encode(self, text: str, add_special_tokens: bool) -> Encoding:
-        # The batch call lets other threads run, so a long prompt stalls no stream.
-        encoding: Encoding = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
-        return encoding

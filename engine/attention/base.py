@@ -19,7 +19,7 @@ from engine.transfers import upload
 # values, and returns [tokens, heads * head size].
 Attend = Callable[[int, Tensor, Angles, HeadNorms | None], Tensor]
 # (layer, [tokens, heads, head size]) to the same result, for some of a step's tokens, once all are stored.
-Part = Callable[[int, Tensor], Tensor]
+AttendPart = Callable[[int, Tensor], Tensor]
 
 
 class Span(NamedTuple):
@@ -74,7 +74,7 @@ class Attention(ABC):
         return 2 * shape.layers * shape.kv_heads * shape.head_size * cls.pool_dtype(hardware).itemsize
 
     @abstractmethod
-    def parts(self, spans: list[Span]) -> list[tuple[int, Part]]:
+    def parts(self, spans: list[Span]) -> list[tuple[int, AttendPart]]:
         """Divide a step into runs of spans that are attended together, each with its number of tokens."""
 
     def prepare(self, spans: list[Span]) -> Attend:
@@ -82,7 +82,7 @@ class Attention(ABC):
         slots = upload([slot for span in spans for slot in self.slots(span, span.start)], self.hardware.device)
         return self.join(slots, self.parts(spans))
 
-    def join(self, slots: Tensor, parts: list[tuple[int, Part]]) -> Attend:
+    def join(self, slots: Tensor, parts: list[tuple[int, AttendPart]]) -> Attend:
         store, sizes = self.storer(slots), [tokens for tokens, _ in parts]
 
         def attend(layer: int, qkv: Tensor, angles: Angles, norms: HeadNorms | None) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from engine.attention.base import Attention, Part, Span
+from engine.attention.base import AttendPart, Attention, Span
 from engine.settings import Architecture
 
 
@@ -23,7 +23,7 @@ def dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, shape: Architect
     return scores.softmax(-1).to(v.dtype) @ v
 
 
-def prefill(attention: Attention, span: Span) -> Part:
+def prefill(attention: Attention, span: Span) -> AttendPart:
     shape, pages = attention.shape, attention.table([span])[0]
 
     @cache

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.attention.base import Part, Span
+from engine.attention.base import AttendPart, Span
 from engine.attention.paged import PagedAttention
 from engine.hardware import Hardware
 from engine.settings import Architecture
@@ -32,7 +32,7 @@ class FlashAttention(PagedAttention):
         """It splits a context by the table's width and not by its length, and a small batch needs the splitting."""
         return (2048, 16384) if rows <= 16 else ()
 
-    def decoder(self, table: Tensor, lengths: Tensor) -> Part:
+    def decoder(self, table: Tensor, lengths: Tensor) -> AttendPart:
         from flash_attn import flash_attn_with_kvcache
 
         def decode(layer: int, q: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ class FlashAttention(PagedAttention):
 
         return decode
 
-    def prefills(self, spans: list[Span]) -> list[tuple[int, Part]]:
+    def prefills(self, spans: list[Span]) -> list[tuple[int, AttendPart]]:
         from flash_attn import flash_attn_varlen_func
 
         sizes, ends, table = [span.size for span in spans], [span.end for span in spans], self.table(spans)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from engine.attention.base import Part
+from engine.attention.base import AttendPart
 from engine.attention.dense import dense
 from engine.attention.grouped import GroupedAttention
 
@@ -11,7 +11,7 @@ from engine.attention.grouped import GroupedAttention
 class GatherAttention(GroupedAttention):
     name = "gather"
 
-    def decoder(self, slots: Tensor, padding: Tensor, hidden: dict[int, Tensor]) -> Part:
+    def decoder(self, slots: Tensor, padding: Tensor, hidden: dict[int, Tensor]) -> AttendPart:
         masks = {
             window: self.memory.new_zeros(each.shape).masked_fill_(each, -torch.inf)[:, None, None]
             for window, each in hidden.items()

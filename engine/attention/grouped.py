@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.attention import dense
-from engine.attention.base import Attention, Part, Span
+from engine.attention.base import AttendPart, Attention, Span
 from engine.transfers import upload
 
 # Bounds the padded context of one group, and with it the memory that a step needs beside the pool.
@@ -33,19 +33,19 @@ def groups(spans: list[Span]) -> Iterator[list[Span]]:
 
 class GroupedAttention(Attention):
     @abstractmethod
-    def decoder(self, slots: Tensor, padding: Tensor, hidden: dict[int, Tensor]) -> Part:
+    def decoder(self, slots: Tensor, padding: Tensor, hidden: dict[int, Tensor]) -> AttendPart:
         """All are [rows, padded context]. A padding slot repeats its row's first, so it is safe to read.
 
         `hidden` has, for each of the model's windows, the padding and the slots that have left the window.
         """
 
-    def parts(self, spans: list[Span]) -> list[tuple[int, Part]]:
+    def parts(self, spans: list[Span]) -> list[tuple[int, AttendPart]]:
         return [
             (len(group), self._decodes(group)) if group[0].size == 1 else (group[0].size, dense.prefill(self, group[0]))
             for group in groups(spans)
         ]
 
-    def _decodes(self, group: list[Span]) -> Part:
+    def _decodes(self, group: list[Span]) -> AttendPart:
         size, device = self.page_tokens, self.hardware.device
         slots = (self.table(group)[:, :, None] * size + torch.arange(size, device=device)).flatten(1)
         behind = upload([span.start for span in group], device)[:, None] - torch.arange(slots.shape[1], device=device)

@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from engine.attention.base import Attend, Part
+from engine.attention.base import Attend, AttendPart
 from engine.attention.dense import capped
 from engine.attention.grouped import GroupedAttention
 from engine.operators import HeadNorms, rotated
@@ -54,7 +54,7 @@ class InPlaceAttention(GroupedAttention):
         values = self._values[layer].index_select(0, pages).transpose(0, 1)
         return keys.flatten(1, 2), values.flatten(1, 2)
 
-    def decoder(self, slots: Tensor, padding: Tensor, hidden: dict[int, Tensor]) -> Part:
+    def decoder(self, slots: Tensor, padding: Tensor, hidden: dict[int, Tensor]) -> AttendPart:
         heads, kv_heads, size, page = self.shape.heads, self.shape.kv_heads, self.shape.head_size, self.page_tokens
         rows, context = slots.shape
         slots = slots.int()[:, None]

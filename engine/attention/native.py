@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from engine.attention.base import Attend, Part, Span
+from engine.attention.base import Attend, AttendPart, Span
 from engine.attention.paged import PagedAttention
 from engine.hardware import Hardware
 from engine.native import library, memory
@@ -60,10 +60,10 @@ class NativeAttention(PagedAttention):
 
         return store
 
-    def decoder(self, table: Tensor, lengths: Tensor) -> Part:
+    def decoder(self, table: Tensor, lengths: Tensor) -> AttendPart:
         return self._part(table, [(row, 1, row) for row in range(len(lengths))], lengths)
 
-    def prefills(self, spans: list[Span]) -> list[tuple[int, Part]]:
+    def prefills(self, spans: list[Span]) -> list[tuple[int, AttendPart]]:
         most = max(_RUN_QUERIES * self.shape.kv_heads // self.shape.heads, 1)
         runs, lengths = [], list[int]()
         for row, span in enumerate(spans):
@@ -71,10 +71,10 @@ class NativeAttention(PagedAttention):
             lengths += range(span.start + 1, span.end + 1)
         return [(len(lengths), self._part(self.table(spans), runs, upload(lengths, self.hardware.device)))]
 
-    def parts(self, spans: list[Span]) -> list[tuple[int, Part]]:
+    def parts(self, spans: list[Span]) -> list[tuple[int, AttendPart]]:
         return self.prefills(spans)
 
-    def _part(self, table: Tensor, runs: list[tuple[int, int, int]], lengths: Tensor) -> Part:
+    def _part(self, table: Tensor, runs: list[tuple[int, int, int]], lengths: Tensor) -> AttendPart:
         shape, listed = self.shape, upload(runs, self.hardware.device)
         sizes, scores = (shape.heads, shape.kv_heads, shape.head_size), (float(shape.scale), float(shape.score_cap))
 

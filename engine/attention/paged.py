@@ -7,7 +7,7 @@ from abc import abstractmethod
 
 from torch import Tensor
 
-from engine.attention.base import Attention, Part, Span
+from engine.attention.base import AttendPart, Attention, Span
 from engine.transfers import upload
 
 
@@ -15,17 +15,17 @@ class PagedAttention(Attention):
     copies_context = False
 
     @abstractmethod
-    def decoder(self, table: Tensor, lengths: Tensor) -> Part:
+    def decoder(self, table: Tensor, lengths: Tensor) -> AttendPart:
         """A length counts the new token. Neither tensor may be read before the part is called."""
 
     @abstractmethod
-    def prefills(self, spans: list[Span]) -> list[tuple[int, Part]]: ...
+    def prefills(self, spans: list[Span]) -> list[tuple[int, AttendPart]]: ...
 
     def graph_contexts(self, rows: int) -> tuple[int, ...]:
         """Context limits, in tokens, that are worth a graph of their own beside the one for the longest."""
         return ()
 
-    def parts(self, spans: list[Span]) -> list[tuple[int, Part]]:
+    def parts(self, spans: list[Span]) -> list[tuple[int, AttendPart]]:
         singles = next((index for index, span in enumerate(spans) if span.size > 1), len(spans))
         parts = self.prefills(spans[singles:]) if singles < len(spans) else []
         if singles:

@@ -5,13 +5,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.attention.base import Attention, Part, Span
+from engine.attention.base import AttendPart, Attention, Span
 
 
 class ReferenceAttention(Attention):
     name = "reference"
 
-    def parts(self, spans: list[Span]) -> list[tuple[int, Part]]:
+    def parts(self, spans: list[Span]) -> list[tuple[int, AttendPart]]:
         return [(span.size, partial(self._attend, span)) for span in spans]
 
     def _attend(self, span: Span, layer: int, q: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.attention import dense
-from engine.attention.base import Part, Span
+from engine.attention.base import AttendPart, Span
 from engine.attention.paged import PagedAttention
 from engine.hardware import Hardware
 from engine.settings import Architecture
@@ -45,7 +45,7 @@ class TritonAttention(PagedAttention):
         shape = self.shape
         return [self._kernels.Scoring(shape.scale, shape.score_cap, shape.window(each)) for each in range(shape.layers)]
 
-    def decoder(self, table: Tensor, lengths: Tensor) -> Part:
+    def decoder(self, table: Tensor, lengths: Tensor) -> AttendPart:
         kernels = self._kernels
         tiling = kernels.decode_tiling(self.hardware.capability, self.shape.head_size)
         wanted = PROGRAMS_PER_PROCESSOR * self.hardware.processors // (len(lengths) * self.shape.kv_heads)
@@ -57,7 +57,7 @@ class TritonAttention(PagedAttention):
 
         return decode
 
-    def prefills(self, spans: list[Span]) -> list[tuple[int, Part]]:
+    def prefills(self, spans: list[Span]) -> list[tuple[int, AttendPart]]:
         if self.copies_context:
             return [(span.size, dense.prefill(self, span)) for span in spans]
         tiling = self._kernels.prefill_tiling(self.hardware.capability, self.shape.head_size)

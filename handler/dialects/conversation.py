@@ -11,7 +11,7 @@ from handler.errors import Invalid, Unsupported
 from handler.tools import history
 
 
-class Part(Struct):
+class ContentPart(Struct):
     type: str
     text: str | None = None
 
@@ -28,7 +28,7 @@ class ToolCall(Struct):
 
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | int | None = None

@@ -12,7 +12,7 @@ from handler.dialects.base import Dialect, Json, convert, plain_grammar, refuse_
 from handler.errors import Invalid, RequestError
 from handler.request import Ask
 from handler.validation import check_ids, require
-from handler.vocabulary import Span, Vocabulary
+from handler.vocabulary import Excerpt, Vocabulary
 
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "watermark": (False,),
@@ -213,7 +213,7 @@ class Compatible(Generate):
 def tokenize(body: Json, vocabulary: Vocabulary) -> bytes:
     inputs = convert(body, GenerateBody).inputs
     if isinstance(inputs, str):
-        return vocabulary.spans(inputs)
+        return vocabulary.excerpts(inputs)
     check_ids(inputs, "inputs", vocabulary)
     # Ids come from no text, so like BOS they cover none of it.
-    return json.encode([Span(id, vocabulary.decode([id])) for id in inputs])
+    return json.encode([Excerpt(id, vocabulary.decode([id])) for id in inputs])
