@@ -5,7 +5,7 @@ from collections.abc import Callable
 from statistics import median
 
 from bench.report import report
-from engine.core import Choice, Engine, Outcome
+from engine.core import Engine, Outcome, Pick
 from engine.messages import Submit
 from engine.pages import PagePool
 from engine.progress import Board
@@ -27,7 +27,7 @@ class FreeRunner:
         pass
 
     def sample(self, rows: list[Row], forwarded: None) -> Callable[[], list[Outcome]]:
-        return lambda: [Outcome([Choice(1)] * row.samples) for row in rows]
+        return lambda: [Outcome([Pick(1)] * row.samples) for row in rows]
 
     def clear(self, pages: list[int]) -> None:
         pass

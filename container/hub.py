@@ -18,7 +18,7 @@ from huggingface_hub.utils import http_backoff, httpx  # type: ignore[attr-defin
 
 from container import model_files
 from container.model_files import ANY_WEIGHTS, INDEX, SINGLE, SMALL
-from container.progress import Progress
+from container.progress import Meter
 from container.settings import Settings
 from engine.settings import StartError
 
@@ -221,7 +221,7 @@ def _download(settings: Settings, revision: str | None, patterns: list[str]) -> 
         allow_patterns=patterns,
         ignore_patterns=list(model_files.NOT_SHARDS) if patterns == [ANY_WEIGHTS] else None,
         token=_token(),
-        tqdm_class=Progress,
+        tqdm_class=Meter,
     )
     try:
         return _patiently(download, revision or constants.DEFAULT_REVISION)

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 log = structlog.get_logger(target="fetch")
 
 
-class Progress(tqdm):  # type: ignore[type-arg]
+class Meter(tqdm):  # type: ignore[type-arg]
     """Reports bytes to the log, which draws the bar where there is a terminal."""
 
     _next_report = 0.0
@@ -22,6 +22,6 @@ class Progress(tqdm):  # type: ignore[type-arg]
 
     def display(self, *args: Any, **kwargs: Any) -> None:
         total = int(self.total or 0) >> 20
-        if self.unit == "B" and total >= 16 and time.monotonic() >= Progress._next_report:
-            Progress._next_report = time.monotonic() + 0.2
+        if self.unit == "B" and total >= 16 and time.monotonic() >= Meter._next_report:
+            Meter._next_report = time.monotonic() + 0.2
             log.info("Downloading", done=int(self.n) >> 20, total=total, unit="MiB")

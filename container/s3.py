@@ -20,7 +20,7 @@ from s3transfer.exceptions import S3DownloadFailedError
 from s3transfer.utils import S3_RETRYABLE_DOWNLOAD_ERRORS
 
 from container import model_files
-from container.progress import Progress
+from container.progress import Meter
 from engine.settings import StartError
 
 CONNECTIONS = 32
@@ -71,7 +71,7 @@ class Copy:
             if not (missing := [name for name in wanted if not (self.folder / name).is_file()]):
                 return
             size = sum(self._objects[name]["Size"] for name in missing)
-            with self._scratch() as scratch, Progress(total=size, unit="B") as progress:
+            with self._scratch() as scratch, Meter(total=size, unit="B") as progress:
                 self.folder.mkdir(exist_ok=True)
                 for name in missing:
                     key, version = self._objects[name]["Key"], self._objects[name]["ETag"]
@@ -95,7 +95,7 @@ class Copy:
             with self._scratch() as scratch:
                 get = partial(self._client.get_object, Bucket=self._bucket, Key=archive["Key"], IfMatch=archive["ETag"])
                 with (
-                    Progress.wrapattr(_Resumed(get), "read", total=archive["Size"], unit="B") as counted,
+                    Meter.wrapattr(_Resumed(get), "read", total=archive["Size"], unit="B") as counted,
                     tarfile.open(fileobj=counted, mode="r|*", bufsize=1 << 16) as members,  # type: ignore[call-overload]
                 ):
                     _extract(members, scratch)

@@ -28,7 +28,7 @@ NAN_MESSAGE = "the model's logits for this request were not finite, twice; --dty
 POISON_MESSAGE = "this request hung or crashed the engine each time it ran, so it and its repeats are refused for now"
 
 
-class Choice(NamedTuple):
+class Pick(NamedTuple):
     id: int
     logprob: float = 0.0
     top: tuple[tuple[int, float], ...] = ()
@@ -38,7 +38,7 @@ class Choice(NamedTuple):
 class Outcome:
     """What one row of a step gave: zero or more tokens."""
 
-    choices: list[Choice] = field(default_factory=list)
+    picks: list[Pick] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top: list[tuple[tuple[int, float], ...]] = field(default_factory=list)
     finite: bool = True
@@ -263,7 +263,7 @@ class Engine:
         # Sound rows first: the remedy for the others preempts whoever shares their pages.
         for row, outcome in landed:
             if outcome.finite:
-                self.scheduler.commit(row, len(outcome.choices))
+                self.scheduler.commit(row, len(outcome.picks))
                 self._extend(row.sequence, outcome)
         if spoilt := [row.sequence for row, outcome in landed if not outcome.finite]:
             # Zeroed, because 0 x NaN is NaN: a mask would not keep it from the page's next holder.
@@ -281,12 +281,12 @@ class Engine:
         sequence.prompt_top += outcome.prompt_top
         if outcome.prompt_logprobs and not sequence.unscored:
             self._tell(sequence, PromptScores(request.ticket, sequence.prompt_logprobs, list(sequence.prompt_top)))
-        for choice in outcome.choices:
+        for pick in outcome.picks:
             position = len(sequence.tokens)
-            sequence.tokens.append(choice.id)
+            sequence.tokens.append(pick.id)
             self._clear_if_past(sequence)
-            last = choice.id in request.stop_ids or position + 1 == request.max_length
-            self._tell(sequence, Token(request.ticket, position, choice.id, choice.logprob, choice.top, last))
+            last = pick.id in request.stop_ids or position + 1 == request.max_length
+            self._tell(sequence, Token(request.ticket, position, pick.id, pick.logprob, pick.top, last))
             if request.key:  # a probe has none, and is no caller served
                 self.board.add("finished" if last else "tokens")
             if last:

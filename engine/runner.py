@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from engine.attention.base import Span
-from engine.core import Choice, Outcome
-from engine.sampling.sampler import Chosen, choices, choose
+from engine.core import Outcome, Pick
+from engine.sampling.sampler import Chosen, choose, picks
 from engine.scheduler import Row, Sequence
 from engine.shard import Batch, Shard
 from engine.transfers import download, upload
@@ -43,18 +43,18 @@ def _supposed(sequence: Sequence) -> list[Sequence]:
 
 
 def _outcome(
-    sequence: Sequence, scores: list[tuple[float, list[int], list[float]]], made: list[Choice | None]
+    sequence: Sequence, scores: list[tuple[float, list[int], list[float]]], made: list[Pick | None]
 ) -> Outcome:
     outcome = Outcome(prompt_logprobs=[score for score, _, _ in scores])
     if wanted := sequence.request.sampling.top_tokens:
         outcome.prompt_top = [tuple(zip(ids, values, strict=True))[:wanted] for _, ids, values in scores]
     outcome.finite = all(map(math.isfinite, outcome.prompt_logprobs))
-    for choice, guess in zip(made, (*sequence.guesses, None), strict=False):
-        if choice is None:
+    for pick, guess in zip(made, (*sequence.guesses, None), strict=False):
+        if pick is None:
             outcome.finite = False
             break
-        outcome.choices.append(choice)
-        if choice.id != guess:
+        outcome.picks.append(pick)
+        if pick.id != guess:
             break
     if sequence.guide and sequence.guide.error:
         outcome.error = f"the constraint could not be followed further: {sequence.guide.error}"
@@ -116,7 +116,7 @@ class TorchRunner:
 
         def outcomes() -> list[Outcome]:
             got = wait()
-            made = iter(choices(Chosen(*got[-len(Chosen._fields) :]), sampling) if sampling else [])
+            made = iter(picks(Chosen(*got[-len(Chosen._fields) :]), sampling) if sampling else [])
             listed = (got[0].tolist(), got[1].long().tolist(), got[2].tolist()) if following else ([], [], [])
             scores = zip(*listed, strict=True)
             return [

@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import count
 
-from engine.core import Choice, Engine, Outcome
+from engine.core import Engine, Outcome, Pick
 from engine.messages import Sampling, Submit, Token
 from engine.pages import PagePool
 from engine.progress import Board
@@ -62,7 +62,7 @@ class FakeRunner:
         self.before_sample(rows)
         outcomes = [self._outcome(row, context) for row, context in zip(rows, contexts, strict=True)]
         self.chosen = {
-            row.sequence: outcome.choices[0].id if outcome.choices else 0
+            row.sequence: outcome.picks[0].id if outcome.picks else 0
             for row, outcome in zip(rows, outcomes, strict=True)
             if row.samples
         }
@@ -81,8 +81,8 @@ class FakeRunner:
             return Outcome(finite=False)
         outcome = Outcome()
         for length in range(row.end, len(context) + 1):
-            outcome.choices.append(Choice(_next_token(context[:length], row.sequence.request.sampling.seed)))
-            if context[length : length + 1] != [outcome.choices[-1].id]:
+            outcome.picks.append(Pick(_next_token(context[:length], row.sequence.request.sampling.seed)))
+            if context[length : length + 1] != [outcome.picks[-1].id]:
                 break
         return outcome
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.core import Choice
+from engine.core import Pick
 from engine.messages import Sampling
 from engine.sampling.draw import draw
 from engine.sampling.filters import filtered
@@ -58,10 +58,10 @@ def choose(logits: Tensor, sequences: list[Sequence], native: bool = False) -> C
     return Chosen(ids, finite, logprobs.gather(1, ids[at][:, None])[:, 0], best.indices, best.values)
 
 
-def choices(chosen: Chosen, sequences: list[Sequence]) -> list[Choice | None]:
+def picks(chosen: Chosen, sequences: list[Sequence]) -> list[Pick | None]:
     """Read what has reached the host. `None` stands for a row whose logits were not finite."""
     settings = [sequence.request.sampling for sequence in sequences]
-    made = [Choice(token) for token in chosen.ids.long().tolist()]
+    made = [Pick(token) for token in chosen.ids.long().tolist()]
     for row, logprob, tokens, values in zip(
         _reported(settings),
         chosen.logprobs.tolist(),
@@ -70,8 +70,8 @@ def choices(chosen: Chosen, sequences: list[Sequence]) -> list[Choice | None]:
         strict=True,
     ):
         top = [pair for pair in zip(tokens, values, strict=True) if pair[1] > -math.inf]
-        made[row] = Choice(made[row].id, logprob, tuple(top[: settings[row].top_tokens]))
-    return [choice if sound else None for choice, sound in zip(made, chosen.finite.tolist(), strict=True)]
+        made[row] = Pick(made[row].id, logprob, tuple(top[: settings[row].top_tokens]))
+    return [pick if sound else None for pick, sound in zip(made, chosen.finite.tolist(), strict=True)]
 
 
 def _best(logits: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ def random_logits(rows, seed=0):
 
 
 def choose(logits, sequences):
-    return sampler.choices(sampler.choose(logits, sequences, native=bool(library.best())), sequences)
+    return sampler.picks(sampler.choose(logits, sequences, native=bool(library.best())), sequences)
 
 
 def sequence(sampling, prompt=(1, 2), output=()):
@@ -118,8 +118,8 @@ def test_the_edge_of_a_range_is_greedy(sampling):
 @pytest.mark.parametrize("penalty", [1e-300, 1, 1e300])
 def test_extremes_never_give_nan(temperature, penalty):
     sampling = Sampling(temperature, top_p=0.9, typical_p=1e-300, repetition_penalty=penalty, top_tokens=3)
-    [choice] = choose(random_logits(1), [sequence(sampling, range(50))])
-    assert all(map(math.isfinite, [choice.logprob, *(logprob for _, logprob in choice.top)]))
+    [pick] = choose(random_logits(1), [sequence(sampling, range(50))])
+    assert all(map(math.isfinite, [pick.logprob, *(logprob for _, logprob in pick.top)]))
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -148,6 +148,6 @@ def test_penalties(sampling, wanted):
 
 def test_logprobs_come_after_the_filters_and_leave_out_what_they_dropped():
     logits = torch.tensor([[0.1, 0.6, 0.2, 0.1]]).log()
-    [choice] = choose(logits, [sequence(Sampling(temperature=1, top_k=2, top_tokens=4))])
-    assert dict(choice.top) == pytest.approx({1: math.log(0.75), 2: math.log(0.25)})
-    assert choice.logprob == dict(choice.top)[choice.id]
+    [pick] = choose(logits, [sequence(Sampling(temperature=1, top_k=2, top_tokens=4))])
+    assert dict(pick.top) == pytest.approx({1: math.log(0.75), 2: math.log(0.25)})
+    assert pick.logprob == dict(pick.top)[pick.id]

@@ -39,7 +39,7 @@ def install():
     import torch
 
     from engine import hardware, selfcheck, start
-    from engine.core import Choice, Engine, Outcome
+    from engine.core import Engine, Outcome, Pick
     from engine.runner import TorchRunner, as_memory_error
     from engine.shard import Shard
 
@@ -85,8 +85,8 @@ def install():
         request = row.sequence.request
         if request.sampling.seed == SCRIPTED and row.samples:
             script = Path(os.environ["FAULTS"], "script").read_text().split()
-            return Outcome([Choice(int(script[row.end - request.prompt_length]))])
-        return Outcome([Choice(3000 + row.end % 7)]) if row.sequence.tokens[0] == LOOP else None
+            return Outcome([Pick(int(script[row.end - request.prompt_length]))])
+        return Outcome([Pick(3000 + row.end % 7)]) if row.sequence.tokens[0] == LOOP else None
 
     def faulty_shard_forward(shard, batch):
         marker = Path(os.environ["FAULTS"], "-".join(map(str, batch.tokens[:2])))
