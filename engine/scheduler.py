@@ -7,6 +7,7 @@ A step may be planned while the one before it is in flight. Its pages may even b
 in the order of their launch, so the next holder comes after the last step that uses them.
 """
 
+from array import array
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -45,6 +46,7 @@ class Sequence:
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top: list[tuple[tuple[int, float], ...]] = field(default_factory=list)
     guide: Guide | None = None
+    bias: "tuple[array[int], array[float]] | None" = None  # the request's, which may name every token, as arrays
     guesser: Guesser = field(default_factory=Guesser)
     guesses: tuple[int, ...] = ()  # of the tokens after its last, computed in the same step as that one
     started: bool = False

@@ -1,5 +1,7 @@
 """What a request says of particular tokens: a bias, a grammar, and no end before its least length."""
 
+from array import array
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -10,11 +12,18 @@ from engine.transfers import upload
 
 
 def add_biases(logits: Tensor, sequences: list[Sequence]) -> None:
-    listed = [(row, *pair) for row, sequence in enumerate(sequences) for pair in sequence.request.bias.items()]
-    if listed:
-        rows, ids, amounts = zip(*listed, strict=True)
-        at = upload(rows, logits.device), upload(ids, logits.device)
-        logits[at] += upload(amounts, logits.device, logits.dtype)
+    biased = {row: _bias(each) for row, each in enumerate(sequences) if each.request.bias}
+    if biased:
+        ids, amounts = zip(*biased.values(), strict=True)
+        rows = np.repeat(list(biased), list(map(len, ids)))
+        at = upload(rows, logits.device), upload(np.concatenate(ids), logits.device)
+        logits[at] += upload(np.concatenate(amounts), logits.device, logits.dtype)
+
+
+def _bias(sequence: Sequence) -> "tuple[array[int], array[float]]":
+    if sequence.bias is None:
+        sequence.bias = array("i", sequence.request.bias), array("f", sequence.request.bias.values())
+    return sequence.bias
 
 
 def forbid(logits: Tensor, sequences: list[Sequence]) -> None:

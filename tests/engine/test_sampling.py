@@ -10,6 +10,7 @@ from engine.native import library
 from engine.sampling import sampler
 from engine.sampling.draw import draw
 from engine.sampling.filters import filtered
+from engine.sampling.masks import add_biases
 from engine.sampling.penalties import penalize
 from engine.scheduler import Sequence
 from tests.fakes import submit
@@ -39,6 +40,15 @@ def choose(logits, sequences):
 
 def sequence(sampling, prompt=(1, 2), output=()):
     return Sequence(submit(prompt, 100, sampling), [*prompt, *output])
+
+
+def test_each_row_gets_its_own_biases_at_every_step():
+    biases = [{7: 2.0, 3: -1.5}, {}, {id: id / 8 for id in range(5000)}]
+    sequences = [Sequence(submit([1], 9, bias=each), [1]) for each in biases]
+    for order in ([0, 1, 2], [2, 0]):
+        logits = torch.zeros(len(order), 5000)
+        add_biases(logits, [sequences[each] for each in order])
+        assert logits.tolist() == [[biases[each].get(id, 0) for id in range(5000)] for each in order]
 
 
 def test_compiled_filters_keep_what_torch_keeps(build):
