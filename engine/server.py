@@ -2,6 +2,7 @@
 
 import selectors
 import socket
+import time
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -15,7 +16,9 @@ log = structlog.get_logger(target="engine")
 
 IDLE_TURN_SECONDS = 0.25
 COMPILING_TURN_SECONDS = 0.002
+# A long prompt's scores alone can be more than this, so a client is dropped only if it has also stopped reading.
 MAX_UNSENT_BYTES = 16 << 20
+DEAF_SECONDS = 5.0
 
 
 @dataclass(slots=True)
@@ -23,6 +26,7 @@ class _Connection:
     socket: socket.socket
     frames: Frames[Command] = field(default_factory=lambda: Frames(list[Command]))
     unsent: bytearray = field(default_factory=bytearray)
+    last_read: float = field(default_factory=time.monotonic)
 
 
 class Server:
@@ -77,12 +81,13 @@ class Server:
         connection = self._connections[client]
         try:
             del connection.unsent[: connection.socket.send(connection.unsent)]
+            connection.last_read = time.monotonic()
         except BlockingIOError:
             pass
         except ConnectionError:
             self._close(client)
             return
-        if len(connection.unsent) > MAX_UNSENT_BYTES:
+        if len(connection.unsent) > MAX_UNSENT_BYTES and time.monotonic() - connection.last_read > DEAF_SECONDS:
             log.warning("Dropping a connection that does not read; its requests will resume")
             self._close(client)
         else:

@@ -130,6 +130,7 @@ def test_a_request_that_the_scheduler_forgot_is_reported(others):
 
 def test_a_client_that_does_not_read_is_dropped_and_blocks_nobody(tmp_path, monkeypatch):
     monkeypatch.setattr(server, "MAX_UNSENT_BYTES", 1000)
+    monkeypatch.setattr(server, "DEAF_SECONDS", 0)
     monkeypatch.chdir(tmp_path)
     engine = fake_engine(pages=1000)
     with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as deaf:
@@ -147,3 +148,25 @@ def test_a_client_that_does_not_read_is_dropped_and_blocks_nobody(tmp_path, monk
         while data := deaf.recv(7):
             events += frames.feed(data)
     assert 0 < len(ids(events)) < len(engine.runner.steps) < 3000
+
+
+def test_a_client_that_falls_behind_and_then_reads_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(server, "MAX_UNSENT_BYTES", 1000)
+    monkeypatch.setattr(server, "DEAF_SECONDS", 3600)
+    monkeypatch.chdir(tmp_path)
+    engine = fake_engine(pages=1000)
+    with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as late:
+        listener.bind("engine.sock")
+        listener.listen()
+        serving = server.Server(engine, listener)
+        late.connect("engine.sock")
+        late.sendall(frame([submit([1], 3000)]))
+        serving.turn()
+        serving.turn()
+        while engine.busy:
+            serving.turn()
+        frames, events = Frames(list[Event]), []
+        while len(ids(events)) < 3000 and (data := late.recv(1 << 20)):
+            events += frames.feed(data)
+            serving.turn()
+    assert len(ids(events)) == 3000
