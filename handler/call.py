@@ -104,7 +104,7 @@ class Call:
 
     def submit(self, asks: list[Ask]) -> None:
         service = self.service
-        jobs = validate(asks, service.vocabulary, self.capacity, service.settings)
+        jobs = validate(asks, service.vocabulary, self.capacity, service.settings, self._caller_left)
         for _ in jobs[1:]:
             self._take_place()
         self._submitted = now = time.monotonic()

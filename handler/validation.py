@@ -1,12 +1,13 @@
 """The rules that every dialect shares. Messages name the field, the rule and the numbers, in TGI's words."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from hashlib import blake2b
 
 import msgspec
 
 from engine.messages import Capacity
+from handler import limits
 from handler.errors import BadConstraint, Invalid, TooLong
 from handler.request import Ask, Job
 from handler.settings import HandlerSettings
@@ -20,20 +21,34 @@ def require(holds: bool, field: str, rule: str, given: object) -> None:
         raise Invalid(f"`{field}` {rule}. Given: {given}", field)
 
 
-def validate(asks: list[Ask], vocabulary: Vocabulary, capacity: Capacity, settings: HandlerSettings) -> list[Job]:
+def validate(
+    asks: list[Ask], vocabulary: Vocabulary, capacity: Capacity, settings: HandlerSettings, has_left: Callable[[], bool]
+) -> list[Job]:
     """A job for each sample of each prompt. The asks differ only in their prompts."""
-    _check_parameters(asks[0], capacity, settings)
-    check_ids(list(asks[0].bias), "logit_bias", vocabulary)
-    check_ids(list(asks[0].stop_ids), "stop_token_ids", vocabulary)
-    count, most = len(asks) * asks[0].samples, settings.max_concurrent_requests
-    require(0 < count <= most, "n", f"must make from 1 to {most} answers (MAX_CONCURRENT_REQUESTS)", count)
-    jobs = [job for ask in asks for job in _jobs(ask, vocabulary, capacity)]
-    _check_grammar(asks[0], vocabulary, settings)  # the costliest, so the last
+    first, most = asks[0], settings.max_concurrent_requests
+    _check_parameters(first, capacity, settings)
+    limits.at_most(limits.MAX_STOP_IDS, first.stop_ids, "stop_token_ids", "ids")
+    check_ids(list(first.bias), "logit_bias", vocabulary)
+    check_ids(list(first.stop_ids), "stop_token_ids", vocabulary)
+    given = f"{first.samples} for each of {len(asks)} prompts" if len(asks) > 1 else first.samples
+    rule = f"must make from 1 to {most} answers (MAX_CONCURRENT_REQUESTS)"
+    require(0 < len(asks) * first.samples <= most, "n", rule, given)
+    jobs = [job for ask in asks for job in _jobs(ask, _prompt_ids(ask, vocabulary, has_left), vocabulary, capacity)]
+    _check_totals(first, jobs)
+    _check_grammar(first, vocabulary, settings)  # the costliest, so the last
     return jobs
 
 
-def _jobs(ask: Ask, vocabulary: Vocabulary, capacity: Capacity) -> Iterator[Job]:
-    ids = _prompt_ids(ask, vocabulary)
+def _check_totals(ask: Ask, jobs: list[Job]) -> None:
+    biases, most = len(jobs) * len(ask.bias), limits.MAX_BIASES
+    require(biases <= most, "logit_bias", f"takes up to {most} ids, counted once for each answer", biases)
+    if ask.score_prompt:
+        scores = sum(len(job.prompt_ids) for job in jobs) * (ask.sampling.top_tokens + 1)
+        rule = f"can have up to {limits.MAX_PROMPT_LOGPROBS} logprobs, counting each answer's and the top tokens'"
+        require(scores <= limits.MAX_PROMPT_LOGPROBS, ask.prompt_field, rule, scores)
+
+
+def _jobs(ask: Ask, ids: list[int], vocabulary: Vocabulary, capacity: Capacity) -> Iterator[Job]:
     new_tokens = _new_tokens(ask, len(ids), capacity)
     rule = f"must be >= 0 and <= the {new_tokens} tokens that may be generated"
     require(0 <= ask.min_new_tokens <= new_tokens, "min_tokens", rule, ask.min_new_tokens)
@@ -92,9 +107,9 @@ def _check_parameters(ask: Ask, capacity: Capacity, settings: HandlerSettings) -
         require(0 < ask.truncate <= most, ask.truncate_field, rule, ask.truncate)
 
 
-def _prompt_ids(ask: Ask, vocabulary: Vocabulary) -> list[int]:
+def _prompt_ids(ask: Ask, vocabulary: Vocabulary, has_left: Callable[[], bool]) -> list[int]:
     if isinstance(ask.prompt, str):
-        ids = vocabulary.encode(ask.prompt, ask.add_special_tokens, ask.truncate) if ask.prompt else []
+        ids = vocabulary.encode(ask.prompt, ask.add_special_tokens, ask.truncate, has_left) if ask.prompt else []
     else:
         ids = ask.prompt
     if not ids:

@@ -3,20 +3,22 @@
 import re
 import threading
 from array import array
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cached_property, partial
 from itertools import accumulate, takewhile
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from msgspec import Struct, json
 from tokenizers import Tokenizer
 
-from handler.errors import Overloaded
+from handler.errors import Dropped, Overloaded
 from handler.settings import ModelCard
 
 # Tokenizing takes some hundred bytes a character, so texts longer than this take turns.
 LARGE_CHARACTERS = 100_000
+LARGE_IDS = LARGE_CHARACTERS // 4
+WAITING_SECONDS = 0.25
 # `/tokenize` takes no place, so nothing else keeps it from holding every thread while they wait.
 MAX_LARGE_EXCERPTS = 16
 MAX_CAUSE_CHARACTERS = 500
@@ -43,7 +45,7 @@ class Vocabulary:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
-        self._large = threading.Lock()
+        self._large = ThreadPoolExecutor(1)  # one thread, because malloc keeps what each thread has freed
         self._large_excerpts = threading.Semaphore(MAX_LARGE_EXCERPTS)
         self.card = card
         added = tokenizer.get_added_tokens_decoder()
@@ -61,30 +63,32 @@ class Vocabulary:
     def grammar_end_ids(self) -> frozenset[int]:
         return frozenset(self._for_grammars.eos_tokens if self._for_grammars else ())
 
-    def encode(self, text: str, add_special_tokens: bool = True, truncate: int | None = None) -> list[int]:
+    def encode(
+        self,
+        text: str,
+        add_special_tokens: bool = True,
+        truncate: int | None = None,
+        has_left: Callable[[], bool] = lambda: False,
+    ) -> list[int]:
         """Truncation keeps the end of the text, and the tokens that the tokenizer puts first, such as BOS."""
-        with self._turn(text):
-            # A batch call lets other threads run, so a long prompt stalls no stream. This one keeps no offsets.
-            [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-            ids: list[int] = encoding.ids
-            if truncate is None or len(ids) <= truncate:
-                return ids
-            added = min(len(list(takewhile(bool, encoding.special_tokens_mask))), truncate - 1)
-            return ids[:added] + ids[added - truncate :]
+        work = partial(self._encode, text, add_special_tokens, truncate)
+        return self._in_turn(work, has_left) if len(text) > LARGE_CHARACTERS else work()
 
     def decode(self, ids: list[int]) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
         return text
 
-    def excerpts(self, text: str, add_special_tokens: bool = True) -> bytes:
+    def excerpts(self, inputs: str | list[int], add_special_tokens: bool = True) -> bytes:
         """As JSON, each token with the part of the text that it came from. Offsets count UTF-8 bytes, as TGI's do."""
-        with self._room_for_excerpts() if len(text) > LARGE_CHARACTERS else nullcontext(), self._turn(text):
-            [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
-            byte_at = array("I", accumulate((len(character.encode()) for character in text), initial=0))
-            tokens = zip(encoding.ids, encoding.offsets, strict=True)
-            return json.encode(
-                [Excerpt(id, text[start:stop], byte_at[start], byte_at[stop]) for id, (start, stop) in tokens]
-            )
+        work = partial(self._excerpts, inputs, add_special_tokens)
+        if len(inputs) <= (LARGE_CHARACTERS if isinstance(inputs, str) else LARGE_IDS):
+            return work()
+        if not self._large_excerpts.acquire(blocking=False):
+            raise Overloaded("Too many long texts are being tokenized")
+        try:
+            return self._large.submit(work).result()
+        finally:
+            self._large_excerpts.release()
 
     def raw(self, id: int) -> bytes:
         """A token's own bytes, which may be part of a character."""
@@ -106,14 +110,30 @@ class Vocabulary:
         matcher.compute_bitmask()
         return _cause(matcher.get_error())
 
-    @contextmanager
-    def _room_for_excerpts(self) -> Iterator[None]:
-        if not self._large_excerpts.acquire(blocking=False):
-            raise Overloaded("Too many long texts are being tokenized")
-        try:
-            yield
-        finally:
-            self._large_excerpts.release()
+    def _in_turn(self, work: Callable[[], list[int]], has_left: Callable[[], bool]) -> list[int]:
+        turn = self._large.submit(work)
+        while not wait([turn], WAITING_SECONDS).done:
+            if has_left():
+                turn.cancel()
+                raise Dropped
+        return turn.result()
 
-    def _turn(self, text: str) -> AbstractContextManager[object]:
-        return self._large if len(text) > LARGE_CHARACTERS else nullcontext()
+    def _encode(self, text: str, add_special_tokens: bool, truncate: int | None) -> list[int]:
+        # A batch call lets other threads run, so a long prompt stalls no stream. This one keeps no offsets.
+        [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        if truncate is None or len(ids) <= truncate:
+            return ids
+        added = min(len(list(takewhile(bool, encoding.special_tokens_mask))), truncate - 1)
+        return ids[:added] + ids[added - truncate :]
+
+    def _excerpts(self, inputs: str | list[int], add_special_tokens: bool) -> bytes:
+        if not isinstance(inputs, str):  # ids come from no text, so like BOS they cover none of it
+            known = {id: Excerpt(id, self.decode([id])) for id in set(inputs)}
+            return json.encode([known[id] for id in inputs])
+        [encoding] = self._tokenizer.encode_batch([inputs], add_special_tokens=add_special_tokens)
+        byte_at = array("I", accumulate((len(character.encode()) for character in inputs), initial=0))
+        tokens = zip(encoding.ids, encoding.offsets, strict=True)
+        return json.encode(
+            [Excerpt(id, inputs[start:stop], byte_at[start], byte_at[stop]) for id, (start, stop) in tokens]
+        )

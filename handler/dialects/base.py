@@ -1,5 +1,6 @@
 """What a dialect provides, and the reading of bodies that all of them share."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
@@ -66,7 +67,10 @@ def convert(body: Json, shape: type[Shape]) -> Shape:
     try:
         return msgspec.convert(body, shape)
     except msgspec.ValidationError as error:
-        raise Misshapen(str(error).replace("`$.", "`")) from error
+        message = str(error).replace("`$.", "`")
+        refusal = Misshapen(message)
+        refusal.logged = Misshapen(re.sub(r"""(?<= value) ['"].*['"]""", "", message)).logged  # the caller's text
+        raise refusal from error
 
 
 def refuse_unsupported(body: Json, harmless: Mapping[str, tuple[object, ...]]) -> None:

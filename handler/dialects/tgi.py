@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from msgspec import UNSET, Struct, UnsetType, json
+from msgspec import UNSET, Struct, UnsetType
 
 from handler import constraints
 from handler.answer import Piece
@@ -12,7 +12,7 @@ from handler.dialects.base import Dialect, Json, convert, plain_grammar, refuse_
 from handler.errors import Invalid, RequestError
 from handler.request import Ask
 from handler.validation import check_ids, require
-from handler.vocabulary import Excerpt, Vocabulary
+from handler.vocabulary import Vocabulary
 
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "watermark": (False,),
@@ -212,8 +212,6 @@ class Compatible(Generate):
 
 def tokenize(body: Json, vocabulary: Vocabulary) -> bytes:
     inputs = convert(body, GenerateBody).inputs
-    if isinstance(inputs, str):
-        return vocabulary.excerpts(inputs)
-    check_ids(inputs, "inputs", vocabulary)
-    # Ids come from no text, so like BOS they cover none of it.
-    return json.encode([Excerpt(id, vocabulary.decode([id])) for id in inputs])
+    if not isinstance(inputs, str):
+        check_ids(inputs, "inputs", vocabulary)
+    return vocabulary.excerpts(inputs)

@@ -1,6 +1,7 @@
 """A caller's socket, on which nothing blocks. gunicorn writes to it as to a socket, and what cannot leave yet waits."""
 
 import errno
+import select
 import socket
 import time
 from contextlib import suppress
@@ -25,7 +26,8 @@ class Connection:
         self.unsent = bytearray()
         self.closing = False  # no further request is read
         self.discarded_bytes = 0
-        self.deadline = time.monotonic() + IDLE_SECONDS
+        self.moved = time.monotonic()  # when a byte last came or went
+        self.deadline = self.moved + IDLE_SECONDS
         self._payload_limit = payload_limit
         self._most_unsent = 0
 
@@ -53,12 +55,10 @@ class Connection:
         return taken
 
     def has_left(self) -> bool:
-        try:
-            return not self.socket.recv(1, socket.MSG_PEEK)
-        except BlockingIOError:
-            return False
-        except OSError:
-            return True
+        """A peek would not see the end behind a stray byte."""
+        watched = select.poll()
+        watched.register(self.socket, getattr(select, "POLLRDHUP", select.POLLHUP))
+        return bool(watched.poll(0))
 
     def wait(self, seconds: float) -> None:
         self.deadline = time.monotonic() + seconds
@@ -80,6 +80,7 @@ class Connection:
             with suppress(BlockingIOError):
                 data = data[self.socket.send(data) :]
             if data:
+                self.moved = time.monotonic()
                 self.wait(READING_SECONDS)
                 self._most_unsent = len(data) + MAX_UNSENT_BYTES  # one event may be larger than the limit
         self.unsent += data
@@ -96,4 +97,5 @@ class Connection:
         self.closing = True
 
     def _credit(self, size: int, most_seconds: float) -> None:
-        self.deadline = min(self.deadline + size / LEAST_BYTES_A_SECOND, time.monotonic() + most_seconds)
+        self.moved = time.monotonic()
+        self.deadline = min(self.deadline + size / LEAST_BYTES_A_SECOND, self.moved + most_seconds)

@@ -1,6 +1,7 @@
 """Keeps every connection that has no thread: idle, still sending, still reading its reply, or closing.
 
-It runs on the worker's main thread. When room runs out, whoever has been here longest goes first.
+It runs on the worker's main thread. When connections run out, whoever has been here longest goes first, and when
+memory does, whoever has been still for longest.
 """
 
 import selectors
@@ -9,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
+from operator import attrgetter
 
 import msgspec
 import structlog
@@ -52,14 +54,23 @@ class Lobby:
                 message = f"The request did not arrive whole: it stalled for {SENDING_SECONDS:g} s"
                 self._turn_away(connection, HTTPStatus.REQUEST_TIMEOUT, "validation", message)
 
-    def evict(self, holding_bytes: bool) -> bool:
-        """Whether there was anyone to evict."""
-        oldest = next((each for each, size in self._held.items() if size or not holding_bytes), None)
-        if oldest:
-            self._turn_away(oldest, HTTPStatus.TOO_MANY_REQUESTS, "overloaded", "Model is overloaded")
-            if oldest in self._held and not holding_bytes:
+    def free_a_connection(self) -> bool:
+        """Whether there was one."""
+        if oldest := next(iter(self._held), None):
+            self._evict(oldest)
+            if oldest in self._held:
                 self._close(oldest)
         return oldest is not None
+
+    def free_bytes(self) -> bool:
+        """Whether there were any. The last to hold some stays, or a very large reply could never be read."""
+        holders = [each for each, size in self._held.items() if size]
+        if len(holders) > 1:
+            self._evict(min(holders, key=attrgetter("moved")))
+        return len(holders) > 1
+
+    def _evict(self, connection: Connection) -> None:
+        self._turn_away(connection, HTTPStatus.TOO_MANY_REQUESTS, "overloaded", "Model is overloaded")
 
     def _attend(self, connection: Connection, replied: bool = False) -> None:
         if connection not in self._held:  # it was evicted after the selector had named it

@@ -54,7 +54,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         """All who wait, since a `/ping` may be the last of them."""
         for _ in range(self.cfg.backlog):
             full = len(self._lobby) + len(self._line) + self._serving >= self.worker_connections
-            if full and not self._lobby.evict(holding_bytes=False):
+            if full and not self._lobby.free_a_connection():
                 return
             try:
                 sock, peer = listener.accept()
@@ -71,7 +71,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
             self._line_bytes -= connection.held_bytes
             self._beginning[connection] = now + BEGINNING_SECONDS
             self._begin(connection)
-        while self._lobby.held_bytes + self._line_bytes > room and self._lobby.evict(holding_bytes=True):
+        while self._lobby.held_bytes + self._line_bytes > room and self._lobby.free_bytes():
             pass
         if now >= self._next_round:
             self._next_round = now + 1

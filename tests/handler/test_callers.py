@@ -4,6 +4,7 @@ import http.client
 import json
 import resource
 import select
+import selectors
 import socket
 from collections import Counter
 from contextlib import ExitStack, closing, suppress
@@ -19,6 +20,7 @@ from bench.server import wait_for, wire
 from handler.http import connection as connections
 from handler.http.arrival import Arrival
 from handler.http.connection import Connection
+from handler.http.lobby import Lobby
 from handler.http.worker import HELD_BYTES
 from handler.server import SPARE_THREADS
 
@@ -114,6 +116,30 @@ def test_half_sent_bodies_fill_only_so_much_memory(front, connect):
     assert front.call("/generate", SHORT).status == 200
     assert worker.memory_info().rss - before < 2 * HELD_BYTES
     assert reply_to(socks[0]) == (429, {"error": "Model is overloaded", "error_type": "overloaded"})
+
+
+def test_when_memory_runs_out_a_caller_who_is_still_goes_before_an_older_one_who_is_not():
+    with selectors.DefaultSelector() as selector, ExitStack() as stack:
+        lobby, callers = Lobby(selector, lambda _: None), []
+        for _ in range(2):
+            ours, theirs = map(stack.enter_context, socket.socketpair())
+            theirs.sendall(POST)
+            lobby.enter(Connection(ours, None, 100))
+            callers.append(theirs)
+        older, newer = callers
+        older.sendall(b"A")
+        for key, _ in selector.select(0):
+            key.data(key.fileobj)
+        assert (lobby.free_bytes(), lobby.free_bytes()) == (True, False)
+        assert (newer.recv(12), is_silent(older)) == (b"HTTP/1.1 429", True)
+
+
+def test_a_caller_who_leaves_after_a_stray_line_is_noticed(front, connect):
+    sock = connect(front, wire("/generate", tokens(1_000_000)))
+    front.status_when(queued=1)
+    sock.sendall(b"\r\n")
+    sock.close()
+    assert front.line(error_type="dropped", route="/generate")["generated_tokens"] < 1_000_000
 
 
 def test_a_caller_who_reads_late_holds_no_place_and_loses_nothing(front, connect):

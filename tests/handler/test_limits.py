@@ -89,9 +89,29 @@ def ask(limited):
             lambda n: {"prompt": "a", "guided_json": {"allOf": [properties(500, {})] * 9 + [properties(n - 4500, {})]}},
             "`guided_json` takes up to 5000 properties in all",
         ),
+        (limits.MAX_STOP_IDS, lambda n: {"prompt": "a", "stop_token_ids": [*range(n)]}, "takes up to 256 ids"),
+        (
+            limits.MAX_BIASES // 20,
+            lambda n: {"prompt": "a", "n": 20, "logit_bias": dict.fromkeys(map(str, range(n)), 1)},
+            "`logit_bias` takes up to 500000 ids, counted once for each answer. Given: 500020",
+        ),
         (4, lambda n: {"prompt": "a", "stop": ["z" * 390_000] * n}, "up to 4 stop sequences"),
     ],
-    ids=["nesting", "arguments", "messages", "tools", "forced", "calls", "choices", "schema", "object", "all", "stop"],
+    ids=[
+        "nesting",
+        "arguments",
+        "messages",
+        "tools",
+        "forced",
+        "calls",
+        "choices",
+        "schema",
+        "object",
+        "all",
+        "ids",
+        "bias",
+        "stop",
+    ],
 )
 def test_at_a_limit_and_past_it(ask, most, body, message):
     assert (served := ask(body(most))).status == 200, served.body
@@ -111,9 +131,24 @@ def test_at_a_limit_and_past_it(ask, most, body, message):
         lambda: {"prompt": "a", "guided_regex": "((a{1000}){1000}){1000}(" + "(" * 4000},
         lambda: {"prompt": "a", "guided_json": properties(80_000, {})},
         lambda: {"prompt": "a", "guided_json": {"type": "array", "minItems": 10**30}},
-        lambda: {"prompt": "a", "guided_json": {"allOf": [{"anyOf": [properties(1, {})] * 2}] * 60, "not": {}}},
+        lambda: {"prompt": "a", "guided_json": {"allOf": [{"anyOf": [properties(1, {})] * 2}] * 60}},
+        lambda: b'{"prompt": ["a", "b"], "n": ' + b"9" * 4300 + b"}",
+        lambda: {"prompt": [500] * 8000, "n": 128, "echo": True, "logprobs": 1},
     ],
-    ids=["brackets", "digits", "prompts", "bias", "role", "arguments", "regex", "properties", "items", "product"],
+    ids=[
+        "brackets",
+        "digits",
+        "prompts",
+        "bias",
+        "role",
+        "arguments",
+        "regex",
+        "properties",
+        "items",
+        "all",
+        "n",
+        "echo",
+    ],
 )
 def test_a_huge_mistake_gets_a_short_refusal(ask, body):
     reply = ask(body())

@@ -30,6 +30,12 @@ def test_an_error_is_its_request_s_line(server):
     assert (line["message"], line["status"]) == (reply.json["error"]["message"], reply.status)
 
 
+def test_a_refusal_quotes_a_wrong_value_to_the_caller_and_not_to_the_log(server):
+    body = {"messages": [{"role": f"it's\n{SECRET}" * 200, "content": "user"}]}
+    assert SECRET in server.call("/v1/chat/completions", body, {"x-request-id": "swapped"}).json["error"]["message"]
+    assert server.line_of("swapped")["message"].endswith("Invalid enum value - at `messages[0].role`")
+
+
 def test_broken_http_is_refused_and_logged_as_json_without_its_bytes(server):
     head = "POST /generate HTTP/1.1\r\nHost: x\r\n"
     chunked = f'Transfer-Encoding: chunked\r\nx-request-id: chunks\r\n\r\n{{"inputs": "{SECRET}"}}\r\n'

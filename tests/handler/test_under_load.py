@@ -60,6 +60,17 @@ def test_context_is_not_divided_among_64_clients(server):
     assert counts == [(len(prompt), 12) for prompt in prompts]
 
 
+def test_one_request_can_fill_the_whole_context_beside_others(cramped):
+    info, rng = cramped.call("/info").json, random.Random(0)
+    longest = info["max_input_tokens"], info["max_total_tokens"] - info["max_input_tokens"]
+
+    def ask(lengths):
+        body = {"prompt": random_ids(rng, lengths[0]), "max_tokens": lengths[1], "ignore_eos": True}
+        return cramped.call("/v1/completions", body).json["usage"]["total_tokens"]
+
+    assert together(ask, [longest, *[(12, 12)] * 3]) == [4096, 24, 24, 24]
+
+
 def test_64_clients_who_want_more_than_the_pool_holds_all_get_whole_answers(roomy):
     rng = random.Random(0)
     prompts = [random_ids(rng, 3000), *(random_ids(rng, 470) for _ in range(63))]
