@@ -20,6 +20,7 @@ Format = IntEnum(
 )
 _FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
 DEPTH = 256  # inputs in a block of weights, and the largest head
+PAIRED_DEPTH = 1024
 
 _INSTRUCTION_BYTES = 24 * 8
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from engine.native import library
-from engine.native.library import DEPTH, Code, Format
+from engine.native.library import DEPTH, PAIRED_DEPTH, Code, Format
 from engine.native.memory import Arena
 from engine.quantized import Weight
 
@@ -34,7 +34,7 @@ def _laid_out(weight: Weight, dtype: torch.dtype, pairs: bool, panel: int) -> tu
         outputs, columns = weight.shape
         form, depth = library.format_of(dtype, pairs and columns % 2 == 0), DEPTH
         if form is Format.BFLOAT16_PAIRS:
-            weight, dtype, depth = weight.to(dtype).contiguous().view(torch.int32), torch.int32, DEPTH // 2
+            weight, dtype, depth = weight.to(dtype).contiguous().view(torch.int32), torch.int32, PAIRED_DEPTH // 2
         return _panels(weight, dtype, depth, panel), form, outputs, columns, 0, None, None
     fields = (weight.scales, weight.offsets, weight.codes)
     groups = torch.cat([each.view(torch.int32).view(*weight.scales.shape, -1) for each in fields], -1)

@@ -39,9 +39,9 @@ def test_compiled_dense_products(build, dtype, outputs, inputs):
         assert multiply(x[-rows:]).equal(together[-rows:])
 
 
-@pytest.mark.parametrize("inputs", [2, 64, 530])
+@pytest.mark.parametrize("inputs", [2, 64, 530, 1024, 2066])
 def test_compiled_products_of_bfloat16_pairs(build, inputs):
-    weight, x = torch.randn(70, inputs).bfloat16(), torch.randn(30, inputs)
+    weight, x = torch.randn(70, inputs).bfloat16(), torch.randn(300, inputs)
     multiply = NativeLinear([weight], None, torch.bfloat16, pairs=True)
     assert error(multiply(x), x.bfloat16(), weight) < 1e-5
     x[3, 1] = torch.nan

@@ -1,4 +1,4 @@
-// out = x @ weight.T + bias. Weights lie as [block of DEPTH inputs][panel][input][output], so a thread reads straight on.
+// out = x @ weight.T + bias. Weights lie as [block of inputs][panel][input][output], so a thread reads straight on.
 #pragma once
 #include "tile.h"
 
@@ -17,6 +17,9 @@ struct Linear {
 
 constexpr long ROWS_AT_ONCE = 288;  // their block of x stays in the second-level cache
 constexpr int ROWS_READ_PACKED = 4;  // for more, a block is widened once and used by all
+constexpr long NEAR_BYTES = 8192;    // how far ahead to fetch weights that are read only once
+// Pairs are multiplied so fast that moving the sums between blocks would show, and their processors have larger caches.
+constexpr long PAIRED_DEPTH = 1024, PAIRED_STRIDE = PAIRED_DEPTH / 2 + 16;
 
 template <Format FORMAT> constexpr int BITS = FORMAT == UINT4 || FORMAT == TABLE4 ? 4 : 8;
 
@@ -84,19 +87,22 @@ struct Block {
 
     // While this block is at work the next one is fetched, each tile asking for its share.
     template <class Reader> INLINE void multiply(Reader reader) const {
+        constexpr long APART = INPUTS_IN<typename Reader::Element> == 2 ? PAIRED_STRIDE : STRIDE;
         long tiles = ceiling(rows, TILE_ROWS), bytes = bytes_of(op, depth), share = bytes / tiles;
         long step = ceiling(share, reader.depth), least = rows / tiles, longer = rows % tiles;
         for (long index = 0, row = 0; index < tiles; index++) {
             long count = least + (index < longer);
-            reader.ahead = {weights + bytes + index * share, step};
-            tile(count, x + row * STRIDE, reader,
-                 {sums.from + row * sums.from_stride, sums.from_stride, sums.to + row * sums.to_stride, sums.to_stride});
+            reader.ahead = {weights + (tiles == 1 ? NEAR_BYTES : bytes + index * share), step};
+            Sums own{sums.from + row * sums.from_stride, sums.from_stride, sums.to + row * sums.to_stride, sums.to_stride};
+            for (long at = 0; at < count * own.to_stride; at += own.to_stride)  // so that its stores do not wait
+                __builtin_prefetch(own.to + at, 1, 2), __builtin_prefetch(own.to + at + LANES, 1, 2);
+            tile<TILE_ROWS, APART>(count, x + row * APART, reader, own);
             row += count;
         }
     }
 
     template <Format FORMAT> INLINE void multiply_quantized() const {
-        Quantized<FORMAT> reader{(const float*)weights, depth, op.group, op.table, {weights + 8192, PANEL * 2}};
+        Quantized<FORMAT> reader{(const float*)weights, depth, op.group, op.table, {weights + NEAR_BYTES, PANEL * 2}};
         if (rows <= ROWS_READ_PACKED) return tile<ROWS_READ_PACKED>(rows, x, reader, sums);
         alignas(64) float wide[DEPTH * PANEL];
         reader.each([&](long input, Floats first, Floats second) INLINED {
@@ -121,16 +127,18 @@ struct Block {
 };
 
 inline void run(const Linear& op) {
-    alignas(64) float x[ROWS_AT_ONCE * STRIDE];
+    alignas(64) float x[ROWS_AT_ONCE * PAIRED_STRIDE];
     alignas(64) float edge[ROWS_AT_ONCE * PANEL];  // the sums of a last panel that `out` has no room for
     long panels = ceiling(op.outputs, PANEL), batches = ceiling(op.rows, ROWS_AT_ONCE), ragged = op.outputs % PANEL;
+    bool paired = op.format == BFLOAT16_PAIRS;
+    long most = paired ? PAIRED_DEPTH : DEPTH, apart = paired ? PAIRED_STRIDE : STRIDE;
     Range own = own_part(panels);
     for (long batch = 0; batch < batches && own.start < own.end; batch++) {
         auto [first, end] = part_of(op.rows, batch, batches);
-        for (long start = 0; start < op.columns; start += DEPTH) {
-            long depth = std::min(DEPTH, op.columns - start), bytes = bytes_of(op, depth);
+        for (long start = 0; start < op.columns; start += most) {
+            long depth = std::min(most, op.columns - start), bytes = bytes_of(op, depth);
             const char* weights = op.weights + panels * bytes_of(op, start);
-            for (long row = first; row < end; row++) gather(op, op.x + row * op.inputs, start, depth, x + (row - first) * STRIDE);
+            for (long row = first; row < end; row++) gather(op, op.x + row * op.inputs, start, depth, x + (row - first) * apart);
             for (long panel = own.start; panel < own.end; panel++) {
                 bool whole = panel < op.outputs / PANEL;
                 float* to = whole ? op.out + first * op.out_stride + panel * PANEL : edge;

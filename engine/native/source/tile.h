@@ -56,7 +56,7 @@ struct Sums {
 
 alignas(64) static const float ZEROS[PANEL] = {};
 
-template <int ROWS, class Reader> __attribute__((noinline)) void tile_of(const float* x, Reader reader, const Sums& sums) {
+template <int ROWS, long APART, class Reader> __attribute__((noinline)) void tile_of(const float* x, Reader reader, const Sums& sums) {
     Floats low[ROWS], high[ROWS];
     UNROLL for (int row = 0; row < ROWS; row++) {
         low[row] = load(sums.from + row * sums.from_stride);
@@ -64,7 +64,7 @@ template <int ROWS, class Reader> __attribute__((noinline)) void tile_of(const f
     }
     reader.each([&](long input, Floats first, Floats second) INLINED {
         UNROLL for (int row = 0; row < ROWS; row++) {
-            Floats value = all(x[row * STRIDE + input]);
+            Floats value = all(x[row * APART + input]);
             low[row] = accumulate<Reader>(value, first, low[row]);
             high[row] = accumulate<Reader>(value, second, high[row]);
         }
@@ -77,7 +77,8 @@ template <int ROWS, class Reader> __attribute__((noinline)) void tile_of(const f
     }
 }
 
-template <int MOST = TILE_ROWS, class Reader> INLINE void tile(long rows, const float* x, const Reader& reader, const Sums& sums) {
-    if (rows == MOST) tile_of<MOST>(x, reader, sums);
-    else if constexpr (MOST > 1) tile<MOST - 1>(rows, x, reader, sums);
+template <int MOST = TILE_ROWS, long APART = STRIDE, class Reader>
+INLINE void tile(long rows, const float* x, const Reader& reader, const Sums& sums) {
+    if (rows == MOST) tile_of<MOST, APART>(x, reader, sums);
+    else if constexpr (MOST > 1) tile<MOST - 1, APART>(rows, x, reader, sums);
 }
