@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import psutil
+
 from bench import workloads
 from bench.peers import limits, servers
 from bench.peers.results import Measurement, Results
@@ -18,6 +20,10 @@ from bench.workloads import WARM_UP, WORKLOADS
 from infra.load.summary import summarize
 from infra.load.targets import Url
 from infra.load.trace import Failure
+
+# A virtual machine's host can take its cores for minutes, which slows a server several times over.
+MOST_STOLEN = 0.03
+TRIES = 3
 
 
 @dataclass
@@ -48,14 +54,24 @@ class Contest:
                         if name not in started:
                             started[name] = self._start(stack, name, contenders[name])
                         with started[name].turn() as client:
-                            self._measure(client, name, workload)
+                            self._keep(self._undisturbed(client, name, workload))
 
     def _start(self, stack: ExitStack, name: str, contender: Contender) -> servers.Started:
         self.results.commands[name] = contender.command
         log = self.out / re.sub(r"[^\w.-]", "_", f"{name}.{self.model}.log")
         return stack.enter_context(servers.running(contender, log, self.folder, self.model))
 
-    def _measure(self, client: Client, server: str, name: str) -> None:
+    def _undisturbed(self, client: Client, server: str, name: str) -> Measurement:
+        for _ in range(TRIES):
+            before = psutil.cpu_times()
+            measurement = self._measure(client, server, name)
+            measurement.stolen_share = limits.stolen_share(before, psutil.cpu_times())
+            if measurement.stolen_share <= MOST_STOLEN:
+                break
+            report(model=self.model, server=server, workload=name, stolen_share=measurement.stolen_share)
+        return measurement
+
+    def _measure(self, client: Client, server: str, name: str) -> Measurement:
         served_as = Url(client.url).model()
         workloads.run(client, WARM_UP, model=served_as)
         workload = replace(WORKLOADS[name], requests=max(round(WORKLOADS[name].requests * self.results.scale), 1))
@@ -63,9 +79,13 @@ class Contest:
         if figures["prompt_tokens"] != sum(workload.shared_tokens + own for own, _ in workload.lengths()):
             raise RuntimeError(f"it counted {figures['prompt_tokens']} prompt tokens in {name}, not those sent")
         work = limits.least_work(limits.size_of(self.folder), workload)
-        self.results.measurements.append(Measurement(self.model, server, name, work, figures))
+        return Measurement(self.model, server, name, work, figures)
+
+    def _keep(self, taken: Measurement) -> None:
+        self.results.measurements.append(taken)
         self.results.save(self.out / "results.json")
-        report(model=self.model, server=server, workload=name, output_tokens_per_s=figures["output_tokens_per_s"])
+        rate = taken.figures["output_tokens_per_s"]
+        report(model=self.model, server=taken.server, workload=taken.workload, output_tokens_per_s=rate)
 
     def _label(self, server: str) -> str:
         return f"{server} on {self.model}"

@@ -4,6 +4,7 @@ import json
 import math
 import timeit
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 from safetensors import safe_open
@@ -33,6 +34,11 @@ def measure() -> Limits:
         for each in squares
     )
     return Limits(memory.nbytes / reading, 2 * len(square) ** 3 / multiplying)
+
+
+def stolen_share(before: Any, after: Any) -> float:
+    """Of the CPU time between two of psutil's readings, what the host gave to other machines."""
+    return float(after.steal - before.steal) / float(sum(after) - sum(before))
 
 
 class Size(Struct):

@@ -18,6 +18,7 @@ class Measurement(Struct):
     workload: str
     work: Work
     figures: Json
+    stolen_share: float = 0.0
 
 
 class Results(Struct):
