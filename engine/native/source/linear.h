@@ -16,8 +16,9 @@ struct Linear {
 };
 
 constexpr long ROWS_AT_ONCE = 288;  // their block of x stays in the second-level cache
+constexpr long OWN_ROWS = 96;  // the fewest that are worth a thread's reading all the weights
 constexpr int ROWS_READ_PACKED = 4;  // for more, a block is widened once and used by all
-constexpr long NEAR_BYTES = 8192;    // how far ahead to fetch weights that are read only once
+constexpr long NEAR_BYTES = 8192;  // how far ahead to fetch weights that are read only once
 // Pairs are multiplied so fast that moving the sums between blocks would show, and their processors have larger caches.
 constexpr long PAIRED_DEPTH = 1024, PAIRED_STRIDE = PAIRED_DEPTH / 2 + 16;
 
@@ -126,15 +127,16 @@ struct Block {
     }
 };
 
-inline void run(const Linear& op) {
+// Some rows times some panels.
+inline void multiply(const Linear& op, Range rows, Range own) {
     alignas(64) float x[ROWS_AT_ONCE * PAIRED_STRIDE];
     alignas(64) float edge[ROWS_AT_ONCE * PANEL];  // the sums of a last panel that `out` has no room for
-    long panels = ceiling(op.outputs, PANEL), batches = ceiling(op.rows, ROWS_AT_ONCE), ragged = op.outputs % PANEL;
+    long panels = ceiling(op.outputs, PANEL), batches = ceiling(rows.end - rows.start, ROWS_AT_ONCE), ragged = op.outputs % PANEL;
     bool paired = op.format == BFLOAT16_PAIRS;
     long most = paired ? PAIRED_DEPTH : DEPTH, apart = paired ? PAIRED_STRIDE : STRIDE;
-    Range own = own_part(panels);
     for (long batch = 0; batch < batches && own.start < own.end; batch++) {
-        auto [first, end] = part_of(op.rows, batch, batches);
+        Range some = part_of(rows.end - rows.start, batch, batches);
+        long first = rows.start + some.start, end = rows.start + some.end;
         for (long start = 0; start < op.columns; start += most) {
             long depth = std::min(most, op.columns - start), bytes = bytes_of(op, depth);
             const char* weights = op.weights + panels * bytes_of(op, start);
@@ -150,4 +152,11 @@ inline void run(const Linear& op) {
         for (long row = first; ragged && own.end == panels && row < end; row++)
             memcpy(op.out + row * op.out_stride + op.outputs - ragged, edge + (row - first) * PANEL, ragged * sizeof(float));
     }
+}
+
+inline void run(const Linear& op) {
+    long panels = ceiling(op.outputs, PANEL);
+    // A thread that has rows enough keeps to them, as in the operators around it, and so finds them in its own cache.
+    if (op.rows >= OWN_ROWS * omp_get_num_threads()) multiply(op, own_part(op.rows), {0, panels});
+    else multiply(op, {0, op.rows}, own_part(panels));
 }
