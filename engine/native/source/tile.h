@@ -6,14 +6,15 @@
 constexpr long PANEL = 2 * LANES;
 constexpr long TILE_ROWS = LANES == 16 ? 12 : 6;  // their sums fill three quarters of the registers
 constexpr long DEPTH = 256;
+constexpr long LINE_BYTES = 64;
 constexpr long STRIDE = DEPTH + 16;  // between rows of x; a power of two would put them all in one set of the cache
 
 // Memory that will be needed next is asked for a little with each input, so that reading and arithmetic overlap.
 struct Ahead {
     const char* at;
     long step;
-    INLINE void advance() {
-        __builtin_prefetch(at, 0, 2);
+    INLINE void advance(long bytes = LINE_BYTES) {
+        UNROLL for (long line = 0; line < bytes; line += LINE_BYTES) __builtin_prefetch(at + line, 0, 2);
         at += step;
     }
 };
@@ -27,7 +28,7 @@ template <class Stored> struct Dense {
     template <class Use> INLINE void each(Use use) {
         const Stored* at = weights;
         _Pragma("GCC unroll 2") for (long input = 0; input < depth; input++, at += stride) {
-            ahead.advance();
+            ahead.advance(PANEL * sizeof(Stored));
             use(input, load(at), load(at + LANES));
         }
     }
