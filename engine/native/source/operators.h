@@ -102,9 +102,10 @@ template <class Stored> INLINE void store(const RotateStore& op, long token, lon
 
 inline void run(const RotateStore& op) {
     long sharers = op.heads / op.kv_heads, size = op.size;
-    // By KV head and then by token, so that two threads seldom write to one line of a page's keys.
+    // Threads should seldom write to one line of a page's keys. With many tokens each can also keep to its own rows.
+    bool by_token = op.tokens >= PAGE * omp_get_num_threads();
     for (auto [unit, end] = own_part(op.kv_heads * op.tokens); unit < end; unit++) {
-        long kv_head = unit / op.tokens, token = unit % op.tokens;
+        long kv_head = by_token ? unit % op.kv_heads : unit / op.tokens, token = by_token ? unit / op.kv_heads : unit % op.tokens;
         float* queries = op.qkv + token * (op.heads + 2 * op.kv_heads) * size;
         float *key = queries + (op.heads + kv_head) * size, *value = key + op.kv_heads * size;
         for (long head = kv_head * sharers; head < (kv_head + 1) * sharers; head++) rotate(op, token, queries + head * size, op.norms);
