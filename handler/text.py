@@ -3,12 +3,35 @@
 from collections.abc import Callable
 
 # What a decoder writes for bytes that are not yet, or never will be, a character.
-_UNFINISHED = "\ufffd"
+UNFINISHED = "\ufffd"
 _CHARACTER_TOKENS = 4  # the most that one character can be split into
 _MAX_WINDOW_TOKENS = 64
 
 
 class Detokenizer:
+    """An answer may finish a character that its prompt began. If it does not, those bytes are no part of it."""
+
+    def __init__(self, decode: Callable[[list[int]], str], prompt_ids: list[int]) -> None:
+        self._window = _Window(decode, prompt_ids)
+        self._apart: _Window | None = None  # reads the answer without those bytes, until it is clear which holds
+        if self._window.open_ended:
+            whole = [id for id in prompt_ids[-_MAX_WINDOW_TOKENS:] if UNFINISHED not in decode([id])]
+            self._apart = _Window(decode, whole[-1:])
+
+    def add(self, token: int) -> str:
+        new = self._window.add(token)
+        if self._apart is None:
+            return new
+        alone = self._apart.add(token)
+        if not (new or alone):
+            return ""
+        if not new or new.startswith(UNFINISHED):
+            self._window, new = self._apart, alone
+        self._apart = None
+        return new
+
+
+class _Window:
     """Decodes a short window, since how a token reads depends on the one before: its space, or half a character."""
 
     def __init__(self, decode: Callable[[list[int]], str], prompt_ids: list[int]) -> None:
@@ -18,19 +41,23 @@ class Detokenizer:
         self._window = prompt_ids[next((at for at in starts if self._begins_character(prompt_ids, at)), starts[0]) :]
         self._settled = len(self._window)
         # And a prompt of token ids may end inside one.
-        self._shown = max(len(decode(self._window[:end]).rstrip(_UNFINISHED)) for end in range(self._settled + 1))
+        self._shown = max(len(decode(self._window[:end]).rstrip(UNFINISHED)) for end in range(self._settled + 1))
+
+    @property
+    def open_ended(self) -> bool:
+        return self._decode(self._window).endswith(UNFINISHED)
 
     def add(self, token: int) -> str:
         self._window.append(token)
         text = self._decode(self._window)
-        whole = text.rstrip(_UNFINISHED)
+        whole = text.rstrip(UNFINISHED)
         new = whole[self._shown :]
         self._shown += len(new)
         if len(self._window) > _MAX_WINDOW_TOKENS:
             return new + self._shorten(text)
         if new and whole == text:
             latest = self._decode(self._window[self._settled :])
-            if not latest.startswith(_UNFINISHED):
+            if not latest.startswith(UNFINISHED):
                 self._window, self._shown = self._window[self._settled :], len(latest)
             self._settled = len(self._window)
         return new
@@ -44,7 +71,7 @@ class Detokenizer:
         return given_up
 
     def _begins_character(self, ids: list[int], at: int) -> bool:
-        return any(self._decode(ids[at : at + 1 + more])[:1] != _UNFINISHED for more in range(_CHARACTER_TOKENS))
+        return any(self._decode(ids[at : at + 1 + more])[:1] != UNFINISHED for more in range(_CHARACTER_TOKENS))
 
 
 class StopStrings:

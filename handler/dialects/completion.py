@@ -11,7 +11,7 @@ from handler.dialects.base import Json, convert, plain_grammar, refuse_unsupport
 from handler.dialects.openai import Common, OpenAI
 from handler.errors import Invalid
 from handler.request import Ask
-from handler.text import Detokenizer
+from handler.text import UNFINISHED, Detokenizer
 from handler.validation import require
 
 DEFAULT_MAX_TOKENS = 16
@@ -94,7 +94,10 @@ class Completion(OpenAI):
         added = {id for id in added if vocabulary.decode([id]) not in prompt}
         logprobs: Iterable[float] = [0.0, *scores.logprobs] if scores else [0.0] * len(ids)
         tops = [(), *scores.top] if scores and scores.top else [()] * len(ids)
+        texts = ["" if id in added else detokenizer.add(id) for id in ids]
+        if isinstance(prompt, str):  # it cannot end inside a character, so what looks so is the caller's own text
+            texts[-1] += prompt[len(prompt.rstrip(UNFINISHED)) :]
         return [
-            Piece(id, "" if id in added else detokenizer.add(id), False, logprob, top, None)
-            for id, logprob, top in zip(ids, logprobs, tops, strict=True)
+            Piece(id, text, False, logprob, top, None)
+            for id, text, logprob, top in zip(ids, texts, logprobs, tops, strict=True)
         ]

@@ -87,6 +87,14 @@ def test_echo_scores_the_prompt_as_transformers_does(client, oracle, tokenizer, 
     assert [offset for each in chunks for offset in each.logprobs.text_offset] == scores.text_offset
 
 
+def test_a_prompt_that_ends_in_broken_text_keeps_it_out_of_the_answer(client, tokenizer):
+    only = {"extra_body": {"guided_choice": ["ebb"]}}
+    assert complete(client, tokenizer.encode("a 🦊")[:-1], **only).choices[0].text == "ebb"
+    assert complete(client, "caf\ufffd", **only).choices[0].text == "ebb"
+    assert complete(client, "caf\ufffd", echo=True, **only).choices[0].text == "caf\ufffdebb"
+    assert complete(client, "caf\ufffd", 0, echo=True).choices[0].text == "caf\ufffd"
+
+
 def test_logit_bias_bans_and_forces(client, oracle, tokenizer):
     first, second = oracle.logprobs(tokenizer.encode(PROMPT))[-1].topk(2).indices.tolist()
     assert complete(client, max_tokens=1, logit_bias={first: -100}).choices[0].text == tokenizer.decode(second)

@@ -56,6 +56,21 @@ def test_pieces_join_to_the_text_wherever_the_prompt_ends(kind, request):
     check()
 
 
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
+def test_broken_bytes_at_the_end_of_a_prompt_are_no_part_of_the_answer(kind, request):
+    vocabulary = request.getfixturevalue(kind)
+    start = vocabulary.encode("a\n", add_special_tokens=False)
+
+    def ids_of(text):
+        return vocabulary.encode("a\n" + text, add_special_tokens=False)[len(start) :]
+
+    fox = ids_of("🦊")
+    for broken in (fox[:1], fox[:-1], fox[-1:], fox[-1:] * 20, ids_of("\ufffd"), ids_of("\ufffd" * 9)):
+        for answer in ("b", " a b", "🦊", "é\n숲"):
+            detokenizer = Detokenizer(vocabulary.decode, start + broken)
+            assert "".join(map(detokenizer.add, ids_of(answer))) == answer
+
+
 def test_bytes_that_are_no_character_read_as_the_tokenizer_reads_them(byte_level):
     rng = random.Random(0)
     for _ in range(200):
