@@ -1,4 +1,4 @@
-"""Turns request and incident lines into CloudWatch metrics, by adding the embedded metric format (EMF) to them.
+"""Turns the lines of requests and of trouble into CloudWatch metrics, by adding the embedded metric format (EMF).
 
 CloudWatch Logs does the extracting, so the container needs no network and no credentials for it.
 """
@@ -12,6 +12,7 @@ import structlog
 from structlog.typing import EventDict
 
 NAMESPACE = "Mainstay"
+DEGRADED = "Serving on a slower path"
 # A rollback alarm must see the new release alone. Only these pay for that second dimension.
 BY_RELEASE = ("ServerErrors", "EngineRestarts")
 
@@ -38,6 +39,8 @@ def configure(endpoint: str | None, release: str | None, level: str) -> None:
 def _measure(event: EventDict) -> dict[str, float]:
     if event["event"] == "Incident":
         return {"EngineRestarts": 1}
+    if event["event"] == DEGRADED:
+        return {"Degraded": len(event["degraded"])}
     if event.get("target") != _REQUESTS:
         return {}
     status = event["status"]

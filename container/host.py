@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from itertools import count
 
-from container import nvml
+from container import nvml, shm
 from container.children.launch import Launch
 from container.process import Children, Process, ProcessFolder, describe_exit
 from engine.messages import Capacity, Event, Failure, Frames, Submit, Token, frame
@@ -96,6 +96,7 @@ class RealHost:
         self._numbers = count(1)
         self._standby: Process | None = None
         self._standby_input: int | None = None
+        self._others_shm = shm.nccl_files()
 
     def start_standby(self, spare: bool) -> _Watched:
         own, board = self._new_folder("standby")
@@ -110,11 +111,17 @@ class RealHost:
 
     def start_engine(self, orders: Orders) -> list[_Watched]:
         assert self._standby_input is not None
+        self.clean_shm()
         ranks = [self._new_folder("engine", len(orders.suspects)) for _ in range(self._settings.shards)]
         write(ranks[0][0].orders, orders)
         with suppress(BrokenPipeError):  # the standby has just died, and the next look will show it
             os.write(self._standby_input, ",".join(own.path.name for own, _ in ranks).encode() + b"\n")
         return [self._expect(own, board) for own, board in ranks]
+
+    def clean_shm(self) -> None:
+        """Remove what engines that have ended left in /dev/shm. One rank alone leaves nothing."""
+        if self._settings.shards > 1:
+            shm.remove_orphans(self._others_shm)
 
     def probe(self) -> _Probe:
         return _Probe(self._folder)

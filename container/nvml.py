@@ -7,6 +7,36 @@ import pynvml
 
 from handler.status import Gpu
 
+# In the order of `nvmlDeviceGpuRecoveryAction_t`.
+_RECOVERY_ACTIONS = (
+    "none",
+    "gpu_reset",
+    "node_reboot",
+    "drain_p2p",
+    "drain_and_reset",
+    "recover_imex_domain",
+    "bus_reset",
+    "system_reboot",
+)
+
+
+def _recovery_action(card: Any) -> str:
+    [field] = pynvml.nvmlDeviceGetFieldValues(card, [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
+    if field.nvmlReturn == pynvml.NVML_ERROR_INVALID_ARGUMENT:  # the driver is older than this field
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    if field.nvmlReturn != pynvml.NVML_SUCCESS:
+        raise pynvml.NVMLError(field.nvmlReturn)
+    return dict(enumerate(_RECOVERY_ACTIONS)).get(field.value.uiVal, str(field.value.uiVal))
+
+
+def _row_remapping(card: Any) -> str:
+    """A bad row of memory stays in use until the reset that remaps it."""
+    _, _, pending, failed = pynvml.nvmlDeviceGetRemappedRows(card)
+    if failed:
+        return "failed"
+    return "pending" if pending else "none"
+
+
 _QUESTIONS: dict[str, Callable[[Any], int | str]] = {
     "name": pynvml.nvmlDeviceGetName,
     "index": pynvml.nvmlDeviceGetIndex,
@@ -18,6 +48,8 @@ _QUESTIONS: dict[str, Callable[[Any], int | str]] = {
     "uncorrected_ecc_errors": lambda card: pynvml.nvmlDeviceGetTotalEccErrors(
         card, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
     ),
+    "recovery_action": _recovery_action,
+    "row_remapping": _row_remapping,
 }
 
 

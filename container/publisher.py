@@ -51,6 +51,7 @@ class Publisher:
             running=load.running if load else 0,
             kv_tokens_used=load.pages_used * capacity.page_tokens if load and capacity else 0,
             incident_counts=watchdog.incidents.counts,
+            degraded=watchdog.degraded,
             capacity=capacity,
             closing=self.closing,
         )

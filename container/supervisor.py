@@ -14,7 +14,7 @@ from queue import Empty, SimpleQueue
 import msgspec
 import structlog
 
-from container import linux
+from container import cloudwatch, linux
 from container.children.launch import REFUSED, Launch
 from container.host import RealHost
 from container.process import Children, Process, describe_exit
@@ -32,6 +32,8 @@ HEALING_TICK_SECONDS = 0.02
 # Long enough for open requests to be told why they end.
 CLOSING_SECONDS = 1.0
 STOP_SECONDS = 3.0
+# An alarm sees only metrics that keep coming, and ours looks back five minutes.
+DEGRADED_EVERY_SECONDS = 120.0
 WEB_FAILURES, WEB_WINDOW_SECONDS = 3, 60.0
 
 # Defaults for the children, which the user's own environment overrides.
@@ -73,7 +75,9 @@ class Supervisor:
         self._signals: SimpleQueue[int] = SimpleQueue()  # its `put` is safe in a signal handler
         self._stop_requests = 0
         self._web_failures: deque[float] = deque(maxlen=WEB_FAILURES)
+        self._host: RealHost | None = None
         self._watchdog: Watchdog | None = None
+        self._next_degraded_line = 0.0
 
     def run(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
@@ -112,6 +116,8 @@ class Supervisor:
             return self._serve(port)
         finally:
             self._stop_children()
+            if self._host:
+                self._host.clean_shm()
 
     def _serve(self, port: int) -> int:
         began = time.monotonic()
@@ -125,11 +131,12 @@ class Supervisor:
             raise StartError(f"the model could not be fetched: that process {describe_exit(fetch.exit_code)}")
 
         engine_settings = read(self._folder.engine_settings, EngineSettings)
-        host = RealHost(self._folder, self._launch, self._children, engine_settings)
+        host = self._host = RealHost(self._folder, self._launch, self._children, engine_settings)
         watchdog = self._watchdog = Watchdog(self._settings, host, time.monotonic())
         self._publisher.fetch_seconds = time.monotonic() - began
         self._run_until(lambda: watchdog.state != "starting" or self._stop_requests > 0)
         if watchdog.capacity is None:
+            watchdog.incidents.close(None)  # a start that is stopped still tells what went wrong in it
             return int(watchdog.gave_up)
 
         if self._without_effect:
@@ -166,6 +173,7 @@ class Supervisor:
             self._keep_web_alive()
             if self._watchdog:
                 self._watchdog.tick(time.monotonic())
+                self._report_degraded(self._watchdog.degraded)
             self._publisher.publish(self._watchdog)
             if done() or time.monotonic() >= deadline:
                 return
@@ -175,6 +183,11 @@ class Supervisor:
             except Empty:
                 continue
             self._stop_requests += number != signal.SIGCHLD
+
+    def _report_degraded(self, degraded: tuple[str, ...]) -> None:
+        if degraded and time.monotonic() >= self._next_degraded_line:
+            self._next_degraded_line = time.monotonic() + DEGRADED_EVERY_SECONDS
+            log.warning(cloudwatch.DEGRADED, degraded=degraded)
 
     def _start_web(self) -> Process:
         return self._children.spawn(["web", str(self._folder.path)], [self._log_to, self._launch.http_listener])

@@ -6,6 +6,7 @@ into buffers that all graphs share. A CPU's compiled kernels are replayed from s
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -31,6 +32,17 @@ def useful_rows(asked: Sequence[int] | None, max_rows: int) -> tuple[int, ...]:
     return tuple(sorted({min(rows, max_rows) for rows in (USUAL_ROWS if asked is None else asked)}))
 
 
+@dataclass(frozen=True)
+class _Graph:
+    graph: torch.cuda.CUDAGraph
+    result: Tensor
+    recorded: Run  # keeps its inputs alive, since the graph has only their addresses
+
+    def __call__(self) -> Tensor:
+        self.graph.replay()
+        return self.result
+
+
 class _Recorder:
     """Graphs share their scratch memory, so a result must be read before the next replay."""
 
@@ -47,12 +59,7 @@ class _Recorder:
         # NCCL has a thread that polls the device meanwhile.
         with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
             result = run()
-
-        def replay() -> Tensor:
-            graph.replay()
-            return result
-
-        return replay
+        return _Graph(graph, result, run)
 
 
 class DecodeGraphs:

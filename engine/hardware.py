@@ -7,8 +7,11 @@ from uuid import UUID
 
 import torch
 
+from engine import driver
 from engine.native import library
-from engine.settings import EngineSettings, StartError
+from engine.settings import EngineSettings
+
+_ALLOCATOR_VARIABLES = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
 
 
 @dataclass(frozen=True)
@@ -61,21 +64,22 @@ class Hardware:
         free, total = torch.cuda.mem_get_info()
         return int(free - total * (1 - fraction))
 
-
-def visible_gpus() -> int:
-    """Not for the standby: this may start CUDA, after which a process cannot fork an engine that uses it."""
-    gpus = torch.cuda.device_count()  # by NVML, so it counts those that the CUDA library cannot use
-    if gpus and not torch.cuda.is_available():
-        raise StartError(
-            f"there is a GPU, but CUDA {torch.version.cuda} cannot use it, most likely because the host's driver is too"
-            " old: update it, or on SageMaker set InferenceAmiVersion. CUDA_VISIBLE_DEVICES='' serves on the CPU"
-        )
-    return gpus
+    def cap_allocator(self, fraction: float, spared_bytes: int) -> None:
+        """Keep torch from the last `spared_bytes` of our share. It would hold them for reuse, and starve the driver."""
+        growth = max(self.free_bytes(fraction) - spared_bytes, 0)
+        _, total = torch.cuda.mem_get_info()
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + growth) / total)
 
 
 def has_fbgemm() -> bool:
     """Whether the CPU can multiply by float16 weights at full speed, widening them as it reads."""
     return "fbgemm" in torch.backends.quantized.supported_engines and "AVX" in torch.backends.cpu.get_cpu_capability()
+
+
+def gpu_dtype(settings: EngineSettings, capability: int) -> torch.dtype:
+    """Return the checkpoint's 16-bit type if the card has it. Gemma's activations outgrow float16, whatever it says."""
+    keeps_float16 = settings.saved_dtype == "float16" and not settings.architecture.post_norms
+    return torch.float16 if capability < 80 or keeps_float16 else torch.bfloat16
 
 
 def detect(settings: EngineSettings, rank: int = 0) -> Hardware:
@@ -86,16 +90,26 @@ def detect(settings: EngineSettings, rank: int = 0) -> Hardware:
         dtype = asked or (torch.bfloat16 if library.has_pairs() else widened)
         return Hardware(torch.device("cpu"), dtype, custom_kernels=settings.custom_kernels)
     torch.cuda.set_device(rank)
+    if not os.environ.keys() & _ALLOCATOR_VARIABLES and driver.has_cumem(rank):
+        # Fixed segments keep what steps of other sizes left over, which no later step may be able to use.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a plan in the middle of each step of a new shape
     card = torch.cuda.get_device_properties(rank)
     capability = 10 * card.major + card.minor
-    dtype = asked or (torch.bfloat16 if capability >= 80 and settings.saved_dtype != "float16" else torch.float16)
+    dtype = asked or gpu_dtype(settings, capability)
     return Hardware(
         torch.device("cuda", rank), dtype, card.name, capability, card.multi_processor_count, UUID(str(card.uuid))
     )
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's CUDA allocator has a class for it. A kernel that cannot be loaded says so in words."""
+    words = ("DefaultCPUAllocator", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(each in str(error) for each in words)
+
+
 def is_device_fault(error: BaseException) -> bool:
     """torch has a class for its own CUDA errors only. Those of cuBLAS, NCCL and Triton are told by their words."""
     words = ("CUDA error", "[CUDA]", "cuda error")
-    return isinstance(error, torch.AcceleratorError) or any(each in str(error) for each in words)
+    from_cuda = isinstance(error, torch.AcceleratorError) or any(each in str(error) for each in words)
+    return from_cuda and not is_out_of_memory(error)

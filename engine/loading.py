@@ -41,6 +41,7 @@ def prepare(settings: EngineSettings, board: Board, spare_bytes: int, first: boo
     if gpu and settings.custom_kernels:
         with suppress(ImportError):  # the engine will say what is missing
             import_module("engine.kernels.attention")
+            import_module("triton.runtime.cache").triton_key()  # hashes Triton's library, which takes a second
     if host_bytes(settings, value_bytes) > spare_bytes and (gpu or not first):
         return [None] * len(shares)
 

@@ -26,6 +26,8 @@ class Capacity(Struct, frozen=True):
     shards: int = 1
     fused_kernels: tuple[str, ...] = ()
     graph_rows: tuple[int, ...] = ()  # the batch sizes whose decodes are CUDA graphs
+    transport: str | None = None  # between the ranks, if there are several
+    degraded: tuple[str, ...] = ()  # the kernels and transports that have given way to slower ones
 
     @property
     def pool_tokens(self) -> int:

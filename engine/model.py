@@ -13,7 +13,7 @@ from engine.attention.dense import capped
 from engine.group import Group
 from engine.hardware import Hardware
 from engine.linear import Linear, Packer, packed
-from engine.operators import HeadNorms, Operators
+from engine.operators import HeadNorms, Operators, gated
 from engine.quantized import Weight
 from engine.settings import Architecture
 from engine.slices import Slice
@@ -88,7 +88,12 @@ class Decoder:
                     return delta[:0]
             delta = group.sum(layer.out(attended))
             gate_up = layer.gate_up(add_norm(residual, delta, layer.mlp_norm, eps, layer.out_norm))
-            delta, delta_norm = group.sum(layer.down(operators.gated(gate_up, self.shape.gelu))), layer.down_norm
+            if layer.down_norm is not None and gate_up.dtype == torch.float16:
+                output = group.sum(_down_in_float32(layer.down, gate_up, self.shape.gelu))
+                residual += torch.rms_norm(output, layer.down_norm.shape, layer.down_norm, eps)
+                delta, delta_norm = torch.zeros_like(delta), None
+            else:
+                delta, delta_norm = group.sum(layer.down(operators.gated(gate_up, self.shape.gelu))), layer.down_norm
             on_layer()
         return add_norm(residual, delta, self.final_norm, eps, delta_norm)
 
@@ -108,6 +113,17 @@ class Decoder:
         found = self.embedding[rows] if isinstance(self.embedding, Tensor) else self.embedding.widen(rows)
         found = found.to(self.hardware.activations)
         return found if self.shape.embedding_scale == 1 else found * self.shape.embedding_scale
+
+
+def _down_in_float32(down: Linear, gate_up: Tensor, gelu: bool) -> Tensor:
+    """Return the MLP's output in float32, since Gemma's outgrows float16 on its way to the norm after it.
+
+    Each token is scaled into range before the product and back after it, so the weights stay in 16 bits or fewer.
+    Gemma's product has no bias.
+    """
+    activated = gated(gate_up.float(), gelu)
+    scale = activated.abs().amax(-1, keepdim=True).clamp_(min=1)
+    return down(activated.div_(scale).to(gate_up.dtype)).float().mul_(scale)
 
 
 def residual_dtype(shape: Architecture, hardware: Hardware) -> torch.dtype:

@@ -11,13 +11,16 @@ from torch import Tensor
 
 from engine.attention.base import Span
 from engine.core import Outcome, Pick
+from engine.hardware import is_out_of_memory
 from engine.sampling.sampler import Chosen, choose, picks
 from engine.scheduler import Row, Sequence
 from engine.shard import Batch, Shard
 from engine.transfers import download, upload
 
-# Logits are as wide as the vocabulary, so a prompt is scored a few rows at a time.
-SCORED_AT_ONCE = 128
+# Logits are as wide as the vocabulary, and the filters need ten times their memory. So the head, whose weights are read
+# at each call, takes this many rows, and its result is widened and used in slices of this many values.
+HEAD_ROWS = 128
+SLICE_LOGITS = 1 << 22
 
 
 @contextmanager
@@ -25,8 +28,8 @@ def as_memory_error() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # Only CUDA's allocator has an exception of its own.
-        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+        if is_out_of_memory(error):
+            torch.cuda.empty_cache()  # if it was the driver that found none, what torch keeps for reuse is the cure
             raise MemoryError(str(error)) from error
         raise
 
@@ -107,16 +110,19 @@ class TorchRunner:
         top_tokens = max((row.sequence.request.sampling.top_tokens for row in rows), default=0)
         with self._guard():
             results = self._score(len(sampling), following, min(top_tokens, self.token_ids)) if following else []
-            if sampling:
-                chosen = choose(self._logits(0, len(sampling)), sampling, self.shard.model.hardware.has_native)
-                self.shard.chosen[: len(sampling)] = chosen.ids
+            first_chosen, slices = len(results), []
+            for part, logits in self._logits(0, len(sampling)):
+                chosen = choose(logits, sampling[part], self.shard.model.hardware.has_native)
+                self.shard.chosen[part] = chosen.ids
                 results += chosen
+                slices.append(sampling[part])
             wait = download(results or [self.shard.chosen[:0]], self._device)
         self._choosing = {sequence: index for index, sequence in enumerate(sampling)}
 
         def outcomes() -> list[Outcome]:
             got = wait()
-            made = iter(picks(Chosen(*got[-len(Chosen._fields) :]), sampling) if sampling else [])
+            unread = iter(got[first_chosen:])
+            made = (pick for own in slices for pick in picks(Chosen(*islice(unread, len(Chosen._fields))), own))
             listed = (got[0].tolist(), got[1].long().tolist(), got[2].tolist()) if following else ([], [], [])
             scores = zip(*listed, strict=True)
             return [
@@ -133,13 +139,18 @@ class TorchRunner:
         """Each following token's logprob, and the ids and logprobs of the best in its place."""
         scores = torch.empty(len(following), device=self._device)
         top_ids, top_logprobs = scores.new_empty(2, len(following), top_tokens, dtype=torch.float64)
-        for at in range(0, len(following), SCORED_AT_ONCE):
-            part = slice(at, at + SCORED_AT_ONCE)
+        for part, logits in self._logits(first, len(following)):
             ids = upload(following[part], self._device, torch.int64)
-            logprobs = self._logits(first + at, first + at + len(ids)).log_softmax(-1)
+            logprobs = logits.log_softmax(-1)
             scores[part] = logprobs.gather(1, ids[:, None])[:, 0]
             top_logprobs[part], top_ids[part] = logprobs.topk(top_tokens)
         return [scores, top_ids, top_logprobs]
 
-    def _logits(self, start: int, stop: int) -> Tensor:
-        return self.shard.logits(start, stop)[:, : self.token_ids].float()
+    def _logits(self, first: int, rows: int) -> Iterator[tuple[slice, Tensor]]:
+        """Yield the float32 logits of `rows` wanted tokens from `first` on, each slice with its place among those."""
+        slice_rows = max(SLICE_LOGITS // self.token_ids, 1)
+        for start in range(0, rows, HEAD_ROWS):
+            logits = self.shard.logits(first + start, first + min(start + HEAD_ROWS, rows))
+            for at in range(0, len(logits), slice_rows):
+                part = logits[at : at + slice_rows, : self.token_ids]
+                yield slice(start + at, start + at + len(part)), part.float()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import structlog
 
@@ -19,11 +20,16 @@ from engine.shard import Batch, Layout, Shard
 
 log = structlog.get_logger(target="engine")
 
-_ON_A_GPU = ("flash-attn", "triton", "gather")
+_ON_A_GPU = ("flash-attn", "torch-flash", "triton", "gather")
 _ONLY_ON_A_CPU = ("native", "in-place")
 _ON_A_CPU = (*_ONLY_ON_A_CPU, "gather")
 # Rounding adds up over the layers, and a padded product may round differently. A wrong input gives about 1.
 _GRAPH_TOLERANCE = 0.2
+
+
+class Selection(NamedTuple):
+    layout: Layout  # with the least of pools
+    failed: tuple[str, ...]  # the kernels that fit, and did not pass
 
 
 def candidates(settings: EngineSettings, shape: Architecture, hardware: Hardware) -> list[str]:
@@ -34,20 +40,26 @@ def candidates(settings: EngineSettings, shape: Architecture, hardware: Hardware
             raise StartError(f"--attention-backend {asked} cannot be used: {objection}")
         names = [asked, *(names[names.index(asked) + 1 :] if asked in names else names)]
     if not settings.custom_kernels:
-        names = [name for name in names if not issubclass(BACK_ENDS[name], PagedAttention)]
+        names = [name for name in names if not BACK_ENDS[name].is_custom]
     objections = {name: BACK_ENDS[name].objection(shape, hardware) for name in names}
     if passed_over := {name: objection for name, objection in objections.items() if objection}:
         log.info("Some attention back ends do not fit", reasons=passed_over)
     return [name for name in names if name not in passed_over]
 
 
-def select(shard: Shard, settings: EngineSettings, notes: Path) -> Layout:
-    """A layout with the least of pools. `notes` is a folder that outlasts this engine."""
+def select(shard: Shard, settings: EngineSettings, notes: Path) -> Selection:
+    """`notes` is a folder that outlasts this engine."""
     hardware = shard.model.hardware
     names = candidates(settings, shard.model.shape, hardware)
+    failed = []
+
+    def holds(kernel: str, check: Callable[[], bool]) -> bool:
+        if not (passed := _survives(notes, kernel, check)):
+            failed.append(kernel)
+        return passed
 
     def passes(kernel: str, fused: tuple[str, ...] = ()) -> bool:
-        return _survives(notes, kernel, partial(shard.passes, kernel, fused))
+        return holds(kernel, partial(shard.passes, kernel, fused))
 
     can_fuse = settings.custom_kernels and (hardware.is_gpu or "triton" in names) and not hardware.triton_objection
     kernels = [*Operators._fields, *[FUSED_PRODUCT] * bool(quantized_in(shard.model.linears))]
@@ -57,11 +69,11 @@ def select(shard: Shard, settings: EngineSettings, notes: Path) -> Layout:
         raise StartError(f"no attention back end passed its self-check on the {hardware.name}: {', '.join(names)}")
     back_end = BACK_ENDS[attention]
     layout = Layout(attention, back_end.best_page_tokens, 3, 3 * back_end.best_page_tokens, fused)
-    has_graphs = issubclass(back_end, PagedAttention) and attention not in _ON_A_CPU
+    has_graphs = issubclass(back_end, PagedAttention) and attention not in _ON_A_CPU and shard.can_capture
     rows = useful_rows(settings.graph_rows, settings.max_rows) if has_graphs else ()
-    if rows and _survives(notes, "cuda-graphs", partial(_graphs_pass, shard, layout)):
-        return layout._replace(graph_rows=rows)
-    return layout
+    if rows and holds("cuda-graphs", partial(_graphs_pass, shard, layout)):
+        layout = layout._replace(graph_rows=rows)
+    return Selection(layout, tuple(failed))
 
 
 def confirm(shard: Shard, layout: Layout) -> None:

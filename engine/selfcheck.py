@@ -75,9 +75,9 @@ def passes(kernel: str, model: Decoder, fused: tuple[str, ...]) -> bool:
         if error <= allowed:
             return True
         reason = f"its result is off by {error:.2g}, where {allowed:.2g} is allowed"
+        log.error("A kernel failed its self-check", kernel=kernel, reason=reason)
     except Exception as failure:
-        reason = f"{type(failure).__name__}: {failure}"
-    log.error("A kernel failed its self-check", kernel=kernel, reason=reason)
+        log.exception("A kernel failed its self-check", kernel=kernel, reason=f"{type(failure).__name__}: {failure}")
     hardware.synchronize()  # raises if the failure has broken the device for this process
     return False
 

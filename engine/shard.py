@@ -43,6 +43,9 @@ class Shard:
     def __init__(self, model: Decoder, group: Group, max_rows: int, beat: Callable[[], None]) -> None:
         self.model = model
         self.chosen = torch.zeros(max_rows, dtype=torch.int32, device=model.hardware.device)  # set on the first rank
+        self.transport = group.transport
+        self.transport_fell_back = group.fell_back
+        self.can_capture = group.stays_on_device
         self._group = group
         self._beat = beat
         # A CPU has finished a layer when the call returns. A GPU has only been handed it.
@@ -99,6 +102,9 @@ class Shard:
         """On the rank that has least."""
         self.model.hardware.synchronize()
         return self._group.least(self.model.hardware.free_bytes(fraction))
+
+    def cap_memory(self, fraction: float, spared_bytes: int) -> None:
+        self.model.hardware.cap_allocator(fraction, spared_bytes)
 
     def passes(self, kernel: str, fused: tuple[str, ...]) -> bool:
         """Whether a fused kernel or a back end agrees with the reference, on every rank."""

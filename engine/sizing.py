@@ -1,13 +1,19 @@
-"""Measures how much of a GPU is left for the KV pool, by running the step that needs the most memory."""
+"""Measures how much of a GPU is left for the KV pool, and proves the pool, by the step that needs the most memory."""
 
-from engine.messages import Sampling, Submit
-from engine.runner import SCORED_AT_ONCE, TorchRunner, as_memory_error
+import structlog
+
+from engine.messages import Capacity, Sampling, Submit
+from engine.runner import HEAD_ROWS, TorchRunner, as_memory_error
 from engine.scheduler import Row, Sequence
 from engine.settings import EngineSettings, StartError
 from engine.shard import Layout, Shard
 
+log = structlog.get_logger(target="engine")
+
 # For what one step cannot show: the allocator's leftovers from steps of other sizes, and kernels loaded later.
 MARGIN_BYTES = 768 << 20
+# The part of it that torch's allocator may not take, since the driver loads those kernels into it.
+DRIVER_BYTES = MARGIN_BYTES // 2
 
 _COSTLIEST = Sampling(1.0, top_k=50, top_p=0.9, typical_p=0.9, min_p=0.01, repetition_penalty=1.1, top_tokens=5)
 
@@ -18,7 +24,7 @@ def worst_step(step_tokens: int, max_rows: int, context_tokens: int, page_tokens
     def row(size: int, length: int) -> Row:
         request = Submit(0, 0, 0, [], length, length + 1, sampling=_COSTLIEST, score_prompt=size > 1)
         sequence = Sequence(request, [0] * length, pages=[0] * -(-length // page_tokens))
-        sequence.prompt_logprobs = [0.0] * max(length - 2 * SCORED_AT_ONCE, 0)
+        sequence.prompt_logprobs = [0.0] * max(length - 2 * HEAD_ROWS, 0)
         return Row(sequence, length - size, length)
 
     decodes = min(max_rows, step_tokens) - 1
@@ -38,10 +44,7 @@ def room_for_pool(shard: Shard, settings: EngineSettings, layout: Layout, step_t
     try:
         with as_memory_error():
             shard.open(layout._replace(longest_tokens=context))
-            runner = TorchRunner(shard, settings.token_ids)
-            longest = context if shard.attention.copies_context else min(context, step_tokens)
-            rows = worst_step(step_tokens, settings.max_rows, longest, layout.page_tokens)
-            runner.sample(rows, runner.forward(rows))()
+            _run_worst_step(shard, settings, step_tokens, context)
     except MemoryError as error:
         raise StartError(
             f"the weights leave {at_most >> 20} MiB of the {shard.model.hardware.name}, too little for a step of"
@@ -51,3 +54,33 @@ def room_for_pool(shard: Shard, settings: EngineSettings, layout: Layout, step_t
     room = shard.free_bytes(settings.cuda_memory_fraction) - MARGIN_BYTES
     shard.close()
     return room
+
+
+def prove_pool(shard: Shard, settings: EngineSettings, capacity: Capacity, first: bool) -> None:
+    """Run the worst step beside the real pool, and then cap torch's allocator.
+
+    That also loads a prefill's kernels while there is room for them, and before a caller waits for them. A replacement
+    keeps the contexts short, and goes on if the step does not fit: smaller steps are better than no engine.
+    """
+    context = capacity.max_total_tokens if first else min(capacity.max_total_tokens, capacity.step_tokens)
+    try:
+        with as_memory_error():
+            _run_worst_step(shard, settings, capacity.step_tokens, context)
+    except MemoryError as error:
+        if first:
+            raise StartError(
+                f"a step of {capacity.step_tokens} tokens ran out of the {capacity.device_name}'s memory beside a KV"
+                f" pool of {capacity.pool_tokens}: lower --max-batch-total-tokens or --cuda-memory-fraction"
+            ) from error
+        if capacity.shards > 1:  # the other ranks are waiting in a collective
+            raise
+        log.warning("The GPU has less memory free than the first engine had", error=str(error))
+    shard.clear([0])  # the step read slots that were never written, and may have left NaN
+    shard.cap_memory(settings.cuda_memory_fraction, DRIVER_BYTES)
+
+
+def _run_worst_step(shard: Shard, settings: EngineSettings, step_tokens: int, context_tokens: int) -> None:
+    runner = TorchRunner(shard, settings.token_ids)
+    longest = context_tokens if shard.attention.copies_context else min(context_tokens, step_tokens)
+    rows = worst_step(step_tokens, settings.max_rows, longest, shard.attention.page_tokens)
+    runner.sample(rows, runner.forward(rows))()

@@ -5,9 +5,10 @@ from typing import NoReturn
 
 import structlog
 import torch
+from msgspec import structs
 
 from engine import capacity as limits
-from engine import group, hardware, loading, ranks, selection, sizing, split
+from engine import hardware, loading, ranks, rendezvous, selection, sizing, split, transport
 from engine.attention import BACK_ENDS
 from engine.core import Engine
 from engine.guides import Compiler
@@ -38,14 +39,19 @@ def start(
 ) -> tuple[Engine, Capacity]:
     """Build an engine and prove it on a request."""
     laps = _Laps()
-    shard = ranks.lead(_shard(settings, prepared, seat, board, laps), seat)
+    inherited = orders.capacity.transport if orders.capacity else None
+    shard = ranks.lead(_shard(settings, prepared, seat, board, laps, inherited), seat)
     if capacity := orders.capacity:
         selection.confirm(shard, _layout(capacity))
     else:
-        capacity = _settle(shard, settings, selection.select(shard, settings, seat.lasting))
+        selected = selection.select(shard, settings, seat.lasting)
+        capacity = structs.replace(_settle(shard, settings, selected.layout), degraded=selected.failed)
+    capacity = _with_transport(capacity, shard)
     laps.end("checks")
     shard.open(_layout(capacity))
     laps.end("pool_and_graphs")
+    if shard.model.hardware.is_gpu:
+        sizing.prove_pool(shard, settings, capacity, first=orders.capacity is None)
     pool = PagePool(capacity.pages, capacity.page_tokens)
     speculation = Speculation(settings.speculate, limits.GUESSING_STEP_TOKENS[capacity.device])
     scheduler = Scheduler(
@@ -76,13 +82,15 @@ def follow(settings: EngineSettings, prepared: Prepared, seat: Seat, board: Boar
     ranks.follow(shard, seat, board.beat)
 
 
-def _shard(settings: EngineSettings, prepared: Prepared, seat: Seat, board: Board, laps: _Laps) -> Shard:
+def _shard(
+    settings: EngineSettings, prepared: Prepared, seat: Seat, board: Board, laps: _Laps, inherited: str | None = None
+) -> Shard:
     torch.set_num_threads(max(settings.threads // settings.shards, 1))
     share, found = split.Share(seat.rank, settings.shards), hardware.detect(settings, seat.rank)
     if found.uuid:
         board.show_gpu(found.uuid)
-    joined = group.join(share, found, seat.meeting_place, lambda: board.add("meetings"))
     found.synchronize()  # makes the CUDA context
+    joined = rendezvous.join(share, found, seat, inherited, lambda: board.add("meetings"))
     laps.end("device")
     decoder = loading.load(settings, prepared, share, found, joined, board)
     laps.end("weights")
@@ -110,6 +118,15 @@ def _settle(shard: Shard, settings: EngineSettings, layout: Layout) -> Capacity:
         fused_kernels=layout.fused_kernels,
         graph_rows=layout.graph_rows,
     )
+
+
+def _with_transport(capacity: Capacity, shard: Shard) -> Capacity:
+    """A replacement may have had to take a slower transport than the first engine."""
+    capacity = structs.replace(capacity, transport=shard.transport)
+    if not shard.transport_fell_back:
+        return capacity
+    degraded = tuple(dict.fromkeys((*capacity.degraded, transport.NCCL)))
+    return structs.replace(capacity, degraded=degraded, graph_rows=capacity.graph_rows if shard.can_capture else ())
 
 
 def _layout(capacity: Capacity) -> Layout:

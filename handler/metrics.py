@@ -116,6 +116,7 @@ class _StatusCollector(Collector):
         yield GaugeMetricFamily("tgi_batch_current_max_tokens", "KV tokens held by requests", status.kv_tokens_used)
         yield GaugeMetricFamily("tgi_batch_max_total_tokens", "KV tokens in the pool", status.pool_tokens)
         yield GaugeMetricFamily("mainstay_standby_ready", "1 while a replacement is at hand", status.standby_ready)
+        yield GaugeMetricFamily("mainstay_degraded", "Parts that gave way to slower ones", len(status.degraded))
         yield CounterMetricFamily("mainstay_engine_restarts", "Engines started after the first", status.restarts)
         incidents = CounterMetricFamily("mainstay_incidents", "Engine incidents", labels=["cause"])
         for cause, count in status.incident_counts.items():

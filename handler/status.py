@@ -47,6 +47,7 @@ class Status(Struct, frozen=True):
     running: int = 0
     kv_tokens_used: int = 0
     incident_counts: dict[str, int] = {}
+    degraded: tuple[str, ...] = ()
     capacity: Capacity | None = None
     closing: bool = False  # requests still open must end now
 

@@ -8,7 +8,7 @@ from msgspec import structs
 from bench.gpu.job import Job
 from bench.report import report
 from container import checkpoint
-from engine import hardware, selfcheck, split
+from engine import gpus, hardware, selfcheck, split
 from engine.attention import BACK_ENDS
 from engine.linear import FUSED_PRODUCT, QuantizedLinear
 from engine.operators import Operators
@@ -28,8 +28,8 @@ def _product_error(kind: Kind, size: int, found: hardware.Hardware) -> float:
 def run(job: Job) -> None:
     config = checkpoint.read_config(Path(job.folder))
     whole = checkpoint.describe(config)
-    saved_dtype, gpus = checkpoint.saved_dtype(config), hardware.visible_gpus()
-    found = hardware.detect(EngineSettings(whole, [], 1, 1, 0, 1, saved_dtype=saved_dtype, gpus=gpus))
+    saved_dtype, count = checkpoint.saved_dtype(config), gpus.count()
+    found = hardware.detect(EngineSettings(whole, [], 1, 1, 0, 1, saved_dtype=saved_dtype, gpus=count))
     report(
         allowed=selfcheck.tolerance(found.activations),
         layer_weights=whole.layer_weights,

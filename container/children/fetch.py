@@ -4,7 +4,7 @@ from msgspec import structs
 
 from container import checkpoint, hub, linux, quantization
 from container.children.launch import Launch
-from engine import formats, hardware, split
+from engine import formats, gpus, split
 from engine.formats import gguf
 from engine.settings import EngineSettings
 from handler.status import RunFolder, write
@@ -12,6 +12,7 @@ from handler.status import RunFolder, write
 
 def run(folder: RunFolder, launch: Launch) -> None:
     settings = launch.settings
+    gpu_count = gpus.count()  # before any download
     source = hub.locate(settings)
     layout = None
     if source.gguf:
@@ -24,8 +25,7 @@ def run(folder: RunFolder, launch: Launch) -> None:
         architecture, saved_dtype = checkpoint.describe(config), checkpoint.saved_dtype(config)
         form = quantization.choose(settings.quantize, quantization.read(source.folder))
         tokenizer, card = checkpoint.read_tokenizer(source, config)
-    gpus = hardware.visible_gpus()
-    shards = split.count_ranks(architecture, 1 if settings.sharded is False else settings.num_shard, gpus)
+    shards = split.count_ranks(architecture, 1 if settings.sharded is False else settings.num_shard, gpu_count)
     files = hub.weight_files(source, settings)
     engine = EngineSettings(
         architecture=architecture,
@@ -43,7 +43,7 @@ def run(folder: RunFolder, launch: Launch) -> None:
         step_tokens=settings.max_batch_prefill_tokens,
         cuda_memory_fraction=settings.cuda_memory_fraction,
         prefix_caching=settings.prefix_caching,
-        gpus=gpus,
+        gpus=gpu_count,
         tokenizer_file=str(folder.tokenizer),
         eos_ids=card.eos_ids,
         shards=shards,

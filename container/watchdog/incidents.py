@@ -19,6 +19,10 @@ class Incidents:
         self.counts = dict.fromkeys(CAUSES, 0)
         self._open: list[tuple[Incident, float]] = []
 
+    @property
+    def unhealed(self) -> list[Incident]:
+        return [incident for incident, _ in self._open]
+
     def open(self, incident: Incident, now: float) -> None:
         self.latest.append(incident)
         self.counts[incident.cause] += 1

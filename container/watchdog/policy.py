@@ -9,6 +9,7 @@ import structlog
 
 from container.logs import timestamp
 from container.settings import Settings
+from container.watchdog import cards
 from container.watchdog.incidents import Incidents
 from container.watchdog.patience import Patience
 from container.watchdog.ports import Host, Watched
@@ -50,6 +51,7 @@ class Watchdog:
         self.patience = Patience(settings.hang_seconds, settings.load_seconds)
         self.incidents = Incidents()
         self.capacity: Capacity | None = None
+        self.degraded: tuple[str, ...] = ()  # of the latest engine that was ready
         self.engine: Watch | None = None
         self.standby: Watch | None = None
         self.engines_started = 0
@@ -96,7 +98,7 @@ class Watchdog:
         self._now += min(gap, MAX_TICK_SECONDS)
         if gap > MAX_TICK_SECONDS:
             self._paused_at = self._now
-        for step in (self._watch_engine, self._bury_engine, self._watch_standby, self._replace):
+        for step in (self._watch_engine, self._bury_engine, self._watch_cards, self._watch_standby, self._replace):
             if not self.gave_up:
                 step()
 
@@ -114,8 +116,10 @@ class Watchdog:
             self._condemn(engine, trouble)
 
     def _welcome(self, engine: Watch) -> Prover:
+        capacity = engine.first.capacity()
+        self.degraded = capacity.degraded
         if self.capacity is None:
-            self.capacity = engine.first.capacity()
+            self.capacity = capacity
             self._first_start_seconds = self._now
         cold_seconds = 0.0 if self._settings.standby else self._standby_seconds
         own_seconds = max(self._now - engine.born - engine.progress.once_ms / 1000, 0.0)
@@ -188,6 +192,11 @@ class Watchdog:
         elif waited >= STACKS_SECONDS or (waited and all(rank.stacks() for rank in left)):
             for rank in left:  # a stopped process cannot answer
                 rank.kill()
+
+    def _watch_cards(self) -> None:
+        """NVML answers in its own time, so each tick of a heal looks again."""
+        if reason := cards.beyond_healing(self.incidents.unhealed):
+            self._give_up(reason)
 
     def _watch_standby(self) -> None:
         for process in [each for each in self._dismissed if each.ended]:

@@ -6,12 +6,14 @@ from engine.attention.gather import GatherAttention
 from engine.attention.in_place import InPlaceAttention
 from engine.attention.native import NativeAttention
 from engine.attention.reference import ReferenceAttention
+from engine.attention.torch_flash import TorchFlashAttention
 from engine.attention.triton import TritonAttention
 
 BACK_ENDS: dict[str, type[Attention]] = {
     each.name: each
     for each in (
         FlashAttention,
+        TorchFlashAttention,
         TritonAttention,
         NativeAttention,
         InPlaceAttention,

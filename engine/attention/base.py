@@ -43,6 +43,7 @@ class Span(NamedTuple):
 class Attention(ABC):
     name: ClassVar[str]
     best_page_tokens: ClassVar[int] = 32
+    is_custom: ClassVar[bool] = False  # it has kernels that are not torch's own
     copies_context = True  # so a step's memory grows with its contexts
 
     def __init__(

@@ -13,24 +13,37 @@ from engine.hardware import Hardware
 from engine.settings import Architecture
 from engine.transfers import upload
 
+PAGE_TOKENS = 256  # the least that it takes
+
+
+def objection(shape: Architecture, hardware: Hardware) -> str | None:
+    """Return why no build of FlashAttention 2 can serve that model there."""
+    if hardware.capability < 80:
+        return "it needs a GPU of compute capability 8.0 or more"
+    if hardware.dtype == torch.float32:
+        return "it needs float16 or bfloat16"
+    if shape.head_size > 256 or shape.head_size % 8:
+        return f"it takes heads in multiples of 8 up to 256, and this model's are {shape.head_size}"
+    return None
+
+
+def graph_contexts(rows: int) -> tuple[int, ...]:
+    """It splits a context by the table's width and not by its length, and a small batch needs the splitting."""
+    return (2048, 16384) if rows <= 16 else ()
+
 
 class FlashAttention(PagedAttention):
     name = "flash-attn"
-    best_page_tokens = 256  # the least that it takes
+    best_page_tokens = PAGE_TOKENS
 
     @classmethod
     def objection(cls, shape: Architecture, hardware: Hardware) -> str | None:
-        if hardware.capability < 80:
-            return "it needs a GPU of compute capability 8.0 or more"
-        if hardware.dtype == torch.float32:
-            return "it needs float16 or bfloat16"
-        if shape.head_size > 256 or shape.head_size % 8:
-            return f"it takes heads in multiples of 8 up to 256, and this model's are {shape.head_size}"
-        return None if find_spec("flash_attn") else "the flash-attn package is not installed"
+        # flash-attn-4 installs a `flash_attn` too, without these kernels.
+        missing = None if find_spec("flash_attn_2_cuda") else "the flash-attn package is not installed"
+        return objection(shape, hardware) or missing
 
     def graph_contexts(self, rows: int) -> tuple[int, ...]:
-        """It splits a context by the table's width and not by its length, and a small batch needs the splitting."""
-        return (2048, 16384) if rows <= 16 else ()
+        return graph_contexts(rows)
 
     def decoder(self, table: Tensor, lengths: Tensor) -> AttendPart:
         from flash_attn import flash_attn_with_kvcache

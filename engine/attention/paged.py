@@ -12,6 +12,7 @@ from engine.transfers import upload
 
 
 class PagedAttention(Attention):
+    is_custom = True
     copies_context = False
 
     @abstractmethod

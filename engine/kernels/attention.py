@@ -36,7 +36,7 @@ def prefill_tiling(capability: int, head_size: int) -> Tiling:
         return Tiling(16 if head_size > 128 else 32, 16, 8, 1)
     if head_size > 128:
         return Tiling(64, 32, 8, 2)
-    return Tiling(128, 64, 8, 3) if capability in (80, 90) else Tiling(64, 64, 4, 2)
+    return Tiling(128, 64, 8, 3 if capability in (80, 90) else 2)
 
 
 def decode_tiling(capability: int, head_size: int) -> Tiling:

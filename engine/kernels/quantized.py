@@ -145,6 +145,8 @@ def multiply(x: Tensor, weight: Quantized, bias: Tensor | None, hardware: Hardwa
     each = triton.cdiv(blocks, min(triton.cdiv(PROGRAMS_A_PROCESSOR * hardware.processors, across), MOST_PARTS))
     parts = x.new_empty(triton.cdiv(blocks, each), rows, outputs, dtype=torch.float32)
     out, tile = x.new_empty(rows, outputs), next(size for size in tiles if size >= rows)
-    _multiply[(across, len(parts))](x, *tensors, parts, rows, *sizes, each, tile, BLOCK_OUTPUTS, block, num_stages=3)
+    warps = 4 if hardware.capability == 75 else 8  # with fewer, a tile does not fit their registers
+    tiling = each, tile, BLOCK_OUTPUTS, block
+    _multiply[(across, len(parts))](x, *tensors, parts, rows, *sizes, *tiling, num_warps=warps, num_stages=3)
     _sum_parts[(triton.cdiv(out.numel(), SUM_BLOCK),)](parts, bias, out, out.numel(), outputs, len(parts), SUM_BLOCK)
     return out

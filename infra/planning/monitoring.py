@@ -87,6 +87,13 @@ def alarms(place: Place, spec: Spec) -> dict[str, Json]:
             1,
             (1, 5),
         ),
+        "degraded": _alarm(
+            "An instance serves on a slower path, since a kernel or NCCL failed at its start. See `mainstay logs`.",
+            (NAMESPACE, "Degraded", ours),
+            "Maximum",
+            1,
+            (1, 5),
+        ),
     }
     topics = [spec.alerts.topic] if spec.alerts.topic else []
     return {place.alarm(kind): alarm | {"AlarmActions": topics} for kind, alarm in found.items()}

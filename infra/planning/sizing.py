@@ -10,11 +10,13 @@ from infra.problem import Problem
 
 CUDA_LABEL = "mainstay.cuda"
 NO_CUDA = "none"
-# Of the GPU image that this version's Dockerfile builds.
+# Of the image that this version's Dockerfile builds by default.
 DEFAULT_CUDA = "13.0"
 # A driver older than the image's CUDA, and sometimes a newer one, fails the launch without a line of log.
 AMIS = {"12": "al2-ami-sagemaker-inference-gpu-3-1", "13": "al2023-ami-sagemaker-inference-gpu-4-1"}
 AMI = "InferenceAmiVersion"
+# Blackwell's GPUs need driver 570 or later, which only the AMI for CUDA 13 has.
+_BLACKWELL = ("ml.g7.", "ml.g7e.", "ml.p6-")
 SERVERLESS_DISK_BYTES = 5 * 10**9
 _SMALLEST_VOLUME_GIB = 30
 
@@ -48,7 +50,10 @@ def settle_ami(spec: Spec, image: Image, chosen: str | None, keep: bool) -> None
         return
     if cuda == NO_CUDA:
         raise Problem(f"this is the CPU image, which would leave the GPUs of {machine.name} idle: pass the GPU one")
-    matching = AMIS.get((cuda or DEFAULT_CUDA).partition(".")[0])
+    major = (cuda or DEFAULT_CUDA).partition(".")[0]
+    if major == "12" and machine.name.startswith(_BLACKWELL) and not chosen:
+        raise Problem(f"the AMIs for CUDA 12 have no driver for the GPUs of {machine.name}: pass the CUDA 13 image")
+    matching = AMIS.get(major)
     spec.variant[AMI] = chosen or (keep and spec.variant.get(AMI)) or matching
     if not spec.variant[AMI]:
         raise Problem(f"no AMI is known for the image's CUDA {cuda}: pass --ami-version")

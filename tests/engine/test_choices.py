@@ -1,11 +1,13 @@
-"""What is decided from the hardware: back ends, ranks, and how the ranks talk."""
+"""What is decided from the hardware: back ends, number formats and ranks."""
+
+import importlib
 
 import pytest
 import torch
 from msgspec import structs
 
 from engine import group, hardware, loading, selection, split
-from engine.attention import flash
+from engine.attention import flash, torch_flash
 from engine.attention.gather import GatherAttention
 from engine.graphs import useful_rows
 from engine.hardware import Hardware
@@ -26,15 +28,16 @@ def candidates(capability, dtype=torch.float16, shape=LLAMA, **given):
 @pytest.mark.parametrize(
     ("installed", "given", "wanted"),
     [
-        (True, {"capability": 86}, ["flash-attn", "triton", "gather"]),
-        (False, {"capability": 86}, ["triton", "gather"]),
+        (True, {"capability": 86}, ["flash-attn", "torch-flash", "triton", "gather"]),
+        (False, {"capability": 86}, ["torch-flash", "triton", "gather"]),
+        (False, {"capability": 86, "shape": structs.replace(LLAMA, score_cap=50.0)}, ["triton", "gather"]),
         (True, {"capability": 75}, ["triton", "gather"]),
         (True, {"capability": 75, "dtype": torch.bfloat16}, ["gather"]),
         (True, {"capability": 70}, ["gather"]),
         (True, {"capability": 90, "dtype": torch.float32}, ["gather"]),
         (True, {"capability": 90, "shape": structs.replace(LLAMA, head_size=100)}, ["triton", "gather"]),
         (True, {"capability": 90, "attention": "triton"}, ["triton", "gather"]),
-        (True, {"capability": 90, "custom_kernels": False}, ["gather"]),
+        (True, {"capability": 90, "custom_kernels": False}, ["torch-flash", "gather"]),
         (True, {"capability": 0}, [*["native"] * bool(library.best()), "in-place", "gather"]),
         (True, {"capability": 0, "custom_kernels": False}, ["in-place", "gather"]),
     ],
@@ -43,6 +46,7 @@ def candidates(capability, dtype=torch.float16, shape=LLAMA, **given):
 def test_back_ends_in_the_order_that_they_are_tried(monkeypatch, installed, given, wanted):
     pytest.importorskip("triton")
     monkeypatch.setattr(flash, "find_spec", lambda name: installed)
+    monkeypatch.setattr(torch_flash, "reads_pages", lambda: True)
     assert candidates(**given) == wanted
 
 
@@ -60,11 +64,28 @@ def test_nothing_is_served_on_a_back_end_that_fails_its_check(tmp_path, monkeypa
         selection.confirm(shard, Layout("gather", 32, 1, 32))
 
 
-def test_a_gpu_behind_too_old_a_driver_stops_the_start_and_is_not_passed_over(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(StartError, match=r"driver is too old.*InferenceAmiVersion"):
-        hardware.visible_gpus()
+def test_flash_attn_4_is_not_taken_for_the_flash_attn_extra(tmp_path, monkeypatch):
+    (tmp_path / "flash_attn/cute").mkdir(parents=True)  # all that its wheel holds
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "flash-attn" not in candidates(90)
+    (tmp_path / "flash_attn_2_cuda.py").touch()
+    importlib.invalidate_caches()
+    assert "flash-attn" in candidates(90)
+
+
+@pytest.mark.parametrize(
+    ("gemma", "saved", "capability", "wanted"),
+    [
+        (False, "float16", 86, torch.float16),
+        (False, "bfloat16", 86, torch.bfloat16),
+        (False, "bfloat16", 75, torch.float16),
+        (True, "float16", 86, torch.bfloat16),
+        (True, "bfloat16", 75, torch.float16),
+    ],
+)
+def test_gemma_gets_bfloat16_wherever_there_is_any(gemma, saved, capability, wanted):
+    settings = EngineSettings(structs.replace(LLAMA, post_norms=gemma), [], 1, 1, 0, 1, saved_dtype=saved)
+    assert hardware.gpu_dtype(settings, capability) == wanted
 
 
 def test_graphs_stop_at_the_largest_batch():
@@ -85,13 +106,6 @@ def test_the_number_of_ranks(asked, gpus, wanted):
 def test_a_number_of_ranks_that_cannot_be_is_refused(asked, gpus, message):
     with pytest.raises(StartError, match=message):
         split.count_ranks(LLAMA, asked, gpus)
-
-
-def test_ranks_keep_to_loopback_and_out_of_a_small_dev_shm():
-    small = group.environment({"NCCL_SOCKET_IFNAME": "eth0"}, "lo", 4, 64 << 20)
-    assert (small["NCCL_SOCKET_IFNAME"], small["GLOO_SOCKET_IFNAME"], small["NCCL_SHM_DISABLE"]) == ("=lo", "lo", "1")
-    assert "NCCL_SHM_DISABLE" not in group.environment({}, "lo", 8, 1 << 30)
-    assert "NCCL_SHM_DISABLE" not in group.environment({"NCCL_SHM_DISABLE": "0"}, "lo", 4, 64 << 20)
 
 
 def test_for_gpus_the_standby_keeps_each_rank_s_slice_if_there_is_room(tmp_path):

@@ -123,9 +123,15 @@ def test_gemma_3_is_found_beside_its_vision_tower_under_either_name(folders, tmp
     assert_matches_transformers(tmp_path)
 
 
-def test_gemma_s_residual_may_outgrow_float16(tmp_path):
+@pytest.mark.parametrize(
+    "scales", [{"post_": 1e5}, {"up_proj": 100, "down_proj": 1000}, {"up_proj": 300, "gate_proj": 300}], ids=str
+)
+def test_gemma_s_residual_and_mlp_may_outgrow_float16(tmp_path, scales):
     file = save_tiny(tmp_path, family="gemma3_text", **GEMMA3) / "model.safetensors"
-    save_file({name: each * 1e5 if "post_" in name else each for name, each in load_file(file).items()}, file)
+    tensors = load_file(file)
+    for part, scale in scales.items():
+        tensors |= {name: each * scale for name, each in tensors.items() if part in name}
+    save_file(tensors, file)
     saved = slices.read(load(tmp_path).shape, Weights([str(file)]), Share())
     decoder = model.place(saved, LikeAGpu(torch.device("cpu"), torch.float16), pack=linear.plain)
     prompt = list(range(40))

@@ -4,10 +4,12 @@ from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
+from structlog.testing import capture_logs
 
-from engine import loading, sizing
+from engine import hardware, loading, sizing
 from engine.group import Group
 from engine.hardware import Hardware
+from engine.messages import Capacity
 from engine.progress import Board
 from engine.settings import Architecture, EngineSettings, Rotary, StartError
 from engine.shard import Layout, Shard
@@ -20,9 +22,13 @@ GIB = 1 << 30
 @dataclass(frozen=True)
 class Metered(Hardware):
     free: list[int] = field(default_factory=list)
+    spared: list[int] = field(default_factory=list)
 
     def free_bytes(self, fraction):
         return self.free[-1]
+
+    def cap_allocator(self, fraction, spared_bytes):
+        self.spared.append(spared_bytes)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +65,71 @@ def test_the_pool_gets_what_is_free_after_the_worst_step(measure):
 def test_a_step_that_cannot_fit_is_refused(measure):
     with pytest.raises(StartError, match="leave 8192 MiB of the A10G, too little for a step of 400 tokens in 8"):
         measure(lambda card: torch.empty(2**60, dtype=torch.uint8))
+
+
+@pytest.fixture
+def prove(tmp_path, monkeypatch):
+    decoder, steps = load(save_tiny(tmp_path)), []
+    card = Metered(torch.device("cpu"), torch.float32, "A10G")
+    shard = Shard(replace(decoder, hardware=card), Group(), 8, lambda: None)
+    shard.open(Layout("gather", 32, 40, 900))
+    torch.inference_mode()(shard.attention.memory.fill_)(torch.nan)
+    capacity = Capacity("cuda", "A10G", "float32", "gather", 32, 40, 400, 899, 900)
+
+    def run(first, step_bytes=0):
+        forward = shard.forward
+
+        def hungry_forward(batch):
+            steps.append(batch)
+            torch.empty(step_bytes, dtype=torch.uint8)
+            forward(batch)
+
+        monkeypatch.setattr(shard, "forward", hungry_forward)
+        sizing.prove_pool(shard, EngineSettings(decoder.shape, [], 300, 8, 0, 1), capacity, first)
+        assert shard.attention.memory[:, :, 0].isfinite().all()
+        return steps, card.spared
+
+    return run
+
+
+@pytest.mark.parametrize(("first", "context"), [(True, 900), (False, 400)])
+def test_every_engine_runs_a_full_step_on_the_real_pool_and_then_caps_the_allocator(prove, first, context):
+    [step], spared = prove(first)
+    assert (len(step.tokens), max(span.end for span in step.spans), spared) == (400, context, [sizing.DRIVER_BYTES])
+
+
+def test_a_step_that_does_not_fit_beside_the_pool_stops_a_start_but_not_a_heal(prove):
+    with pytest.raises(StartError, match="ran out of the A10G's memory beside a KV pool of 1280: lower"):
+        prove(first=True, step_bytes=2**60)
+    with capture_logs() as lines:
+        prove(first=False, step_bytes=2**60)
+    assert [line["event"] for line in lines] == ["The GPU has less memory free than the first engine had"]
+
+
+@pytest.mark.parametrize(("fraction", "held", "free", "cap"), [(1, 20, 3, 22), (0.75, 10, 10, 13), (1, 20, 0.5, 20)])
+def test_the_cap_leaves_the_driver_its_part_of_what_is_free(monkeypatch, fraction, held, free, cap):
+    caps = []
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free * GIB, 24 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: held * GIB)
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", caps.append)
+    Hardware(torch.device("cuda"), torch.bfloat16).cap_allocator(fraction, GIB)
+    assert caps == [pytest.approx(cap / 24)]
+
+
+@pytest.mark.parametrize(
+    ("error", "out_of_memory"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"), True),
+        (torch.AcceleratorError("CUDA error: out of memory"), True),
+        (RuntimeError("Triton Error [CUDA]: out of memory"), True),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"), True),
+        (torch.AcceleratorError("CUDA error: an illegal memory access was encountered"), False),
+        (RuntimeError("Triton Error [CUDA]: device-side assert triggered"), False),
+    ],
+    ids=str,
+)
+def test_a_kernel_that_finds_no_memory_is_no_device_fault(error, out_of_memory):
+    assert (hardware.is_out_of_memory(error), hardware.is_device_fault(error)) == (out_of_memory, not out_of_memory)
 
 
 def test_weights_that_cannot_fit_are_refused_before_they_are_read():

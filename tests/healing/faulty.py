@@ -103,7 +103,7 @@ def install():
     def faulty_check(kernel, *arguments):
         if kernel == os.environ.get("FAULTY_KERNEL"):
             ctypes.string_at(0)
-        return check(kernel, *arguments)
+        return 1.0 if kernel == os.environ.get("WRONG_KERNEL") else check(kernel, *arguments)
 
     def with_a_gpu_s_name(settings, rank=0):
         return dataclasses.replace(detect(settings, rank), uuid=uuid.UUID(int=rank + 1))

@@ -9,7 +9,7 @@ from tests.infra.cloud import BUCKET, CPU_IMAGE, GPU_IMAGE, LLAMA_70B, REGISTRY,
 
 pytestmark = pytest.mark.slow
 
-ALARMS = {f"mainstay/chat/{kind}" for kind in ("errors", "5xx", "overloaded", "latency", "restarts")}
+ALARMS = {f"mainstay/chat/{kind}" for kind in ("errors", "5xx", "overloaded", "latency", "restarts", "degraded")}
 
 
 def test_a_folder_becomes_an_endpoint_and_a_second_run_does_nothing(cloud):
@@ -337,4 +337,12 @@ def test_mistakes_are_refused_before_anything_is_made(cloud, tmp_path):
 def test_an_image_without_a_label_or_unchecked_gets_the_ami_of_todays_build(cloud, cuda):
     cloud.push("other", cuda, note="other")
     cloud.ok(*cloud.new(), "--image", f"{REGISTRY}:other", *(["--skip-checks"] if cuda else []))
+    assert cloud.variant()["InferenceAmiVersion"] == "al2023-ami-sagemaker-inference-gpu-4-1"
+
+
+def test_the_cuda_12_image_is_refused_on_cards_that_its_ami_has_no_driver_for(cloud):
+    cloud.push("cuda12", "12.8", note="cuda12")
+    on_blackwell = [*cloud.new(), "--image", f"{REGISTRY}:cuda12", "--instance-type", "ml.g7e.2xlarge"]
+    assert "pass the CUDA 13 image" in cloud.refused(*on_blackwell)
+    cloud.ok(*on_blackwell, "--ami-version", "al2023-ami-sagemaker-inference-gpu-4-1")
     assert cloud.variant()["InferenceAmiVersion"] == "al2023-ami-sagemaker-inference-gpu-4-1"

@@ -10,10 +10,12 @@ from types import SimpleNamespace
 import pytest
 
 from bench.server import Server
+from engine.native import library
 from infra.commands import logs
 from infra.planning import monitoring
 from infra.planning.names import Place
 from infra.planning.spec import Alerts, Spec
+from tests.healing import faulty
 from tests.infra.gaps import write_log
 
 pytestmark = pytest.mark.slow
@@ -24,9 +26,9 @@ SETTINGS = {"MAINSTAY_CLOUDWATCH_ENDPOINT": "chat", "MAINSTAY_CLOUDWATCH_RELEASE
 
 @pytest.fixture(scope="module")
 def written(tiny):
-    """With one good request, one bad one, one that runs out of time and one killed engine."""
-    env = SETTINGS | {"MAINSTAY_INVOCATION_SECONDS": "0.2"}
-    with Server("--model-id", str(tiny), env=env) as server:
+    """With a wrong kernel, one good request, one bad one, one that runs out of time and one killed engine."""
+    env = SETTINGS | {"MAINSTAY_INVOCATION_SECONDS": "0.2", "WRONG_KERNEL": "native" if library.best() else "in-place"}
+    with Server("--model-id", str(tiny), command=faulty.COMMAND, env=env | {"FAULTS": str(tiny)}) as server:
         server.call("/generate", {"inputs": "Hello", "parameters": {"max_new_tokens": 3}})
         server.call("/generate", {"inputs": ""})
         server.call("/invocations", {"inputs": "Hello", "parameters": {"max_new_tokens": 30000, "ignore_eos": True}})
@@ -70,7 +72,7 @@ def test_every_alarm_and_graph_is_fed_by_the_server(written):
 
     values = {name: found[space, name, dimensions] for space, name, dimensions in found if len(dimensions) == 1}
     assert (values["Requests"], values["ServerErrors"], values["EngineRestarts"]) == ([1, 1, 1], [0, 0, 1], [1])
-    assert (values["GeneratedTokens"][0], len(values["FirstTokenLatency"])) == (3, 1)
+    assert (values["GeneratedTokens"][0], len(values["FirstTokenLatency"]), values["Degraded"][0]) == (3, 1, 1)
 
 
 QUIET = """

@@ -8,7 +8,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 # Compiling refuses nothing that is too large; only the launch would.
-SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
+SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 @pytest.mark.parametrize("capability", SHARED_KB)

@@ -54,8 +54,10 @@ def select(folder, notes, **given):
     decoder = load(folder)
     settings = EngineSettings(decoder.shape, [], 300, 8, 0, 1, attention="triton", **given)
     with capture_logs() as lines:
-        layout = selection.select(Shard(decoder, Group(), 8, lambda: None), settings, notes)
-    return layout, {line["kernel"]: line["reason"] for line in lines if line["log_level"] == "error"}
+        selected = selection.select(Shard(decoder, Group(), 8, lambda: None), settings, notes)
+    reasons = {line["kernel"]: line["reason"] for line in lines if line["log_level"] == "error"}
+    assert selected.failed == tuple(reasons)
+    return selected.layout, reasons
 
 
 def test_a_triton_kernel_that_is_wrong_or_fails_gives_way_to_the_next(folder, tmp_path, monkeypatch):

@@ -56,7 +56,7 @@ def test_a_model_takes_the_kernel_only_if_it_passes_its_check(tmp_path, monkeypa
     monkeypatch.setattr(selection, "candidates", lambda *given: ["gather", "triton"])
 
     def fused():
-        return selection.select(Shard(decoder, Group(), 8, lambda: None), settings, tmp_path).fused_kernels
+        return selection.select(Shard(decoder, Group(), 8, lambda: None), settings, tmp_path).layout.fused_kernels
 
     assert linear.FUSED_PRODUCT in fused()
     calls, multiply = [], quantized.multiply
