@@ -1,4 +1,4 @@
-# Two targets: gpu (the default) and cpu. docs/image.md has the commands.
+# Three targets: gpu (the default, for CUDA 13), gpu-cuda12 and cpu. docs/image.md has the commands.
 
 # Any Debian or Ubuntu whose python3 is 3.11 or later. CUDA's libraries come with torch, and the driver from the host.
 ARG BASE=debian:bookworm-slim
@@ -60,14 +60,33 @@ RUN pip install --no-cache-dir --no-deps wheel/*.whl \
 LABEL mainstay.cuda="none"
 
 
-FROM python AS gpu
+FROM python AS any-cuda
 ARG DEBIAN_FRONTEND=noninteractive
-ARG PIP_INDEX_URL
 # Triton compiles a small C module for its launches at run time.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev \
     && rm -rf /var/lib/apt/lists/*
+# LD_LIBRARY_PATH is where Kubernetes' device plugins mount the driver.
+ENV NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
+
+
+FROM any-cuda AS gpu-cuda12
+ARG PIP_INDEX_URL
+COPY constraints-cuda12.txt ./
+RUN sed -i -E '/^(cuda-bindings|torch|triton)==/d' constraints.txt \
+    && cat constraints-cuda12.txt >> constraints.txt \
+    && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
+COPY --from=wheel /usr/src/wheel wheel
+RUN pip install --no-cache-dir --no-deps wheel/*.whl
+LABEL mainstay.cuda="12.8"
+
+
+FROM any-cuda AS gpu
+ARG DEBIAN_FRONTEND=noninteractive
+ARG PIP_INDEX_URL
 COPY constraints-gpu.txt ./
 # With ===, a CPU build of the same version is never taken in its place.
 RUN sed -i 's/^torch==/torch===/' constraints.txt \
@@ -90,10 +109,6 @@ RUN case "$FLASH_ATTN" in false) exit 0 ;; true) ;; *) echo "FLASH_ATTN must be 
     && pip uninstall --yes nvidia-cuda-cccl nvidia-cuda-crt nvidia-cuda-nvcc nvidia-nvvm ninja wheel \
     && apt-get purge --yes --auto-remove g++ \
     && rm -rf /tmp/cuda /var/lib/apt/lists/*
-# LD_LIBRARY_PATH is where Kubernetes' device plugins mount the driver.
-ENV NVIDIA_VISIBLE_DEVICES=all \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
-    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
 COPY --from=wheel /usr/src/wheel wheel
 RUN pip install --no-cache-dir --no-deps wheel/*.whl
 LABEL mainstay.cuda="13.0"

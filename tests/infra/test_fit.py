@@ -11,6 +11,7 @@ from safetensors import safe_open
 
 from container import arguments, checkpoint, hub, model_files, quantization, settings
 from engine import split
+from engine.gpus import LEAST_DRIVER
 from engine.settings import StartError
 from infra.account import models
 from infra.planning import fit, instances, quantized, sizing, variables
@@ -110,7 +111,9 @@ def test_a_model_is_split_as_the_engine_splits_it(tmp_path, config):
 
 def test_the_images_are_labelled_with_the_cuda_that_deploy_expects():
     dockerfile = (Path(__file__).parents[2] / "Dockerfile").read_text()
-    assert set(re.findall(rf'LABEL {sizing.CUDA_LABEL}="(.*)"', dockerfile)) == {sizing.NO_CUDA, sizing.DEFAULT_CUDA}
+    cpu, *gpus = re.findall(rf'LABEL {sizing.CUDA_LABEL}="(.*)"', dockerfile)
+    assert (cpu, gpus[-1]) == (sizing.NO_CUDA, sizing.DEFAULT_CUDA)  # the last target is the default
+    assert [cuda.partition(".")[0] for cuda in gpus] == list(sizing.AMIS) == list(LEAST_DRIVER)
 
 
 def test_instance_types_agree_with_ec2s_catalogue():
