@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 CLIENTS := .venv-clients/.installed
 
-.PHONY: install run demo test test-slow test-clients image-test image-bench lint simulate bench tool-round gpu chaos soak handler-bench settings-doc
+.PHONY: install run demo test test-slow test-clients image-test image-bench lint simulate bench tool-round gpu gpu-kit chaos soak handler-bench settings-doc
 
 install: $(READY)
 
@@ -58,6 +58,9 @@ tool-round: $(READY)
 
 gpu: $(READY)
 	$(BIN)/python -m bench.gpu
+
+gpu-kit: $(READY)
+	$(BIN)/python -m bench.gpu.kit .gpu-kit
 
 chaos: $(READY)
 	$(BIN)/python -m bench.chaos

@@ -95,8 +95,18 @@ class Client:
 
 
 class Server(Client):
-    def __init__(self, *flags: str, command: Sequence[str] = MAINSTAY, env: Mapping[str, str] = {}, **how: Any) -> None:
+    """With `echo`, each line of its log is also written to our standard error as it comes."""
+
+    def __init__(
+        self,
+        *flags: str,
+        command: Sequence[str] = MAINSTAY,
+        env: Mapping[str, str] = {},
+        echo: bool = False,
+        **how: Any,
+    ) -> None:
         super().__init__(0)
+        self._echo = echo
         self.lines: list[bytes] = []
         self.process = subprocess.Popen(
             [*command, "serve", "--hostname", "127.0.0.1", "--port", "0", *flags],
@@ -162,3 +172,6 @@ class Server(Client):
         with self.process.stdout as output:
             for line in output:
                 self.lines.append(line)
+                if self._echo:
+                    sys.stderr.buffer.write(line)
+                    sys.stderr.flush()

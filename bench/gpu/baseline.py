@@ -10,8 +10,18 @@ from transformers import AutoModelForCausalLM
 from bench.gpu.card import seconds
 from bench.gpu.job import Job
 from bench.report import report
+from bench.server import Json
 
 DECODE_STEPS = 24
+
+
+def _logprob_errors(net: Any, answer: Json, device: str) -> dict[str, float]:
+    """Return them in units of the logits' spread. Rounding gives a few hundredths, and the wrong context about 1."""
+    ids, ours = (torch.tensor(answer[name], device=device) for name in ("ids", "logprobs"))
+    logprobs = net(ids[None]).logits[0, :-1].to(device).float().log_softmax(-1)
+    squares = ((logprobs.gather(1, ids[1:, None])[:, 0] - ours) / logprobs.std(-1)).square()
+    prompt, rest = squares.tensor_split([answer["prompt_tokens"] - 1])
+    return {"prefill": float(prompt.mean().sqrt()), "decode": float(rest.mean().sqrt())}
 
 
 @torch.inference_mode()
@@ -24,23 +34,21 @@ def run(job: Job) -> None:
     if not spread:
         net.to(job.device)
 
-    answer = served["answer"]
-    ids, ours = (torch.tensor(answer[name], device=job.device) for name in ("ids", "logprobs"))
-    logprobs = net(ids[None]).logits[0, :-1].to(job.device).float().log_softmax(-1)
-    # In units of the spread of the logits. Rounding gives a few hundredths, and the wrong context about 1.
-    errors = (logprobs.gather(1, ids[1:, None])[:, 0] - ours) / logprobs.std(-1)
-    prompt, rest = errors.split([answer["prompt"] - 1, len(ids) - answer["prompt"]])
-    report(
-        logprob_errors={"prefill": float(prompt.square().mean().sqrt()), "decode": float(rest.square().mean().sqrt())}
-    )
+    errors: dict[str, float] = {}
+    for suffix, answer in served["answers"].items():
+        errors |= {name + suffix: error for name, error in _logprob_errors(net, answer, job.device).items()}
+        report(logprob_errors=errors)
 
     def random_ids(rows: int, tokens: float) -> torch.Tensor:
         return torch.randint(net.config.vocab_size, (rows, int(tokens)), device=job.device)
 
-    long = random_ids(2, served["prefill"]["prompt_tokens"])
-    report(prefill=long.numel() / seconds(job, partial(net, long, logits_to_keep=1), 2))
+    if "prefill" in served:
+        long = random_ids(2, served["prefill"]["prompt_tokens"])
+        report(prefill=long.numel() / seconds(job, partial(net, long, logits_to_keep=1), 2))
     rates = {}
     for rows, same in served["decode"].items():
+        if "not_run" in same:
+            continue
         # Steps on a cache that is already filled, which spares it the overhead of `generate`.
         cache = net(random_ids(1, same["context_tokens"]), logits_to_keep=1).past_key_values
         cache.batch_repeat_interleave(int(rows))

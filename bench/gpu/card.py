@@ -1,5 +1,8 @@
-"""The card's own limits, measured: memory bandwidth, matrix rate, and the rate of a copy from the host."""
+"""The machine's software, and the card's own limits: memory bandwidth, matrix rate and copies from the host."""
 
+import os
+import platform
+import shutil
 import time
 from collections.abc import Callable
 from importlib.metadata import distributions
@@ -8,6 +11,8 @@ import torch
 
 from bench.gpu.job import Job
 from bench.report import report
+from engine import driver, gpus
+from engine.settings import StartError
 
 
 def seconds(job: Job, work: Callable[[], object], repeats: int = 10) -> float:
@@ -23,9 +28,21 @@ def seconds(job: Job, work: Callable[[], object], repeats: int = 10) -> float:
 
 
 def run(job: Job) -> None:
-    if torch.cuda.is_available() == job.rehearsal:
-        hide = "--rehearse is for a CPU; hide the GPU with CUDA_VISIBLE_DEVICES=''"
-        raise SystemExit(hide if job.rehearsal else "torch sees no GPU; --rehearse tries this without one")
+    wanted = ("torch", "triton", "flash-attn", "transformers", "numpy", "cuda-bindings")
+    report(
+        versions={each.name: each.version for each in distributions() if each.name.replace("_", "-") in wanted},
+        python=platform.python_version(),
+        kernel=platform.release(),
+        driver=driver.version(),
+        cuda=torch.version.cuda,
+        compiler=shutil.which(os.environ.get("CC", "cc")),  # Triton needs one
+    )
+    try:
+        report(gpus=(count := gpus.count()))
+    except StartError as error:
+        raise SystemExit(str(error)) from error
+    if not count and not job.rehearsal:
+        raise SystemExit("torch sees no GPU; --rehearse tries this without one")
     size, side, dtype = 1 << 24, 256, torch.float32
     if not job.rehearsal:
         size, side = 1 << 31, 8192
@@ -34,11 +51,9 @@ def run(job: Job) -> None:
     a, b = torch.randn(2, side, side, device=job.device, dtype=dtype)
     pageable = torch.ones(size // 4)
     pinned = pageable if job.rehearsal else pageable.pin_memory()
-    wanted = ("torch", "triton", "flash-attn", "transformers")
     report(
         name="cpu" if job.rehearsal else torch.cuda.get_device_name(),
         memory_bytes=0 if job.rehearsal else torch.cuda.mem_get_info()[1],
-        versions={each.name: each.version for each in distributions() if each.name.replace("_", "-") in wanted},
         # The better of a copy, counted both ways, and a plain read.
         memory_bytes_per_s=max(2 * size / seconds(job, lambda: target.copy_(source)), size / seconds(job, source.sum)),
         matrix_flops=2 * side**3 / seconds(job, lambda: a @ b),

@@ -1,4 +1,7 @@
-"""`mainstay serve` with an engine that can be made to fail, by a file that names the fault."""
+"""`mainstay serve` with an engine that can be made to fail.
+
+A file names the fault, the rows that must be decoding when it strikes, and the seconds that a kernel is to spin.
+"""
 
 import os
 import signal
@@ -6,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-COMMAND = (sys.executable, "-m", "bench.gpu.faulty")
+COMMAND = (sys.executable, "-P", "-m", "bench.gpu.faulty")
 VARIABLE = "BENCH_FAULT_FILE"
 STEPS_BEFORE_FAULT = 16
 CYCLES_PER_SECOND = 1.5e9
@@ -22,9 +25,11 @@ def install() -> None:
     def faulty_forward(shard: Shard, batch: Batch) -> None:
         nonlocal seen
         share, hardware = shard.model.share, shard.model.hardware
-        seen += share.rank == share.ranks - 1 and order.exists()
+        if share.rank == share.ranks - 1 and order.exists():
+            fault, rows, seconds = order.read_text().split()
+            seen += sum(span.size == 1 for span in batch.spans) >= int(rows)
         if seen == STEPS_BEFORE_FAULT:
-            seen, (fault, seconds) = 0, order.read_text().split()
+            seen = 0
             order.unlink()
             if fault == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)

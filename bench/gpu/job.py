@@ -1,8 +1,8 @@
-"""What each part of the benchmark is told, and the entry point of its process."""
+"""What each stage of the benchmark is told, and how it goes on after a failure."""
 
-import sys
 import traceback
-from importlib import import_module
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -16,6 +16,7 @@ class Job(msgspec.Struct, frozen=True):
     scratch: str
     shards: int
     rehearsal: bool
+    random_weights: bool
     flags: list[str]
 
     @property
@@ -28,21 +29,22 @@ class Job(msgspec.Struct, frozen=True):
 
     @property
     def served(self) -> Path:
-        """Where the server's part leaves what transformers is to repeat."""
+        """Where the server's stage leaves what transformers is to repeat."""
         return Path(self.scratch, f"{self.name}.json")
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
 
 
-if __name__ == "__main__":
-    module = {"transformers": "baseline"}.get(sys.argv[1], sys.argv[1])
+_errors: list[str] = []
+
+
+@contextmanager
+def attempt(what: str) -> Iterator[None]:
+    """Report a failure and go on, so that one run shows all that is wrong."""
     try:
-        import_module(f"bench.gpu.{module}").run(msgspec.json.decode(sys.argv[2], type=Job))
-    except SystemExit as refusal:
-        report(error=str(refusal))
+        yield
     except Exception as error:
         traceback.print_exc()
-        report(error=f"{type(error).__name__}: {error}")
-    else:
-        report(done=True)
+        _errors.append(f"{what}: {type(error).__name__}: {error}")
+        report(error="; ".join(_errors))

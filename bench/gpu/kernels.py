@@ -1,13 +1,15 @@
 """Every back end and fused kernel that fits the card, against the reference."""
 
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
+from itertools import product
 
 import torch
 from msgspec import structs
 
-from bench.gpu.job import Job
+from bench.gpu import weights
+from bench.gpu.job import Job, attempt
 from bench.report import report
-from container import checkpoint
 from engine import gpus, hardware, selfcheck, split
 from engine.attention import BACK_ENDS
 from engine.linear import FUSED_PRODUCT, QuantizedLinear
@@ -26,26 +28,25 @@ def _product_error(kind: Kind, size: int, found: hardware.Hardware) -> float:
 
 
 def run(job: Job) -> None:
-    config = checkpoint.read_config(Path(job.folder))
-    whole = checkpoint.describe(config)
-    saved_dtype, count = checkpoint.saved_dtype(config), gpus.count()
-    found = hardware.detect(EngineSettings(whole, [], 1, 1, 0, 1, saved_dtype=saved_dtype, gpus=count))
-    report(
-        allowed=selfcheck.tolerance(found.activations),
-        layer_weights=whole.layer_weights,
-        shape={name: value for name, value in structs.asdict(whole).items() if isinstance(value, int)},
-    )
-    shape = split.local(whole, job.shards)
-    checks = [(name, name, shape, found.triton_objection) for name in Operators._fields]
-    for name in ("flash-attn", "triton", "gather"):
-        objection = BACK_ENDS[name].objection(shape, found)
-        varied = structs.replace(shape, windows=(1,), score_cap=1.0)
-        checks += [(name, name, shape, objection), (f"{name}, with a window and a soft cap", name, varied, objection)]
-    errors: dict[str, float | str] = {}
-    for label, name, sizes, objection in checks:
-        errors[label] = f"not run: {objection}" if objection else min(selfcheck.error_of(name, sizes, found), 1e9)
-        report(errors=errors)
+    whole, saved_dtype = weights.describe(job)
+    found = hardware.detect(EngineSettings(whole, [], 1, 1, 0, 1, saved_dtype=saved_dtype, gpus=gpus.count()))
+    shape, errors = split.local(whole, job.shards), dict[str, float | str]()
+    report(allowed=selfcheck.tolerance(found.activations))
+
+    def check(label: str, objection: str | None, error: Callable[[], float]) -> None:
+        with attempt(label):
+            errors[label] = f"not run: {objection}" if objection else min(error(), 1e9)
+            report(errors=errors)
+
+    for name in Operators._fields:
+        check(name, found.triton_objection, partial(selfcheck.error_of, name, shape, found))
+    variants = {
+        "": shape,
+        ", with a window": structs.replace(shape, windows=(1,)),
+        ", with a window and a soft cap": structs.replace(shape, windows=(1,), score_cap=1.0),
+    }
+    for name, (suffix, varied) in product(("gather", "triton", "torch-flash", "flash-attn"), variants.items()):
+        check(name + suffix, BACK_ENDS[name].objection(varied, found), partial(selfcheck.error_of, name, varied, found))
     for kind in Kind:
-        objection = found.triton_objection
-        error = f"not run: {objection}" if objection else min(_product_error(kind, shape.hidden_size, found), 1e9)
-        report(errors=(errors := errors | {f"{FUSED_PRODUCT}, {kind.value}": error}))
+        error = partial(_product_error, kind, shape.hidden_size, found)
+        check(f"{FUSED_PRODUCT}, {kind.value}", found.triton_objection, error)

@@ -1,0 +1,50 @@
+"""The rates of decoding on random AWQ and FP8 weights, and on 16-bit ones of the same shape."""
+
+from math import gcd
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bench.gpu import speed, weights
+from bench.gpu.job import Job, attempt
+from bench.gpu.server import BenchServer
+from bench.report import report
+
+_CODE_DEVIATION = 4.6  # of a uniform nibble
+
+
+def run_unquantized(job: Job) -> None:
+    _measure(job, Path(job.folder))
+
+
+def run_awq(job: Job) -> None:
+    config = weights.config_of(job)
+    group = gcd(128, config.hidden_size, config.intermediate_size)
+
+    def matrix(outputs: int, inputs: int) -> dict[str, Tensor]:
+        def nibbles(rows: int) -> Tensor:
+            return torch.randint(-(2**31), 2**31, (rows, outputs // 8), dtype=torch.int32, device=job.device)
+
+        scales = torch.full((inputs // group, outputs), inputs**-0.5 / _CODE_DEVIATION, dtype=torch.float16)
+        return {"qweight": nibbles(inputs), "qzeros": nibbles(inputs // group), "scales": scales}
+
+    form = {"quant_method": "awq", "bits": 4, "group_size": group, "version": "gemm"}
+    _measure(job, weights.write(job, matrix, form))
+
+
+def run_fp8(job: Job) -> None:
+    def matrix(outputs: int, inputs: int) -> dict[str, Tensor]:
+        levels = torch.randn(outputs, inputs, device=job.device).to(torch.float8_e4m3fn)
+        return {"weight": levels, "weight_scale": torch.tensor(inputs**-0.5)}
+
+    _measure(job, weights.write(job, matrix, {"quant_method": "fp8", "activation_scheme": "dynamic"}))
+
+
+def _measure(job: Job, folder: Path) -> None:
+    with BenchServer(job, folder) as server:
+        rates = {}
+        for rows in job.batches:
+            with attempt(f"a batch of {rows}"):
+                rates[rows] = speed.decode(server, rows)
+                report(decode=rates)
