@@ -1,18 +1,17 @@
 """`mainstay deploy`: look, decide and check; only then change anything."""
 
 import argparse
-import re
 from dataclasses import fields, replace
-from pathlib import Path
 
 from infra import console
-from infra.account import execute, models, observe, preflight, uploads, waiting
+from infra.account import execute, observe, preflight, uploads, waiting
 from infra.account.session import Aws
+from infra.commands import checks
 from infra.commands.deploy_options import add_arguments
-from infra.planning import fit, monitoring, quantized, rollout, sizing, steps, variables, wishes
+from infra.planning import monitoring, rollout, sizing, steps, variables, wishes
 from infra.planning.live import Endpoint, Live
 from infra.planning.names import Place
-from infra.planning.sizing import Image, Weights
+from infra.planning.sizing import Image
 from infra.planning.spec import Json, Spec, differences
 from infra.planning.steps import Plan, Step
 from infra.problem import Problem
@@ -91,12 +90,10 @@ def _decide(
     if not (source and source.runs_mainstay):
         base = replace(base, alerts=monitoring.alerts_of(place, live.around.alarms))
     asked = wishes.Wishes(**{each.name: getattr(arguments, each.name) for each in fields(wishes.Wishes)})
-    folder = _folder(arguments.model)
+    folder = checks.local_model(arguments.model)
     spec = wishes.apply(base, asked, place.name, None if folder else arguments.model)
     _require(spec, source, arguments)
-    quantized.asked(spec.environment)
-    for note in variables.check(spec.environment | {variables.METRICS_RELEASE: place.name}):
-        console.say(note)
+    checks.settings(spec, place)
 
     checker = None if arguments.skip_checks else aws
     image = preflight.image(checker, spec.container["Image"]) if checker else Image(spec.container["Image"])
@@ -109,14 +106,7 @@ def _decide(
         preflight.role(checker, place, role) if checker else preflight.role_arn(place, role)
     )
 
-    files = models.folder_files(folder) if folder else []
-    if folder:
-        weights = models.in_folder(files, checked=not arguments.skip_checks)
-    else:
-        wishes.check_data(spec, place)
-        weights = Weights() if arguments.skip_checks else models.remote(aws, spec)
-    if weights.shape:
-        console.say(fit.check(weights.shape, spec.machine, spec.environment))
+    files, weights = checks.model(aws, place, base, spec, arguments)
     uploading: list[Step] = []
     if folder:
         bucket = arguments.bucket or place.upload_bucket(base.data_uri) or place.bucket
@@ -126,19 +116,6 @@ def _decide(
         spec, weights, arguments.startup_seconds, keep=settled and spec.model_source == base.model_source
     )
     return spec, uploading
-
-
-def _folder(model: str | None) -> Path | None:
-    if not model or model.startswith("s3://"):
-        return None
-    path = Path(model).expanduser()
-    if path.is_dir() or (path.is_file() and path.match(models.GGUF)):
-        return path
-    if path.exists():
-        raise Problem(f"--model {model} is a file, and no .gguf; name the folder that holds its config.json")
-    if re.match(r"[./~]", model):
-        raise Problem(f"--model {model}: there is no such folder")
-    return None
 
 
 def _require(spec: Spec, source: Endpoint | None, arguments: argparse.Namespace) -> None:
