@@ -72,8 +72,17 @@ def read_tokenizer(source: Source, config: Any) -> tuple[Tokenizer, ModelCard]:
         chat_template=template.get("default") if isinstance(template, dict) else template,
         special_tokens={name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
         tool_template=template.get("tool_use") if isinstance(template, dict) else None,
+        sampling=_sampling_defaults(folder),
     )
     return backend, card
+
+
+def _sampling_defaults(folder: Path) -> dict[str, float]:
+    """Return the sampling that generation_config.json names, as vLLM reads it. transformers would add its own."""
+    file = folder / "generation_config.json"
+    saved = json.loads(file.read_bytes()) if file.is_file() else {}
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    return {name: saved[name] for name in names if saved.get(name) is not None}
 
 
 def _eos_ids(folder: Path, config: Any) -> Any:

@@ -25,6 +25,7 @@ def main() -> int:
     if "HF_HOME" not in environment:
         environment["HF_HOME"] = str(_home(from_sagemaker))
     if from_sagemaker:  # it calls port 8080 whatever PORT says
+        environment["MAINSTAY_BEHIND_SAGEMAKER"] = environment.get("MAINSTAY_BEHIND_SAGEMAKER", "").strip() or "true"
         passed_over = ["PORT"] * (environment.pop("PORT", "8080").strip() != "8080")
         return serve.main(argv[1:], cli.CHILD_COMMAND, passed_over)
     environment.setdefault("PORT", TGI_PORT)

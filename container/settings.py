@@ -82,6 +82,10 @@ class Settings:
     prefix_caching: bool = _tgi(
         True, switch, "Reuse the KV pages of prefixes that were seen before", older=["USE_PREFIX_CACHING"]
     )
+    single_tenant: bool = _ours(False, switch, "Callers may see each other's prompts, so all share the cache")
+    behind_sagemaker: bool = _ours(
+        False, switch, "No route shows a caller's own address or key. The image sets it when SageMaker starts it"
+    )
     threads: int | None = _ours(None, whole(1, 1024), "The engine's CPU threads. Unset: the cores that it may use")
 
     max_concurrent_requests: int = _tgi(128, whole(1, 16384), "Running plus queued requests; the next one gets 429")
@@ -95,9 +99,11 @@ class Settings:
         values.one_of("auto", "hermes", "qwen3-coder", "mistral", "mistral-array", "llama3", "smollm2"),
         "hermes, qwen3-coder, mistral, mistral-array, llama3, smollm2, or auto (told from the chat template)",
     )
-    api_key: str | None = _tgi(None, str, "Generation and /tokenize then need `Authorization: Bearer KEY`")
+    api_key: str | None = _tgi(None, str, "All routes but health and metrics then need `Authorization: Bearer KEY`")
     cors_allow_origin: tuple[str, ...] | None = _tgi(
-        None, values.origins, "The origins that a browser may call from, with commas between them. Unset: any"
+        None,
+        values.origins,
+        "The origins that a browser may call from, with commas between them; * is any. Unset: none",
     )
     payload_limit: int = _tgi(2_000_000, whole(1), "The largest body, in bytes")
     validation_workers: int | None = _tgi(
@@ -105,6 +111,9 @@ class Settings:
     )
     default_max_new_tokens: int | None = _ours(
         None, whole(1), "The limit for TGI and chat requests that set none; TGI 2.4 had 100. Unset: all the room left"
+    )
+    checkpoint_sampling: bool = _ours(
+        True, switch, "On OpenAI's routes, sample as generation_config.json says wherever a request is silent"
     )
     compute_type: str | None = _tgi(None, values.label, "The `x-compute-type` header. Unset: from the device's name")
 

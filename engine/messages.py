@@ -52,6 +52,15 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     raw_logprobs: bool = False  # the model's own, as OpenAI's are, and not those after penalties and filters
 
 
+class Scope(Struct, frozen=True, array_like=True):
+    """With whom a request shares cached pages: with those whose pages have the same salts."""
+
+    tenant: bytes = b""  # salts all of them
+    shared_tokens: int = 0  # the leading system message and tools
+    own: bytes = b""  # also salts the pages that reach past those
+    anonymous: bool = False  # it may also go on from an anonymous request whose prompt and whole answer it begins with
+
+
 class Submit(Struct, tag=True, array_like=True):
     """Start a request, or resume one: then `tokens` goes on past the prompt."""
 
@@ -68,6 +77,8 @@ class Submit(Struct, tag=True, array_like=True):
     min_length: int = 0  # until it has this many tokens, none of `stop_ids` is chosen
     bias: dict[int, float] = {}
     grammar: str = ""  # in llguidance's Lark
+    scope: Scope = Scope()
+    group: int = 0  # the same for all answers of one call, which together get one call's share; 0 is a group of its own
 
 
 class Cancel(Struct, tag=True, array_like=True):

@@ -17,7 +17,7 @@ from typing import Protocol
 import structlog
 
 from engine.messages import Capacity, Token
-from handler import deadlines, request_log, timing
+from handler import callers, deadlines, request_log, timing
 from handler.answer import Answer, Piece
 from handler.errors import STILL_LOADING, Dropped, Overloaded, RequestError, Unavailable
 from handler.ledger import Entry
@@ -67,7 +67,9 @@ class Listener(Protocol):
 class Call:
     capacity: Capacity  # set once it is admitted
 
-    def __init__(self, service: Service, route: str, headers: Mapping[str, str], has_left: Callable[[], bool]) -> None:
+    def __init__(
+        self, service: Service, route: str, headers: Mapping[str, str], address: str, has_left: Callable[[], bool]
+    ) -> None:
         self.service = service
         self.key = secrets.randbits(63) + 1  # callers may reuse an id, and the engine must tell requests apart
         given_id = headers.get("x-request-id") or headers.get("x-amzn-sagemaker-inference-id", "")
@@ -76,6 +78,7 @@ class Call:
         self.runs: list[Run] = []
         self._route = route
         self._headers = headers
+        self._caller = callers.identify(route, headers, address, service.settings)
         self._caller_left = has_left
         self._inbox: deque[tuple[Run, Token | RequestError]] = deque()
         self._listener: Listener | None = None
@@ -165,7 +168,10 @@ class Call:
         self._places.append(place)
 
     def _run(self, index: int, job: Job, now: float) -> Run:
-        entry = Entry(self.id, job.submission(self.key + index, now), lambda item: self._post(run, item))
+        scope = callers.scope(self._caller, job, self.key, self.service.settings.single_tenant)
+        entry = Entry(
+            self.id, job.submission(self.key + index, now, scope, self.key), lambda item: self._post(run, item)
+        )
         run = Run(index, job, Answer(job, self.service.vocabulary, self.service.settings.end_loops), entry)
         return run
 

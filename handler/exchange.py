@@ -46,7 +46,7 @@ def read_body(limit: int) -> Json:
 def generate(service: Service, kind: type[Dialect] | None) -> Response:
     """With no `kind`, the body's keys choose the dialect."""
     headers = {name.lower(): value for name, value in request.headers}
-    call = Call(service, request.path, headers, request.environ["gunicorn.socket"].has_left)
+    call = Call(service, request.path, headers, request.remote_addr or "", request.environ["gunicorn.socket"].has_left)
     dialect = None
     try:
         require_key(service.settings.api_key)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from engine.messages import Sampling, Submit
+from engine.messages import Sampling, Scope, Submit
 from handler.tools.reader import Reading
 
 
@@ -32,6 +32,8 @@ class Ask:
     bias: dict[int, float] = field(default_factory=dict)
     grammar: str = ""
     reading: Reading = field(default_factory=Reading)
+    user: str = ""  # the end user that the request names
+    cache_salt: str = ""
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,13 @@ class Job:
     sampling: Sampling  # with its seed, drawn here if the caller gave none, so that a resume draws the same noise
     stop_ids: frozenset[int]
     fingerprint: int
+    shared_tokens: int = 0  # how many of `prompt_ids` are the leading system message and tools
 
     @property
     def seed(self) -> int | None:
         return self.sampling.seed if self.sampling.temperature else None
 
-    def submission(self, key: int, now: float) -> Submit:
+    def submission(self, key: int, now: float, scope: Scope, group: int) -> Submit:
         ask, length = self.ask, len(self.prompt_ids)
         return Submit(
             ticket=0,
@@ -63,4 +66,6 @@ class Job:
             min_length=length + ask.min_new_tokens,
             bias=ask.bias,
             grammar=ask.grammar,
+            scope=scope,
+            group=group,
         )

@@ -13,6 +13,9 @@ class HandlerSettings(Struct, frozen=True):
     max_client_batch_size: int
     disable_grammar_support: bool
     tool_format: str
+    checkpoint_sampling: bool
+    single_tenant: bool
+    behind_sagemaker: bool
     api_key: str | None
     cors_allow_origin: tuple[str, ...] | None
     otlp_endpoint: str | None
@@ -37,3 +40,4 @@ class ModelCard(Struct, frozen=True):
     special_tokens: dict[str, str]
     tool_template: str | None = None  # where the model has another for conversations with tools
     quantization: str | None = None
+    sampling: dict[str, float] = {}  # the checkpoint's defaults, by the names of `Sampling`'s fields

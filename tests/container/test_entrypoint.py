@@ -31,15 +31,15 @@ def test_tgi_s_call(enter, tmp_path, argv, variables, port):
 
 @pytest.mark.parametrize(("port", "listed"), [("", []), ("8080", []), ("80", ["PORT"])])
 def test_sagemaker_s_call(enter, port, listed):
-    home = f"{tempfile.gettempdir()}/huggingface"
-    assert enter("serve", "-e", PORT=port, HF_HOME="", HF_HUB_CACHE="") == (["-e"], {"HF_HOME": home}, listed)
+    wanted = {"HF_HOME": f"{tempfile.gettempdir()}/huggingface", "MAINSTAY_BEHIND_SAGEMAKER": "true"}
+    assert enter("serve", "-e", PORT=port, HF_HOME="", HF_HUB_CACHE="") == (["-e"], wanted, listed)
 
 
 @pytest.mark.parametrize("model", ["models--a--b", "hub/models--a--b"])
 def test_a_cache_is_used_in_either_call_unless_another_is_named(enter, tmp_path, model):
     (tmp_path / model).mkdir(parents=True)
-    assert enter("serve")[1] == {"HF_HOME": str(tmp_path)}
-    assert enter("serve", HF_HOME="/mine")[1] == {"HF_HOME": "/mine"}
+    assert enter("serve")[1]["HF_HOME"] == str(tmp_path)
+    assert enter("serve", HF_HOME="/mine")[1]["HF_HOME"] == "/mine"
 
 
 def test_any_other_word_is_a_command(enter, capsys):

@@ -1,0 +1,47 @@
+"""Tells callers apart, and so decides with whom a request may share cached prompts.
+
+A hit in the prefix cache shows in `cached_tokens` and in the timings, so whoever shares a page can test guesses at it.
+"""
+
+from collections.abc import Mapping
+from hashlib import blake2b
+from typing import NamedTuple
+
+import msgspec
+
+from engine.messages import Scope
+from handler.request import Job
+from handler.settings import HandlerSettings
+
+SESSION_HEADER = "x-amzn-sagemaker-session-id"
+
+
+class Caller(NamedTuple):
+    credential: str = ""
+    address: str = ""
+    session: str = ""
+    hidden: bool = False  # behind SageMaker, where all callers have its address and no credential
+
+
+def identify(route: str, headers: Mapping[str, str], address: str, settings: HandlerSettings) -> Caller:
+    credential, session = headers.get("authorization", ""), headers.get(SESSION_HEADER, "")
+    if session == "NEW_SESSION":  # which asks for an id, and is none
+        session = ""
+    if settings.behind_sagemaker or route == "/invocations":
+        return Caller(credential, address, session, hidden=True)
+    return Caller(credential, address, session)
+
+
+def scope(caller: Caller, job: Job, call_key: int, single_tenant: bool) -> Scope:
+    """Return the salts of a request's pages. The answers of one call share theirs."""
+    ask = job.ask
+    if single_tenant:
+        return Scope(own=_salt(ask.cache_salt))
+    tenant = (caller.credential, caller.address, caller.hidden, ask.cache_salt)
+    anonymous = caller.hidden and not (ask.user or caller.session or ask.cache_salt)
+    own = _salt(call_key) if anonymous else _salt(ask.user, caller.session)
+    return Scope(_salt(*tenant), job.shared_tokens, own, anonymous)
+
+
+def _salt(*names: object) -> bytes:
+    return blake2b(msgspec.json.encode(names), digest_size=16).digest()
