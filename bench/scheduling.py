@@ -9,7 +9,7 @@ from engine.core import Engine, Outcome, Pick
 from engine.messages import Submit
 from engine.pages import PagePool
 from engine.progress import Board
-from engine.scheduler import Row, Scheduler, Sequence
+from engine.scheduler import Priority, Row, Scheduler, Sequence
 from engine.settings import Orders
 
 RUNNING, PROMPT_TOKENS, PAGE_TOKENS, STEPS = 256, 128, 32, 320
@@ -19,6 +19,7 @@ CASES = {"base": (256, 8192), "ten times the queue": (2560, 8192), "ten times th
 
 class FreeRunner:
     token_ids = 1 << 20
+    on_progress: Callable[[], None]
 
     def work(self, rows: list[Row]) -> int:
         return len(rows)
@@ -42,7 +43,7 @@ def _setting(queued: int, pages: int, running: int = RUNNING) -> tuple[Scheduler
 def scheduler_step(queued: int, pages: int) -> Callable[[], None]:
     scheduler, requests = _setting(queued, pages)
     for request in requests:
-        scheduler.add(Sequence(request, request.tokens, age=(0, request.ticket)))
+        scheduler.add(Sequence(request, request.tokens, priority=Priority(arrival=request.ticket)))
 
     def step() -> None:
         rows = scheduler.plan()

@@ -15,7 +15,7 @@ import structlog
 
 from engine.messages import Cancel, Command, Event, Failure, PromptScores, RollCall, Started, Submit, Token
 from engine.progress import Board, Member, Phase
-from engine.scheduler import Guide, Row, Scheduler, Sequence
+from engine.scheduler import Guide, Priority, Row, Scheduler, Sequence
 from engine.settings import Orders
 from engine.starvation import Starvation
 
@@ -56,6 +56,7 @@ class Runner(Protocol):
     """A model. `forward` and `sample` raise `MemoryError` for a step that is too large."""
 
     token_ids: int
+    on_progress: Callable[[], None]  # to call after each piece of a step's sampling
 
     def work(self, rows: list[Row]) -> int:
         """The size of a step in tokens, counting attention as the tokens that would cost as much."""
@@ -101,6 +102,7 @@ class Engine:
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
+        runner.on_progress = board.beat
         self.board = board
         self.on_step: Callable[[StepReport], None] = lambda report: None
         self.busy = False
@@ -139,10 +141,11 @@ class Engine:
     def submit(self, client: int, request: Submit) -> None:
         self._clients[client].received = request.ticket
         self.board.add("arrivals")
+        self.board.beat()  # many long prompts may come in one message
         if objection := self._objection(request):
             self._outbox[client].append(Failure(request.ticket, objection))
             return
-        sequence = Sequence(request, list(request.tokens), client, (request.since, next(self._arrivals)))
+        sequence = Sequence(request, list(request.tokens), client, Priority(0, request.since, next(self._arrivals)))
         # A caller who gave up during a long heal sends the same request again, under a new key.
         alike = [key for key, suspect in self._suspects.items() if suspect.fingerprint == request.fingerprint]
         if alike:
@@ -290,6 +293,7 @@ class Engine:
             if request.key:  # a probe has none, and is no caller served
                 self.board.add("finished" if last else "tokens")
             if last:
+                self.scheduler.remember(sequence)
                 self._drop(sequence)
                 return
 

@@ -1,7 +1,10 @@
 """Holds a request's output to its grammar, with llguidance. A guide's state follows from the tokens alone."""
 
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from threading import Lock
+from weakref import WeakValueDictionary
 
 import structlog
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -12,15 +15,17 @@ from engine.settings import EngineSettings
 
 log = structlog.get_logger(target="engine")
 
-# More than one, so that a large grammar does not hold up the small ones behind it.
-COMPILING_THREADS = 4
+# Large grammars have threads of their own, so that no number of them holds up a small one.
+LARGE_CHARACTERS = 10_000
+SMALL_THREADS, LARGE_THREADS = 4, 2
 
 
 class MatcherGuide:
-    def __init__(self, tokenizer: LLTokenizer, request: Submit) -> None:
-        self._matcher = LLMatcher(tokenizer, request.grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    def __init__(self, grammar: "_Grammar", request: Submit) -> None:
+        self._grammar = grammar  # which stays compiled for as long as one of its call's answers runs
+        self._matcher = grammar.matcher.deep_copy()
         self._length = request.prompt_length
-        self.allowed(request.tokens)  # the first mask is the costly one
+        self.allowed(request.tokens)
 
     def allowed(self, tokens: list[int]) -> bytes:
         for token in tokens[self._length :]:  # one at a time, since each call keeps the interpreter's lock
@@ -33,15 +38,65 @@ class MatcherGuide:
         return self._matcher.get_error().partition("\n")[0]
 
 
+class _Grammar:
+    """One call's grammar. It is compiled once, and takes one thread however many answers the call has."""
+
+    def __init__(self, tokenizer: LLTokenizer, text: str, threads: ThreadPoolExecutor) -> None:
+        self._tokenizer = tokenizer
+        self._text = text
+        self._threads = threads
+        self._waiting: deque[tuple[Submit, Future[Guide]]] = deque()
+        self._working = False
+        self._lock = Lock()
+        self._matcher: LLMatcher | None = None
+
+    @property
+    def matcher(self) -> LLMatcher:
+        if self._matcher is None:
+            limits = LLParserLimits(verbose_errors=False)
+            self._matcher = LLMatcher(self._tokenizer, self._text, log_level=0, limits=limits)
+            self._matcher.compute_bitmask()  # the first mask is the costly one
+        return self._matcher
+
+    def guide(self, request: Submit) -> Future[Guide]:
+        future: Future[Guide] = Future()
+        with self._lock:
+            self._waiting.append((request, future))
+            if not self._working:
+                self._working = True
+                self._threads.submit(self._make_guides)
+        return future
+
+    def _make_guides(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._working = False
+                    return
+                request, future = self._waiting.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(MatcherGuide(self, request))
+                except Exception as error:
+                    future.set_exception(error)
+
+
 class Compiler:
-    """Made in the standby, so that engines inherit its tokenizer. It starts no thread until it is used."""
+    """Makes guides on other threads. Engines inherit it from the standby, so it starts no thread until it is used.
+
+    Calls share no grammar, since the time that one took to start would tell what another had sent.
+    """
 
     def __init__(self, tokenizer: LLTokenizer) -> None:
         self._tokenizer = tokenizer
-        self._threads = ThreadPoolExecutor(COMPILING_THREADS, "grammar")
+        self._small = ThreadPoolExecutor(SMALL_THREADS, "grammar")
+        self._large = ThreadPoolExecutor(LARGE_THREADS, "large-grammar")
+        self._grammars: WeakValueDictionary[tuple[int, str], _Grammar] = WeakValueDictionary()
 
     def __call__(self, request: Submit) -> Future[Guide]:
-        return self._threads.submit(MatcherGuide, self._tokenizer, request)
+        threads = self._large if len(request.grammar) > LARGE_CHARACTERS else self._small
+        new = _Grammar(self._tokenizer, request.grammar, threads)
+        return self._grammars.setdefault((request.group or request.key, request.grammar), new).guide(request)
 
 
 def compiler_for(settings: EngineSettings) -> Compiler | None:

@@ -3,15 +3,8 @@
 A page that nobody holds keeps its contents, and can still be found by its prefix, until it is handed out again.
 """
 
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
-from hashlib import blake2b
-
-
-def prefix_digest(earlier: bytes, tokens: list[int]) -> bytes:
-    """Name a page by its tokens and all before them. The hash is cryptographic: no prompt can pose as another."""
-    return blake2b(earlier + array("I", tokens).tobytes(), digest_size=16).digest()
 
 
 class PagePool:

@@ -21,6 +21,10 @@ from engine.transfers import download, upload
 # at each call, takes this many rows, and its result is widened and used in slices of this many values.
 HEAD_ROWS = 128
 SLICE_LOGITS = 1 << 22
+# A CPU sorts this many in a fifth of a second, and shows the watchdog its progress after each slice.
+CPU_SLICE_LOGITS = 1 << 20
+# A logit that is sorted costs about as much as this many weights do.
+WEIGHTS_A_SORTED_LOGIT = 10_000
 
 
 @contextmanager
@@ -70,6 +74,8 @@ class TorchRunner:
         self.token_ids = token_ids
         self._device, shape = shard.model.hardware.device, shard.model.shape
         self._context_per_token = shape.layer_weights / (2 * shape.heads * shape.head_size)
+        self._tokens_a_sort = token_ids * WEIGHTS_A_SORTED_LOGIT / (shape.layers * shape.layer_weights)
+        self.on_progress: Callable[[], None] = lambda: None
         self._choosing: dict[Sequence, int] = {}
         # A rank that gave up on a step would leave the others waiting in a collective, so then all are replaced.
         self._guard: Callable[[], AbstractContextManager[None]] = (
@@ -80,7 +86,8 @@ class TorchRunner:
         # Reading a context for one token is bound by memory, and takes about as long as attending to it with 16.
         sizes = [end - start + len(sequence.guesses) for sequence, start, end in rows]
         attended = sum(max(size, 16) * row.end for size, row in zip(sizes, rows, strict=True))
-        return sum(sizes) + int(attended / self._context_per_token)
+        sorts = sum(row.sequence.request.sampling.typical_p < 1 and row.samples for row in rows)
+        return sum(sizes) + int(attended / self._context_per_token + sorts * self._tokens_a_sort)
 
     def forward(self, rows: list[Row]) -> list[range]:
         """Returns, for each row, the positions that score its prompt."""
@@ -148,9 +155,11 @@ class TorchRunner:
 
     def _logits(self, first: int, rows: int) -> Iterator[tuple[slice, Tensor]]:
         """Yield the float32 logits of `rows` wanted tokens from `first` on, each slice with its place among those."""
-        slice_rows = max(SLICE_LOGITS // self.token_ids, 1)
+        slice_logits = CPU_SLICE_LOGITS if self._device.type == "cpu" else SLICE_LOGITS
+        slice_rows = max(slice_logits // self.token_ids, 1)
         for start in range(0, rows, HEAD_ROWS):
             logits = self.shard.logits(first + start, first + min(start + HEAD_ROWS, rows))
             for at in range(0, len(logits), slice_rows):
                 part = logits[at : at + slice_rows, : self.token_ids]
                 yield slice(start + at, start + at + len(part)), part.float()
+                self.on_progress()

@@ -1,7 +1,10 @@
 """Decides who runs in a step.
 
 There are no phases. A sequence has tokens that are known and tokens that are computed, and each step spends one
-budget on closing the gaps, oldest first. Chunked prefill, prefix hits and resuming all follow from that.
+budget on closing the gaps. Chunked prefill, prefix hits and resuming all follow from that.
+
+Rows, pages and the budget go by priority: each call's first answer before any call's second, and then the oldest
+first. Only short work overtakes, as `engine.budget` says.
 
 A step may be planned while the one before it is in flight. Its pages may even be handed on then: a device runs steps
 in the order of their launch, so the next holder comes after the last step that uses them.
@@ -10,14 +13,25 @@ in the order of their launch, so the next holder comes after the last step that 
 from array import array
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field
+from heapq import merge
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
+from engine import budget
 from engine.guessing import Guesser
 from engine.messages import Submit
-from engine.pages import PagePool, prefix_digest
+from engine.pages import PagePool
+from engine.prefixes import Salts, Scopes, page_digest
 
-_AGE = attrgetter("age")
+_PRIORITY = attrgetter("priority")
+
+
+class Priority(NamedTuple):
+    """The lower goes first, and no two are equal."""
+
+    ahead: int = 0  # how many of its own call's answers are ahead of it and have not ended
+    since: float = 0.0
+    arrival: int = 0
 
 
 class Guide(Protocol):
@@ -35,13 +49,14 @@ class Sequence:
     request: Submit
     tokens: list[int]
     client: int = 0
-    age: tuple[float, int] = (0.0, 0)  # the lower, the older; no two are equal
+    priority: Priority = Priority()  # noqa: RUF009
     suspicion: int = 0  # the key under which it is a suspect
     alone_until: int = 0
     computed: int = 0  # counting the step in flight
     in_flight: "Row | None" = None
     pages: list[int] = field(default_factory=list)
     published: int = 0  # how many of its pages have been offered for reuse
+    salts: Salts = field(default_factory=dict)
     digests: list[bytes] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top: list[tuple[tuple[int, float], ...]] = field(default_factory=list)
@@ -104,20 +119,36 @@ class Scheduler:
     ) -> None:
         self.pool = pool
         self.step_tokens = step_tokens
-        self.running: list[Sequence] = []  # both oldest first
+        self.running: list[Sequence] = []  # both by priority
         self.waiting: list[Sequence] = []
         self._max_rows = max_rows
         self._prefix_caching = prefix_caching
         self._short_tokens = short_tokens
         self._speculation = speculation
         self._ran_alone = False
+        self._scopes = Scopes(pool.page_tokens, pool.pages)
+        self._calls: dict[int, list[Sequence]] = {}  # by their group
 
     def add(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=_AGE)
+        if self._prefix_caching:
+            sequence.salts = self._scopes.salts(sequence.request)
+        if sequence.request.group:
+            answers = self._calls.setdefault(sequence.request.group, [])
+            sequence.priority = sequence.priority._replace(ahead=len(answers))
+            answers.append(sequence)
+        insort(self.waiting, sequence, key=_PRIORITY)
 
     def remove(self, sequence: Sequence) -> None:
         sequence.in_flight = None
         self._release(sequence)
+        if sequence in (answers := self._calls.get(sequence.request.group, [])):
+            answers.remove(sequence)
+            self._move_up(sequence.request.group)
+
+    def remember(self, sequence: Sequence) -> None:
+        """Note that a sequence has its whole answer, from which its caller may go on."""
+        if self._prefix_caching:
+            self._scopes.remember(sequence.request, sequence.tokens, sequence.salts)
 
     def plan(self) -> list[Row]:
         if self._short_tokens:
@@ -129,14 +160,12 @@ class Scheduler:
         others = [sequence for sequence in self.running if not sequence.suspect] if suspects else self.running
         # Suspects and the rest take turns, so that neither waits for the other to end.
         self._ran_alone = bool(suspects) and not (self._ran_alone and others)
-        rows, budget = [], self.step_tokens
-        for sequence in suspects[:1] if self._ran_alone else others:
-            if budget <= 0:
-                break
-            start, end = sequence.computed, sequence.length
-            if end > start:
-                rows.append(Row(sequence, start, end if end - start <= budget else start + budget))
-                budget -= end - start
+        chosen = suspects[:1] if self._ran_alone else others
+        first_answers = bisect_left(chosen, (1,), key=_PRIORITY)
+        sizes = budget.share([each.length - each.computed for each in chosen], first_answers, self.step_tokens)
+        rows = [
+            Row(each, each.computed, each.computed + size) for each, size in zip(chosen, sizes, strict=True) if size
+        ]
         if self._speculation.tokens:
             self._guess(rows)
         return rows
@@ -177,12 +206,22 @@ class Scheduler:
             self._preempt(holder)
         return sorted(tainted)
 
+    def _move_up(self, group: int) -> None:
+        """Give the place of a call's answer that has ended to its next, so that no answer waits for ever."""
+        if not (answers := self._calls[group]):
+            del self._calls[group]
+            return
+        for ahead, sequence in enumerate(answers):
+            sequence.priority = sequence.priority._replace(ahead=ahead)
+        self.running.sort(key=_PRIORITY)
+        self.waiting.sort(key=_PRIORITY)
+
     def _has_outgrown(self, sequence: Sequence) -> bool:
         """Then all its keys must be computed anew, in other pages, since short sequences may share these."""
         return self._short_tokens is not None and not sequence.long and sequence.length > self._short_tokens
 
     def _grow(self) -> bool:
-        """Give each running sequence room for its new tokens, at the cost of the youngest. True if all fitted."""
+        """Give each running sequence room for its new tokens, at the cost of the last in line. True if all fitted."""
         before, size = len(self.running), self.pool.page_tokens
         for sequence in self.running:  # preemption shortens the list from its end
             if len(sequence.tokens) < len(sequence.pages) * size:
@@ -195,39 +234,68 @@ class Scheduler:
         return len(self.running) == before
 
     def _admit(self) -> None:
-        """Only older sequences stand in one's way. Younger ones run before it when it has been resumed or retried."""
-        older, pending, filling = 0, 0, list[Sequence]()
+        """Start waiting sequences. Only those ahead of one stand in its way: the others are preempted for it."""
+        ahead, pending, filling = 0, 0, list[Sequence]()
         while self.waiting:
             sequence = self.waiting[0]
-            place = bisect_left(self.running, sequence.age, key=_AGE)
+            place = bisect_left(self.running, sequence.priority, key=_PRIORITY)
             if sequence.in_flight or place >= self._max_rows:
                 return
-            for each in self.running[older:place]:
+            for each in self.running[ahead:place]:
                 if each.alone_until and each.suspect:
                     return
                 pending += each.length - each.computed
-                if len(each.tokens) // self.pool.page_tokens > each.published:
+                if self._is_filling(each):
                     filling.append(each)
-            older = place
-            if pending >= self.step_tokens:
-                return
-            if self._has_outgrown(sequence):
-                sequence.long, sequence.digests = True, []
+            ahead = place
             reused = self._reusable(sequence)
-            if self._would_repeat(sequence, len(reused), filling):
+            if pending >= self.step_tokens or self._would_repeat(sequence, len(reused), filling):
+                self._admit_overtakers()
                 return
-            fresh = self.pool.pages_for(len(sequence.tokens)) - len(reused)
-            if len(self.running) < self._max_rows and self.pool.can_take(fresh, reused):
-                insort(self.running, self.waiting.pop(0), key=_AGE)
-                sequence.pages = self.pool.take(fresh, reused)
-                sequence.computed, sequence.published = len(reused) * self.pool.page_tokens, len(reused)
-            elif len(self.running) > older:
+            while not self._start(sequence, reused):
+                if len(self.running) == ahead:
+                    return
                 self._preempt(self.running[-1])
-            else:
+
+    def _admit_overtakers(self) -> None:
+        """Start short sequences while those ahead of them wait for the budget. They preempt no call's first answer."""
+        line = [each for each in merge(self.running, self.waiting, key=_PRIORITY) if not each.priority.ahead]
+        reusable = {each: self._reusable(each) for each in line if not each.pages}
+        size = self.pool.page_tokens
+        gaps = [each.length - (each.computed if each.pages else len(reusable[each]) * size) for each in line]
+        pending = 0
+        for index in budget.overtakers(gaps):
+            if pending >= self.step_tokens // 2:
                 return
+            sequence = line[index]
+            if not sequence.pages:
+                reused = self._reusable(sequence)  # again, since one that has just started may have evicted them
+                filling = list(filter(self._is_filling, self.running))
+                if sequence.in_flight or sequence.suspect or self._would_repeat(sequence, len(reused), filling):
+                    continue
+                while not self._start(sequence, reused):
+                    if not (self.running and self.running[-1].priority.ahead):
+                        return
+                    self._preempt(self.running[-1])
+            pending += gaps[index]
+
+    def _start(self, sequence: Sequence, reused: list[int]) -> bool:
+        """Give a waiting sequence its row and its pages, if they are free."""
+        fresh = self.pool.pages_for(len(sequence.tokens)) - len(reused)
+        if len(self.running) >= self._max_rows or not self.pool.can_take(fresh, reused):
+            return False
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_PRIORITY)
+        sequence.pages = self.pool.take(fresh, reused)
+        sequence.computed, sequence.published = len(reused) * self.pool.page_tokens, len(reused)
+        return True
+
+    def _is_filling(self, sequence: Sequence) -> bool:
+        """Return whether it has whole pages that it is yet to compute and offer for reuse."""
+        return len(sequence.tokens) // self.pool.page_tokens > sequence.published
 
     def _would_repeat(self, sequence: Sequence, index: int, filling: list[Sequence]) -> bool:
-        """Whether an older sequence is computing the very page that this one needs next. Then it waits a step."""
+        """Whether another sequence is computing the very page that this one needs next. Then it waits a step."""
         return index < self._reusable_pages(sequence) and any(
             each.published <= index < len(each.tokens) // self.pool.page_tokens
             and self._digest(each, index) == self._digest(sequence, index)
@@ -252,17 +320,20 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
-        self.add(sequence)
+        insort(self.waiting, sequence, key=_PRIORITY)
 
     def _release(self, sequence: Sequence) -> None:
         for line in (self.running, self.waiting):
-            at = bisect_left(line, sequence.age, key=_AGE)
+            at = bisect_left(line, sequence.priority, key=_PRIORITY)
             if line[at : at + 1] == [sequence]:
                 del line[at]
         self.pool.release(sequence.pages)
         sequence.pages, sequence.computed, sequence.published = [], 0, 0
 
     def _reusable(self, sequence: Sequence) -> list[int]:
+        """Return the cached pages that a waiting sequence could start from."""
+        if self._has_outgrown(sequence):
+            sequence.long, sequence.digests = True, []
         return self.pool.find(self._digest(sequence, index) for index in range(self._reusable_pages(sequence)))
 
     def _reusable_pages(self, sequence: Sequence) -> int:
@@ -277,5 +348,7 @@ class Scheduler:
         while len(digests) <= index:
             start = len(digests) * size
             earlier = digests[-1] if digests else b"L" * sequence.long
-            digests.append(prefix_digest(earlier, sequence.tokens[start : start + size]))
+            digests.append(
+                page_digest(earlier, sequence.salts.get(len(digests), b""), sequence.tokens[start : start + size])
+            )
         return digests[index]

@@ -1,31 +1,37 @@
 """Finds sequences that the scheduler should have run and did not, without trusting the scheduler's own lists.
 
-Work goes oldest first. So a sequence has a reason to wait only while steps run and all of them serve older ones, or
-while suspects are being tried.
+Work goes by priority, and is overtaken only behind a prompt. So a sequence has a reason to wait only while all steps
+serve those ahead of it, while the prompt of one of those is being computed, or while suspects are being tried.
 """
 
+import sys
 from collections.abc import Iterable
 
-from engine.scheduler import Row, Sequence
+from engine.scheduler import Priority, Row, Sequence
 
 PATIENCE_ROLL_CALLS = 3
+_LAST = Priority(sys.maxsize)
 
 
 class Starvation:
     def __init__(self) -> None:
         self._served: set[Sequence] = set()
+        self._first_prompt = _LAST
         self._tried_suspect = False
         self._passed_over: dict[Sequence, int] = {}
 
     def saw(self, rows: list[Row]) -> None:
         self._served.update(row.sequence for row in rows)
+        prompts = (row.sequence.priority for row in rows if row.size > 1 or not row.samples)
+        self._first_prompt = min(self._first_prompt, next(prompts, _LAST))
         self._tried_suspect |= rows[0].sequence.suspect
 
     def find(self, sequences: Iterable[Sequence]) -> list[Sequence]:
         """Close one period between roll calls, and name those passed over for too many in a row."""
         served, self._served = self._served, set()
         excused, self._tried_suspect = self._tried_suspect, False
-        youngest = max((each.age for each in served), default=(float("inf"), 0))
-        skipped = [] if excused else [each for each in sequences if each.age < youngest and each not in served]
+        first_prompt, self._first_prompt = self._first_prompt, _LAST
+        due_before = min(first_prompt, max((each.priority for each in served), default=_LAST))
+        skipped = [] if excused else [each for each in sequences if each.priority < due_before and each not in served]
         self._passed_over = {each: self._passed_over.get(each, 0) + 1 for each in skipped}
         return [each for each in skipped if self._passed_over[each] >= PATIENCE_ROLL_CALLS]

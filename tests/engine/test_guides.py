@@ -1,7 +1,9 @@
+import threading
 from concurrent.futures import Future
 from functools import partial
 
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 
 from engine import guides
 from engine.messages import Cancel, Failure, RollCall, Sampling
@@ -61,3 +63,33 @@ def test_a_grammar_that_outgrows_its_limits_fails_alone_and_never_goes_on_uncons
     assert isinstance(bad[-1], Failure)
     assert ("constraint could not be followed" in bad[-1].message, tokenizer.decode(ids(bad)).isdigit()) == (True, True)
     assert len(ids(good)) == 90
+
+
+@pytest.fixture
+def compiles(tiny, tokenizer, monkeypatch):
+    """A compiler, the grammars that it has begun on, and an event without which it finishes no large one."""
+    begun, release = [], threading.Event()
+
+    def compile(tokenizer, grammar, **options):
+        begun.append(grammar)
+        assert len(grammar) <= guides.LARGE_CHARACTERS or release.wait(60)
+        return LLMatcher(tokenizer, grammar, **options)
+
+    monkeypatch.setattr(guides, "LLMatcher", compile)
+    yield guides.Compiler(LLTokenizer((tiny / "tokenizer.json").read_text(), eos_token=[2])), begun, release
+    release.set()
+
+
+def test_a_call_s_grammar_is_compiled_once_and_small_ones_do_not_wait_for_large(compiles, tokenizer):
+    compiler, begun, release = compiles
+    large, small = "start: /[0-9]{3}x/" + " " * guides.LARGE_CHARACTERS, "start: /[a-f]/"
+    answers = [compiler(submit([5], 9, grammar=large, group=call)) for call in range(1, 9) for _ in range(24)]
+    for leaving in answers[-24:]:
+        leaving.cancel()
+    assert compiler(submit([5], 9, grammar=small)).result(60).error == ""
+    release.set()
+    first, second, *_ = [each.result(60) for each in answers[:-24]]
+    assert compiler(submit([5], 9, grammar=large, group=1)).result(60).error == ""
+    assert sorted(begun) == [large] * 7 + [small]
+    fresh = second.allowed([5])
+    assert first.allowed([5, *tokenizer.encode("123")]) != fresh == second.allowed([5])

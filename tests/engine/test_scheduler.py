@@ -2,10 +2,11 @@
 
 import random
 from collections import defaultdict
+from itertools import count
 
 import pytest
 
-from engine.messages import Cancel, Failure, Sampling, Started, Token
+from engine.messages import Cancel, Failure, RollCall, Sampling, Scope, Started, Token
 from engine.pages import PagePool
 from engine.settings import Orders, Suspect
 from tests.fakes import TOKEN_IDS, audit, drain, expected, fake_engine, ids, run, submit
@@ -24,7 +25,10 @@ def simulate(seed):
         if rng.random() < 0.002 and sum(row.size for row in rows) > 1:
             raise MemoryError
 
-    engine = fake_engine(pages, page_tokens, budget, max_rows, overlap=seed % 2, speculate=rng.choice([0, 1, 5]))
+    clock = count(0, 0.1).__next__  # a roll call every few steps
+    engine = fake_engine(
+        pages, page_tokens, budget, max_rows, clock=clock, overlap=seed % 2, speculate=rng.choice([0, 1, 5])
+    )
     engine.connect(0)
     engine.runner.before_step = engine.runner.before_sample = run_out_of_memory
     room = min(pages * page_tokens, 80)
@@ -36,11 +40,14 @@ def simulate(seed):
             new_tokens = rng.choice([1, room - len(prompt), rng.randint(1, room - len(prompt))])
             requests.append(submit(prompt, new_tokens, Sampling(seed=rng.randrange(3)), stop_ids=frozenset({0})))
             requests[-1].since = len(requests) - rng.choice([0, 0, 0, 10])  # a resumed one is older than it looks
+            requests[-1].group = rng.choice([0, 0, 1, 2])
+            requests[-1].scope = Scope(b"", rng.randrange(len(prompt)), rng.choice([b"a", b"b"]), rng.random() < 0.5)
             engine.submit(0, requests[-1])
         if requests and rng.random() < 0.05:
             cancelled.add(ticket := rng.choice(requests).ticket)
             engine.receive(0, [Cancel(ticket)])
         for event in engine.turn().get(0, []):
+            assert not (isinstance(event, RollCall) and event.starved)
             if isinstance(event, Token):
                 assert event.ticket not in cancelled
                 received[event.ticket].append(event)

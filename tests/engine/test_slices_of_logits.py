@@ -39,7 +39,7 @@ def test_slices_change_no_answer(tmp_path, monkeypatch):
 
     whole = answers()
     monkeypatch.setattr(runner, "HEAD_ROWS", 5)
-    monkeypatch.setattr(runner, "SLICE_LOGITS", 2 * 300)
+    monkeypatch.setattr(runner, "CPU_SLICE_LOGITS", 2 * 300)
     sliced = answers()
     assert sliced[0] == whole[0]
     torch.testing.assert_close(sliced[1], whole[1])
@@ -48,10 +48,29 @@ def test_slices_change_no_answer(tmp_path, monkeypatch):
 def test_the_largest_tensor_of_a_step_is_one_call_of_the_head_however_many_rows_sample(tmp_path, monkeypatch):
     vocabulary = 4000
     monkeypatch.setattr(runner, "HEAD_ROWS", 16)
-    monkeypatch.setattr(runner, "SLICE_LOGITS", 4 * vocabulary)
+    monkeypatch.setattr(runner, "CPU_SLICE_LOGITS", 4 * vocabulary)
     steps = real_engine(load(save_tiny(tmp_path, vocab_size=vocabulary)), back_end="gather").runner
     rows = sizing.worst_step(128, 64, 100, 32)
     scored = steps.forward(rows)
     with Largest() as largest:
         assert len(steps.sample(rows, scored)()) == 64
     assert largest.bytes < 1.1 * 16 * vocabulary * 4
+
+
+def test_sampling_shows_progress_and_its_sorts_count_in_the_step_s_size(tiny, monkeypatch):
+    engine, beats_and_rows = real_engine(load(tiny)), []
+    choose = runner.choose
+
+    def noting(logits, *rest):
+        beats_and_rows.append((engine.board.read().beats, len(logits)))
+        return choose(logits, *rest)
+
+    def work(sampling):
+        beats_and_rows.clear()
+        run(engine, *(submit([5], 1, sampling) for _ in range(60)))
+        return engine.board.read().last_work
+
+    monkeypatch.setattr(runner, "choose", noting)
+    assert 10 * work(Sampling(1.0)) < work(Sampling(1.0, typical_p=0.9))
+    beats, rows = zip(*beats_and_rows, strict=True)
+    assert (rows, len(set(beats))) == ((21, 21, 18), 3)
