@@ -20,6 +20,8 @@ RUN apt-get update \
 ENV PATH=/opt/mainstay/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
     LANG=C.UTF-8
 LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port="true"
+# Tells `mainstay deploy` that the image reads MAINSTAY_SECRETS_ARN.
+LABEL mainstay.secrets="1"
 EXPOSE 80 8080
 # No USER: SageMaker runs a container as root, and TGI's caches are root's. Any --user works.
 ENTRYPOINT ["mainstay-entrypoint"]
