@@ -10,11 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+MOST_PINNED = 32
+_pinned: list[Tensor] = []
+
+
+def _hold(pinned: Tensor) -> Tensor:
+    """Keep a pinned tensor, to free it with others just after the device has been seen to be sound.
+
+    To free one calls CUDA from a destructor. After a fault that aborts the process, which would look like a crash.
+    """
+    if len(_pinned) >= MOST_PINNED:
+        torch.cuda.current_stream().query()  # raises the fault, and does not wait
+        _pinned.clear()
+    _pinned.append(pinned)
+    return pinned
+
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
     host = torch.as_tensor(values, dtype=dtype)
     # torch does not reuse pinned memory before a copy from it has ended.
-    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+    return (_hold(host.pin_memory()) if device.type == "cuda" else host).to(device, non_blocking=True)
 
 
 def download(tensors: list[Tensor], device: torch.device) -> Callable[[], list[Tensor]]:
@@ -26,6 +41,7 @@ def download(tensors: list[Tensor], device: torch.device) -> Callable[[], list[T
     def wait() -> list[Tensor]:
         if done is not None:
             done.synchronize()
+            _hold(host)
         pieces = host.split([shape.numel() for shape in shapes])
         return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 

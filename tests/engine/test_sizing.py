@@ -1,19 +1,23 @@
 """What is done with a GPU's memory, on a CPU that reports a card's figures."""
 
+import os
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from structlog.testing import capture_logs
 
-from engine import hardware, loading, sizing
+from engine import driver, hardware, loading, sizing, start, transfers
 from engine.group import Group
 from engine.hardware import Hardware
 from engine.messages import Capacity
 from engine.progress import Board
-from engine.settings import Architecture, EngineSettings, Rotary, StartError
+from engine.ranks import Seat
+from engine.settings import Architecture, EngineSettings, Orders, Rotary, StartError
 from engine.shard import Layout, Shard
 from engine.split import Share
+from tests.engine.ragged import shape_of
 from tests.models import load, save_tiny
 
 GIB = 1 << 30
@@ -139,3 +143,59 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_read():
     wanted = r"need 33642 MiB on each GPU in bfloat16, but only 22528 MiB of the A10G's .* more GPUs \(--num-shard\)"
     with pytest.raises(StartError, match=wanted):
         loading.load(settings, None, Share(0, 4), card, Group(), Board(Board.blank(1)))
+
+
+class OnACpu(Metered):
+    """A card as the start sees it."""
+
+    is_gpu = True
+    has_native = False
+
+    def synchronize(self):
+        pass
+
+
+def test_a_start_on_a_gpu_measures_the_pool_and_every_engine_proves_it(tmp_path, monkeypatch):
+    shape, card = load(save_tiny(tmp_path)).shape, OnACpu(torch.device("cpu"), torch.float32, "A10G", free=[GIB])
+    files = [str(tmp_path / "model.safetensors")]
+    settings = EngineSettings(shape, files, 300, 8, 0, 2, gpus=1, step_tokens=64, pool_tokens=512)
+    monkeypatch.setattr(hardware, "detect", lambda settings, rank: card)
+    seat, capacity = Seat(0, [], tmp_path / "meeting", tmp_path), None
+    for engines in (1, 2):
+        _, capacity = start.start(settings, None, seat, Orders(capacity), Board(Board.blank(8)), None)
+        assert (capacity.attention, card.spared) == ("gather", [sizing.DRIVER_BYTES] * engines)
+
+
+@pytest.mark.parametrize(
+    ("given", "has_cumem", "expandable"),
+    [(None, True, True), (None, False, False), ("max_split_size_mb:64", True, False)],
+)
+def test_segments_are_expandable_where_the_card_can_and_the_user_is_silent(monkeypatch, given, has_cumem, expandable):
+    asked, real = [], torch._C._accelerator_setAllocatorSettings
+    card = SimpleNamespace(name="A10G", major=8, minor=6, multi_processor_count=80, uuid="0" * 32)
+    monkeypatch.setattr(os, "environ", {"PYTORCH_CUDA_ALLOC_CONF": given} if given else {})
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", lambda text: asked.append(text) or real(text))
+    monkeypatch.setattr(torch.cuda, "set_device", lambda rank: None)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda rank: card)
+    monkeypatch.setattr(driver, "has_cumem", lambda rank: has_cumem)
+    found = hardware.detect(EngineSettings(shape_of(1, 1, 64), [], 1, 1, 0, 1, gpus=2), rank=1)
+    assert (found.device.index, found.capability, found.dtype) == (1, 86, torch.bfloat16)
+    assert asked == (["expandable_segments:True"] if expandable else [])
+
+
+def test_pinned_memory_is_freed_only_while_the_device_is_sound(monkeypatch):
+    faults, tensor = [], torch.zeros(1)
+
+    def query():
+        if faults:
+            raise torch.AcceleratorError(faults[0])
+
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(query=query))
+    monkeypatch.setattr(transfers, "_pinned", [])
+    for _ in range(10 * transfers.MOST_PINNED):
+        transfers._hold(tensor)
+    assert len(transfers._pinned) == transfers.MOST_PINNED
+    faults.append("device-side assert triggered")
+    with pytest.raises(torch.AcceleratorError):
+        transfers._hold(tensor)
+    assert len(transfers._pinned) == transfers.MOST_PINNED
