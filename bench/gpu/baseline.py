@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ from bench.report import report
 from bench.server import Json
 
 DECODE_STEPS = 24
+
+
+def _fits_one_card(folder: Path) -> bool:
+    return sum(file.stat().st_size for file in folder.glob("*.safetensors")) < 0.8 * torch.cuda.mem_get_info()[1]
 
 
 def _logprob_errors(net: Any, answer: Json, device: str) -> dict[str, float]:
@@ -29,7 +34,8 @@ def run(job: Job) -> None:
     if not job.served.exists():
         raise SystemExit("the server gave nothing to compare")
     served = json.loads(job.served.read_text())
-    spread = {"device_map": "auto"} if job.shards > 1 and not job.rehearsal else {}  # that needs `accelerate`
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as in the engine: it would compile a plan in each step that is timed
+    spread = {} if job.rehearsal or _fits_one_card(Path(job.folder)) else {"device_map": "auto"}  # needs `accelerate`
     net: Any = AutoModelForCausalLM.from_pretrained(job.folder, dtype=served["dtype"], **spread)
     if not spread:
         net.to(job.device)

@@ -11,13 +11,17 @@ from bench.server import Json
 from container import shm
 from infra.load.workload import Workload
 
-STREAMS = workloads.varied(clients=4, requests=4, prompt_tokens=256, output_tokens=96)
 # The answers are long enough that the first is still running when the last prompt has been read.
 LOADED_PROMPT_TOKENS, LOADED_NEW_TOKENS = 2000, 160
 RANK_HEALS = 10
 
 
-def heal(server: BenchServer, fault: str, streams: Workload = STREAMS, spin_seconds: float = 0.0) -> Json:
+def four_streams(job: Job) -> Workload:
+    """Return streams that are long enough to overlap, even at a millisecond a step."""
+    return workloads.varied(clients=4, requests=4, prompt_tokens=256, output_tokens=96 if job.rehearsal else 512)
+
+
+def heal(server: BenchServer, fault: str, streams: Workload, spin_seconds: float = 0.0) -> Json:
     """Strike once all the streams are decoding, and return the incident with its pause by part."""
     before = server.settled()
     server.fault_file.write_text(f"{fault} {streams.requests} {spin_seconds}")
@@ -46,13 +50,13 @@ def heal(server: BenchServer, fault: str, streams: Workload = STREAMS, spin_seco
     }
 
 
-def heal_each_fault(server: BenchServer) -> None:
+def heal_each_fault(server: BenchServer, job: Job) -> None:
     heals: Json = {}
     for fault in ("kill", "spin", "assert"):
         with attempt(f"the fault {fault!r}"):
             # Well past the watchdog's floor, which grows with the time that a start takes.
             spin_seconds = 10 + heals.get("kill", {}).get("pause_ms", 30_000) / 1000
-            heals[fault] = heal(server, fault, spin_seconds=spin_seconds)
+            heals[fault] = heal(server, fault, four_streams(job), spin_seconds)
             report(heals=heals)
 
 
@@ -73,7 +77,7 @@ def run_ranks(job: Job) -> None:
     report(shm_total_bytes=shutil.disk_usage(shm.FOLDER).total)
     with BenchServer(job) as server:
         for _ in range(RANK_HEALS):
-            pauses_ms.append(heal(server, "kill")["pause_ms"])
+            pauses_ms.append(heal(server, "kill", four_streams(job))["pause_ms"])
             shm_used_bytes.append(shutil.disk_usage(shm.FOLDER).used)
             report(pauses_ms=pauses_ms, shm_used_bytes=shm_used_bytes, degraded=server.status()["degraded"])
     report(left_in_shm=sorted(path.name for path in shm.nccl_files() - earlier))

@@ -1,5 +1,6 @@
 """The rates of decoding on random AWQ and FP8 weights, and on 16-bit ones of the same shape."""
 
+import json
 from math import gcd
 from pathlib import Path
 
@@ -42,9 +43,14 @@ def run_fp8(job: Job) -> None:
 
 
 def _measure(job: Job, folder: Path) -> None:
+    """The 16-bit weights come first and leave the smallest pool, so the others take their prompts' lengths."""
+    noted = Path(job.scratch, "prompt-tokens.json")
+    prompt_tokens = json.loads(noted.read_text()) if noted.exists() else {}
     with BenchServer(job, folder) as server:
         rates = {}
         for rows in job.batches:
             with attempt(f"a batch of {rows}"):
-                rates[rows] = speed.decode(server, rows)
+                rates[rows] = speed.decode(server, rows, prompt_tokens.get(str(rows), speed.PROMPT_TOKENS))
                 report(decode=rates)
+    lengths = {str(rows): each["prompt_tokens"] for rows, each in rates.items() if "prompt_tokens" in each}
+    noted.write_text(json.dumps(lengths | prompt_tokens))

@@ -39,7 +39,7 @@ class Run:
         self._began = time.monotonic()
 
     def part(self, name: str, deadline: float) -> None:
-        """Run those of the part's stages that an earlier part has not."""
+        """Run those of the part's stages that no earlier part has. Weights that were not written are tried again."""
         began, log = time.monotonic(), self._out.with_name(f"gpu-{name}.log")
         log.write_bytes(b"")
         if not self._card:
@@ -49,8 +49,9 @@ class Run:
         for job in map(self._job, PARTS[name].models):
             stages = self._models.setdefault(job.name, {})
             for stage in PARTS[name].stages:
-                if stage not in stages:
-                    self._stage(stage, job, stages.setdefault(stage, {}), log, deadline)
+                if stage not in stages or (stage == "weights" and "error" in stages[stage]):
+                    stages[stage] = {}
+                    self._stage(stage, job, stages[stage], log, deadline)
         self._part_seconds[name] = round(time.monotonic() - began)
         self.save()
 

@@ -6,6 +6,7 @@ import random
 from bench.gpu import heals, speed
 from bench.gpu.job import Job, attempt
 from bench.gpu.server import BenchServer
+from bench.gpu.session import Session
 from bench.report import report
 from bench.server import Json
 from infra.load.workload import ORDINARY_IDS
@@ -30,6 +31,10 @@ def run(job: Job) -> None:
     with BenchServer(job) as server:
         repeat: Json = {"dtype": server.connected["dtype"], "answers": {"": answer(server)}, "decode": {}}
         job.served.write_text(json.dumps(repeat))
+        with attempt("an answer among streams"), Session(server.engine_socket) as session:
+            streams = session.submit(job.batches[1] - 2, PROMPT_TOKENS, 8 * NEW_TOKENS)  # so that its graph is padded
+            session.wait(lambda: all(each.arrivals for each in streams))
+            repeat["answers"]["_among_streams"] = answer(server)
         with attempt("prefill"):
             repeat["prefill"] = speed.prefill(server)
             report(prefill=repeat["prefill"])
@@ -38,6 +43,6 @@ def run(job: Job) -> None:
                 repeat["decode"][rows] = speed.decode(server, rows)
                 report(decode=repeat["decode"])
         job.served.write_text(json.dumps(repeat))
-        heals.heal_each_fault(server)
+        heals.heal_each_fault(server, job)
         repeat["answers"]["_after_heals"] = answer(server)
         job.served.write_text(json.dumps(repeat))
