@@ -135,7 +135,7 @@ def _openapi(service: Service) -> Response:
 
 def _chat_tokenize(service: Service) -> Response:
     _capacity(service)
-    text, _ = render(convert(read_body(service.settings.payload_limit), ChatBody), service.template)
+    text = render(convert(read_body(service.settings.payload_limit), ChatBody), service.template).text
     tokens = service.vocabulary.excerpts(text, add_special_tokens=False)
     return json_response({"tokenize_response": Raw(tokens), "templated_text": text})
 

@@ -34,6 +34,7 @@ class Ask:
     reading: Reading = field(default_factory=Reading)
     user: str = ""  # the end user that the request names
     cache_salt: str = ""
+    shared_text: str = ""  # a start of the prompt that only the template, leading system messages and tools made
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -63,6 +64,17 @@ class Template:
                     raise
             messages = history.as_plain_text(messages, tools, self.format, self._takes_system)
         return self._render(self._card.chat_template, messages, {**variables, **ending})
+
+    def shared_start(
+        self, prompt: str, system: list[Message], tools: list[Message], variables: Mapping[str, Any]
+    ) -> str:
+        """Return the start of `prompt` that any conversation with these system messages and tools would have."""
+        try:
+            other = self.render([*system, _USER | {"content": _PROBE}], tools, True, False, variables)
+        except TemplateFailed:
+            return ""
+        before_the_turn, found, _ = other.partition(_PROBE)
+        return commonprefix([prompt, before_the_turn]) if found else ""  # noqa: RUF071 (these are texts, not paths)
 
     @cached_property
     def _takes_system(self) -> bool:

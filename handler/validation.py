@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterator
 from hashlib import blake2b
+from itertools import takewhile
 
 import msgspec
 
@@ -33,7 +34,7 @@ def validate(
     given = f"{first.samples} for each of {len(asks)} prompts" if len(asks) > 1 else first.samples
     rule = f"must make from 1 to {most} answers (MAX_CONCURRENT_REQUESTS)"
     require(0 < len(asks) * first.samples <= most, "n", rule, given)
-    jobs = [job for ask in asks for job in _jobs(ask, _prompt_ids(ask, vocabulary, has_left), vocabulary, capacity)]
+    jobs = [job for ask in asks for job in _jobs(ask, vocabulary, capacity, has_left)]
     _check_totals(first, jobs)
     _check_grammar(first, vocabulary, settings)  # the costliest, so the last
     return jobs
@@ -48,7 +49,8 @@ def _check_totals(ask: Ask, jobs: list[Job]) -> None:
         require(scores <= limits.MAX_PROMPT_LOGPROBS, ask.prompt_field, rule, scores)
 
 
-def _jobs(ask: Ask, ids: list[int], vocabulary: Vocabulary, capacity: Capacity) -> Iterator[Job]:
+def _jobs(ask: Ask, vocabulary: Vocabulary, capacity: Capacity, has_left: Callable[[], bool]) -> Iterator[Job]:
+    ids = _prompt_ids(ask, vocabulary, has_left)
     new_tokens = _new_tokens(ask, len(ids), capacity)
     rule = f"must be >= 0 and <= the {new_tokens} tokens that may be generated"
     require(0 <= ask.min_new_tokens <= new_tokens, "min_tokens", rule, ask.min_new_tokens)
@@ -58,10 +60,20 @@ def _jobs(ask: Ask, ids: list[int], vocabulary: Vocabulary, capacity: Capacity) 
     identity = [ids, new_tokens, ask.sampling, ask.seed, ask.score_prompt, ask.ignore_eos, ask.grammar, ask.bias]
     fingerprint = int.from_bytes(blake2b(msgspec.json.encode(identity), digest_size=8).digest())
     top_k = min(ask.sampling.top_k, vocabulary.card.token_ids)
+    shared_tokens = _shared_tokens(ask, ids, vocabulary, has_left)
     for sample in range(ask.samples):
         seed = secrets.randbits(63) if ask.seed is None else (ask.seed + sample) % 2**64
         sampling = msgspec.structs.replace(ask.sampling, seed=seed, top_k=top_k)
-        yield Job(ask, ids, new_tokens, sampling, ends | ask.stop_ids, fingerprint)
+        yield Job(ask, ids, new_tokens, sampling, ends | ask.stop_ids, fingerprint, shared_tokens)
+
+
+def _shared_tokens(ask: Ask, ids: list[int], vocabulary: Vocabulary, has_left: Callable[[], bool]) -> int:
+    """Count the leading ids that spell only `ask.shared_text`. A token that reaches past it does not count."""
+    may_be_truncated = len(ids) == ask.truncate
+    if not ask.shared_text or may_be_truncated:
+        return 0
+    shared = vocabulary.encode(ask.shared_text, ask.add_special_tokens, None, has_left)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(shared, ids, strict=False)))
 
 
 def _check_grammar(ask: Ask, vocabulary: Vocabulary, settings: HandlerSettings) -> None:

@@ -1,7 +1,8 @@
 """`/v1/chat/completions`"""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 from handler import limits
 from handler.answer import Piece
@@ -47,8 +48,13 @@ class ChatBody(Common):
     top_logprobs: int | None = None
 
 
-def render(given: ChatBody, template: Template) -> tuple[str, str | None]:
-    """The prompt, and the final message's text if the prompt ends inside it."""
+class Prompt(NamedTuple):
+    text: str
+    prefilled: str | None  # the final message's text, if the prompt ends inside it
+    shared: str  # the start of `text` that no turn of the conversation has a part in
+
+
+def render(given: ChatBody, template: Template) -> Prompt:
     if not given.messages:
         raise Invalid("`messages` cannot be empty", "messages")
     if given.add_generation_prompt and given.continue_final_message:
@@ -65,8 +71,12 @@ def render(given: ChatBody, template: Template) -> tuple[str, str | None]:
     variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
     new_turn = not go_on and given.add_generation_prompt is not False
     described = [tool.for_template() for tool in tools]
-    prompt = template.render(messages, described, new_turn, go_on, variables | (given.chat_template_kwargs or {}))
-    return prompt, messages[-1]["content"] if go_on else None
+    own = given.chat_template_kwargs or {}
+    text = template.render(messages, described, new_turn, go_on, variables | own)
+    system = list(takewhile(lambda message: message["role"] == "system", messages))
+    switches = {name: value for name, value in own.items() if isinstance(value, bool)}  # the rest may be private
+    shared = template.shared_start(text, system, described, variables | switches)
+    return Prompt(text, messages[-1]["content"] if go_on else None, shared)
 
 
 class Chat(OpenAI):
@@ -82,8 +92,8 @@ class Chat(OpenAI):
             raise Invalid("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
         template, constraint = self.call.service.template, given.constraint()
         offer = self._offer = conversation.offer(given.tools or [], given.tool_choice)
-        prompt, prefilled = render(given, template)
-        thinking = thinking_after(prompt, prefilled)
+        prompt = render(given, template)
+        thinking = thinking_after(prompt.text, prompt.prefilled)
         # A model that does not reason is not let out of its constraint to try.
         if thinking == "maybe" and (constraint or offer.forced) and not template.thinks:
             thinking = "no"
@@ -94,7 +104,8 @@ class Chat(OpenAI):
         ask = self.common_ask(
             given,
             logprobs=(given.top_logprobs or 0) if given.logprobs else None,
-            prompt=prompt,
+            prompt=prompt.text,
+            shared_text=prompt.shared,
             prompt_field="messages",
             limit_field="max_completion_tokens" if newer else "max_tokens",
             top_field="top_logprobs",

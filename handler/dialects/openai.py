@@ -12,6 +12,7 @@ from handler.answer import Piece
 from handler.call import Call, Run
 from handler.constraints import Constraint, ResponseFormat, Schema, StructuredOutputs
 from handler.dialects.base import Dialect, Json, refuse_unsupported, sampling, stop_strings
+from handler.dialects.names import Names, cache_salt, end_user
 from handler.errors import Invalid, RequestError, TooLong
 from handler.request import Ask
 from handler.validation import require
@@ -34,7 +35,7 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class Common(Struct, kw_only=True):
+class Common(Names, kw_only=True):
     model: str | None = None  # one model is served, under any name: TGI's callers send "tgi", SageMaker's ""
     max_tokens: int | None = None
     temperature: float | None = None
@@ -148,6 +149,8 @@ class OpenAI(Dialect):
             stop=stop_strings(given.stop),
             keep_stop=bool(given.include_stop_str_in_output),
             show_special_tokens=given.skip_special_tokens is False,
+            user=end_user(given),
+            cache_salt=cache_salt(given),
             **particular,
         )
 

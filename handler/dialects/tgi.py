@@ -2,13 +2,14 @@
 
 from statistics import fmean
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, UnsetType
 
 from handler import constraints
 from handler.answer import Piece
 from handler.call import Call, Run
 from handler.constraints import ResponseFormat
 from handler.dialects.base import Dialect, Json, convert, plain_grammar, refuse_unsupported, sampling, stop_strings
+from handler.dialects.names import Names, cache_salt, end_user
 from handler.errors import Invalid, RequestError
 from handler.request import Ask
 from handler.validation import check_ids, require
@@ -20,7 +21,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
-class Parameters(Struct):
+class Parameters(Names):
     do_sample: bool | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -52,7 +53,7 @@ class Parameters(Struct):
         return 1.0 if self.temperature is None else self.temperature
 
 
-class GenerateBody(Struct):
+class GenerateBody(Names):
     inputs: str | list[int]
     parameters: Parameters | None = None
     stream: bool | None = None
@@ -107,6 +108,8 @@ class Generate(Dialect):
             keep_stop=True,
             score_prompt=bool(given.decoder_input_details),
             samples=samples,
+            user=end_user(body, given),
+            cache_salt=cache_salt(body, given),
             **plain_grammar(constraints.only(constraints.from_format("grammar", given.grammar))),
         )
         return [ask]
