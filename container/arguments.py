@@ -1,16 +1,18 @@
 """Reads the command line and the environment into `Settings`. A flag wins over its variables."""
 
 import argparse
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, MutableMapping
 from dataclasses import fields
 from typing import Any, NoReturn
 
-from container import values
+from container import secrets, values
 from container.settings import UNSUPPORTED, WITHOUT_EFFECT, Settings, Spec
 from engine.settings import StartError
 from handler.version import VERSION
 
 SPECS: dict[str, Spec] = {each.name: each.metadata["spec"] for each in fields(Settings)}
+HUB_TOKEN_VARIABLES = ("HF_TOKEN", "HF_API_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _SHORT = {"port": ["-p"], "drain_seconds": ["-g"], "ENV": ["-e"]}
 
 
@@ -44,6 +46,22 @@ def _parser() -> argparse.ArgumentParser:
     return serve
 
 
+def drop_placeholders(environment: MutableMapping[str, str]) -> None:
+    """Unset the variables that SageMaker filled in for empty ones. Libraries read some of them for themselves."""
+    for name in [name for name, text in environment.items() if text == values.EMPTY_PLACEHOLDER]:
+        del environment[name]
+
+
+def hub_token(environment: Mapping[str, str]) -> str | None:
+    given = values.set_variables(environment)
+    for name in HUB_TOKEN_VARIABLES:
+        if name in given:
+            if not re.fullmatch(r"[!-~]+", given[name]):  # or the HTTP library's error would quote it
+                raise StartError(f"{name} holds a space, a line break or another character that no token has")
+            return given[name]
+    return None
+
+
 def parse(arguments: list[str], environment: Mapping[str, str], mounted_model: str = "") -> tuple[Settings, list[str]]:
     """The settings, and the names of those that were given but have no effect."""
     given, strange = _parser().parse_known_args(arguments)
@@ -51,8 +69,7 @@ def parse(arguments: list[str], environment: Mapping[str, str], mounted_model: s
         names = " ".join(each.partition("=")[0] for each in strange if each.startswith("-")) or "a value with no flag"
         raise StartError(f"unrecognized arguments: {names} (see `mainstay serve --help`)")
     flags = {name: text.strip() for name, text in vars(given).items() if text}
-    # Consoles and templates leave variables empty, or with spaces around them.
-    environment = {name: text.strip() for name, text in environment.items() if text.strip()}
+    environment = values.set_variables(environment)
     for name in UNSUPPORTED:
         if name in flags or name in environment:
             source = flag(name) if name in flags else name
@@ -68,7 +85,7 @@ def parse(arguments: list[str], environment: Mapping[str, str], mounted_model: s
                 raise StartError(f"{source} must be {rule}. Given: {text!r}") from None
     settings = Settings(**chosen)
     _check_together(settings)
-    known = {variable for name in SPECS for variable in variables(name)}
+    known = {secrets.VARIABLE, *(variable for name in SPECS for variable in variables(name))}
     unknown = [name for name in environment if name.startswith("MAINSTAY_") and name not in known]
     return settings, [name for name in WITHOUT_EFFECT if name in flags or name in environment] + sorted(unknown)
 

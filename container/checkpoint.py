@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, TokenizersBackend
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, TokenizersBackend
 
-from container import families
+from container import families, generation, model_files
 from container.hub import Source
 from engine.settings import Architecture, StartError
 from handler.settings import ModelCard
@@ -18,13 +18,11 @@ def _unreadable(what: str, error: Exception) -> StartError:
 
 
 def read_config(folder: Path) -> Any:
-    if not (folder / "config.json").is_file():
-        adapter = "; it holds a LoRA adapter, which is not supported" * (folder / "adapter_config.json").exists()
-        raise StartError(f"{str(folder)!r} has no config.json{adapter}")
+    model_files.require_config(folder)
     try:
         saved, _ = PreTrainedConfig.get_config_dict(folder)
         if (kind := saved.get("model_type")) not in families.FAMILIES:
-            code = " and the code that comes with a model is never run" * ("auto_map" in saved)
+            code = " and the code that comes with a model is never run" if "auto_map" in saved else ""
             raise StartError(
                 f"the model type {kind!r} is not supported{code}; these are: {', '.join(families.FAMILIES)}"
             )
@@ -56,43 +54,48 @@ def open_tokenizer(folder: Path) -> Any:
 
 def read_tokenizer(source: Source, config: Any) -> tuple[Tokenizer, ModelCard]:
     folder = source.folder
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-        raise StartError(f"{str(folder)!r} has no tokenizer.json")
+    model_files.require_tokenizer(folder)
     try:
         tokenizer = open_tokenizer(folder)
         backend: Tokenizer = tokenizer.backend_tokenizer
+        templates = _templates(folder, tokenizer)
+        token_ids = max(backend.get_vocab().values()) + 1
     except Exception as error:
         raise _unreadable("tokenizer", error) from error
-    template = tokenizer.chat_template
+    eos_ids, sampling = _generation(folder, config)
     card = ModelCard(
         sha=source.sha,
         pipeline_tag=source.pipeline_tag,
-        token_ids=min(max(backend.get_vocab().values()) + 1, config.get_text_config().vocab_size),
-        eos_ids=frozenset(_ids(tokenizer.eos_token_id) + _ids(_eos_ids(folder, config))),
-        chat_template=template.get("default") if isinstance(template, dict) else template,
+        token_ids=min(token_ids, config.get_text_config().vocab_size),
+        eos_ids=frozenset(_ids(tokenizer.eos_token_id) + _ids(eos_ids)),
+        chat_template=templates.get("default"),
         special_tokens={name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
-        tool_template=template.get("tool_use") if isinstance(template, dict) else None,
-        sampling=_sampling_defaults(folder),
+        tool_template=templates.get("tool_use"),
+        sampling=sampling,
     )
-    return backend, card
+    return backend, generation.with_end_of_turn(card, backend)
 
 
-def _sampling_defaults(folder: Path) -> dict[str, float]:
-    """Return the sampling that generation_config.json names, as vLLM reads it. transformers would add its own."""
-    file = folder / "generation_config.json"
-    saved = json.loads(file.read_bytes()) if file.is_file() else {}
-    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    return {name: saved[name] for name in names if saved.get(name) is not None}
+def _templates(folder: Path, tokenizer: Any) -> dict[str, str]:
+    """Return the chat templates by name. Once it finds one in a file, transformers drops tokenizer_config.json's."""
+    config = folder / "tokenizer_config.json"
+    in_config = json.loads(config.read_bytes()).get("chat_template") if config.is_file() else None
+    return _by_name(in_config) | _by_name(tokenizer.chat_template)
 
 
-def _eos_ids(folder: Path, config: Any) -> Any:
-    """Chat models often list their end-of-turn token only here."""
-    if not (folder / "generation_config.json").is_file():
-        return getattr(config, "eos_token_id", None) or config.get_text_config().eos_token_id
-    try:
-        return GenerationConfig.from_pretrained(folder).eos_token_id
-    except Exception as error:
-        raise _unreadable("generation_config.json", error) from error
+def _by_name(templates: Any) -> dict[str, str]:
+    if isinstance(templates, str):
+        return {"default": templates}
+    if isinstance(templates, list):
+        return {each["name"]: each["template"] for each in templates}
+    return dict(templates or {})
+
+
+def _generation(folder: Path, config: Any) -> tuple[Any, dict[str, float]]:
+    """Return the end tokens and the sampling defaults. Chat models often list their end of turn only in this file."""
+    if (file := folder / "generation_config.json").is_file():
+        return generation.read_file(file)
+    return getattr(config, "eos_token_id", None) or config.get_text_config().eos_token_id, {}
 
 
 def _ids(given: int | list[int] | None) -> list[int]:

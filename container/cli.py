@@ -1,6 +1,7 @@
 """The `mainstay` command. Each command's code is imported when it is chosen, since most installs have no torch."""
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -47,8 +48,9 @@ def _lacks(command: str, *extras: str) -> bool:
 def _serve(argv: list[str], child_command: Sequence[str]) -> int:
     if _lacks("serve", "serve"):
         return 2
-    from container import serve
+    from container import arguments, serve
 
+    arguments.drop_placeholders(os.environ)
     return serve.main(argv, child_command)
 
 

@@ -10,6 +10,15 @@ from engine.settings import Architecture, Rotary, StartError
 
 _GELU = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
 _SCALINGS = ("default", "linear", "llama3", "yarn", "longrope")
+_SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+    "max_position_embeddings",
+)
 
 Traits = dict[str, Any]  # fields of `Architecture`
 
@@ -82,6 +91,7 @@ FAMILIES: dict[str, Callable[[Any], Traits]] = {
 
 def describe(whole: Any) -> Architecture:
     config = whole.get_text_config()
+    _check_sizes(config)
     traits = FAMILIES[whole.model_type](config)
     if "gelu" not in traits:
         traits["gelu"] = _is_gelu(config.hidden_act)
@@ -102,6 +112,17 @@ def describe(whole: Any) -> Architecture:
         tied_embeddings=bool(whole.tie_word_embeddings),
         **traits,
     )
+
+
+def _check_sizes(config: Any) -> None:
+    for name in _SIZES:
+        if not isinstance(size := getattr(config, name), int) or size < 1:
+            raise StartError(f"the model's {name} must be a positive whole number. Given: {size!r}")
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    if heads % kv_heads:
+        raise StartError(f"the model's {heads} heads cannot be shared evenly among its {kv_heads} KV heads")
+    if _head_size(config) < 1:
+        raise StartError(f"the model's heads must have a positive size. Given: {_head_size(config)}")
 
 
 def _head_size(config: Any) -> int:

@@ -4,7 +4,6 @@ import errno
 import glob
 import json
 import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +15,7 @@ import structlog
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import http_backoff, httpx  # type: ignore[attr-defined]
 
-from container import model_files
+from container import arguments, model_files
 from container.model_files import ANY_WEIGHTS, INDEX, SINGLE, SMALL
 from container.progress import Meter
 from container.settings import Settings
@@ -24,7 +23,7 @@ from engine.settings import StartError
 
 log = structlog.get_logger(target="fetch")
 
-_TOKEN_VARIABLES = ("HF_TOKEN", "HF_API_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+_LFS_POINTER = b"version https://git-lfs"
 # Enough for a copy of a Hub cache: models--owner--name/snapshots/COMMIT/config.json.
 _DEPTHS = ("*", "*/*", "*/*/*", "*/*/*/*")
 
@@ -81,6 +80,7 @@ def weight_files(source: Source, settings: Settings) -> list[str]:
         names = list(source.gguf) or _indexed(source.folder / INDEX)
         if source.sha and settings.weights_cache_override and not source.gguf:
             source = Source(Path(settings.weights_cache_override))
+            model_files.refuse_adapter(source.folder)
         paths = [source.folder / name for name in names or [SINGLE]]
         if not all(path.is_file() for path in paths):
             source.fetch([glob.escape(name) for name in names or [SINGLE]])
@@ -93,9 +93,11 @@ def weight_files(source: Source, settings: Settings) -> list[str]:
             paths = [source.folder / name for name in loose] or paths
         for path in paths:
             if not path.is_file():
-                formats = "; weights are read from safetensors or GGUF only, never from a pickle" * (not names)
+                formats = "" if names else "; weights are read from safetensors or GGUF only, never from a pickle"
                 raise StartError(f"{str(source.folder)!r} has no {path.name}{formats}")
-            path.open("rb").close()  # safetensors reports a file that it may not read as missing
+            with path.open("rb") as file:  # safetensors reports a file that it may not read as missing
+                if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                    raise StartError(f"{path} is only a Git LFS pointer: run `git lfs pull` there")
     except OSError as error:
         raise _unreadable(error) from error
     return list(map(str, paths))
@@ -149,7 +151,7 @@ def _from_hub(settings: Settings) -> Source:
     folder = _download(settings, settings.revision, SMALL)
     settled = False
     try:
-        info = huggingface_hub.model_info(repository, revision=settings.revision, token=_token())
+        info = huggingface_hub.model_info(repository, revision=settings.revision, token=arguments.hub_token(os.environ))
         tag, paths = info.pipeline_tag, [each.rfilename for each in info.siblings or []]
     except Exception:  # offline, and served from the cache: TGI treats the tag as unknown too
         tag, paths = None, _below(folder)
@@ -171,15 +173,6 @@ def _listed(settings: Settings, commit: str) -> list[str]:
     except errors.CachedRepoTreeNotFoundError:
         return []
     return [each.path for each in files]
-
-
-def _token() -> str | None:
-    for name in _TOKEN_VARIABLES:
-        if token := os.environ.get(name, "").strip():
-            if not re.fullmatch(r"[!-~]+", token):  # or the HTTP library's error would quote it
-                raise StartError(f"{name} holds a space, a line break or another character that no token has")
-            return token
-    return None
 
 
 def _cache(settings: Settings) -> str:
@@ -220,7 +213,7 @@ def _download(settings: Settings, revision: str | None, patterns: list[str]) -> 
         cache_dir=cache,
         allow_patterns=patterns,
         ignore_patterns=list(model_files.NOT_SHARDS) if patterns == [ANY_WEIGHTS] else None,
-        token=_token(),
+        token=arguments.hub_token(os.environ),
         tqdm_class=Meter,
     )
     try:

@@ -1,9 +1,10 @@
 """Which of a checkpoint's files are needed, and where among someone's folders the model is."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
-from pathlib import PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
+from typing import NamedTuple
 
 from engine.settings import StartError
 
@@ -11,6 +12,7 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 ANY_WEIGHTS = "*.safetensors"
 CONFIGS = ("config.json", "adapter_config.json")
+TEMPLATES = "additional_chat_templates"  # the only subfolder that belongs to a model
 SMALL = [
     INDEX,
     *CONFIGS,
@@ -23,6 +25,7 @@ SMALL = [
     "vocab.json",
     "merges.txt",
     "chat_template.*",
+    f"{TEMPLATES}/*.jinja",
 ]
 ARCHIVES = (".tar.gz", ".tgz", ".tar")
 # Mistral keeps a second copy of the weights, under its own names, as consolidated.safetensors.
@@ -35,6 +38,37 @@ _NOT_MODELS = (".*", "*mmproj*", "imatrix*", "*.imatrix.gguf")
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def own_name(path: PurePath) -> str:
+    """Return a file's name from the folder of its model down."""
+    return f"{TEMPLATES}/{path.name}" if path.parent.name == TEMPLATES else path.name
+
+
+def small_files(folder: Path) -> list[Path]:
+    """Return all that is read of a checkpoint beside its weights."""
+    files = [*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*")]
+    return sorted(file for file in files if file.is_file() and matches(own_name(file), SMALL))
+
+
+def refuse_adapter(folder: Path) -> None:
+    """Refuse a folder whose weights may be only an adapter's base. No file tells those from merged ones."""
+    if (folder / "adapter_config.json").exists():
+        raise StartError(
+            f"{str(folder)!r} holds a LoRA adapter, which is not supported: merge it into its base model (PEFT's"
+            " merge_and_unload), or remove adapter_config.json if the folder holds the merged weights already"
+        )
+
+
+def require_config(folder: Path) -> None:
+    refuse_adapter(folder)
+    if not (folder / "config.json").is_file():
+        raise StartError(f"{str(folder)!r} has no config.json")
+
+
+def require_tokenizer(folder: Path) -> None:
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise StartError(f"{str(folder)!r} has no tokenizer.json")
 
 
 def loose_weights(names: Iterable[str]) -> list[str]:
@@ -81,3 +115,29 @@ def find_model(model_id: str, paths: Iterable[str]) -> PurePosixPath:
         advice = "name that object" if model_id.lower().startswith("s3://") else "unpack it"
         raise StartError(f"{model_id!r} has no config.json, only the archive {archives[0]!r}: {advice}")
     raise StartError(f"{model_id!r} has no config.json")
+
+
+class Selection(NamedTuple):
+    paths: dict[str, str]  # where each file is in the listing, by its name in the model's folder
+    gguf: list[str]  # the names of a GGUF model's parts
+
+
+def select(model_id: str, paths: Collection[str], named_gguf: str = "") -> Selection:
+    """Pick the files of the one model out of the listing of an S3 prefix."""
+    if not paths:
+        raise StartError(f"nothing is under {model_id!r}; name the prefix that holds the model's config.json")
+    if named_gguf and named_gguf not in paths:
+        raise StartError(f"there is no object {model_id!r}")
+    if parts := find_gguf(model_id, paths, "name the object of one", named_gguf):
+        names = {part: PurePosixPath(part).name for part in parts}
+        return Selection({name: part for part, name in names.items() if part in paths}, list(names.values()))
+    folder = find_model(model_id, paths)
+    files = {path: PurePosixPath(path) for path in paths if not path.endswith("/")}
+    own = {own_name(file): path for path, file in files.items() if file.name and file == folder / own_name(file)}
+    return Selection(own, [])
+
+
+def split_key(key: str) -> tuple[str, str]:
+    """Return the prefix to list for an S3 key, and the GGUF file that the key names, if it does."""
+    folder, _, named_gguf = key.rpartition("/") if matches(key, [GGUF]) else (key, "", "")
+    return folder and folder.rstrip("/") + "/", named_gguf  # without the slash, `llama` would take `llama-old` too

@@ -25,6 +25,7 @@ from engine.settings import StartError
 
 CONNECTIONS = 32
 ATTEMPTS = 5  # in a row that bring nothing
+_UNPACKED = [*model_files.SMALL, model_files.ANY_WEIGHTS, model_files.GGUF]
 
 
 class _Resumed:
@@ -63,6 +64,8 @@ class Copy:
             self._client = boto3.client("s3", config=Config(max_pool_connections=CONNECTIONS, connect_timeout=10))
             self._objects = self._archive(key) if self.packed else self._model(key)
         versions = [self._bucket, *sorted((each["Key"], each["ETag"]) for each in self._objects.values())]
+        if self.packed:  # it is unpacked only once, so a copy that kept fewer files will not do
+            versions += _UNPACKED
         self.folder = cache / f"s3--{blake2b(repr(versions).encode(), digest_size=12).hexdigest()}" / "files"
 
     def fetch(self, patterns: list[str]) -> None:
@@ -72,19 +75,19 @@ class Copy:
                 return
             size = sum(self._objects[name]["Size"] for name in missing)
             with self._scratch() as scratch, Meter(total=size, unit="B") as progress:
-                self.folder.mkdir(exist_ok=True)
                 for name in missing:
                     key, version = self._objects[name]["Key"], self._objects[name]["ETag"]
                     self._client.download_file(
                         self._bucket,
                         key,
-                        str(scratch / name),
+                        str(scratch / "object"),
                         Callback=progress.update,
                         Config=TransferConfig(max_concurrency=CONNECTIONS),
                     )
                     # download_file takes no IfMatch, and fetches whatever is there by now.
                     self._client.head_object(Bucket=self._bucket, Key=key, IfMatch=version)
-                    (scratch / name).replace(self.folder / name)
+                    (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    (scratch / "object").replace(self.folder / name)
 
     def unpack(self) -> None:
         """While it arrives, so that the disk need not hold it twice."""
@@ -107,20 +110,11 @@ class Copy:
         return {key: {"Key": key, "ETag": head["ETag"], "Size": head["ContentLength"]}}
 
     def _model(self, key: str) -> dict[str, Any]:
-        key, _, named = key.rpartition("/") if model_files.matches(key, [model_files.GGUF]) else (key, "", "")
-        prefix = key and key.rstrip("/") + "/"  # or `llama` would take `llama-old` too
+        prefix, named_gguf = model_files.split_key(key)
         pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
         found = {each["Key"].removeprefix(prefix): each for page in pages for each in page.get("Contents", [])}
-        if not found:
-            raise StartError(f"nothing is under {self._uri!r}; name the prefix that holds the model's config.json")
-        if named and named not in found:
-            raise StartError(f"there is no object {self._uri!r}")
-        if parts := model_files.find_gguf(self._uri, found, "name the object of one", named):
-            self.gguf = [PurePosixPath(part).name for part in parts]
-            return {PurePosixPath(part).name: found[part] for part in parts if part in found}
-        folder = model_files.find_model(self._uri, found)
-        paths = {PurePosixPath(name): each for name, each in found.items() if not name.endswith("/")}
-        return {path.name: each for path, each in paths.items() if path.parent == folder and path.name}
+        paths, self.gguf = model_files.select(self._uri, found, named_gguf)
+        return {name: found[path] for name, path in paths.items()}
 
     @contextmanager
     def _scratch(self) -> Iterator[Path]:
@@ -168,7 +162,7 @@ def _extract(members: tarfile.TarFile, folder: Path) -> None:
     """Only plain files that serving needs, and only inside `folder`."""
     for member in members:
         path = PurePosixPath(member.name.lstrip("/"))
-        needed = model_files.matches(path.name, [*model_files.SMALL, model_files.ANY_WEIGHTS, model_files.GGUF])
+        needed = model_files.matches(model_files.own_name(path), _UNPACKED)
         if needed and member.isfile() and ".." not in path.parts and (content := members.extractfile(member)):
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             with (folder / path).open("wb") as file:

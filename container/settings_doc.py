@@ -11,9 +11,10 @@ _PAGE = """\
 <!-- Made from container/settings.py by `make settings-doc`. -->
 
 `mainstay serve` takes each setting as a flag or a variable. A flag wins over its variables, and a variable over those
-listed after it; a variable's old spelling must agree with its new one. An empty variable counts as unset, and spaces
-around a value are dropped. A switch takes `true`, `false`, `1`, `0`, `yes`, `no`, `on` or `off`, in any case. A wrong
-setting ends the start with one line that names it.
+listed after it; a variable's old spelling must agree with its new one. An empty variable counts as unset, as does
+the `__MAEVE_EMPTY_STRING_PLACEHOLDER__` that SageMaker may put in its place. Spaces around a value are dropped. A
+switch takes `true`, `false`, `1`, `0`, `yes`, `no`, `on` or `off`, in any case. A wrong setting ends the start with one
+line that names it.
 
 | Flag | Variables | Default | Meaning |
 |---|---|---|---|

@@ -3,10 +3,19 @@
 import ipaddress
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+
+# What SageMaker gives an inference component in place of an empty variable.
+EMPTY_PLACEHOLDER = "__MAEVE_EMPTY_STRING_PLACEHOLDER__"
 
 _SWITCH = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 _DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
+
+
+def set_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that have a value. Consoles and templates leave some empty, or with spaces around them."""
+    stripped = {name: text.strip() for name, text in environment.items()}
+    return {name: text for name, text in stripped.items() if text not in ("", EMPTY_PLACEHOLDER)}
 
 
 def switch(text: str) -> bool:

@@ -11,6 +11,7 @@ import torch
 from engine import formats, hardware, model, slices, split
 from engine.group import Group
 from engine.hardware import Hardware
+from engine.identity import Originals
 from engine.model import Decoder
 from engine.progress import Board, Phase
 from engine.runner import as_memory_error
@@ -85,12 +86,14 @@ def load(
 
 def _read(settings: EngineSettings, share: Share, board: Board) -> Slice:
     board.show(phase=Phase.LOADING)
-    saved = slices.read(settings.architecture, formats.open_source(settings), share)
+    originals = Originals(settings.identities, board.beat)
+    saved = slices.read(settings.architecture, formats.open_source(settings, originals), share)
 
     def reported() -> Iterator[LayerSlice]:
         for done, layer in enumerate(saved.layers, 1):
             yield layer
             board.beat()
             log.info("Loading", done=done, total=saved.shape.layers, unit="layers", rank=share.rank)
+        originals.check_undisturbed()
 
     return saved._replace(layers=reported())

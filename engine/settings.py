@@ -1,5 +1,7 @@
 """What an engine is told before it starts."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 from engine.messages import Capacity
@@ -96,8 +98,22 @@ class GgufTensor(Struct, frozen=True, array_like=True):
 
 class GgufLayout(Struct, frozen=True):
     tensors: dict[str, GgufTensor]  # under llama.cpp's names
-    file_bytes: dict[str, int]
     interleaved_head_size: int = 0  # where the rows of each rotary pair are neighbours
+
+
+class Stamp(NamedTuple):
+    """What the file system says of a file. While this stays the same, so do the file's bytes."""
+
+    device: int
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+class FileIdentity(Struct, frozen=True):
+    stamp: Stamp
+    checksums: list[int]  # one for each chunk
 
 
 class EngineSettings(Struct, frozen=True):
@@ -128,6 +144,7 @@ class EngineSettings(Struct, frozen=True):
     overlap: bool | None = None
     speculate: int = 0
     gguf: GgufLayout | None = None
+    identities: dict[str, FileIdentity] = {}  # of the weight files, as they were at the first start
 
 
 class Suspect(Struct, frozen=True):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import structlog
 from msgspec import structs
 
-from engine.quantized import bytes_per_weight
+from engine.footprint import bytes_per_weight
 from engine.settings import Architecture, Quantization, StartError
 
 log = structlog.get_logger(target="engine")

@@ -4,8 +4,7 @@ from msgspec import structs
 
 from container import checkpoint, hub, linux, quantization
 from container.children.launch import Launch
-from engine import formats, gpus, split
-from engine.formats import gguf
+from engine import footprint, formats, gpus, identity, split
 from engine.settings import EngineSettings
 from handler.status import RunFolder, write
 
@@ -19,7 +18,7 @@ def run(folder: RunFolder, launch: Launch) -> None:
         from container.gguf import model
 
         architecture, tokenizer, card, saved_dtype, layout = model.read(source, hub.weight_files(source, settings))
-        form = quantization.choose(settings.quantize, gguf.measured(layout))
+        form = quantization.choose(settings.quantize, footprint.of_gguf(layout))
     else:  # whatever can be refused is refused before the weights are downloaded
         config = checkpoint.read_config(source.folder)
         architecture, saved_dtype = checkpoint.describe(config), checkpoint.saved_dtype(config)
@@ -53,6 +52,7 @@ def run(folder: RunFolder, launch: Launch) -> None:
         overlap=settings.overlap,
         speculate=settings.speculate,
         gguf=layout,
+        identities={file: identity.record(file) for file in files},
     )
     tokenizer.save(str(folder.tokenizer))
     write(folder.card, structs.replace(card, quantization=form.method if form else None))

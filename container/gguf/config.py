@@ -1,12 +1,12 @@
 """A GGUF model's architecture: its metadata as a transformers config, with llama.cpp's defaults."""
 
-from pathlib import Path
 from typing import Any
 
 from msgspec import structs
 from transformers import AutoConfig
 
 from container import families
+from container.gguf import windows
 from container.gguf.header import Header
 from engine.settings import Architecture, GgufLayout, StartError
 
@@ -14,6 +14,7 @@ from engine.settings import Architecture, GgufLayout, StartError
 MODEL_TYPES = {name: name for name in ("llama", "qwen2", "qwen3", "phi3", "gemma2")} | {"gemma3": "gemma3_text"}
 # The 27B models scale their scores by the hidden size over the heads, which their files do not say.
 _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
+_WINDOW_NOT_IN_CONFIG = ("llama", "qwen2", "qwen3")
 
 Fields = dict[str, Any]
 
@@ -32,6 +33,8 @@ def describe(header: Header) -> Architecture:
     try:
         fields = _fields(name, own) | {"vocab_size": tensors["token_embd.weight"].shape[0]}
         shape = families.describe(AutoConfig.for_model(MODEL_TYPES[name], **fields))
+        if name in _WINDOW_NOT_IN_CONFIG:
+            shape = windows.with_window(name, own, shape)
     except StartError:
         raise
     except KeyError as error:
@@ -49,9 +52,8 @@ def describe(header: Header) -> Architecture:
 
 
 def layout(header: Header, shape: Architecture) -> GgufLayout:
-    file_bytes = {file: Path(file).stat().st_size for file in {each.file for each in header.tensors.values()}}
     interleaved = header.metadata["general.architecture"] == "llama"
-    return GgufLayout(header.tensors, file_bytes, shape.head_size if interleaved else 0)
+    return GgufLayout(header.tensors, shape.head_size if interleaved else 0)
 
 
 def saved_dtype(header: Header) -> str | None:
@@ -92,7 +94,7 @@ def _fields(name: str, own: Fields) -> Fields:
             "final_logit_softcapping": own.get("final_logit_softcapping", 30.0),
         }
     pattern = own.get("attention.sliding_window_pattern", 6) if window else 1
-    slides = pattern if isinstance(pattern, list) else [(index + 1) % pattern for index in range(layers)]
+    slides = windows.sliding_layers(pattern, layers)
     sliding_rope = {"rope_type": "default", "rope_theta": own.get("rope.freq_base_swa", 1e4)}
     return fields | {
         "sliding_window": window or None,

@@ -12,6 +12,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 from transformers.tokenization_utils_base import generate_merges
 
+from container import generation
 from engine.settings import StartError
 from handler.settings import ModelCard
 
@@ -25,6 +26,13 @@ _COMPOSING = ("qwen2", "deepseek-r1-qwen")
 # A file names one end token, where generation_config.json lists several.
 _ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>")
 _SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 _PADDING = re.compile(r"\[PAD\d+\]")
 
 
@@ -74,7 +82,8 @@ def _read(metadata: Fields, vocab_size: int) -> tuple[Tokenizer, ModelCard]:
 
     ends = [ids["eos_token"], own.get("eot_token_id"), own.get("eom_token_id")]
     ends += [vocab[token] for token in _ENDS if token in controls]
-    return tokenizer, ModelCard(
+    sampling = {name: metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
+    card = ModelCard(
         sha=None,
         pipeline_tag=None,
         token_ids=len(tokens),
@@ -82,7 +91,9 @@ def _read(metadata: Fields, vocab_size: int) -> tuple[Tokenizer, ModelCard]:
         chat_template=own.get("tokenizer.chat_template"),
         special_tokens=special,
         tool_template=own.get("tokenizer.chat_template.tool_use"),
+        sampling=generation.sampling_defaults(sampling),
     )
+    return tokenizer, generation.with_end_of_turn(card, tokenizer)
 
 
 def _byte_level(own: Fields, vocab: dict[str, int]) -> Tokenizer:

@@ -103,9 +103,11 @@ def save(net: Any, original: Path, out: Path, group: int) -> None:
         save_torch_state_dict(tensors, out)
     except SafetensorError as error:
         raise StartError(f"the weights could not be written: {error}") from error
-    for file in original.iterdir():
-        if file.is_file() and model_files.matches(file.name, model_files.SMALL) and file.name != model_files.INDEX:
-            shutil.copyfile(file, out / file.name)
+    for file in model_files.small_files(original):
+        if file.name != model_files.INDEX:
+            copy = out / model_files.own_name(file)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
     config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config}
     config["quantization_config"] = {
         "quant_method": "awq",

@@ -5,14 +5,15 @@ from msgspec import structs
 from engine.formats.at_load import QuantizedAtLoad
 from engine.formats.checkpoint import QuantizedWeights
 from engine.formats.gguf import GgufWeights
+from engine.identity import Originals
 from engine.settings import Architecture, EngineSettings, Quantization
 from engine.weights import Source, Weights
 
 
-def open_source(settings: EngineSettings) -> Source:
+def open_source(settings: EngineSettings, originals: Originals) -> Source:
     if settings.gguf:
-        return GgufWeights(settings.gguf)
-    return open_files(settings.weight_files, settings.quantization)
+        return GgufWeights(settings.gguf, originals.path)
+    return open_files([originals.path(file) for file in settings.weight_files], settings.quantization)
 
 
 def open_files(files: list[str], quantization: Quantization | None) -> Weights:

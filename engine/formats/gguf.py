@@ -1,6 +1,6 @@
 """A GGUF model's tensors, under transformers' names. Its header, which is slow to parse, was read at the start."""
 
-from math import prod
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from engine.formats.gguf_blocks import BLOCK_TYPES
-from engine.quantized import Codes, bytes_per_weight
-from engine.settings import GgufLayout, GgufTensor, Quantization, StartError
+from engine.quantized import Codes
+from engine.settings import GgufLayout, GgufTensor, StartError
 from engine.weights import WHOLE
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -37,8 +37,10 @@ _WITH_POST_NORMS = _IN_A_LAYER | {
 
 
 class GgufWeights:
-    def __init__(self, layout: GgufLayout) -> None:
+    def __init__(self, layout: GgufLayout, path_of: Callable[[str], str] = str) -> None:
+        """`path_of` says where a file of the layout is to be read."""
         self._layout = layout
+        self._path_of = path_of
         self._in_a_layer = _WITH_POST_NORMS if "blk.0.post_ffw_norm.weight" in layout.tensors else _IN_A_LAYER
         self._taken: set[str] = set()
 
@@ -82,13 +84,13 @@ class GgufWeights:
 
     def _bytes(self, tensor: GgufTensor, start: int, size: int) -> Tensor:
         """Read, and not mapped: a mapping would count as our memory."""
-        file = Path(tensor.file)
         try:
-            if file.stat().st_size != self._layout.file_bytes[tensor.file]:
-                raise StartError(f"{file.name} has changed since the server started")
-            return torch.from_numpy(np.fromfile(file, np.uint8, size, offset=tensor.offset + start))
+            saved = np.fromfile(self._path_of(tensor.file), np.uint8, size, offset=tensor.offset + start)
         except OSError as error:
-            raise StartError(f"{file.name} cannot be read: {error}") from error
+            raise StartError(f"{Path(tensor.file).name} cannot be read: {error}") from error
+        if len(saved) < size:
+            raise StartError(f"the model's files changed while they were being loaded: {tensor.file}")
+        return torch.from_numpy(saved)
 
     def _in_halves(self, name: str, rows: Tensor) -> Tensor:
         """Whole heads of queries or keys, with the first elements of all rotary pairs before the second."""
@@ -107,25 +109,3 @@ def _widened(rows: Tensor, tensor: GgufTensor) -> Tensor:
     except NotImplementedError as error:
         known = ", ".join([*_PLAIN, *BLOCK_TYPES])
         raise StartError(f"the GGUF type {tensor.type} is not supported; {known} and the other IQ types are") from error
-
-
-def measured(layout: GgufLayout) -> Quantization:
-    """The types differ from tensor to tensor, so `bits` is what would give their total in groups of 32."""
-    tensors, group = layout.tensors, 32
-    tables = [tensors["token_embd.weight"], tensors.get("output.weight", tensors["token_embd.weight"])]
-    layers = [each for name, each in tensors.items() if name.startswith("blk.") and len(each.shape) == 2]
-
-    def weights(among: list[GgufTensor]) -> int:
-        return sum(prod(each.shape) for each in among)
-
-    def kept(among: list[GgufTensor]) -> list[GgufTensor]:
-        return [each for each in among if each.type in BLOCK_TYPES]
-
-    def size(tensor: GgufTensor) -> float:
-        form = BLOCK_TYPES[tensor.type]
-        return prod(tensor.shape) * bytes_per_weight(form.kind.bits, form.group, tensor.shape[-1])
-
-    mean = sum(map(size, kept(layers + tables))) / max(weights(kept(layers + tables)), 1)
-    layer_share, table_share = (weights(kept(each)) / max(weights(each), 1) for each in (layers, tables))
-    bits = max(8 * (mean - bytes_per_weight(0, group, group)), 0)
-    return Quantization("gguf", bits, group, layer_share=layer_share, table_share=table_share)

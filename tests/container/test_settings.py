@@ -1,6 +1,6 @@
 import pytest
 
-from container.arguments import SPECS, parse, variables
+from container.arguments import SPECS, drop_placeholders, hub_token, parse, variables
 from container.children.web import count_workers
 from container.settings import UNSUPPORTED, WITHOUT_EFFECT
 from engine.settings import StartError
@@ -80,6 +80,7 @@ def test_a_secret_is_neither_ignored_nor_shown(flags):
 
 def test_settings_without_effect_are_listed():
     variables = {"MODEL_ID": "m", "ATTENTION": "paged", "MAINSTAY_STANDBYE": "0", "PATH": "/bin"}
+    variables["MAINSTAY_SECRETS_ARN"] = "read before the settings"
     _, listed = parse(["--trust-remote-code", "--usage-stats", "off"], variables)
     assert listed == ["ATTENTION", "TRUST_REMOTE_CODE", "USAGE_STATS", "MAINSTAY_STANDBYE"]
 
@@ -106,3 +107,13 @@ def test_every_variable_of_tgi_s_launcher_is_honoured_or_listed_or_refused():
 
 def test_http_workers_scale_with_the_cores():
     assert [count_workers(cores) for cores in (1, 2, 8, 12, 96)] == [2, 2, 4, 6, 8]
+
+
+def test_sagemakers_stand_in_for_an_empty_variable_is_unset():
+    names = ("QUANTIZE", "MAX_TOTAL_TOKENS", "HF_MODEL_ID", "LORA_ADAPTERS", "API_KEY", "HF_TOKEN", "HF_ENDPOINT")
+    environment = dict.fromkeys(names, "__MAEVE_EMPTY_STRING_PLACEHOLDER__")
+    assert read(**environment) == read()
+    assert hub_token(environment) is None
+    environment["KEPT"] = "1"
+    drop_placeholders(environment)
+    assert environment == {"KEPT": "1"}

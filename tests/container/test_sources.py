@@ -13,6 +13,7 @@ import threading
 import uuid
 from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import boto3
 import pytest
@@ -129,10 +130,10 @@ def serving(handler):
 
 
 @contextmanager
-def troubled_hub(home, statuses):
+def troubled_hub(home, statuses, names=("config.json", "model.safetensors")):
     """Its API answers with `statuses` in turn, and then well. None is silence. Gives the variables and the calls."""
     asked, statuses = [], iter(statuses)
-    files = [{"type": "file", "path": name, "size": 2, "oid": COMMIT} for name in ("config.json", "model.safetensors")]
+    files = [{"type": "file", "path": name, "size": 2, "oid": COMMIT} for name in names]
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -166,6 +167,12 @@ def located(env, before="", **settings):
     )
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=120)
     return (done.stderr if done.returncode else done.stdout).splitlines()[-1]
+
+
+def test_the_additional_chat_templates_come_from_the_hub(tmp_path):
+    template = "additional_chat_templates/tool_use.jinja"
+    with troubled_hub(tmp_path, [], ["config.json", template]) as (env, _):
+        assert Path(located(env), template).is_file()
 
 
 def test_a_busy_hub_is_asked_again_and_the_next_start_needs_no_hub(tmp_path):
@@ -304,6 +311,16 @@ def test_a_prefix_gives_only_the_files_that_are_needed(bucket, stored, named):
     bucket.put(under("llama-old/", {"config.json": "old"}))
     folder, weights = bucket.fetch(named)
     assert (contents(folder), weights) == (MODEL, SHARDS)
+
+
+@pytest.mark.parametrize("inner", ["", "llama/"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_additional_chat_templates_come_along(bucket, packed, inner):
+    template = "additional_chat_templates/tool_use.jinja"
+    files = under(inner, MODEL | {template: "tools", f"checkpoint-5/{template}": "older"})
+    bucket.put({"model.tar.gz": archive(files)} if packed else files)
+    folder, _ = bucket.fetch("/model.tar.gz" if packed else "/")
+    assert (folder / template).read_text() == "tools"
 
 
 def test_a_copy_is_reused_until_an_object_changes(bucket):

@@ -93,6 +93,14 @@ def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, changes, message)
         load(tmp_path)
 
 
+@pytest.mark.parametrize("files", [["adapter_config.json", "adapter_model.safetensors"], ["adapter_config.json"]])
+def test_weights_beside_an_adapter_are_not_served_without_it(tmp_path, files):
+    for name in files:
+        (save_tiny(tmp_path) / name).write_text("{}")
+    with pytest.raises(StartError, match=r"holds a LoRA adapter, .* or remove adapter_config\.json"):
+        load(tmp_path)
+
+
 def test_a_cut_file_is_refused(tmp_path):
     file = save_tiny(tmp_path) / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])

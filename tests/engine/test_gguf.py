@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from container.gguf import config, header
-from engine import model, slices, split
-from engine.formats.gguf import GgufWeights, measured
+from engine import footprint, model, slices, split
+from engine.formats.gguf import GgufWeights
 from engine.formats.gguf_blocks import BLOCK_TYPES
 from engine.hardware import Hardware
 from engine.messages import PromptScores
@@ -22,10 +22,10 @@ from tests.fakes import ids, run, submit
 from tests.gguf_files import save_gguf
 from tests.models import Oracle, real_engine, save_tiny
 
-# What a GGUF file can say: Gemma's scale follows from its heads, and only Gemma and Phi have windows.
+# What a GGUF file can say: Gemma's scale follows from its heads.
 FAMILIES = {
     "llama": TINY["llama"] | {"attention_bias": True, "mlp_bias": True},
-    "mistral": TINY["mistral"] | {"sliding_window": None},
+    "mistral": TINY["mistral"],
     "qwen2": {"rope_parameters": YARN},
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
     "phi3": TINY["phi3"] | {"original_max_position_embeddings": 95},
@@ -88,14 +88,14 @@ def test_the_estimate_of_memory_is_what_the_weights_take(llama, tmp_path):
         each.nbytes if isinstance(each, torch.Tensor) else each.codes.nbytes + each.scales.nbytes + each.offsets.nbytes
         for each in (*parts, saved.embedding, saved.head)
     )
-    assert split.weight_bytes(shape, 2, 2, measured(layout)) == pytest.approx(held, rel=1e-3)
+    assert split.weight_bytes(shape, 2, 2, footprint.of_gguf(layout)) == pytest.approx(held, rel=1e-3)
 
 
 def one_matrix(tmp_path, name, rows, inputs):
     file = tmp_path / "blocks"
     file.write_bytes(b"\0" * 32 + rows.tobytes())
     tensor = GgufTensor(str(file), 32, name, (len(rows), inputs), rows.shape[1])
-    return GgufWeights(GgufLayout({"output.weight": tensor}, {str(file): file.stat().st_size}))
+    return GgufWeights(GgufLayout({"output.weight": tensor}))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -147,8 +147,31 @@ def test_a_cut_file_is_refused(llama, tmp_path, kept):
         opened([str(file)])
 
 
-def test_a_file_that_was_replaced_is_not_read_by_the_old_offsets(llama, tmp_path):
-    shape, layout = opened(save_gguf(llama, tmp_path / "m.gguf"))
-    save_gguf(llama, tmp_path / "m.gguf", mixed)
-    with pytest.raises(StartError, match="has changed since the server started"):
-        slices.read(shape, GgufWeights(layout), Share())
+def test_the_footprint_knows_each_block_type():
+    assert {name: (each.kind.bits, each.group) for name, each in BLOCK_TYPES.items()} == footprint.GGUF_CODES
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_a_qwen_has_its_window_on_the_layers_named_and_else_a_context_that_ends_there(tmp_path, family):
+    window = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+    folder = save_tiny(tmp_path, family=family, **window)
+    assert opened(save_gguf(folder, tmp_path / "m.gguf"))[0].context_tokens == 20
+    named = {f"{family}.attention.sliding_window_pattern": [False, True]}
+    assert_serves_as(save_gguf(folder, tmp_path / "m.gguf", metadata=named), Oracle(folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "base", "window", "context"),
+    [
+        ("mistralai_mistral-7b-instruct-v0.1", 1e4, 4096, 32768),
+        ("Mistral 7B v0.1", 1e4, 4096, 32768),
+        ("zephyr-7b-beta", 1e4, 0, 4096),
+        ("mistralai_mistral-7b-instruct-v0.2", 1e6, 0, 32768),
+    ],
+)
+def test_a_mistral_whose_file_names_no_window(llama, tmp_path, name, base, window, context):
+    sizes = {"embedding_length": 4096, "feed_forward_length": 14336, "context_length": 32768, "rope.freq_base": base}
+    sizes |= {"attention.head_count": 32, "attention.head_count_kv": 8}
+    metadata = {f"llama.{key}": value for key, value in sizes.items()} | {"general.name": name}
+    shape, _ = opened(save_gguf(llama, tmp_path / "m.gguf", metadata=metadata))
+    assert (shape.window(0), shape.window(1), shape.context_tokens) == (window, window, context)

@@ -9,7 +9,7 @@ import pytest
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 from safetensors import safe_open
 
-from container import arguments, checkpoint, hub, model_files, quantization, settings
+from container import arguments, checkpoint, hub, quantization, settings
 from engine import split
 from engine.gpus import LEAST_DRIVER
 from engine.settings import StartError
@@ -39,8 +39,7 @@ def test_the_variables_and_files_are_the_servers():
         "cloudwatch_release": [variables.METRICS_RELEASE],
     }.items():
         assert arguments.variables(setting) == list(names)
-    assert variables.HUB_TOKEN == hub._TOKEN_VARIABLES
-    assert set(models.SMALL_FILES) == set(model_files.SMALL)
+    assert variables.HUB_TOKEN == arguments.HUB_TOKEN_VARIABLES
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,86 @@
+"""What a model says of how to generate: its sampling defaults, and the tokens that end its turn."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import structlog
+from msgspec import Meta, Struct, structs
+from tokenizers import Tokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from engine.settings import StartError
+from handler.settings import ModelCard
+
+log = structlog.get_logger(target="fetch")
+
+# Those that vLLM takes from a checkpoint, but for the length. Like vLLM, this does not look at `do_sample`.
+_SAMPLING: dict[str, Any] = {
+    "temperature": Annotated[float, Meta(ge=0, le=100)],
+    "top_k": Annotated[int, Meta(ge=-1, lt=2**31)],
+    "top_p": Annotated[float, Meta(gt=0, le=1)],
+    "min_p": Annotated[float, Meta(ge=0, le=1)],
+    "repetition_penalty": Annotated[float, Meta(gt=0, le=100)],
+}
+_ANSWER = "mainstay_probe"
+_EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _ANSWER}]
+
+
+class _Ends(Struct):
+    eos_token_id: int | list[int] | None = None
+
+
+def read_file(file: Path) -> tuple[int | list[int] | None, dict[str, float]]:
+    """Return the end tokens and the sampling of a generation_config.json. transformers would add its own defaults."""
+    try:
+        saved = json.loads(file.read_bytes())
+        return msgspec.convert(saved, _Ends).eos_token_id, sampling_defaults(saved)
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise StartError(f"the model's {file.name} cannot be read: {error}") from error
+
+
+def sampling_defaults(saved: Mapping[str, Any]) -> dict[str, float]:
+    """Return those of the saved values that can be sampled with."""
+    defaults = {}
+    for name, kind in _SAMPLING.items():
+        if saved.get(name) is None:
+            continue
+        try:
+            defaults[name] = msgspec.convert(saved[name], kind, strict=False)
+        except msgspec.ValidationError as error:
+            log.warning("A sampling default of the model is not used", name=name, reason=str(error))
+    if defaults.get("top_k") in (0, -1):  # both mean no limit
+        del defaults["top_k"]
+    return defaults
+
+
+def with_end_of_turn(card: ModelCard, tokenizer: Tokenizer) -> ModelCard:
+    """Add to the card's end tokens the one that its chat templates write after an answer.
+
+    A fine-tune often gets a new template and keeps the end token of its base model.
+    """
+    added = {id: token for id, token in tokenizer.get_added_tokens_decoder().items() if id < card.token_ids}
+    known_ends = [token.content for id, token in added.items() if id in card.eos_ids]
+    ends = set(card.eos_ids)
+    for template in filter(None, (card.chat_template, card.tool_template)):
+        # Some templates close an answer only when another message follows it.
+        after = _after_answer(card, template, _EXCHANGE) or _after_answer(card, template, [*_EXCHANGE, _EXCHANGE[0]])
+        leading = [id for id, token in added.items() if token.content.strip() and after.startswith(token.content)]
+        if not leading:
+            continue
+        first = max(leading, key=lambda id: len(added[id].content))
+        # An ordinary token ahead of a known end, such as a closing tag, belongs to the answer.
+        if added[first].special or not any(end in after for end in known_ends):
+            ends.add(first)
+    return structs.replace(card, eos_ids=frozenset(ends))
+
+
+def _after_answer(card: ModelCard, template: str, messages: list[dict[str, str]]) -> str:
+    variables: dict[str, Any] = card.special_tokens
+    try:
+        rendered, _ = render_jinja_template([messages], chat_template=template, **variables)  # type: ignore[str-unpack]
+    except Exception:  # a template is a program, and a chat request will be told how it fails
+        return ""
+    return str(rendered[0]).partition(_ANSWER)[2].lstrip()
