@@ -4,7 +4,7 @@ import errno
 import glob
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -159,11 +159,13 @@ def _from_hub(settings: Settings) -> Source:
             paths = _listed(settings, folder.name) or paths
         else:  # with no index to say that a file is missing, asking for more would only wait through minutes of retries
             settled = INDEX not in paths
-    gguf = model_files.find_gguf(
-        repository, paths, f"name one by its type or its file, as in {repository}:Q4_K_M", wanted
-    )
-    source = Source(folder, folder.name, tag, gguf=gguf)
+    source = Source(folder, folder.name, tag, gguf=gguf_in_repository(repository, paths, wanted))
     return source if settled else source._replace(fetch=partial(_download, settings, folder.name))
+
+
+def gguf_in_repository(repository: str, paths: Iterable[str], wanted: str) -> list[str]:
+    advice = f"name one by its type or its file, as in {repository}:Q4_K_M"
+    return model_files.find_gguf(repository, paths, advice, wanted)
 
 
 def _listed(settings: Settings, commit: str) -> list[str]:

@@ -97,11 +97,8 @@ class Copy:
                 return
             with self._scratch() as scratch:
                 get = partial(self._client.get_object, Bucket=self._bucket, Key=archive["Key"], IfMatch=archive["ETag"])
-                with (
-                    Meter.wrapattr(_Resumed(get), "read", total=archive["Size"], unit="B") as counted,
-                    tarfile.open(fileobj=counted, mode="r|*", bufsize=1 << 16) as members,  # type: ignore[call-overload]
-                ):
-                    _extract(members, scratch)
+                with Meter.wrapattr(_Resumed(get), "read", total=archive["Size"], unit="B") as counted:
+                    extract(counted, scratch)
                 if not self.folder.is_dir():  # another server may have held the lock
                     scratch.rename(self.folder)
 
@@ -158,15 +155,16 @@ class Copy:
             raise StartError(f"{model} could not be saved: {error}; {advice}") from error
 
 
-def _extract(members: tarfile.TarFile, folder: Path) -> None:
-    """Only plain files that serving needs, and only inside `folder`."""
-    for member in members:
-        path = PurePosixPath(member.name.lstrip("/"))
-        needed = model_files.matches(model_files.own_name(path), _UNPACKED)
-        if needed and member.isfile() and ".." not in path.parts and (content := members.extractfile(member)):
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            with (folder / path).open("wb") as file:
-                shutil.copyfileobj(content, file)
+def extract(stream: Any, folder: Path) -> None:
+    """Unpack a tar archive as it is read: only plain files that serving needs, and only inside `folder`."""
+    with tarfile.open(fileobj=stream, mode="r|*", bufsize=1 << 16) as members:
+        for member in members:
+            path = PurePosixPath(member.name.lstrip("/"))
+            needed = model_files.matches(model_files.own_name(path), _UNPACKED)
+            if needed and member.isfile() and ".." not in path.parts and (content := members.extractfile(member)):
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                with (folder / path).open("wb") as file:
+                    shutil.copyfileobj(content, file)
 
 
 def _one_line(error: Exception) -> str:

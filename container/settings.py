@@ -149,6 +149,10 @@ class Settings:
         25.0, number(0), "How long open requests may go on after SIGTERM", ["GRACEFUL_TERMINATION_TIMEOUT"]
     )
 
+    @property
+    def asked_shards(self) -> int | None:
+        return 1 if self.sharded is False else self.num_shard
+
 
 # TGI's other settings. To ignore one of these would change answers or security, so it stops the start.
 UNSUPPORTED = (

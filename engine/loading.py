@@ -25,9 +25,7 @@ Prepared = Decoder | Slice | None
 
 
 def host_bytes(settings: EngineSettings, value_bytes: int) -> int:
-    """Of all ranks' weights together. On a CPU a tied head is packed, and so a second copy of the embedding."""
-    own = split.local(settings.architecture, settings.shards)
-    return settings.shards * split.weight_bytes(own, value_bytes, 2, settings.quantization)
+    return split.host_bytes(settings.architecture, settings.shards, value_bytes, settings.quantization)
 
 
 def prepare(settings: EngineSettings, board: Board, spare_bytes: int, first: bool) -> list[Prepared]:

@@ -54,6 +54,11 @@ def weight_bytes(
     return round(shape.layers * layer + matrices(tables, hidden, quantization.table_share))
 
 
+def host_bytes(shape: Architecture, ranks: int, value_bytes: int, quantization: Quantization | None) -> int:
+    """Return what all ranks' weights take together. On a CPU a tied head is packed, and so a copy of the embedding."""
+    return ranks * weight_bytes(local(shape, ranks), value_bytes, 2, quantization)
+
+
 def can_split(shape: Architecture, ranks: int) -> bool:
     whole_groups = shape.kv_heads % ranks == 0 or ranks % shape.kv_heads == 0
     return whole_groups and shape.heads % ranks == 0 and shape.mlp_size % ranks == 0

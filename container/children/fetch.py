@@ -2,9 +2,9 @@
 
 from msgspec import structs
 
-from container import checkpoint, hub, linux, quantization
+from container import hub, linux, reading
 from container.children.launch import Launch
-from engine import footprint, formats, gpus, identity, split
+from engine import formats, gpus, identity, split
 from engine.settings import EngineSettings
 from handler.status import RunFolder, write
 
@@ -13,18 +13,10 @@ def run(folder: RunFolder, launch: Launch) -> None:
     settings = launch.settings
     gpu_count = gpus.count()  # before any download
     source = hub.locate(settings)
-    layout = None
-    if source.gguf:
-        from container.gguf import model
-
-        architecture, tokenizer, card, saved_dtype, layout = model.read(source, hub.weight_files(source, settings))
-        form = quantization.choose(settings.quantize, footprint.of_gguf(layout))
-    else:  # whatever can be refused is refused before the weights are downloaded
-        config = checkpoint.read_config(source.folder)
-        architecture, saved_dtype = checkpoint.describe(config), checkpoint.saved_dtype(config)
-        form = quantization.choose(settings.quantize, quantization.read(source.folder))
-        tokenizer, card = checkpoint.read_tokenizer(source, config)
-    shards = split.count_ranks(architecture, 1 if settings.sharded is False else settings.num_shard, gpu_count)
+    model = reading.read(source, settings)  # whatever can be refused is refused before the weights are downloaded
+    architecture, form = model.architecture, model.quantization
+    tokenizer, card = model.read_tokenizer()
+    shards = split.count_ranks(architecture, settings.asked_shards, gpu_count)
     files = hub.weight_files(source, settings)
     engine = EngineSettings(
         architecture=architecture,
@@ -33,9 +25,9 @@ def run(folder: RunFolder, launch: Launch) -> None:
         max_rows=settings.max_batch_size or settings.max_concurrent_requests,
         memory_bytes=linux.usable_memory_bytes(),
         threads=settings.threads or linux.usable_cores(),
-        saved_dtype=saved_dtype,
+        saved_dtype=model.saved_dtype,
         dtype=settings.dtype,
-        quantization=form if layout else formats.measured(files, form, architecture),
+        quantization=form if model.gguf else formats.measured(files, form, architecture),
         max_input_tokens=settings.max_input_tokens,
         max_total_tokens=settings.max_total_tokens,
         pool_tokens=settings.max_batch_total_tokens,
@@ -51,7 +43,7 @@ def run(folder: RunFolder, launch: Launch) -> None:
         graph_rows=settings.cuda_graphs,
         overlap=settings.overlap,
         speculate=settings.speculate,
-        gguf=layout,
+        gguf=model.gguf,
         identities={file: identity.record(file) for file in files},
     )
     tokenizer.save(str(folder.tokenizer))

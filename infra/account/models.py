@@ -1,135 +1,70 @@
-"""Learns a model's shape and size wherever it is, in a folder, in S3 or on the Hub, without fetching its weights."""
+"""Shows a model to the server's own reading, from a folder, S3 or the Hub, without fetching its weights.
 
-import json
-import re
-from collections.abc import Callable, Iterable, Mapping
-from fnmatch import fnmatchcase
+A remote model gets a stand-in: a temporary folder with its small files, and with hollow files for its weights.
+"""
+
+import os
+import tarfile
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
 from botocore.exceptions import ClientError
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from container import arguments, hub, model_files, s3
+from container.hub import Source
+from container.settings import Settings
+from engine import split
+from engine.settings import StartError
 from infra import console
 from infra.account import errors
 from infra.account.session import Aws
-from infra.planning import fit, quantized, variables
+from infra.planning import variables
+from infra.planning.instances import GIB, MIB
 from infra.planning.sizing import Weights
 from infra.planning.spec import Spec
 from infra.problem import Problem
 
-INDEX = "model.safetensors.index.json"
-SINGLE = "model.safetensors"
-GGUF = "*.gguf"
-# All that the server reads beside the weights.
-SMALL_FILES = (
-    INDEX,
-    "config.json",
-    "adapter_config.json",
-    "generation_config.json",
-    *quantized.OLD_FILES,
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.*",
-)
-_NOT_SHARDS = (".*", "*/*", "*adapter*", "*training*", "consolidated*")
+# Twice what the header takes with the largest vocabulary that is served.
+_GGUF_HEAD_BYTES = 32 * MIB
+# An archive has no index, so all of it must be downloaded to see any of it.
+_LARGEST_ARCHIVE_BYTES = 2 * GIB
 _UNCHECKED = "--skip-checks deploys it unchecked"
 
-Reader = Callable[[str], bytes]
+# Gives a file by its name: all of it, or with a number only that many of its first bytes.
+Reader = Callable[[str, int | None], bytes]
 
 
-def model_root(paths: Iterable[str], model: str) -> str:
-    """The outermost folder with a config, as a prefix. The server too looks below the folder that it is given."""
-    configs = (path for path in map(PurePosixPath, paths) if path.name in ("config.json", "adapter_config.json"))
-    folders = {path.parent for path in configs}
-    roots = sorted(folder.as_posix() for folder in folders if folders.isdisjoint(folder.parents))
-    if len(roots) > 1:
-        raise Problem(f"{model} holds {len(roots)} models, such as {roots[0]} and {roots[1]}: name the folder of one")
-    return "" if roots in ([], ["."]) else roots[0] + "/"
+def _read(source: Source, settings: Settings) -> Weights:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it would warn that there is no torch
+    from container import reading  # transformers takes seconds to import
+
+    model = reading.read(source, settings)
+    size = sum(Path(file).stat().st_size for file in hub.weight_files(source, settings))
+    return Weights(size, model.architecture, model.quantization)
 
 
-def _weights(names: list[str], read: Reader, model: str) -> list[str]:
-    if INDEX in names:
-        try:
-            shards = sorted(set(json.loads(read(INDEX))["weight_map"].values()))
-            return [SINGLE] if SINGLE in names and set(shards).isdisjoint(names) else shards
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise Problem(f"the {INDEX} of {model} is not a list of shards") from None
-    loose = sorted(name for name in names if name.endswith(".safetensors") and not _matches(name, _NOT_SHARDS))
-    return loose if loose and SINGLE not in names else [SINGLE]
+def in_folder(given: Path, settings: Settings, checked: bool) -> tuple[list[Path], Weights]:
+    """Return the files that the server needs of a folder or a GGUF file, and what is known of the weights.
 
-
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def needed_files(names: list[str], read: Reader, model: str) -> list[str]:
-    """Folders often hold the weights twice, and a trainer's state besides."""
-    if "config.json" not in names:
-        adapter = "; it holds a LoRA adapter, which is not supported" * ("adapter_config.json" in names)
-        raise Problem(f"{model} has no config.json{adapter}")
-    weights = _weights(names, read, model)
-    if missing := [name for name in weights if name not in names]:
-        raise Problem(f"{model} has no {missing[0]}; weights are read from safetensors only")
-    if not {"tokenizer.json", "tokenizer.model", "vocab.json"} & set(names):
-        raise Problem(f"{model} has no tokenizer.json")
-    return sorted(name for name in names if "/" not in name and _matches(name, SMALL_FILES)) + weights
-
-
-def _is_gguf(names: Iterable[str]) -> bool:
-    """The server takes safetensors where it finds both."""
-    suffixes = {PurePosixPath(name).suffix for name in names}
-    return ".gguf" in suffixes and ".safetensors" not in suffixes
-
-
-def _unchecked_gguf(model: str, size_bytes: int | None) -> Weights:
-    console.say(f"{model} is GGUF, so its model's type, and whether it fits, are not checked.")
-    return Weights(size_bytes)
-
-
-def _gguf_parts(path: Path) -> list[Path]:
-    if not (split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)):
-        return [path]
-    parts = [path.with_name(f"{split[1]}-{part + 1:05}-of-{split[2]}.gguf") for part in range(int(split[2]))]
-    if missing := [part for part in parts if not part.is_file()]:
-        raise Problem(f"{path} is one part of a model, and {missing[0].name} is missing")
-    return parts
-
-
-def folder_files(given: Path) -> list[Path]:
-    """`given` may also be a GGUF file."""
-    files = _gguf_parts(given) if given.is_file() else _checkpoint_files(given)
-    for path in files:
-        with path.open("rb") as file:
-            if file.read(23) == b"version https://git-lfs":
-                raise Problem(f"{path} is only a Git LFS pointer: run `git lfs pull` there")
-    return files
-
-
-def _checkpoint_files(given: Path) -> list[Path]:
-    below = (path for depth in range(1, 5) for path in given.glob("/".join("*" * depth)))
-    folder = given / model_root((path.relative_to(given).as_posix() for path in below), str(given))
-    names = [path.name for path in folder.iterdir() if path.is_file()]
-    if _is_gguf(names):
-        raise Problem(f"{folder} holds GGUF: pass the file itself as --model")
-    return [folder / name for name in needed_files(names, lambda name: (folder / name).read_bytes(), str(folder))]
-
-
-def _shape(names: list[str], read: Reader, model: str) -> fit.Shape:
-    old_files = {name: read(name) for name in quantized.OLD_FILES if name in names}
-    return fit.read_shape(read("config.json"), model, old_files)
-
-
-def in_folder(files: list[Path], checked: bool) -> Weights:
-    folder = files[0].parent
-    names = [path.name for path in files]
-    size = sum(path.stat().st_size for path in files)
-    if _is_gguf(names):
-        return _unchecked_gguf(names[0], size)
-    return Weights(size, _shape(names, lambda name: (folder / name).read_bytes(), str(folder)) if checked else None)
+    Folders often hold the weights twice, and a trainer's state besides.
+    """
+    settings = replace(settings, model_id=str(given))
+    source = hub.locate(settings)
+    if not source.gguf:  # even unchecked, since the upload would leave an adapter's weights behind
+        model_files.require_config(source.folder)
+    weights = _read(source, settings) if checked else Weights()
+    files = [Path(file) for file in hub.weight_files(source, settings)]
+    if not source.gguf:
+        if strays := [file for file in files if file.parent != source.folder]:
+            raise Problem(f"the shard {strays[0]} is not beside its {model_files.INDEX}: move it there")
+        files = model_files.small_files(source.folder) + files
+    return files, weights._replace(size_bytes=sum(file.stat().st_size for file in files))
 
 
 def split_uri(uri: str) -> tuple[str, str]:
@@ -137,76 +72,148 @@ def split_uri(uri: str) -> tuple[str, str]:
     return bucket, key
 
 
-def remote(aws: Aws | None, spec: Spec) -> Weights:
-    """The model that the container would load. Without `aws`, only the Hub can be asked."""
-    model = variables.text(spec.environment, *variables.MODEL) or variables.MOUNT
-    uri, mounted = model, (model + "/").startswith(variables.MOUNT + "/")
+def remote(aws: Aws | None, spec: Spec, settings: Settings) -> Weights:
+    """Read the model that the container would load. Without `aws`, only the Hub can be asked."""
+    model = settings.model_id
+    uri, inside, mounted = model, "", (model + "/").startswith(variables.MOUNT + "/")
     if mounted:
         if not spec.data_uri:
             raise Problem(f"the model is to be in {model}, but nothing is put there: pass --model")
-        uri = spec.data_uri + (model.removeprefix(variables.MOUNT).strip("/") if spec.data_uri.endswith("/") else "")
+        inside = model.removeprefix(variables.MOUNT).strip("/")
+        uri = spec.data_uri + inside if spec.data_uri.endswith("/") else spec.data_uri
     elif not model.startswith(("s3://", "/")):
-        return _on_hub(model, spec)
+        return _on_hub(spec, settings)._replace(container_fetches=True)
     if not (aws and uri.startswith("s3://")):
         console.say(f"{uri} cannot be read from here, so whether the model fits is not checked.")
         return Weights()
     try:
-        return _in_s3(aws, uri, mounted)._replace(container_fetches=not mounted)
+        packed = uri.endswith(model_files.ARCHIVES)
+        weights = _in_archive(aws, uri, inside, settings) if packed else _in_s3(aws, uri, mounted, settings)
     except ClientError as error:
         raise Problem(f"{uri} cannot be read ({errors.message(error)}); {_UNCHECKED}") from error
+    return weights._replace(container_fetches=not mounted)
 
 
-def _in_s3(aws: Aws, uri: str, mounted: bool) -> Weights:
+@contextmanager
+def _stand_in(model: str) -> Iterator[Path]:
+    """Yield an empty folder. A refusal that names it is made to name the model."""
+    with tempfile.TemporaryDirectory(prefix="mainstay-") as scratch:
+        folder = Path(scratch).resolve()
+        try:
+            yield folder
+        except StartError as error:
+            raise StartError(str(error).replace(str(folder), model.rstrip("/"))) from error
+
+
+def _read_listed(
+    model: str, sizes: Mapping[str, int], gguf: Sequence[str], read: Reader, settings: Settings
+) -> Weights:
+    """Read a model whose files have these names and sizes."""
+
+    def fetch(patterns: list[str]) -> None:
+        for name, size in sizes.items():
+            file = folder / name
+            if not model_files.matches(name, patterns) or ".." in PurePosixPath(name).parts or file.exists():
+                continue
+            file.parent.mkdir(parents=True, exist_ok=True)
+            if model_files.matches(name, model_files.SMALL):
+                file.write_bytes(read(name, None))
+            else:
+                file.write_bytes(read(name, _GGUF_HEAD_BYTES) if name in gguf and size else b"")
+                os.truncate(file, size)
+
+    with _stand_in(model) as folder:
+        if not gguf:
+            fetch(model_files.SMALL)
+        return _read(Source(folder, fetch=fetch, gguf=gguf), settings)
+
+
+def _in_archive(aws: Aws, uri: str, inside: str, settings: Settings) -> Weights:
+    """`inside` is the path in the archive that the container is told to load."""
     bucket, key = split_uri(uri)
-    if key.endswith((".tar.gz", ".tgz", ".tar")):
-        size = aws.call("s3", "head_object", Bucket=bucket, Key=key)["ContentLength"]
-        console.say(f"{uri} is an archive, so its model's type, and whether it fits, are not checked.")
+    size = aws.call("s3", "head_object", Bucket=bucket, Key=key)["ContentLength"]
+    if size > _LARGEST_ARCHIVE_BYTES:
+        console.say(
+            f"{uri} is an archive of more than {_LARGEST_ARCHIVE_BYTES // GIB} GiB, so its model is not checked before"
+            " the container starts. A folder or an S3 prefix would be."
+        )
         return Weights(size)
-    if key.endswith(".gguf"):
-        if mounted and re.search(r"-\d{5}-of-\d{5}\.gguf$", key):
-            raise Problem(
-                f"{uri} is one part of a model, and SageMaker would copy no other: name a prefix that has all"
-            )
-        return _unchecked_gguf(uri, aws.call("s3", "head_object", Bucket=bucket, Key=key)["ContentLength"])
-    prefix = key and key.rstrip("/") + "/"
+    console.say(f"{uri} is an archive, so all {size // MIB} MiB of it are read to check it.")
+    with _stand_in(uri) as folder:
+        try:
+            s3.extract(aws.call("s3", "get_object", Bucket=bucket, Key=key)["Body"], folder)
+        except tarfile.TarError as error:
+            raise Problem(f"{uri} is not a whole tar archive: {error}") from error
+        if not (folder / inside).exists():
+            raise Problem(f"{uri} holds no model in {inside}")
+        weights = _read(hub.locate(replace(settings, model_id=str(folder / inside))), settings)
+    return weights._replace(size_bytes=size)
+
+
+def _in_s3(aws: Aws, uri: str, mounted: bool, settings: Settings) -> Weights:
+    bucket, key = split_uri(uri)
+    prefix, named_gguf = model_files.split_key(key)
     listed = aws.every("s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix)
     sizes: Mapping[str, int] = {each["Key"].removeprefix(prefix): each["Size"] for each in listed}
-    if mounted and (markers := [name for name in sizes if name.endswith("/") or not name]):
+    copies_all = mounted and not named_gguf
+    if copies_all and (markers := [name for name in sizes if name.endswith("/") or not name]):
         raise Problem(f"SageMaker fails on the empty folder object s3://{bucket}/{prefix}{markers[0]}: delete that one")
-    if _is_gguf(sizes):
-        return _unchecked_gguf(uri, sum(sizes.values()))
-    root = model_root(sizes, uri)
+    paths, gguf = model_files.select(uri, sizes, named_gguf)
+    if mounted and named_gguf and len(gguf) > 1:
+        raise Problem(f"{uri} is one part of a model, and SageMaker would copy no other: name a prefix that has all")
 
-    def read(name: str) -> bytes:
-        return bytes(aws.call("s3", "get_object", Bucket=bucket, Key=prefix + root + name)["Body"].read())
+    def read(name: str, most: int | None) -> bytes:
+        part = {"Range": f"bytes=0-{most - 1}"} if most else {}
+        return bytes(aws.call("s3", "get_object", Bucket=bucket, Key=prefix + paths[name], **part)["Body"].read())
 
-    needed = needed_files([name.removeprefix(root) for name in sizes if name.startswith(root)], read, uri)
-    size = sum(sizes.values()) if mounted else sum(sizes[root + name] for name in needed)  # SageMaker copies all
-    return Weights(size, _shape(needed, read, uri))
+    weights = _read_listed(uri, {name: sizes[path] for name, path in paths.items()}, gguf, read, settings)
+    return weights._replace(size_bytes=sum(sizes.values())) if copies_all else weights
 
 
-def _on_hub(model: str, spec: Spec) -> Weights:
+def _on_hub(spec: Spec, settings: Settings) -> Weights:
     if spec.model.get("EnableNetworkIsolation"):
-        raise Problem(f"the container has no network, so it cannot fetch {model}: pass a folder or s3:// as --model")
-    model, _, wanted = model.partition(":")
+        raise Problem(
+            f"the container has no network, so it cannot fetch {settings.model_id}: pass a folder or s3:// as --model"
+        )
+    model, _, wanted = settings.model_id.partition(":")
     # With the container's token and not the user's, so that what passes here will pass there.
-    token = variables.text(spec.environment, *variables.HUB_TOKEN) or False
-    revision = variables.text(spec.environment, *variables.REVISION) or None
+    token = arguments.hub_token(spec.environment) or False
 
-    def read(name: str) -> bytes:
-        return Path(huggingface_hub.hf_hub_download(model, name, revision=revision, token=token)).read_bytes()
+    def read(name: str, most: int | None) -> bytes:
+        with _hub_explained(model, settings.revision):
+            if not most:
+                return Path(huggingface_hub.hf_hub_download(model, name, revision=info.sha, token=token)).read_bytes()
+            return _head(huggingface_hub.hf_hub_url(model, name, revision=info.sha), token, most)
 
-    try:
-        info = huggingface_hub.model_info(model, revision=revision, token=token, timeout=30)
-        names = [each.rfilename for each in info.siblings or []]
+    with _hub_explained(model, settings.revision):
+        info = huggingface_hub.model_info(
+            model, revision=settings.revision, token=token, timeout=30, files_metadata=True
+        )
         if info.gated:  # a copy in this machine's cache would hide a refusal
             huggingface_hub.auth_check(model, token=token)
-        if wanted or _is_gguf(names):
-            return _unchecked_gguf(model, None)._replace(container_fetches=True)
-        needed_files(names, read, model)
-        shape = _shape(names, read, model)
-    except Problem:
-        raise
+    sizes = {each.rfilename: each.size or 0 for each in info.siblings or []}
+    gguf = hub.gguf_in_repository(model, sizes, wanted)
+    if not all(sizes.get(name, 1) for name in gguf):
+        console.say(f"The Hub does not give the size of {gguf[0]}, so the model is not checked.")
+        return Weights(commit=info.sha)
+    weights = _read_listed(model, sizes, gguf, read, settings)
+    if weights.shape and not weights.size_bytes:  # a mirror may list no sizes
+        weights = weights._replace(size_bytes=split.weight_bytes(weights.shape, value_bytes=2))
+    return weights._replace(commit=info.sha)
+
+
+def _head(url: str, token: str | bool, most: int) -> bytes:
+    """Return a file's first bytes, also from a server that sends it all."""
+    headers = build_hf_headers(token=token) | {"Range": f"bytes=0-{most - 1}"}
+    with huggingface_hub.get_session().stream("GET", url, headers=headers, timeout=30) as reply:
+        huggingface_hub.hf_raise_for_status(reply)
+        return next(reply.iter_bytes(most), b"")
+
+
+@contextmanager
+def _hub_explained(model: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
     except hub_errors.HFValidationError:
         raise Problem(f"the model {model!r} is not a folder, an s3:// address or a Hub id such as owner/name") from None
     except hub_errors.GatedRepoError:
@@ -218,4 +225,3 @@ def _on_hub(model: str, spec: Spec) -> Weights:
     except Exception as error:  # the network, the disk, or the Hub itself
         cause = " ".join(str(error).split())
         raise Problem(f"{model} is not a folder and could not be read on the Hub ({cause}); {_UNCHECKED}") from error
-    return Weights(2 * shape.parameters, shape, container_fetches=True)

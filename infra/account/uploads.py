@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import ClientError
 
+from container.model_files import own_name
 from infra import console
 from infra.account import errors
 from infra.account.session import Aws
@@ -26,7 +27,7 @@ def fingerprint(files: list[Path]) -> str:
     digest = hashlib.sha256()
     with console.progress("Reading the model", sum(path.stat().st_size for path in files)) as bar:
         for path in files:
-            digest.update(f"{path.name} {path.stat().st_size}\n".encode())
+            digest.update(f"{own_name(path)} {path.stat().st_size}\n".encode())
             with path.open("rb") as file:
                 while chunk := file.read(8 << 20):
                     digest.update(chunk)
@@ -53,7 +54,7 @@ def stored(aws: Aws, place: Place, bucket: str, prefix: str) -> dict[str, int] |
 def plan(aws: Aws | None, place: Place, bucket: str, files: list[Path], archive: bool) -> tuple[str, list[Step]]:
     """Where the model will be, and what is still to be done for that."""
     # Apart, or SageMaker would copy the archive along with the folder.
-    prefix = f"{place.uploads}{fingerprint(files)}{'-archive' * archive}/"
+    prefix = f"{place.uploads}{fingerprint(files)}{'-archive' if archive else ''}/"
     there = stored(aws, place, bucket, prefix) if aws else {}
     steps: list[Step] = []
     if there is None:
@@ -65,10 +66,10 @@ def plan(aws: Aws | None, place: Place, bucket: str, files: list[Path], archive:
     if archive:
         uploads = [Upload(tuple(files), bucket, prefix + _ARCHIVE, extra, archive=True)]
     else:
-        uploads = [Upload((path,), bucket, prefix + path.name, extra) for path in files]
+        uploads = [Upload((path,), bucket, prefix + own_name(path), extra) for path in files]
     # An object appears only once it is whole.
     steps += [upload for upload in uploads if upload.key not in (there or {})]
-    return f"s3://{bucket}/{prefix}{_ARCHIVE * archive}", steps
+    return f"s3://{bucket}/{prefix}{_ARCHIVE if archive else ''}", steps
 
 
 def _readable(entry: tarfile.TarInfo) -> tarfile.TarInfo:
@@ -86,7 +87,7 @@ def send(aws: Aws, upload: Upload) -> None:
             # Weights hardly compress. A Hub cache holds links, which must not be packed as such.
             with tarfile.open(path, "w:gz", compresslevel=1, dereference=True) as archive:
                 for file in upload.files:
-                    archive.add(file, file.name, filter=_readable)
+                    archive.add(file, own_name(file), filter=_readable)
         with console.progress(f"Uploading {path.name}", path.stat().st_size) as bar:
             config = TransferConfig(multipart_threshold=_PART_BYTES, multipart_chunksize=_PART_BYTES)
             aws.client("s3").upload_file(str(path), upload.bucket, upload.key, dict(upload.extra), bar.update, config)

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from engine.settings import Architecture, Quantization
 from infra.planning import fit
 from infra.planning.instances import GIB, has_local_disk
 from infra.planning.spec import DOWNLOAD, STARTUP, Spec
@@ -29,8 +30,10 @@ class Image(NamedTuple):
 
 class Weights(NamedTuple):
     size_bytes: int | None = None
-    shape: fit.Shape | None = None
+    shape: Architecture | None = None
+    quantization: Quantization | None = None
     container_fetches: bool = False  # else SageMaker has put them on the disk before the start
+    commit: str | None = None  # of a model on the Hub
 
 
 def settle_ami(spec: Spec, image: Image, chosen: str | None, keep: bool) -> None:

@@ -1,58 +1,24 @@
-"""What deploy must know of the server's variables. It may not import the server, so tests hold the two equal."""
+"""The container's variables as deploy sees them: which are secret, and what the server and SageMaker make of them."""
 
 import re
 from collections.abc import Mapping
 
+from container import arguments, values
+from container.settings import Settings
 from infra.problem import Problem
 
 Environment = Mapping[str, str]
 
 HIDDEN = "<hidden>"
 MOUNT = "/opt/ml/model"
-METRICS_ENDPOINT = "MAINSTAY_CLOUDWATCH_ENDPOINT"
-METRICS_RELEASE = "MAINSTAY_CLOUDWATCH_RELEASE"
-INVOCATION_SECONDS = "MAINSTAY_INVOCATION_SECONDS"
+[METRICS_ENDPOINT] = arguments.variables("cloudwatch_endpoint")
+[METRICS_RELEASE] = arguments.variables("cloudwatch_release")
+[INVOCATION_SECONDS] = arguments.variables("invocation_seconds")
 
 # The names of one setting; the first that is set wins.
-MODEL = ("HF_MODEL_ID", "MODEL_ID")
-REVISION = ("HF_MODEL_REVISION", "REVISION")
-QUANTIZE = ("HF_MODEL_QUANTIZE", "QUANTIZE")
-SHARDS = ("SM_NUM_GPUS", "NUM_SHARD")
-INPUT_TOKENS = ("MAX_INPUT_TOKENS", "MAX_INPUT_LENGTH")
-HUB_TOKEN = ("HF_TOKEN", "HF_API_TOKEN", "HUGGING_FACE_HUB_TOKEN")
-
-UNSUPPORTED = (
-    "LORA_ADAPTERS",
-    "ROPE_SCALING",
-    "ROPE_FACTOR",
-    "TOKENIZER_CONFIG_PATH",
-)
-WITHOUT_EFFECT = (
-    "ATTENTION",
-    "ENABLE_PREFILL_LOGPROBS",
-    "FLASH_DECODING",
-    "HF_HUB_ENABLE_HF_TRANSFER",
-    "HF_MODEL_TRUST_REMOTE_CODE",
-    "KV_CACHE_DTYPE",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "MAX_WAITING_TOKENS",
-    "MESSAGES_API_ENABLED",
-    "NGROK",
-    "NGROK_AUTHTOKEN",
-    "NGROK_EDGE",
-    "PREFILL_CHUNKING",
-    "PROMETHEUS_PORT",
-    "REQUEST_LOGPROBS",
-    "SHARD_UDS_PATH",
-    "TGI_WIGGLE_ROOM",
-    "TRUST_REMOTE_CODE",
-    "USAGE_STATS",
-    "USE_FLASH_ATTENTION",
-    "WAITING_SERVED_RATIO",
-    "WATERMARK_DELTA",
-    "WATERMARK_GAMMA",
-)
+MODEL = tuple(arguments.variables("model_id"))
+REVISION = tuple(arguments.variables("revision"))
+HUB_TOKEN = arguments.HUB_TOKEN_VARIABLES
 
 _SECRET_NAME = re.compile(
     r"(TOKEN|SECRET|PASSWORD|PASSWD|KEY|CREDENTIALS?|AUTH|HEADERS|DSN|PASS|PAT|PWD)(_|$)", re.IGNORECASE
@@ -70,7 +36,7 @@ def shown(environment: Environment) -> dict[str, str]:
 
 def given(environment: Environment, *names: str) -> str | None:
     """Which of the names counts. As in the server, an empty variable is an unset one."""
-    return next((name for name in names if environment.get(name, "").strip()), None)
+    return next((name for name in names if name in values.set_variables(environment)), None)
 
 
 def text(environment: Environment, *names: str) -> str:
@@ -78,22 +44,16 @@ def text(environment: Environment, *names: str) -> str:
     return environment[name].strip() if name else ""
 
 
-def whole(environment: Environment, *names: str) -> int:
-    """0 if it is not set."""
-    value = text(environment, *names) or "0"
-    if not re.fullmatch(r"[0-9]{1,10}", value):
-        raise Problem(f"{given(environment, *names)} must be a whole number. Given: {value!r}")
-    return int(value)
+def server_settings(environment: Environment) -> tuple[Settings, list[str]]:
+    """Return the settings of a server that SageMaker starts, and the variables without effect. Raises as it would."""
+    read = {name: value for name, value in environment.items() if name != "PORT"}  # SageMaker chooses the port
+    return arguments.parse([], read, mounted_model=MOUNT)
 
 
 def check(environment: Environment) -> list[str]:
     """Refuse now what SageMaker or the server would refuse many minutes from now. Returns notes."""
-    if stopping := [name for name in UNSUPPORTED if given(environment, name)]:
-        raise Problem(
-            f"Mainstay does not support {', '.join(stopping)}, and would refuse to start. If the endpoint can do"
-            f" without, pass {' '.join(f'--unset {name}' for name in stopping)}"
-        )
-    if given(environment, "API_KEY"):
+    settings, idle = server_settings(environment)
+    if settings.api_key:
         raise Problem(
             "SageMaker does not pass the Authorization header on, so every call would be refused: pass --unset API_KEY"
         )
@@ -102,7 +62,4 @@ def check(environment: Environment) -> list[str]:
         raise Problem(f"SageMaker takes 1024 bytes for a variable's name or value, and {too_long[0]} has more")
     if len(environment) > 100 or sum(map(sum, sizes.values())) > 32 << 10:
         raise Problem("SageMaker takes at most 100 variables, and 32 KB of them in all")
-    if len({text(environment, name) for name in INPUT_TOKENS} - {""}) > 1:
-        raise Problem(f"{' and '.join(INPUT_TOKENS)} are one setting, but differ: pass --unset {INPUT_TOKENS[1]}")
-    idle = [name for name in WITHOUT_EFFECT if given(environment, name)]
     return [f"These variables are kept, but have no effect: {', '.join(idle)}."] if idle else []

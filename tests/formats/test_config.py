@@ -1,4 +1,4 @@
-"""What the server and `deploy` each make of a quantization_config and of --quantize."""
+"""What is made of a quantization_config and of --quantize."""
 
 import json
 
@@ -7,11 +7,8 @@ import pytest
 from container import quantization, values
 from engine.formats import at_load
 from engine.settings import StartError
-from infra.planning import fit, quantized
-from infra.planning.instances import machine
-from infra.problem import Problem
 from tests.infra.cloud import LLAMA_8B, LLAMA_70B
-from tests.infra.test_fit import assert_sized_as_by_the_server, shape
+from tests.infra.test_fit import verdict_on
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "modules_to_not_convert": None}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": -1}
@@ -29,29 +26,30 @@ def saved(folder, config):
 
 
 def test_the_lists_of_methods_agree():
-    assert quantized.ACCEPTS == quantization.ACCEPTS
-    assert set(quantized.AT_LOAD) == set(quantization.AT_LOAD) == set(at_load.METHODS)
+    assert set(quantization.AT_LOAD) == set(at_load.METHODS)
     assert all(values.quantization(each) == each for each in quantization.ACCEPTS | quantization.AT_LOAD)
 
 
 @pytest.mark.parametrize(
-    ("config", "flag"),
+    ("config", "flag", "form"),
     [
-        *((None, method) for method in quantization.AT_LOAD),
-        *((AWQ, flag) for flag in (None, "awq", "gptq", "marlin")),
-        ({"quant_method": "awq", "format": "gemm"}, None),
-        (GPTQ, "marlin"),
-        (GPTQ | {"format": "gptq_v2", "bits": 8}, "gptq"),
-        (NF4, "bitsandbytes"),
-        ({"load_in_8bit": True}, None),
-        ({"quant_method": "fbgemm_fp8"}, "fp8"),
-        (compressed(), "compressed-tensors"),
-        (compressed("float-quantized", num_bits=8, type="float", group_size=None), "fp8"),
+        (None, "eetq", ("eetq", 8, 0)),
+        (None, "bitsandbytes-fp4", ("bitsandbytes-fp4", 4, 64)),
+        *((AWQ, flag, ("awq", 4, 128)) for flag in (None, "awq", "gptq", "marlin")),
+        ({"quant_method": "awq", "format": "gemm"}, None, ("awq", 4, 128)),
+        (GPTQ, "marlin", ("gptq", 4, 0)),
+        (GPTQ | {"format": "gptq_v2", "bits": 8}, "gptq", ("gptq", 8, 0)),
+        (NF4, "bitsandbytes", ("bitsandbytes-nf4", 4, 64)),
+        ({"load_in_8bit": True}, None, ("bitsandbytes", 8, 0)),
+        ({"quant_method": "fbgemm_fp8"}, "fp8", ("fp8", 8, 0)),
+        (compressed(), "compressed-tensors", ("compressed-tensors", 4, 128)),
+        (compressed("float-quantized", num_bits=8, type="float", group_size=None), "fp8", ("compressed-tensors", 8, 0)),
     ],
     ids=str,
 )
-def test_what_is_accepted(tmp_path, config, flag):
-    assert_sized_as_by_the_server(saved(tmp_path, config), flag)
+def test_what_is_accepted(tmp_path, config, flag, form):
+    chosen = quantization.choose(flag, quantization.read(saved(tmp_path, config)))
+    assert (chosen.method, chosen.bits, chosen.group) == form
 
 
 @pytest.mark.parametrize(
@@ -81,12 +79,8 @@ def test_what_is_accepted(tmp_path, config, flag):
 def test_what_is_refused(tmp_path, config, flag, message):
     with pytest.raises(StartError, match=message):
         quantization.choose(flag, quantization.read(saved(tmp_path, config)))
-    with pytest.raises(Problem):
-        fit.check(
-            shape(LLAMA_8B | {"quantization_config": config}), machine("ml.p4d.24xlarge"), {"QUANTIZE": flag or ""}
-        )
 
 
 def test_quantized_models_fit_smaller_machines():
-    assert "take 5.6 of" in fit.check(shape(LLAMA_8B | {"quantization_config": AWQ}), machine("ml.g4dn.xlarge"), {})
-    assert "fits" in fit.check(shape(LLAMA_70B), machine("ml.g5.12xlarge"), {"HF_MODEL_QUANTIZE": "bitsandbytes-nf4"})
+    assert "take 5.6 of" in verdict_on(LLAMA_8B | {"quantization_config": AWQ}, "g4dn.xlarge", {})
+    assert "The model fits" in verdict_on(LLAMA_70B, "g5.12xlarge", {"HF_MODEL_QUANTIZE": "bitsandbytes-nf4"})

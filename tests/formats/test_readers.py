@@ -13,7 +13,6 @@ from engine.split import Share
 from tests.engine.test_checkpoints import edit_config
 from tests.formats.compare import assert_same_answers, assert_same_weights, matrices
 from tests.formats.writers import WRITERS, edit_tensors, save_pair
-from tests.infra.test_fit import assert_sized_as_by_the_server
 from tests.models import load
 
 O_PROJ = "model.layers.0.self_attn.o_proj"
@@ -24,7 +23,6 @@ def test_a_format_is_read_as_its_library_reads_it(tmp_path, writer):
     pair = save_pair(tmp_path, writer, attention_bias=True)
     assert_same_weights(*pair)
     assert_same_answers(*pair)
-    assert_sized_as_by_the_server(pair[0])
 
 
 @pytest.mark.parametrize("writer", ["awq", "gptq-desc-act", "w4a16-asymmetric", "fp8", "nf4-double"])
@@ -69,7 +67,6 @@ def test_an_old_awq_export(tmp_path):
     edit_config(folder, quantization_config=None)
     (folder / "quant_config.json").write_text('{"zero_point": true, "q_group_size": 32, "w_bit": 4, "version": "GEMM"}')
     assert_same_weights(folder, plain, quantize="awq", ranks=[1])
-    assert_sized_as_by_the_server(folder)
 
 
 def test_an_old_gptq_export_has_biases_of_zero_and_no_index(tmp_path):

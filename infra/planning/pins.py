@@ -1,0 +1,33 @@
+"""Pins a release to the commit of a Hub model that was checked, so that all of its instances load the same files.
+
+The commit goes into HF_MODEL_REVISION. The branch or tag that it came from is kept in REVISION, which the server passes
+over beside the other, so that a later `--model` follows the same one.
+"""
+
+import re
+from collections.abc import Collection
+
+from infra.planning import variables
+from infra.planning.variables import Environment
+
+PIN, FOLLOWED = variables.REVISION
+_DEFAULT_BRANCH = "main"
+
+
+def is_pinned(environment: Environment) -> bool:
+    """Say whether deploy chose the commit. One that the user named stands alone."""
+    return bool(
+        re.fullmatch(r"[0-9a-f]{40}", variables.text(environment, PIN)) and variables.given(environment, FOLLOWED)
+    )
+
+
+def forget(environment: dict[str, str], keep: Collection[str]) -> None:
+    """Remove the pin and what it followed, but for the variables in `keep`."""
+    for name in {PIN, FOLLOWED}.difference(keep):
+        environment.pop(name, None)
+
+
+def pin(environment: dict[str, str], commit: str) -> None:
+    asked = variables.text(environment, *variables.REVISION) or _DEFAULT_BRANCH
+    if asked != commit:
+        environment.update({PIN: commit, FOLLOWED: asked})
