@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,19 @@ pytestmark = pytest.mark.slow
 SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
+@pytest.fixture(scope="module")
+def compilations():
+    def compile(capability):
+        command = [sys.executable, "-m", "tests.kernels.compiling", str(capability)]
+        return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+
+    with ThreadPoolExecutor(2) as threads:
+        yield {capability: threads.submit(compile, capability) for capability in SHARED_KB}
+
+
 @pytest.mark.parametrize("capability", SHARED_KB)
-def test_triton_kernels_compile_within_shared_memory_and_all_before_serving(capability):
-    command = [sys.executable, "-m", "tests.kernels.compiling", str(capability)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+def test_triton_kernels_compile_within_shared_memory_and_all_before_serving(compilations, capability):
+    done = compilations[capability].result()
     assert done.returncode == 0, done.stderr
     built = [json.loads(line) for line in done.stdout.splitlines()]
     assert {each["kernel"] for each in built} == {
