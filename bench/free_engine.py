@@ -1,4 +1,4 @@
-"""`mainstay serve` with the real gunicorn and an engine that costs nothing: `python -m bench.free_engine serve ...`.
+"""`mainstay serve` with an engine that costs nothing, and all else real: `python -m bench.free_engine serve ...`.
 
 The engine answers every request with ordinary text, as fast as it is read or one step each `STEP_SECONDS`.
 """
@@ -7,37 +7,40 @@ import json
 import os
 import random
 import selectors
-import signal
 import socket
 import sys
-import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import structlog
-from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from bench.server import MODEL, Server
-from container import arguments, logs
+from container import linux
+from container.children import forking, launch
+from container.children.forking import ProcessFiles
 from container.children.launch import Launch
-from container.cli import CHILD_COMMAND
-from container.process import Children
-from container.relay import Relay
 from engine.messages import Capacity, Command, Event, Frames, RollCall, Started, Submit, Token, frame
+from engine.progress import Board
+from engine.settings import Architecture, EngineSettings, Rotary
 from handler.settings import ModelCard
-from handler.status import RunFolder, Status, write
+from handler.status import RunFolder, read, write
 
+ROOT = Path(__file__).parents[1]
+COMMAND = (sys.executable, "-m", "bench.free_engine")
 CONTEXT_TOKENS = 1 << 20
 CAPACITY = Capacity("cpu", "none", "float32", "none", 32, CONTEXT_TOKENS, 256, CONTEXT_TOKENS - 1, CONTEXT_TOKENS)
 _TEXT = "The tide rose over the harbour wall at 6 in the morning, and we saw 14 boats leave.\nNobody knew why: a café!"
 
 
-def server(*flags: str, step_seconds: float = 0.0, **how: Any) -> Server:
-    command, root = (sys.executable, "-m", "bench.free_engine"), Path(__file__).parents[1]
-    env = {"STEP_SECONDS": str(step_seconds), "PYTHONPATH": str(root), "TOKENIZERS_PARALLELISM": "false"}
-    return Server("--model-id", MODEL, *flags, command=command, env=env, **how)
+def server(
+    *flags: str, step_seconds: float = 0.0, env: Mapping[str, str] = {}, command: tuple[str, ...] = COMMAND, **how: Any
+) -> Server:
+    own = {"STEP_SECONDS": str(step_seconds), "PYTHONPATH": str(ROOT)}
+    return Server(
+        "--model-id", MODEL, *flags, command=command, env={"MAINSTAY_DRAIN_SECONDS": "1", **own, **env}, **how
+    )
 
 
 class _Worker:
@@ -73,13 +76,17 @@ class _Worker:
             self._socket.sendall(frame(events))
 
 
-def run(listener: socket.socket, words: list[int], step_seconds: float) -> None:
+def run(listener: socket.socket, words: list[int], step_seconds: float, board: Board) -> None:
     selector, next_step = selectors.DefaultSelector(), 0.0
     selector.register(listener, selectors.EVENT_READ)
     workers: dict[socket.socket, _Worker] = {}
     while True:
         busy = any(worker.running for worker in workers.values())
-        ready = {key.fileobj for key, _ in selector.select(max(next_step - time.monotonic(), 0) if busy else None)}
+        board.beat()
+        if busy:
+            board.add("steps")
+        seconds = max(next_step - time.monotonic(), 0) if busy else forking.IDLE_TURN_SECONDS
+        ready = {key.fileobj for key, _ in selector.select(min(seconds, forking.IDLE_TURN_SECONDS))}
         if listener in ready:
             sock = listener.accept()[0]
             workers[sock] = _Worker(sock, words)
@@ -97,39 +104,47 @@ def run(listener: socket.socket, words: list[int], step_seconds: float) -> None:
                 del workers[sock]
 
 
-def describe_model(folder: RunFolder, model_id: str) -> list[int]:
+def describe_model(folder: RunFolder, model_id: str) -> None:
+    from huggingface_hub import hf_hub_download
+
     tokenizer = Tokenizer.from_file(hf_hub_download(model_id, "tokenizer.json"))
     template = json.loads(Path(hf_hub_download(model_id, "tokenizer_config.json")).read_text())["chat_template"]
     tokenizer.save(str(folder.tokenizer))
     write(folder.card, ModelCard(None, None, tokenizer.get_vocab_size(), frozenset({2}), template, {}))
-    write(folder.status, Status("ready", healthy=True, capacity=CAPACITY))
-    write(folder.incidents, [])
-    return list(tokenizer.encode(_TEXT).ids)
+    shape = Architecture(1, 1, 1, 1, 1, 1, tokenizer.get_vocab_size(), CONTEXT_TOKENS, 0.0, Rotary(1.0))
+    write(folder.engine_settings, EngineSettings(shape, [], shape.vocab_size, max_rows=1, memory_bytes=0, threads=1))
 
 
-def main() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    settings, _ = arguments.parse(sys.argv[2:], os.environ)
-    relay = Relay(json_output=True)
-    logs.configure(relay.descriptor, settings.log_level)
-    with (
-        tempfile.TemporaryDirectory() as path,
-        socket.create_server((settings.hostname, settings.port), backlog=2048) as http,
-        socket.socket(socket.AF_UNIX) as listener,
-    ):
-        folder = RunFolder(Path(path))
-        folder.metrics.mkdir()
-        listener.bind(str(folder.engine_socket))
-        listener.listen()
-        words = describe_model(folder, settings.model_id)
-        write(folder.settings, Launch(settings, os.getpid(), relay.descriptor, http.fileno(), listener.fileno()))
-        children = Children(CHILD_COMMAND, os.environ | {"PROMETHEUS_MULTIPROC_DIR": str(folder.metrics)})
-        web = children.spawn(["web", path], [relay.descriptor, http.fileno()])
-        structlog.get_logger().info("Connected", port=http.getsockname()[1])
-        try:
-            run(listener, words, float(os.environ["STEP_SECONDS"]))
-        finally:
-            web.kill()
+def words_of(folder: RunFolder) -> list[int]:
+    return list(Tokenizer.from_file(str(folder.tokenizer)).encode(_TEXT).ids)
+
+
+def stand_by(given: Launch, own: str) -> None:
+    linux.die_with(given.supervisor)
+    board, _ = forking.report_to(ProcessFiles.decode(own))
+    words = words_of(given.folder)
+    for [engine] in forking.orders(board):
+        if forking.fork(1, board) is not None:
+            board, _ = forking.settle(engine, given.supervisor)
+            write(given.folder.capacity, CAPACITY)
+            board.show(ready=True)
+            run(socket.socket(fileno=given.engine_listener), words, float(os.environ["STEP_SECONDS"]), board)
+
+
+def main(command: tuple[str, ...] = COMMAND) -> None:
+    """Be the supervisor, or whichever child it asks for."""
+    role, *arguments = sys.argv[1:]
+    if role == "serve":
+        from container import serve
+
+        sys.exit(serve.main(arguments, command))
+    elif role == "fetch":
+        given = read(Path(arguments[0]), Launch)
+        describe_model(given.folder, given.settings.model_id)
+    elif role == "standby":
+        stand_by(read(Path(arguments[0]), Launch), arguments[1])
+    else:
+        launch.main()
 
 
 if __name__ == "__main__":

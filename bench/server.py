@@ -10,9 +10,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import psutil
+
+if TYPE_CHECKING:  # the tests of clients run where the server's libraries are not installed
+    from container.children.launch import Launch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAINSTAY = (str(Path(sys.executable).with_name("mainstay")),)
@@ -50,6 +53,7 @@ class Reply(NamedTuple):
 class Client:
     def __init__(self, port: int) -> None:
         self.port = port
+        self.api_key: str | None = None  # for `status` alone
 
     @property
     def url(self) -> str:
@@ -77,7 +81,9 @@ class Client:
                     yield json.loads(line.removeprefix(b"data: "))
 
     def status(self) -> Json:
-        status: Json = self.call("/status").json
+        status: Json = self.call(
+            "/status", headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        ).json
         return status
 
     def status_when(self, **wanted: object) -> Json:
@@ -106,6 +112,7 @@ class Server(Client):
         **how: Any,
     ) -> None:
         super().__init__(0)
+        self.api_key = flags[flags.index("--api-key") + 1] if "--api-key" in flags else env.get("API_KEY")
         self._echo = echo
         self.lines: list[bytes] = []
         self.process = subprocess.Popen(
@@ -148,8 +155,21 @@ class Server(Client):
         return [supervisor, *supervisor.children(recursive=True)]
 
     def workers(self) -> list[psutil.Process]:
-        [arbiter] = [each for each in psutil.Process(self.process.pid).children() if "web" in each.cmdline()]
-        return arbiter.children()
+        """Found without a request, since they may be frozen."""
+        from handler.status import Status, read
+
+        return [psutil.Process(pid) for pid in read(self.launch().folder.status, Status).worker_pids]
+
+    def launch(self) -> "Launch":
+        """What the supervisor tells its children. Their arguments say where it is."""
+        from container.children.launch import Launch
+        from handler.status import read
+
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.Error):
+                if "web" in (arguments := child.cmdline()):
+                    self._launch_path = Path(arguments[arguments.index("web") + 1])
+        return read(self._launch_path, Launch)
 
     def signal_engine(self, number: int) -> int:
         pid: int = wait_for(lambda: self.status()["engine_pids"])[0]

@@ -4,7 +4,6 @@ They are spread over three kinds of process, so each part is bounded by some who
 """
 
 import multiprocessing
-import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -13,7 +12,7 @@ import psutil
 
 from bench import scheduling, workloads
 from bench.server import Server
-from handler.metrics import StepMetrics, claim_files
+from handler.metrics import StepMetrics, count_in
 from infra.load.workload import Workload
 
 # A worker logs and counts for each request, never for each token.
@@ -59,8 +58,7 @@ def _cpu_seconds(processes: list[psutil.Process]) -> float:
 def _step_seconds(rows: int) -> float:
     """The engine's whole loop without a model, which holds its writes to the watchdog's board and to the metrics."""
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
-        claim_files(Path(folder))
+        count_in(Path(folder, "metrics"))
         metrics, engine = StepMetrics(), scheduling.loaded_engine(0, 8192, rows)
         engine.on_step = lambda report: metrics.observe(*report)
         return scheduling.mean_ms(engine.turn) / 1000

@@ -38,7 +38,7 @@ def configure(endpoint: str | None, release: str | None, level: str) -> None:
 
 def _measure(event: EventDict) -> dict[str, float]:
     if event["event"] == "Incident":
-        return {"EngineRestarts": 1}
+        return {"EngineRestarts" if event["process"] == "engine" else "ProcessIncidents": 1}
     if event["event"] == DEGRADED:
         return {"Degraded": len(event["degraded"])}
     if event.get("target") != _REQUESTS:

@@ -4,16 +4,22 @@ import ctypes
 import math
 import os
 import signal
+import socket
+import struct
 import sys
+import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
+_MFD_CLOEXEC = 1
+_PEER = struct.Struct("iII")  # its process, user and group
 _CGROUP = Path("/sys/fs/cgroup")
 
 ADOPTS_ORPHANS = sys.platform == "linux"
@@ -43,6 +49,41 @@ def die_with(parent: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def descriptor_path(descriptor: int) -> Path:
+    """Return the path by which our children, and no other user, can open what this descriptor has open."""
+    return Path("/proc/self/fd").resolve() / str(descriptor)
+
+
+def memory_file(name: str, owner: ExitStack) -> Path:
+    """Make an empty file that lasts until `owner` closes. It is in no folder, so no full disk or cleaner harms it."""
+    if sys.platform != "linux":
+        return Path(owner.enter_context(tempfile.NamedTemporaryFile(prefix=f"mainstay-{name}-")).name)
+    _prctl(_PR_SET_DUMPABLE, 1)  # a Python that was given capabilities starts with its descriptors hidden
+    # Not `os.memfd_create`, which a Python built for an old glibc lacks.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    owner.callback(os.close, descriptor)
+    return descriptor_path(descriptor)
+
+
+def bind_without_file(sock: socket.socket, owner: ExitStack) -> str:
+    """Give a Unix socket an abstract address, and return that. Any user can connect to it: see `is_own_user`."""
+    if sys.platform != "linux":
+        address = str(Path(owner.enter_context(tempfile.TemporaryDirectory(prefix="mainstay-")), "socket"))
+    else:
+        address = f"\0mainstay-{os.urandom(8).hex()}"
+    sock.bind(address)
+    return address
+
+
+def is_own_user(connection: socket.socket) -> bool:
+    if sys.platform != "linux":  # there the socket's folder keeps others out
+        return True
+    _, user, _ = _PEER.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
+    return bool(user == os.geteuid())
 
 
 def return_freed_memory() -> None:

@@ -5,13 +5,20 @@ import os
 import select
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any, BinaryIO, cast
 
 import msgspec
 import structlog
 from structlog.typing import EventDict
+
+# What a line may begin with, followed by a request's key and a space. See `Log.open_request`.
+OPENS, ENDS = b"+", b"-"
+FULL_PIPE_SECONDS = 1.0
+MAX_BACKLOG_BYTES = 16 << 20
 
 _LEVELS = {"warning": "WARN", "exception": "ERROR", "critical": "ERROR"}
 
@@ -30,37 +37,99 @@ def render(_: object, method: str, event: EventDict) -> bytes:
         return msgspec.json.encode({name: ascii(value).strip("'") for name, value in record.items()})
 
 
-class _Pieces:
-    """Writes a line as pieces that a pipe keeps whole, each headed by its writer. `Joiner` puts them together again.
-
-    A lock would be simpler, but a process that froze while holding it would silence the watchdog.
-    """
+class _Pipe:
+    """The relay's pipe. If it stays full the supervisor is frozen, and a thread then does the waiting."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def send(self, pieces: list[bytes]) -> None:
+        with self._lock:
+            if self._backlog_bytes > MAX_BACKLOG_BYTES:
+                return
+            for piece in pieces:
+                if not self._backlog and self._write(piece):
+                    continue
+                self._backlog.append(piece)
+                self._backlog_bytes += len(piece)
+                if len(self._backlog) == 1:
+                    threading.Thread(target=self._catch_up, name="log-backlog", daemon=True).start()
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._backlog: deque[bytes] = deque()
+        self._backlog_bytes = 0
+
+    def _write(self, piece: bytes) -> bool:
+        """Return whether it was written."""
+        while True:
+            try:
+                return os.write(self._descriptor, piece) > 0
+            except BlockingIOError:
+                room = select.poll()
+                room.register(self._descriptor, select.POLLOUT)
+                if not room.poll(FULL_PIPE_SECONDS * 1000):
+                    return False
+
+    def _catch_up(self) -> None:
+        while True:
+            if self._write(self._backlog[0]):
+                with self._lock:
+                    self._backlog_bytes -= len(self._backlog.popleft())
+                    if not self._backlog:
+                        return
+
+
+class Log:
+    """Writes a line as pieces that a pipe keeps whole, each headed by its writer. `Joiner` puts them together again.
+
+    A lock between processes would be simpler, but one that froze while holding it would silence the watchdog.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._pipe = _Pipe(descriptor)
+        self._marks: dict[int, bytes] = {}  # by thread, for its next line
 
     def write(self, line: bytes) -> None:
-        line, size = line.removesuffix(b"\n"), select.PIPE_BUF - 16
-        for start in range(0, len(line), size):
-            more = start + size < len(line)
-            os.write(self._descriptor, b"%d %d %s\n" % (os.getpid(), more, line[start : start + size]))
+        line = self._marks.pop(threading.get_ident(), b"") + line.removesuffix(b"\n")
+        size = select.PIPE_BUF - 16
+        pieces = [
+            b"%d %d %s\n" % (os.getpid(), start + size < len(line), line[start : start + size])
+            for start in range(0, len(line), size)
+        ]
+        self._pipe.send(pieces)
 
     def flush(self) -> None:
         """Nothing is buffered."""
+
+    def open_request(self, key: str, fields: dict[str, Any]) -> None:
+        """Leave with the relay the fields of the line to be logged if this process dies before the request ends."""
+        self.write(b"%s%s %s" % (OPENS, key.encode(), msgspec.json.encode(fields)))
+
+    @contextmanager
+    def ending_request(self, key: str) -> Iterator[None]:
+        """The line logged in here also withdraws those fields. One write does both, so no kill can come between."""
+        self._marks[threading.get_ident()] = b"%s%s " % (ENDS, key.encode())
+        yield
+        self.write(b"")  # the mark alone, if the log's level has dropped the line
 
 
 class Joiner:
     def __init__(self) -> None:
         self._unread = b""
-        self._begun: dict[bytes, bytes] = {}
+        self._begun: dict[int, bytes] = {}
 
-    def feed(self, data: bytes) -> Iterator[bytes]:
+    def feed(self, data: bytes) -> Iterator[tuple[int, bytes]]:
+        """Yield each whole line, after its writer's process id."""
         *pieces, self._unread = (self._unread + data).split(b"\n")
         for piece in pieces:
             writer, more, text = piece.split(b" ", 2)
-            self._begun[writer] = self._begun.get(writer, b"") + text
+            pid = int(writer)
+            self._begun[pid] = self._begun.get(pid, b"") + text
             if more == b"0":
-                yield self._begun.pop(writer)
+                yield pid, self._begun.pop(pid)
 
 
 class _Forward(logging.Handler):
@@ -69,11 +138,12 @@ class _Forward(logging.Handler):
         structlog.get_logger().log(level, record.getMessage(), target=record.name, exc_info=record.exc_info)
 
 
-def configure(descriptor: int, level: str) -> None:
+def configure(descriptor: int, level: str) -> Log:
+    log = Log(descriptor)
     structlog.configure(
         processors=[structlog.processors.format_exc_info, render],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.BytesLoggerFactory(cast(BinaryIO, _Pieces(descriptor))),
+        logger_factory=structlog.BytesLoggerFactory(cast(BinaryIO, log)),
     )
     # Libraries are heard only when they warn: below that they print URLs and callers' text.
     logging.basicConfig(handlers=[_Forward()], level=logging.WARNING, force=True)
@@ -84,3 +154,4 @@ def configure(descriptor: int, level: str) -> None:
 
     sys.excepthook = uncaught
     threading.excepthook = lambda args: uncaught(args.exc_type, args.exc_value, args.exc_traceback)
+    return log

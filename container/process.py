@@ -4,23 +4,13 @@ import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
 from container import linux
 
-
-class ProcessFolder:
-    """The files through which one engine or standby is given orders and watched."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.progress = path / "progress"
-        self.orders = path / "orders.json"
-        self.capacity = path / "capacity.json"
-        self.meeting_place = path / "ranks"
-        self.stacks = path / "stacks.txt"
+# Only the supervisor acts on these, so that one sent to every process, as systemd sends it, is still a drain.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def describe_exit(code: int) -> str:
@@ -45,6 +35,14 @@ class Process:
                 return psutil.Process(self.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         return self.exit_code == -signal.SIGKILL
 
+    @property
+    def cpu_seconds(self) -> float:
+        if self.pid and self.exit_code is None:
+            with suppress(psutil.Error):
+                times = psutil.Process(self.pid).cpu_times()
+                return times.user + times.system
+        return 0.0
+
     def send(self, number: int) -> None:
         # A pid cannot be given to a stranger before we have reaped it.
         if self.pid and self.exit_code is None:
@@ -52,10 +50,13 @@ class Process:
                 os.kill(self.pid, number)
 
     def kill(self) -> None:
+        self.kill_group()
+        self.send(signal.SIGKILL)
+
+    def kill_group(self) -> None:
         if self.pid and self.exit_code is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
-        self.send(signal.SIGKILL)
 
 
 class Children:
@@ -73,7 +74,9 @@ class Children:
         try:
             # A group of its own also keeps a terminal's Ctrl-C for the supervisor, which stops things in order.
             command = [*self._command, *arguments]
-            pid = os.posix_spawn(command[0], command, self._environment, file_actions=actions, setpgroup=0)
+            pid = os.posix_spawn(
+                command[0], command, self._environment, file_actions=actions, setpgroup=0, setsigmask=STOP_SIGNALS
+            )
         finally:
             for descriptor in inherit:
                 os.set_inheritable(descriptor, False)
@@ -91,6 +94,7 @@ class Children:
                 codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
         for process in self.alive:
             if process.pid in codes:
+                process.kill_group()  # what it was forking would have nobody to watch it
                 process.exit_code = codes[process.pid]
             elif not linux.ADOPTS_ORPHANS and process.pid and not psutil.pid_exists(process.pid):
                 process.exit_code = 1

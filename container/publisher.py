@@ -1,36 +1,39 @@
 """Writes down the watchdog's view for the workers, whenever it changes."""
 
+from itertools import count
 from pathlib import Path
 
 import msgspec
-import structlog
 
+from container.watchdog.front import Front
+from container.watchdog.incidents import Incidents
 from container.watchdog.policy import Watchdog
 from handler.status import RunFolder, Status, write
 
-log = structlog.get_logger(target="supervisor")
-
 
 class Publisher:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, front: Front, incidents: Incidents) -> None:
         self.fetch_seconds = 0.0
         self.draining = False
         self.closing = False
         self._folder = folder
+        self._front = front
+        self._incidents = incidents
+        self._pulses = count()
         self._written: dict[Path, bytes] = {}
-        self._failing = False
         self.publish(None)
 
     def publish(self, watchdog: Watchdog | None) -> None:
-        try:
-            # Incidents first, so that whoever sees a state also finds the incident that led to it.
-            self._write(self._folder.incidents, list(watchdog.incidents.latest) if watchdog else [])
-            self._write(self._folder.status, self._status(watchdog) if watchdog else Status())
-            self._failing = False
-        except OSError as error:  # a full disk is no reason to stop serving
-            if not self._failing:
-                log.error("Cannot write the status; /ping and /status are stale", error=str(error))
-            self._failing = True
+        status = msgspec.structs.replace(
+            self._status(watchdog) if watchdog else Status(),
+            worker_pids=[post.pid for post in self._front.workers if post.pid],
+            arbiter_pid=self._front.arbiter.pid or None,
+            process_incident_counts=self._incidents.process_counts,
+        )
+        # Incidents first, so that whoever sees a state also finds the incident that led to it.
+        self._write(self._folder.incidents, list(self._incidents.latest))
+        self._write(self._folder.status, status)
+        write(self._folder.pulse, next(self._pulses))
 
     def _write(self, path: Path, record: object) -> None:
         data = msgspec.json.encode(record)
@@ -52,6 +55,7 @@ class Publisher:
             kv_tokens_used=load.pages_used * capacity.page_tokens if load and capacity else 0,
             incident_counts=watchdog.incidents.counts,
             degraded=watchdog.degraded,
+            failure=watchdog.failure,
             capacity=capacity,
             closing=self.closing,
         )

@@ -4,6 +4,7 @@ Every process, this one included, logs into one pipe and has its stdout and stde
 library prints comes out as JSON, lines never interleave, and a reader that stops reading blocks nobody.
 """
 
+import mmap
 import os
 import queue
 import re
@@ -17,25 +18,40 @@ from typing import Any
 import msgspec
 from structlog.dev import ConsoleRenderer
 
-from container.logs import Joiner, render
+from container.logs import ENDS, OPENS, Joiner, render
 
 MAX_WAITING_BYTES = 16 << 20
 PROGRESS_EVERY_SECONDS = 5.0
 BAR_WIDTH = 30
+READ_BYTES = 16 * mmap.PAGESIZE  # all that a pipe holds
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def _fill_closed_streams() -> None:
+    """Or the next file to be opened would become standard output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 class Relay:
     def __init__(self, json_output: bool) -> None:
-        self._output = os.fdopen(os.dup(1), "wb")
+        _fill_closed_streams()
+        self.output = os.dup(1)
+        self._output = os.fdopen(self.output, "wb")
         self._console = ConsoleRenderer(event_key="message") if self._output.isatty() and not json_output else None
         self._lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._queued_bytes = self._taken_bytes = 0  # each has one thread that writes it
         self._dropped = 0
         self._next_progress = time.monotonic() + PROGRESS_EVERY_SECONDS
         self._closing = threading.Event()
+        self._joiner = Joiner()
+        self._open_requests: dict[int, dict[bytes, bytes]] = {}  # by process, and then by key
+        self._reading = threading.Lock()
         self._records, self.descriptor = os.pipe()
+        os.set_blocking(self._records, False)
+        os.set_blocking(self.descriptor, False)
         self._strays, stray = os.pipe()
         os.dup2(stray, 1)
         os.dup2(stray, 2)
@@ -46,15 +62,21 @@ class Relay:
 
     def close(self) -> None:
         """Wait, though not for long, until all that was logged has been written."""
-        sys.stdout.flush()
+        if sys.stdout:
+            sys.stdout.flush()
         self._closing.set()
         self._writer.join(2)
+
+    def lost_requests(self, pid: int) -> list[dict[str, Any]]:
+        """Return the fields of each request that a process, which has ended, opened and never logged."""
+        with self._reading:
+            self._read_records()
+            return [msgspec.json.decode(fields) for fields in self._open_requests.pop(pid, {}).values()]
 
     def _read(self) -> None:
         selector = selectors.DefaultSelector()
         for pipe in (self._records, self._strays):
             selector.register(pipe, selectors.EVENT_READ)
-        joiner = Joiner()
         while True:
             closing = self._closing.is_set()
             ready = selector.select(0 if closing else 0.2)
@@ -62,12 +84,27 @@ class Relay:
                 self._lines.put(None)
                 return
             for key, _ in ready:
-                data = os.read(key.fd, 1 << 16)
-                if key.fd == self._records:
-                    for line in joiner.feed(data):
-                        self._queue(line)
-                elif data.strip():  # what was written together, such as a traceback, stays together
-                    self._queue(_stray(data))
+                with self._reading:
+                    if key.fd == self._records:
+                        self._read_records()
+                    elif (data := os.read(key.fd, READ_BYTES)).strip():
+                        self._queue(_stray(data))  # what was written together, such as a traceback, stays together
+
+    def _read_records(self) -> None:
+        try:
+            data = os.read(self._records, READ_BYTES)
+        except BlockingIOError:
+            return
+        for pid, line in self._joiner.feed(data):
+            if line.startswith(OPENS):
+                key, _, fields = line[1:].partition(b" ")
+                self._open_requests.setdefault(pid, {})[key] = fields
+                continue
+            if line.startswith(ENDS):
+                key, _, line = line[1:].partition(b" ")
+                self._open_requests.get(pid, {}).pop(key, None)
+            if line:
+                self._queue(line)
 
     def _queue(self, line: bytes) -> None:
         if self._queued_bytes - self._taken_bytes > MAX_WAITING_BYTES:

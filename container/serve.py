@@ -6,7 +6,7 @@ from pathlib import Path
 
 import structlog
 
-from container import arguments, cloudwatch, logs
+from container import arguments, cloudwatch, logs, secrets
 from container.relay import Relay
 from container.supervisor import Supervisor
 from engine.settings import StartError
@@ -19,6 +19,7 @@ SAGEMAKER_MODEL = Path("/opt/ml/model")
 def main(argv: list[str], child_command: Sequence[str], passed_over: Sequence[str] = ()) -> int:
     """`passed_over` names the variables that the caller has already found to have no effect."""
     try:
+        secrets.resolve(os.environ)
         settings, without_effect = arguments.parse(argv, os.environ, _mounted_model())
     except StartError as error:
         relay = Relay(json_output=False)
@@ -30,7 +31,7 @@ def main(argv: list[str], child_command: Sequence[str], passed_over: Sequence[st
     logs.configure(relay.descriptor, settings.log_level)
     cloudwatch.configure(settings.cloudwatch_endpoint, settings.cloudwatch_release, settings.log_level)
     try:
-        return Supervisor(settings, [*passed_over, *without_effect], child_command, relay.descriptor).run()
+        return Supervisor(settings, [*passed_over, *without_effect], child_command, relay).run()
     except StartError as error:
         log.error(str(error))
     except Exception:

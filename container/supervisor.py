@@ -2,28 +2,29 @@
 
 import os
 import signal
-import socket
-import tempfile
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import ExitStack, closing
 from queue import Empty, SimpleQueue
 
 import msgspec
 import structlog
 
-from container import cloudwatch, linux
+from container import cloudwatch, linux, resources
 from container.children.launch import REFUSED, Launch
-from container.host import RealHost
-from container.process import Children, Process, describe_exit
+from container.host import RealHost, RealWebHost
+from container.kernel_cache import KernelCache
+from container.process import STOP_SIGNALS, Children, describe_exit
 from container.publisher import Publisher
+from container.relay import Relay
 from container.settings import Settings
+from container.watchdog.front import Front
+from container.watchdog.incidents import Incidents
 from container.watchdog.policy import Watchdog
 from engine.settings import EngineSettings, StartError
 from handler.places import Places
-from handler.status import RunFolder, read, write
+from handler.status import FINISH_SIGNAL, read
 
 log = structlog.get_logger(target="supervisor")
 
@@ -32,9 +33,10 @@ HEALING_TICK_SECONDS = 0.02
 # Long enough for open requests to be told why they end.
 CLOSING_SECONDS = 1.0
 STOP_SECONDS = 3.0
+# A signal to every process comes twice where a wrapper passes its own on, and that is still one request to stop.
+ECHO_SECONDS = 0.25
 # An alarm sees only metrics that keep coming, and ours looks back five minutes.
 DEGRADED_EVERY_SECONDS = 120.0
-WEB_FAILURES, WEB_WINDOW_SECONDS = 3, 60.0
 
 # Defaults for the children, which the user's own environment overrides.
 _ENVIRONMENT = {
@@ -49,61 +51,44 @@ _ENVIRONMENT = {
 }
 
 
-def _listen(settings: Settings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.hostname else socket.AF_INET
-    try:
-        return socket.create_server(
-            (settings.hostname, settings.port), family=family, backlog=2048, dualstack_ipv6=settings.hostname == "::"
-        )
-    except OSError as error:
-        cause = os.strerror(error.errno or 0)
-        raise StartError(f"cannot listen on {settings.hostname} port {settings.port}: {cause}") from error
-
-
 class Supervisor:
-    _folder: RunFolder
     _launch: Launch
+    _kernels: KernelCache
     _children: Children
+    _web_host: RealWebHost
+    _front: Front
     _publisher: Publisher
-    _web: Process
 
-    def __init__(self, settings: Settings, without_effect: list[str], command: Sequence[str], log_to: int) -> None:
+    def __init__(self, settings: Settings, without_effect: list[str], command: Sequence[str], relay: Relay) -> None:
         self._settings = settings
         self._without_effect = without_effect
         self._command = command
-        self._log_to = log_to
+        self._relay = relay
         self._signals: SimpleQueue[int] = SimpleQueue()  # its `put` is safe in a signal handler
         self._stop_requests = 0
-        self._web_failures: deque[float] = deque(maxlen=WEB_FAILURES)
+        self._last_stop_request = float("-inf")
+        self._incidents = Incidents()
         self._host: RealHost | None = None
         self._watchdog: Watchdog | None = None
         self._next_degraded_line = 0.0
 
     def run(self) -> int:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
-            signal.signal(number, lambda number, frame: self._signals.put(number))
+        for number in (*STOP_SIGNALS, signal.SIGCHLD):
+            under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not under_nohup:
+                signal.signal(number, lambda number, frame: self._signals.put(number))
         linux.adopt_orphans()
-        with (
-            _listen(self._settings) as http,
-            tempfile.TemporaryDirectory(prefix="mainstay-", ignore_cleanup_errors=True) as path,
-            socket.socket(socket.AF_UNIX) as engines,
-        ):
-            folder = self._folder = RunFolder(Path(path))
-            try:
-                engines.bind(str(folder.engine_socket))
-            except OSError as error:
-                raise StartError(f"cannot make a socket in {path}: {error}; set TMPDIR to a shorter path") from error
-            engines.listen(512)
-            self._launch = Launch(self._settings, os.getpid(), self._log_to, http.fileno(), engines.fileno())
-            write(folder.settings, self._launch)
-            folder.metrics.mkdir()
-            # Compiled kernels outlast an engine there, and need no home folder.
-            defaults = _ENVIRONMENT | {"TRITON_CACHE_DIR": str(folder.path / "kernels")}
-            environment = defaults | dict(os.environ) | {"PROMETHEUS_MULTIPROC_DIR": str(folder.metrics)}
-            self._children = Children(self._command, environment)
-            self._publisher = Publisher(folder)
+        with ExitStack() as owner:
+            launch, port = resources.acquire(self._settings, self._relay, owner)
+            self._launch = launch
+            self._kernels = owner.enter_context(closing(KernelCache()))
+            defaults = _ENVIRONMENT | {"TRITON_CACHE_DIR": str(self._kernels.path)}
+            self._children = Children(self._command, defaults | dict(os.environ))
+            self._web_host = RealWebHost(launch, self._children, self._relay)
+            self._front = Front(self._settings, launch.workers, self._web_host, self._incidents, time.monotonic())
+            self._publisher = Publisher(launch.folder, self._front, self._incidents)
             with ThreadPoolExecutor(1, "watchdog") as thread:
-                watching = thread.submit(self._supervise, http.getsockname()[1])
+                watching = thread.submit(self._supervise, port)
                 # Handlers run only on this thread, and a signal that lands on another does not wake it.
                 while not watching.done():
                     time.sleep(TICK_SECONDS)
@@ -112,16 +97,16 @@ class Supervisor:
     def _supervise(self, port: int) -> int:
         # Children are started and stopped on this one thread, since they die with the thread that started them.
         try:
-            self._web = self._start_web()
             return self._serve(port)
         finally:
-            self._stop_children()
+            self._kill_children()
+            self._incidents.close_all()  # a start that is stopped still tells what went wrong in it
             if self._host:
                 self._host.clean_shm()
 
     def _serve(self, port: int) -> int:
-        began = time.monotonic()
-        fetch = self._children.spawn(["fetch", str(self._folder.path)], [self._log_to])
+        began, launch = time.monotonic(), self._launch
+        fetch = self._children.spawn(["fetch", str(launch.path)], [launch.log])
         self._run_until(lambda: fetch.exit_code is not None or self._stop_requests > 0)
         if self._stop_requests:
             return 0
@@ -130,14 +115,15 @@ class Supervisor:
         if fetch.exit_code:
             raise StartError(f"the model could not be fetched: that process {describe_exit(fetch.exit_code)}")
 
-        engine_settings = read(self._folder.engine_settings, EngineSettings)
-        host = self._host = RealHost(self._folder, self._launch, self._children, engine_settings)
-        watchdog = self._watchdog = Watchdog(self._settings, host, time.monotonic())
+        engine_settings = read(launch.folder.engine_settings, EngineSettings)
+        host = self._host = RealHost(launch, self._children, engine_settings, self._kernels)
+        watchdog = self._watchdog = Watchdog(self._settings, host, time.monotonic(), self._incidents)
         self._publisher.fetch_seconds = time.monotonic() - began
         self._run_until(lambda: watchdog.state != "starting" or self._stop_requests > 0)
         if watchdog.capacity is None:
-            watchdog.incidents.close(None)  # a start that is stopped still tells what went wrong in it
             return int(watchdog.gave_up)
+        self._kernels.keep()
+        self._run_until(lambda: self._front.ready or self._stop_requests > 0)
 
         if self._without_effect:
             log.warning("These settings have no effect", settings=self._without_effect)
@@ -150,12 +136,14 @@ class Supervisor:
             **msgspec.structs.asdict(watchdog.capacity),
         )
         self._run_until(lambda: watchdog.gave_up or self._stop_requests > 0)
-        self._drain(watchdog)
+        drain_ends = time.monotonic() + (0 if watchdog.gave_up else self._settings.drain_seconds)
+        self._end_requests(watchdog)
+        self._finish_workers(drain_ends)
         return int(watchdog.gave_up)
 
-    def _drain(self, watchdog: Watchdog) -> None:
-        """gunicorn would close its listener at SIGTERM, so it hears nothing until the requests have ended."""
-        places = Places(self._folder.places, self._settings.max_concurrent_requests)
+    def _end_requests(self, watchdog: Watchdog) -> None:
+        """Let the open requests finish, and end with an error those that take too long."""
+        places = Places(self._launch.folder.places, self._settings.max_concurrent_requests)
         if not watchdog.gave_up:
             self._publisher.draining = True
             log.info("Draining", requests=places.taken())
@@ -164,13 +152,37 @@ class Supervisor:
             )
         self._publisher.closing = True
         self._run_until(lambda: not places.taken() and not watchdog.gave_up, CLOSING_SECONDS)
-        watchdog.incidents.close(None)
+
+    def _finish_workers(self, drain_ends: float) -> None:
+        """Have the workers exit. Each first waits until its callers have read their replies."""
+        workers = [post.vigil.process for post in self._front.workers if post.vigil and post.ready]
+        for process in self._children.alive:
+            if process.pid in [worker.pid for worker in workers]:
+                process.send(FINISH_SIGNAL)
+            else:
+                process.kill()
+
+        def sending() -> list[int]:
+            return [worker.pid for worker in workers if not worker.ended and worker.board.read().ready]
+
+        self._wait_until(lambda: not sending() or self._stop_requests > 1, drain_ends - time.monotonic())
+        self._wait_until(lambda: all(worker.ended for worker in workers), STOP_SECONDS)
+        if pids := sending():
+            log.warning("Cutting replies that were not read before the drain ended", worker_pids=pids)
+
+    def _kill_children(self) -> None:
+        for process in self._children.alive:
+            process.kill()
+        self._wait_until(lambda: not any(process.pid for process in self._children.alive), CLOSING_SECONDS)
+        for post in self._front.workers:
+            if post.vigil:
+                self._web_host.log_lost_requests(post.vigil.process.pid)
 
     def _run_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
         deadline = time.monotonic() + seconds
         while True:
             self._children.reap()
-            self._keep_web_alive()
+            self._front.tick(time.monotonic())
             if self._watchdog:
                 self._watchdog.tick(time.monotonic())
                 self._report_degraded(self._watchdog.degraded)
@@ -178,40 +190,27 @@ class Supervisor:
             if done() or time.monotonic() >= deadline:
                 return
             healing = self._watchdog is not None and self._watchdog.state == "healing"
-            try:
-                number = self._signals.get(timeout=HEALING_TICK_SECONDS if healing else TICK_SECONDS)
-            except Empty:
-                continue
-            self._stop_requests += number != signal.SIGCHLD
+            self._sleep(HEALING_TICK_SECONDS if healing else TICK_SECONDS)
+
+    def _wait_until(self, done: Callable[[], bool], seconds: float) -> None:
+        """As `_run_until`, but nothing is replaced any more."""
+        deadline = time.monotonic() + seconds
+        while not done() and time.monotonic() < deadline:
+            self._sleep(HEALING_TICK_SECONDS)
+            self._children.reap()
+            self._publisher.publish(self._watchdog)
+
+    def _sleep(self, seconds: float) -> None:
+        """A signal ends it early."""
+        try:
+            number = self._signals.get(timeout=seconds)
+        except Empty:
+            return
+        if number != signal.SIGCHLD and time.monotonic() > self._last_stop_request + ECHO_SECONDS:
+            self._stop_requests += 1
+            self._last_stop_request = time.monotonic()
 
     def _report_degraded(self, degraded: tuple[str, ...]) -> None:
         if degraded and time.monotonic() >= self._next_degraded_line:
             self._next_degraded_line = time.monotonic() + DEGRADED_EVERY_SECONDS
             log.warning(cloudwatch.DEGRADED, degraded=degraded)
-
-    def _start_web(self) -> Process:
-        return self._children.spawn(["web", str(self._folder.path)], [self._log_to, self._launch.http_listener])
-
-    def _keep_web_alive(self) -> None:
-        if self._web.exit_code is None:
-            return
-        how, now = describe_exit(self._web.exit_code), time.monotonic()
-        self._web_failures.append(now)
-        if len(self._web_failures) == WEB_FAILURES and now - self._web_failures[0] < WEB_WINDOW_SECONDS:
-            raise StartError(f"Giving up: gunicorn ended {WEB_FAILURES} times within a minute; the last time, {how}")
-        log.error("Replacing gunicorn", reason=how)
-        self._web = self._start_web()
-
-    def _stop_children(self) -> None:
-        served = self._watchdog is not None and self._watchdog.capacity is not None
-        for process in self._children.alive:
-            if served and process is self._web:
-                process.send(signal.SIGTERM)  # it may still be writing last replies
-            else:
-                process.kill()
-        deadline = time.monotonic() + STOP_SECONDS
-        while any(process.pid for process in self._children.alive) and time.monotonic() < deadline:
-            time.sleep(HEALING_TICK_SECONDS)
-            self._children.reap()
-        for process in self._children.alive:
-            process.kill()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, cast
 
 from engine.group import as_peer_lost
+from engine.notes import Notes
 from engine.server import IDLE_TURN_SECONDS
 from engine.shard import Shard
 
@@ -15,8 +16,8 @@ class Seat(NamedTuple):
 
     rank: int
     pipes: Sequence["Connection[Any, Any]"]  # the first rank's to each of the others, or another's from the first
-    meeting_place: Path  # a new name, the same for all ranks of one engine
-    lasting: Path  # a folder that outlasts the engine
+    meeting_place: Path  # an empty file, the same for all ranks of one engine
+    lasting: Notes
 
 
 class _Everywhere:

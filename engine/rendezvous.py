@@ -5,7 +5,6 @@ import os
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from uuid import UUID
 
 import msgspec
@@ -17,6 +16,7 @@ from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
 from engine import driver, transport
 from engine.group import DistributedGroup, Group, as_peer_lost
 from engine.hardware import Hardware
+from engine.notes import Notes
 from engine.ranks import Seat
 from engine.split import Share
 from engine.transport import GLOO, NCCL, Transport
@@ -85,13 +85,13 @@ def _choose(hardware: Hardware, gpus: list[bytes], best: str) -> Transport:
     return chosen
 
 
-def _best_untried(notes: Path) -> str:
+def _best_untried(notes: Notes) -> str:
     failed = [index for index, name in enumerate(transport.ORDER) if (notes / f"trying-{name}").exists()]
     return transport.ORDER[max(failed, default=-1) + 1]
 
 
 @contextmanager
-def _trial(notes: Path, name: str) -> Iterator[None]:
+def _trial(notes: Notes, name: str) -> Iterator[None]:
     """If this engine fails or hangs here, the note stays, and the next engine takes the next transport."""
     note = notes / f"trying-{name}"
     note.touch()

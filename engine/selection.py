@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import structlog
@@ -14,6 +13,7 @@ from engine.attention.paged import PagedAttention
 from engine.graphs import useful_rows
 from engine.hardware import Hardware
 from engine.linear import FUSED_PRODUCT, quantized_in
+from engine.notes import Notes
 from engine.operators import Operators
 from engine.settings import Architecture, EngineSettings, StartError
 from engine.shard import Batch, Layout, Shard
@@ -47,8 +47,7 @@ def candidates(settings: EngineSettings, shape: Architecture, hardware: Hardware
     return [name for name in names if name not in passed_over]
 
 
-def select(shard: Shard, settings: EngineSettings, notes: Path) -> Selection:
-    """`notes` is a folder that outlasts this engine."""
+def select(shard: Shard, settings: EngineSettings, notes: Notes) -> Selection:
     hardware = shard.model.hardware
     names = candidates(settings, shard.model.shape, hardware)
     failed = []
@@ -85,7 +84,7 @@ def confirm(shard: Shard, layout: Layout) -> None:
             raise RuntimeError(f"{kernel} passed its self-check on the first engine, and has failed it on this one")
 
 
-def _survives(notes: Path, kernel: str, check: Callable[[], bool]) -> bool:
+def _survives(notes: Notes, kernel: str, check: Callable[[], bool]) -> bool:
     """A bad kernel may take the whole process with it. Then the note stays, and the next engine does not try."""
     note = notes / f"checking-{kernel}"
     if note.exists():

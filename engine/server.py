@@ -3,6 +3,7 @@
 import selectors
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -30,8 +31,11 @@ class _Connection:
 
 
 class Server:
-    def __init__(self, engine: Engine, listener: socket.socket) -> None:
+    def __init__(
+        self, engine: Engine, listener: socket.socket, admits: Callable[[socket.socket], bool] = lambda _: True
+    ) -> None:
         self._engine = engine
+        self._admits = admits
         self._listener = listener
         self._connections: dict[int, _Connection] = {}
         self._selector = selectors.DefaultSelector()
@@ -58,6 +62,9 @@ class Server:
         try:
             sock, _ = self._listener.accept()
         except (BlockingIOError, ConnectionError):
+            return
+        if not self._admits(sock):
+            sock.close()
             return
         sock.setblocking(False)
         self._connections[sock.fileno()] = _Connection(sock)

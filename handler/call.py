@@ -23,6 +23,7 @@ from handler.errors import STILL_LOADING, Dropped, Overloaded, RequestError, Una
 from handler.ledger import Entry
 from handler.request import Ask, Job
 from handler.service import Service
+from handler.status import Status
 from handler.timing import Timings, milliseconds
 from handler.validation import validate
 
@@ -38,6 +39,12 @@ _REFUSALS = {
     "draining": "The server is shutting down; send the request again",
     "failed": "The engine could not be healed and the server is stopping; send the request again",
 }
+_ABANDONED = "The engine has failed, and the supervisor that would replace it is not running; send the request again"
+
+
+def _refusal(status: Status) -> Unavailable:
+    cause = f". The cause: {status.failure}" if status.failure else ""
+    return Unavailable(_REFUSALS[status.state] + cause)
 
 
 @dataclass(eq=False)
@@ -74,8 +81,10 @@ class Call:
         self.key = secrets.randbits(63) + 1  # callers may reuse an id, and the engine must tell requests apart
         given_id = headers.get("x-request-id") or headers.get("x-amzn-sagemaker-inference-id", "")
         self.id = given_id if _PLAIN_ID.fullmatch(given_id) else f"{self.key:016x}"
-        self.span = "generate"
         self.runs: list[Run] = []
+        self._names = {"request_id": self.id, "key": f"{self.key:016x}", "route": route}
+        self._span = ""
+        self._stream = False
         self._route = route
         self._headers = headers
         self._caller = callers.identify(route, headers, address, service.settings)
@@ -86,34 +95,48 @@ class Call:
         self._wake: SimpleQueue[None] = SimpleQueue()
         self._flowing = False
         self._failure: Exception | None = None
-        self._places: list[int] = []  # one for each answer that has not finished
+        self._places: list[int] = []  # one for each answer that the engine has
+        self._waiting: deque[Run] = deque()  # the answers that have no place yet
         self._arrived = self._last_token = self._last_sign = time.monotonic()
         self._submitted: float | None = None
         self._first_token: float | None = None
         self._stopped: float | None = None
         service.metrics.arrived.inc()
+        self.describe("generate", stream=False)
 
     @property
     def stopped(self) -> bool:
         """No further token will be taken, and the timings are final."""
         return self._stopped is not None
 
+    def describe(self, span: str, stream: bool) -> None:
+        """Say what kind of request it is. From the first time on, it is logged even if this worker dies."""
+        if span != self._span:
+            self.service.supervision.open_request(self._names["key"], request_log.if_lost(span, **self._names))
+        self._span, self._stream = span, stream
+
     def admit(self) -> None:
         status = self.service.status()
         if status.state in _REFUSALS or status.capacity is None:
-            raise Unavailable(_REFUSALS[status.state])
+            raise _refusal(status)
         self.capacity = status.capacity
-        self._take_place()
+        if (place := self.service.places.take()) is None:
+            raise Overloaded("Model is overloaded")
+        self._places.append(place)
+
+    def has_left(self) -> bool:
+        """For whatever waits before the request is submitted. It raises if the request must end for another reason."""
+        self._check_limits()
+        return self._caller_left()
 
     def submit(self, asks: list[Ask]) -> None:
         service = self.service
-        jobs = validate(asks, service.vocabulary, self.capacity, service.settings, self._caller_left)
-        for _ in jobs[1:]:
-            self._take_place()
+        jobs = validate(asks, service.vocabulary, self.capacity, service.settings, self.has_left)
         self._submitted = now = time.monotonic()
         self.runs = [self._run(index, job, now) for index, job in enumerate(jobs)]
-        for run in self.runs:
-            service.link.open(run.entry)
+        self._waiting.extend(self.runs)
+        self._begin_next()
+        self._borrow_places()
 
     def follow(self, listener: Listener | None) -> None:
         """Returns when every answer is whole, or raises what prevented that."""
@@ -162,10 +185,13 @@ class Call:
     def _one_run_a_prompt(self) -> list[Run]:
         return self.runs[:: self.runs[0].job.ask.samples]
 
-    def _take_place(self) -> None:
-        if (place := self.service.places.take()) is None:
-            raise Overloaded("Model is overloaded")
-        self._places.append(place)
+    def _begin_next(self) -> None:
+        self.service.link.open(self._waiting.popleft().entry)
+
+    def _borrow_places(self) -> None:
+        while self._waiting and (place := self.service.places.borrow()) is not None:
+            self._places.append(place)
+            self._begin_next()
 
     def _run(self, index: int, job: Job, now: float) -> Run:
         scope = callers.scope(self._caller, job, self.key, self.service.settings.single_tenant)
@@ -219,6 +245,9 @@ class Call:
 
     def _finish(self, run: Run) -> None:
         self.service.link.close(run.entry)
+        if self._waiting:
+            self._begin_next()
+            return
         self.service.places.give_back(self._places.pop())  # before the write, so that a next request finds it
         if not self._places:
             self._stop()
@@ -234,27 +263,32 @@ class Call:
     def _check(self) -> None:
         if self._caller_left():
             raise Dropped
+        self._check_limits()
+        self._borrow_places()
+        if self._listener and (now := time.monotonic()) - self._last_sign >= KEEP_ALIVE_SECONDS:
+            self._last_sign = now
+            self._listener.keep_alive()
+
+    def _check_limits(self) -> None:
         now, status = time.monotonic(), self.service.recent_status()
         if status.closing:
-            raise Unavailable(_REFUSALS[status.state])
+            raise _refusal(status)
         if self._route == "/invocations":
             deadlines.check(
                 self.service.settings,
-                stream=self._listener is not None,
+                stream=self._stream,
                 age=now - self._arrived,
                 silence=0 if self._inbox else now - self._last_token,
                 tokens=sum(len(run.answer.pieces) for run in self.runs),
                 healing=status.state == "healing" or any(run.entry.resuming for run in self.runs),
             )
-        if self._listener and now - self._last_sign >= KEEP_ALIVE_SECONDS:
-            self._last_sign = now
-            self._listener.keep_alive()
+        if not status.healthy and self.service.abandoned():
+            raise Unavailable(_ABANDONED)
 
     def _report(self, error: RequestError | None, seconds: float) -> None:
         service = self.service
         first, timings = (self.runs[0], self.timings()) if self.runs else (None, None)
-        names = {"request_id": self.id, "key": f"{self.key:016x}", "route": self._route}
-        fields: dict[str, object] = dict(names)
+        fields: dict[str, object] = dict(self._names)
         service.metrics.ended(timings, error)
         if first and timings:
             fields["answers"] = len(self.runs)
@@ -265,6 +299,7 @@ class Call:
                 fields["finish_reason"] = first.answer.finish
             if service.settings.log_text:
                 fields |= {"prompt": first.job.ask.prompt, "output": first.answer.text}
-        request_log.write(self.span, first.job if first else None, timings, error, **fields)
+        with service.supervision.ending_request(self._names["key"]):
+            request_log.write(self._span, first.job if first else None, timings, error, **fields)
         if service.traces:
-            service.traces.record(self.span, self._headers, seconds, timings, error, names)
+            service.traces.record(self._span, self._headers, seconds, timings, error, self._names)

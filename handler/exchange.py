@@ -53,7 +53,7 @@ def generate(service: Service, kind: type[Dialect] | None) -> Response:
         body = read_body(service.settings.payload_limit)
         kind = kind or _choose(body)
         dialect = kind(call, body)
-        call.span = dialect.span
+        call.describe(dialect.span, dialect.stream)
         call.admit()
         call.submit(dialect.asks())
         response = _Stream(call, dialect) if dialect.stream else _whole(call, dialect)

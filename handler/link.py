@@ -8,7 +8,6 @@ import socket
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import structlog
 
@@ -18,11 +17,13 @@ from handler.ledger import Entry, Ledger
 log = structlog.get_logger(target="handler")
 
 RETRY_SECONDS = 0.02
+SILENT_SECONDS = 5.0  # an engine calls the roll each second, between its steps
 
 
 class Link:
-    def __init__(self, path: Path, ledger: Ledger) -> None:
-        self._path = path
+    def __init__(self, address: str, ledger: Ledger) -> None:
+        self._address = address
+        self._last_heard = time.monotonic()
         self._ledger = ledger
         self._lock = threading.Lock()
         threading.Thread(target=self._run, name="engine-reader", daemon=True).start()
@@ -30,6 +31,10 @@ class Link:
     @property
     def connected(self) -> bool:
         return self._ledger.connected
+
+    @property
+    def silent(self) -> bool:
+        return not self.connected or time.monotonic() - self._last_heard > SILENT_SECONDS
 
     def open(self, entry: Entry) -> None:
         with self._lock:
@@ -53,9 +58,10 @@ class Link:
     def _converse(self) -> None:
         frames, outbox = Frames(list[Event]), None
         with socket.socket(socket.AF_UNIX) as sock:
-            sock.connect(str(self._path))
+            sock.connect(self._address)
             try:
                 while data := sock.recv(1 << 16):
+                    self._last_heard = time.monotonic()
                     with self._lock:
                         if outbox is None:
                             outbox = _Outbox(sock)

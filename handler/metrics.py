@@ -1,20 +1,19 @@
-"""Prometheus metrics, under TGI's names where it has one. Each live process has its own files; a scrape sums them."""
+"""Prometheus metrics, under TGI's names where it has one."""
 
-import fcntl
-import itertools
-import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest, values
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from engine.messages import Capacity
 from handler.errors import RequestError
+from handler.metric_files import FileCollector
+from handler.metric_files import count_in as count_in
+from handler.request_log import LOST
 from handler.status import Status
 from handler.timing import Timings
 
@@ -30,21 +29,6 @@ _DURATIONS = {
 _FAILURE_LABELS = {"incomplete_generation": "incomplete", "template_error": "template"}
 
 
-def claim_files(folder: Path) -> None:
-    """Count on in the files of a process that has ended, if there is one. Call it before making any metric.
-
-    The library would name them by process id, so each replacement would add files for every scrape to read.
-    """
-    for number in itertools.count():
-        lock = os.open(folder / f"{number}.lock", os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # held until this process ends, however it does
-            break
-        except (BlockingIOError, PermissionError):
-            os.close(lock)
-    values.ValueClass = values.MultiProcessValue(lambda: number)  # type: ignore[no-untyped-call]
-
-
 class RequestMetrics:
     def __init__(self) -> None:
         self.arrived = Counter("tgi_request_count", "Generation requests received")
@@ -56,6 +40,13 @@ class RequestMetrics:
         self._durations = {field: Histogram(*described, buckets=_SECONDS) for field, described in _DURATIONS.items()}
         self._lengths: list[Histogram] = []
         self._lock = threading.Lock()
+
+    def count_lost(self, path: Path) -> None:
+        """Count as failed the requests that arrived at the last worker to use this file, and never ended."""
+        totals = {each.name: sum(sample.value for sample in each.samples) for each in FileCollector([path]).collect()}
+        ended = totals["tgi_request_success"] + totals.get("tgi_request_failure", 0)
+        if lost := totals["tgi_request_count"] - ended:
+            self._failed.labels(_FAILURE_LABELS[LOST.error_type]).inc(lost)
 
     def incomplete(self, reason: str) -> None:
         self._incomplete.labels(reason).inc()
@@ -122,11 +113,15 @@ class _StatusCollector(Collector):
         for cause, count in status.incident_counts.items():
             incidents.add_metric([cause], count)
         yield incidents
+        others = CounterMetricFamily("mainstay_process_incidents", "Incidents of other processes", labels=["process"])
+        for process, count in status.process_incident_counts.items():
+            others.add_metric([process], count)
+        yield others
 
 
-def scrape(folder: Path, status: Status, queued: int) -> bytes:
+def scrape(files: Sequence[Path], status: Status, queued: int) -> bytes:
     registry = CollectorRegistry()
-    MultiProcessCollector(registry, str(folder))  # type: ignore[no-untyped-call]
+    registry.register(FileCollector(files))
     registry.register(_StatusCollector(status, queued))
     # The library ends every counter's name in `_total`. TGI does not, and dashboards know its names.
     return re.sub(rb"\b(tgi_\w+)_total\b", rb"\1", generate_latest(registry))

@@ -2,6 +2,9 @@
 
 A place is a lock on one byte of a file. So it outlasts an engine, and the kernel gives it back when its worker dies.
 The byte's value is only a hint that it is taken, which spares a busy server a system call for every place.
+
+A request needs one place. For its further answers it may borrow more, but only from the lower half: so however many
+such requests there are, they leave the other half alone.
 """
 
 import fcntl
@@ -26,11 +29,10 @@ class Places:
         self._lock = threading.Lock()
 
     def take(self) -> int | None:
-        with self._lock:
-            if (place := self._take_hinted()) is None and time.monotonic() >= self._next_audit:
-                self._audit()
-                place = self._take_hinted()
-            return place
+        return self._take_below(len(self._hints))
+
+    def borrow(self) -> int | None:
+        return self._take_below((len(self._hints) - 1) // 2)
 
     def give_back(self, place: int) -> None:
         with self._lock:
@@ -42,8 +44,15 @@ class Places:
         with self._lock:
             return self._audit()
 
-    def _take_hinted(self) -> int | None:
-        while (place := self._hints.find(b"\0", 0)) >= 0:
+    def _take_below(self, end: int) -> int | None:
+        with self._lock:
+            if (place := self._take_hinted(end)) is None and time.monotonic() >= self._next_audit:
+                self._audit()
+                place = self._take_hinted(end)
+            return place
+
+    def _take_hinted(self, end: int) -> int | None:
+        while (place := self._hints.rfind(b"\0", 0, end)) >= 0:
             self._hints[place] = 1
             if place not in self._mine and self._try(place, os.F_TLOCK):
                 self._mine.add(place)

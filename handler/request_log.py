@@ -5,11 +5,14 @@ from typing import Any
 import structlog
 from msgspec import structs
 
-from handler.errors import Dropped, RequestError
+from handler.errors import Dropped, Incomplete, RequestError
 from handler.request import Job
 from handler.timing import Timings
 
-log = structlog.get_logger(target="text_generation_router::server")
+TARGET = "text_generation_router::server"
+LOST = Incomplete("the worker that held this request ended, and its connection was cut")
+
+log = structlog.get_logger(target=TARGET)
 
 _SPAN_TIMES = {
     "total_time": "total_ms",
@@ -35,6 +38,13 @@ def write(name: str, job: Job | None, timings: Timings | None, error: RequestErr
     else:
         report = log.warning if isinstance(error, Dropped) else log.error
         report(error.logged, span=span, spans=[span], status=error.status, error_type=error.error_type, **fields)
+
+
+def if_lost(name: str, **fields: Any) -> dict[str, Any]:
+    """Return the line that the supervisor logs for a request whose worker dies."""
+    span = {"name": name}
+    outcome = {"status": LOST.status, "error_type": LOST.error_type}
+    return {"event": LOST.logged, "target": TARGET, "span": span, "spans": [span], **outcome, **fields}
 
 
 def _duration(milliseconds: float) -> str:

@@ -1,29 +1,27 @@
-"""The handler's entry point: gunicorn, on a socket that the supervisor has already bound."""
+"""The handler's entry point: one gunicorn worker, on a socket that the supervisor has already bound."""
 
-import gc
 import logging
-import re
 import resource
-from collections.abc import Callable
+import signal
+import socket
 from typing import Any
 
-from flask import Flask
 from gunicorn import glogging
-from gunicorn.app.base import BaseApplication
+from gunicorn.config import Config
 
 from handler import metrics
 from handler.app import create_app
+from handler.http.arrival import MAX_HEAD_BYTES
 from handler.http.worker import Worker
 from handler.service import Service
 from handler.settings import HandlerSettings
-from handler.status import RunFolder
+from handler.status import FINISH_SIGNAL, RunFolder
+from handler.supervision import Supervision
 
 # Each place can hold a thread for minutes. These are left for `/ping`, refusals and the routes that take no place.
 SPARE_THREADS = 64
 SPARE_CONNECTIONS = 4096
-SPARE_FILES = 128
-# gunicorn cannot tell a frozen worker from a paused machine, so it is given patience.
-FROZEN_WORKER_SECONDS = 120
+SPARE_FILES = 64
 
 
 class Logger(glogging.Logger):  # type: ignore[misc]
@@ -34,23 +32,6 @@ class Logger(glogging.Logger):  # type: ignore[misc]
         self.error_log.setLevel(logging.WARNING)
         self.error_log.propagate = True
 
-    def warning(self, msg: str, *args: Any, **kwargs: Any) -> None:
-        # gunicorn quotes the bytes that it could not parse, which may be a prompt or a key.
-        if msg.startswith("Invalid request from"):
-            msg = re.split("['\"]", msg)[0].rstrip("b: ")
-        super().warning(msg, *args, **kwargs)
-
-
-class _Application(BaseApplication):  # type: ignore[misc]
-    def __init__(self, options: dict[str, Any], load: Callable[[], Flask]) -> None:
-        self._options = options
-        self.load = load
-        super().__init__()
-
-    def load_config(self) -> None:
-        for name, value in self._options.items():
-            self.cfg.set(name, value)
-
 
 def _allow_files(wanted: int) -> int:
     """The usual limit of 1,024 would end a worker in a flood. Gives how many of them may be open."""
@@ -60,27 +41,32 @@ def _allow_files(wanted: int) -> int:
     return allowed
 
 
-def serve(folder: RunFolder, settings: HandlerSettings, listener: int, in_new_worker: Callable[[int], None]) -> None:
-    """`in_new_worker` is called in each worker as it starts, with its parent's process id."""
+def _config(settings: HandlerSettings) -> Config:
     threads = settings.max_concurrent_requests + SPARE_THREADS
-    Worker.payload_limit = settings.payload_limit
-    options = {
-        "bind": f"fd://{listener}",
+    config = Config()
+    for name, value in {
         "workers": settings.validation_workers,
-        "worker_class": Worker,
         "threads": threads,
         "worker_connections": _allow_files(threads + SPARE_CONNECTIONS + SPARE_FILES) - SPARE_FILES,
-        "timeout": FROZEN_WORKER_SECONDS,
-        "graceful_timeout": 2,
-        "worker_tmp_dir": str(folder.path),
-        "logger_class": Logger,
-        "control_socket_disable": True,
-        "post_fork": lambda arbiter, worker: in_new_worker(worker.ppid),
-    }
+        # The lobby limits the head as a whole, and these are to refuse nothing that it lets by.
+        "limit_request_line": 0,
+        "limit_request_fields": MAX_HEAD_BYTES,
+        "limit_request_field_size": MAX_HEAD_BYTES,
+    }.items():
+        config.set(name, value)
+    return config
 
-    def load() -> Flask:  # in each worker
-        metrics.claim_files(folder.metrics)
-        return create_app(Service(folder, settings))
 
-    gc.freeze()  # or each full collection would walk all that was imported, and unshare its pages
-    _Application(options, load).run()
+def serve(folder: RunFolder, settings: HandlerSettings, listener: int, seat: int, supervision: Supervision) -> None:
+    """Serve until `FINISH_SIGNAL`, and then until every reply has been read."""
+    metrics.count_in(folder.metrics[seat])
+    service = Service(folder, settings, supervision)
+    service.metrics.count_lost(folder.metrics[seat])
+    config = _config(settings)
+    worker = Worker(create_app(service), socket.socket(fileno=listener), config, Logger(config), settings.payload_limit)
+    signal.signal(FINISH_SIGNAL, worker.handle_exit)
+    # By way of the courier and then the worker's loop, so that the beats stop if either is stuck.
+    service.courier.rounds.add(lambda: worker.method_queue.defer(supervision.beat))
+    supervision.show_serving(True)
+    worker.run()
+    supervision.show_serving(False)

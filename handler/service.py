@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import structlog
+from msgspec import structs
 from tokenizers import Tokenizer
 
 from engine.messages import Capacity
@@ -17,6 +18,7 @@ from handler.metrics import RequestMetrics
 from handler.places import Places
 from handler.settings import HandlerSettings, ModelCard
 from handler.status import RunFolder, Status, read
+from handler.supervision import Pulse, Supervision
 from handler.template import Template
 from handler.vocabulary import Vocabulary
 
@@ -40,21 +42,32 @@ def _traces(settings: HandlerSettings) -> "Traces | None":
 
 
 class Service:
-    def __init__(self, folder: RunFolder, settings: HandlerSettings) -> None:
+    def __init__(self, folder: RunFolder, settings: HandlerSettings, supervision: Supervision) -> None:
         self.folder = folder
+        self.supervision = supervision
         self.settings = settings
         self.metrics = RequestMetrics()
         self.traces = _traces(settings)
         self.places = Places(folder.places, settings.max_concurrent_requests)
         self.link = Link(folder.engine_socket, Ledger(settings.max_resumes, self.metrics.incomplete))
         self.courier = Courier()
+        self._pulse = Pulse(folder.pulse, supervision)
+        self.courier.rounds.add(self._pulse.take)
         self._recent = (Status(), 0.0)
         self._vocabulary: Vocabulary | None = None
         self._lock = threading.Lock()
         threading.Thread(target=self._load_early, name="tokenizer-loader", daemon=True).start()
 
     def status(self) -> Status:
-        return read(self.folder.status, Status)
+        status = read(self.folder.status, Status)
+        if not self._pulse.stopped:
+            return status
+        takes_requests = status.state in ("ready", "healing")
+        return structs.replace(status, state="unsupervised" if takes_requests else status.state, healthy=False)
+
+    def abandoned(self) -> bool:
+        """Whether the engine has failed, with no supervisor to replace it."""
+        return self._pulse.stopped and self.link.silent
 
     def recent_status(self) -> Status:
         """So that the courier's round reads the file once, and not for each request."""
@@ -83,6 +96,6 @@ class Service:
         return self.settings.compute_type or f"{capacity.shards}-{device}"
 
     def _load_early(self) -> None:
-        while not self.folder.card.exists():
+        while not self.folder.card.stat().st_size:
             time.sleep(0.1)
         _ = self.vocabulary.grammar_end_ids, self.template  # or the first caller to need them would hold up the rest

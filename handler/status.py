@@ -1,8 +1,13 @@
-"""The private folder through which the supervisor tells the workers how things stand.
+"""The files through which the supervisor tells the other processes how things stand.
 
 They read files and never ask a process, so `/ping` and `/status` answer at once whoever is stuck.
 """
 
+import os
+import signal
+import struct
+import time
+import zlib
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -11,8 +16,14 @@ from msgspec import Struct
 
 from engine.messages import Capacity
 
-State = Literal["starting", "ready", "healing", "draining", "failed"]
+State = Literal["starting", "ready", "healing", "draining", "failed", "unsupervised"]
 Record = TypeVar("Record")
+
+FINISH_SIGNAL = signal.SIGUSR2  # tells a worker to exit once its replies have been read
+UNSUPERVISED_ROUNDS = 16  # of a worker's courier, four seconds: with no pulse in so many, the supervisor is frozen
+
+_HEADER = struct.Struct("II")  # a record's length and checksum
+_READ_ATTEMPTS = 2000
 
 
 class Gpu(Struct):
@@ -25,7 +36,7 @@ class Incident(Struct):
     timestamp: str
     cause: str
     detail: str
-    engine_pid: int
+    engine_pid: int | None
     phase: str
     requests: list[str]
     blamed: list[str]
@@ -35,6 +46,8 @@ class Incident(Struct):
     duration_ms: int | None = None
     rank: int | None = None  # the one at fault, if that can be told
     gpus: list[Gpu] = []
+    process: str = "engine"  # or standby, worker, arbiter or supervisor
+    pid: int = 0
 
 
 class Status(Struct, frozen=True):
@@ -43,11 +56,15 @@ class Status(Struct, frozen=True):
     engine_pids: list[int] = []
     standby_ready: bool = False
     standby_pid: int | None = None
+    worker_pids: list[int] = []
+    arbiter_pid: int | None = None
     restarts: int = 0
     running: int = 0
     kv_tokens_used: int = 0
-    incident_counts: dict[str, int] = {}
+    incident_counts: dict[str, int] = {}  # the engines', by cause
+    process_incident_counts: dict[str, int] = {}  # the others', by process
     degraded: tuple[str, ...] = ()
+    failure: str | None = None  # why healing was given up
     capacity: Capacity | None = None
     closing: bool = False  # requests still open must end now
 
@@ -56,26 +73,38 @@ class Status(Struct, frozen=True):
         return self.capacity.pool_tokens if self.capacity else 0
 
 
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.settings = path / "settings.json"
-        self.status = path / "status.json"
-        self.incidents = path / "incidents.json"
-        self.card = path / "card.json"
-        self.tokenizer = path / "tokenizer.json"
-        self.engine_settings = path / "engine.json"
-        self.engine_socket = path / "engine.sock"
-        self.places = path / "places"
-        self.metrics = path / "metrics"
+class RunFolder(Struct, frozen=True):
+    """What the processes of one server share. The files are in the supervisor's memory, and empty until written."""
+
+    status: Path
+    pulse: Path  # a number that rises while the supervisor runs
+    incidents: Path
+    card: Path
+    tokenizer: Path
+    engine_settings: Path
+    orders: Path  # these three are the current engine's
+    capacity: Path
+    meeting_place: Path
+    notes: Path
+    places: Path
+    metrics: list[Path]  # one for each worker, and last the engine's
+    engine_socket: str
 
 
 def write(path: Path, record: object) -> None:
-    """A reader sees the old record or the new one, never a part."""
-    draft = path.with_suffix(".draft")
-    draft.write_bytes(msgspec.json.encode(record))
-    draft.replace(path)
+    """Overwrite a record in one system call, which a freeze cannot split. So it needs no lock."""
+    data = msgspec.json.encode(record, enc_hook=os.fspath)
+    with path.open("r+b", buffering=0) as file:
+        file.write(_HEADER.pack(len(data), zlib.crc32(data)) + data)
 
 
 def read(path: Path, kind: type[Record]) -> Record:
-    return msgspec.json.decode(path.read_bytes(), type=kind)
+    """Return the old record or the new one: a reading that overlaps a write fails its checksum, and is taken again."""
+    for _ in range(_READ_ATTEMPTS):
+        stored = path.read_bytes()
+        length, checksum = _HEADER.unpack_from(stored)
+        data = stored[_HEADER.size : _HEADER.size + length]
+        if zlib.crc32(data) == checksum:
+            return msgspec.json.decode(data, type=kind, dec_hook=lambda _, text: Path(text))
+        time.sleep(0.001)
+    raise OSError(f"{path} holds no whole record")

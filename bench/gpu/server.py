@@ -22,7 +22,7 @@ class BenchServer(Server):
     def __init__(self, job: Job, folder: Path | None = None) -> None:
         self._private = Path(tempfile.mkdtemp(dir=job.scratch))
         self.fault_file = self._private / "fault"
-        env = _DEFAULTS | {faulty.VARIABLE: str(self.fault_file), "TMPDIR": str(self._private)}
+        env = _DEFAULTS | {faulty.VARIABLE: str(self.fault_file)}
         if job.shards > 1:
             env["NCCL_DEBUG"] = "INFO"
         flags = ["--model-id", str(folder or job.folder), "--num-shard", str(job.shards), *job.flags]
@@ -45,8 +45,8 @@ class BenchServer(Server):
 
     @property
     def engine_socket(self) -> Path:
-        [path] = self._private.glob("*/engine.sock")
-        return path
+        """An abstract address, which begins with a null byte."""
+        return Path(self.launch().folder.engine_socket)
 
     def prompt_tokens_for(self, rows: int, wanted: int, new_tokens: int) -> int:
         """Return `wanted`, or less where the pool or the context could not hold the batch. Below 1, nothing fits."""

@@ -1,4 +1,4 @@
-"""The first moments of every child: `python -m container.children ROLE FOLDER [ARGUMENT]`."""
+"""The first moments of every child: `python -m container.children ROLE LAUNCH [ARGUMENT...]`."""
 
 import gc
 import importlib
@@ -18,19 +18,22 @@ REFUSED = 78
 
 
 class Launch(Struct, frozen=True):
-    """What every child is told. The numbers after the first are descriptors that it may have inherited."""
+    """What every child is told. The numbers after `supervisor` are descriptors that it may have inherited."""
 
+    path: Path  # of this record
+    folder: RunFolder
     settings: Settings
+    workers: int
     supervisor: int
     log: int
+    output: int  # the real standard output
     http_listener: int
     engine_listener: int
 
 
 def main() -> None:
     role, path, *rest = sys.argv[1:]
-    folder = RunFolder(Path(path))
-    launch = read(folder.settings, Launch)
+    launch = read(Path(path), Launch)
     linux.die_with(launch.supervisor)
     logs.configure(launch.log, launch.settings.log_level)
     try:
@@ -38,7 +41,7 @@ def main() -> None:
         module = importlib.import_module(f"container.children.{role}")
         gc.freeze()
         gc.enable()
-        module.run(folder, launch, *rest)
+        module.run(launch.folder, launch, *rest)
     except StartError as error:
         structlog.get_logger(target=role).error(str(error))
         sys.exit(REFUSED)

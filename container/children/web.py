@@ -1,24 +1,54 @@
-"""gunicorn. All is imported before it forks, so workers share that memory and a new one starts at once."""
+"""The arbiter imports the handler, and forks a gunicorn worker whenever it is told to.
 
+Workers share that memory, and a new one starts at once. gunicorn's own arbiter is not used: its workers end with it, it
+needs a temporary folder, and it takes a paused machine for a hang.
+"""
+
+import gc
+import os
+import threading
 from dataclasses import asdict
 
 import msgspec
 
-from container import cloudwatch, linux
+from container import cloudwatch, logs
+from container.children import forking
+from container.children.forking import ProcessFiles
 from container.children.launch import Launch
+from engine.progress import Board, Phase
 from handler import server
 from handler.settings import HandlerSettings
 from handler.status import RunFolder
 
 
-def count_workers(cores: int) -> int:
-    """Two, so that one answers while the other is replaced. Each holds a tokenizer, and eight outrun any engine."""
-    return min(max(cores // 2, 2), 8)
+class _Supervision:
+    """What `handler.supervision.Supervision` describes."""
+
+    def __init__(self, board: Board, log: logs.Log, output: int) -> None:
+        self.beat = board.beat
+        self.open_request = log.open_request
+        self.ending_request = log.ending_request
+        self._board = board
+        self._output = output
+
+    def show_serving(self, serving: bool) -> None:
+        self._board.show(phase=Phase.IDLE, ready=serving)
+
+    def log_directly(self, message: str) -> None:
+        line = logs.render(None, "error", {"event": message, "target": "handler"}) + b"\n"
+        threading.Thread(target=os.write, args=(self._output, line), daemon=True).start()  # nobody may be reading
 
 
-def run(folder: RunFolder, launch: Launch) -> None:
+def run(folder: RunFolder, launch: Launch, own: str) -> None:
     given = launch.settings
+    board, _ = forking.report_to(ProcessFiles.decode(own))
+    log = logs.configure(launch.log, given.log_level)
     cloudwatch.configure(given.cloudwatch_endpoint, given.cloudwatch_release, given.log_level)
-    workers = given.validation_workers or count_workers(linux.usable_cores())
-    settings = msgspec.convert(asdict(given) | {"validation_workers": workers}, HandlerSettings)
-    server.serve(folder, settings, launch.http_listener, in_new_worker=linux.die_with)
+    settings = msgspec.convert(asdict(given) | {"validation_workers": launch.workers}, HandlerSettings)
+    gc.freeze()  # or each full collection would walk all that was imported, and unshare its pages
+    for [worker] in forking.orders(board):
+        if forking.fork(1, board) is not None:
+            board, _ = forking.settle(worker, launch.supervisor)
+            supervision = _Supervision(board, log, launch.output)
+            server.serve(folder, settings, launch.http_listener, worker.number, supervision)
+            return

@@ -5,34 +5,72 @@ from collections import deque
 import structlog
 from msgspec import to_builtins
 
+from container.logs import timestamp
+from container.watchdog.ports import Watched
+from container.watchdog.watch import Trouble
+from engine.progress import Phase
 from handler.status import Incident
 
 log = structlog.get_logger(target="watchdog")
 
 CAUSES = ("crash", "hang", "device", "probe")
+OTHER_PROCESSES = ("standby", "worker", "arbiter", "supervisor")
 KEPT = 20
 
 
+def outside_engine(role: str, pid: int, trouble: Trouble, now: float) -> Incident:
+    return Incident(
+        timestamp=timestamp(),
+        cause=trouble.cause,
+        detail=trouble.detail,
+        engine_pid=None,
+        phase="idle",
+        requests=[],
+        blamed=[],
+        stacks="",
+        detect_ms=round((now - trouble.since) * 1000),
+        process=role,
+        pid=pid,
+    )
+
+
+def of_process(role: str, process: Watched, trouble: Trouble, now: float) -> Incident:
+    """Describe the failure of a standby, a worker or an arbiter."""
+    incident = outside_engine(role, process.pid, trouble, now)
+    incident.phase = Phase(process.board.read().phase).name.lower()
+    incident.stacks = process.stacks()
+    return incident
+
+
 class Incidents:
+    """A post is what one process fills, such as `engine` or `worker 1`. Its incidents end when it is refilled."""
+
     def __init__(self) -> None:
         self.latest: deque[Incident] = deque(maxlen=KEPT)
-        self.counts = dict.fromkeys(CAUSES, 0)
-        self._open: list[tuple[Incident, float]] = []
+        self.counts = dict.fromkeys(CAUSES, 0)  # of engines
+        self.process_counts = dict.fromkeys(OTHER_PROCESSES, 0)
+        self._open: dict[str, list[tuple[Incident, float]]] = {}
 
-    @property
-    def unhealed(self) -> list[Incident]:
-        return [incident for incident, _ in self._open]
+    def unhealed(self, post: str) -> list[Incident]:
+        return [incident for incident, _ in self._open.get(post, [])]
 
-    def open(self, incident: Incident, now: float) -> None:
+    def open(self, post: str, incident: Incident, now: float) -> None:
         self.latest.append(incident)
-        self.counts[incident.cause] += 1
-        self._open.append((incident, now))
+        if incident.process == "engine":
+            self.counts[incident.cause] += 1
+        else:
+            self.process_counts[incident.process] += 1
+        self._open.setdefault(post, []).append((incident, now))
 
-    def close(self, recovered_at: float | None) -> None:
-        for incident, detected_at in self._open:
+    def close(self, post: str, recovered_at: float | None) -> None:
+        for incident, detected_at in self._open.pop(post, []):
             if recovered_at is not None:
                 incident.recover_ms = round((recovered_at - detected_at) * 1000)
                 incident.duration_ms = incident.detect_ms + incident.recover_ms
             fields = to_builtins(incident)
             log.error("Incident", detected_at=fields.pop("timestamp"), **fields)
-        self._open.clear()
+
+    def close_all(self) -> None:
+        """Log those that will never be healed."""
+        for post in list(self._open):
+            self.close(post, None)

@@ -10,7 +10,7 @@ import structlog
 from container.logs import timestamp
 from container.settings import Settings
 from container.watchdog import cards
-from container.watchdog.incidents import Incidents
+from container.watchdog.incidents import Incidents, of_process
 from container.watchdog.patience import Patience
 from container.watchdog.ports import Host, Watched
 from container.watchdog.prover import Prover
@@ -47,15 +47,16 @@ class _Dying:
 
 
 class Watchdog:
-    def __init__(self, settings: Settings, host: Host, now: float) -> None:
+    def __init__(self, settings: Settings, host: Host, now: float, incidents: Incidents | None = None) -> None:
         self.patience = Patience(settings.hang_seconds, settings.load_seconds)
-        self.incidents = Incidents()
+        self.incidents = incidents or Incidents()
         self.capacity: Capacity | None = None
         self.degraded: tuple[str, ...] = ()  # of the latest engine that was ready
         self.engine: Watch | None = None
         self.standby: Watch | None = None
         self.engines_started = 0
         self.gave_up = False
+        self.failure: str | None = None
         self._settings = settings
         self._host = host
         self._suspects = Suspects()
@@ -124,7 +125,7 @@ class Watchdog:
         cold_seconds = 0.0 if self._settings.standby else self._standby_seconds
         own_seconds = max(self._now - engine.born - engine.progress.once_ms / 1000, 0.0)
         self.patience.restart_seconds = cold_seconds + own_seconds
-        self.incidents.close(self._now)
+        self.incidents.close("engine", self._now)
         self._prover = Prover(self._host, self._settings.probe_seconds, self._now)
         return self._prover
 
@@ -132,11 +133,13 @@ class Watchdog:
         progress, from_outside = engine.progress, engine.ranks[trouble.rank or 0].halted
         members = [member for member in engine.first.board.members() if member.key]
         verdict = self._suspects.judge(members, engine.first.board.cleared(), self._monotonic, from_outside)
+        pid = engine.ranks[trouble.rank or 0].pid
         incident = Incident(
             timestamp=timestamp(),
             cause=trouble.cause,
             detail=trouble.detail,
-            engine_pid=engine.ranks[trouble.rank or 0].pid,
+            engine_pid=pid,
+            pid=pid,
             phase=Phase(progress.phase).name.lower(),
             requests=[f"{member.key:016x}" for member in members],
             blamed=[f"{verdict.blamed:016x}"] if verdict.blamed else [],
@@ -147,7 +150,7 @@ class Watchdog:
         )
         if incident.gpus:
             self._host.inspect(incident.gpus)
-        self.incidents.open(incident, self._now)
+        self.incidents.open("engine", incident, self._now)
         log.warning("Replacing the engine", reason=trouble.detail)
         for rank in engine.ranks:
             rank.ask_for_stacks()
@@ -195,7 +198,7 @@ class Watchdog:
 
     def _watch_cards(self) -> None:
         """NVML answers in its own time, so each tick of a heal looks again."""
-        if reason := cards.beyond_healing(self.incidents.unhealed):
+        if reason := cards.beyond_healing(self.incidents.unhealed("engine")):
             self._give_up(reason)
 
     def _watch_standby(self) -> None:
@@ -207,9 +210,11 @@ class Watchdog:
         trouble = standby.look(self._now, after_pause=False)
         if standby.ready_at is not None:
             self._standby_seconds = standby.ready_at - standby.born
+            self.incidents.close("standby", self._now)
         if standby.refused and self.capacity is None:
             self._give_up(None)
         elif trouble:
+            self.incidents.open("standby", of_process("standby", standby.first, trouble, self._now), self._now)
             log.warning("Replacing the standby", reason=trouble.detail)
             self._dismiss_standby(standby)
             if self.engine and self.engine.unborn:
@@ -240,9 +245,9 @@ class Watchdog:
 
     def _give_up(self, reason: str | None) -> None:
         """With no reason, a child has already given it."""
-        self.gave_up = True
+        self.gave_up, self.failure = True, reason
         if self._dying:
             self._dying.incident.stacks = self._dying.engine.stacks(self._dying.incident.rank)
-        self.incidents.close(None)
+        self.incidents.close_all()
         if reason:
             log.error(f"Giving up: {reason}")

@@ -10,7 +10,7 @@ from handler.status import Gpu
 
 
 class Watched(Protocol):
-    """One rank of an engine, or a standby."""
+    """One rank of an engine, a standby, a worker or the arbiter."""
 
     board: Board
 
@@ -34,6 +34,21 @@ class Watched(Protocol):
     def kill(self) -> None: ...
 
     def discard(self) -> None: ...
+
+
+class WebProcess(Watched, Protocol):
+    @property
+    def cpu_seconds(self) -> float: ...
+
+
+class WebHost(Protocol):
+    def start_arbiter(self) -> WebProcess: ...
+
+    def start_worker(self, seat: int) -> WebProcess:
+        """Fork a worker from the latest arbiter."""
+
+    def log_lost_requests(self, pid: int) -> list[str]:
+        """Log each request that a process held when it ended, and return their keys."""
 
 
 class Probe(Protocol):

@@ -26,6 +26,7 @@ class Watch:
         self._patience = patience
         self._last_beats = [now] * len(ranks)
         self._last_look = now
+        self._last_unhalted = now
 
     @property
     def progress(self) -> Progress:
@@ -49,13 +50,20 @@ class Watch:
             if reading.device_fault:  # it need not have ended: to let go of a broken card can take for ever
                 return self._trouble("device", "the GPU reported a fault", last_look, index)
             if rank.ended:
-                return self._trouble("crash", rank.ended, last_look, index)
+                refusal = rank.stacks().strip() if reading.refused else ""
+                return self._trouble("crash", refusal or rank.ended, last_look, index)
         progress = self.progress
         if progress.ready and self.ready_at is None:
             self.ready_at = now
             self._patience.saw_start(self._role, now - self.born)
         if progress.steps != before[0].steps and progress.last_work and not after_pause:
             self._patience.saw_step(progress.last_work, progress.last_microseconds / 1e6)
+        # A start may be long and silent, but one that is stopped will not end.
+        if progress.ready or not any(rank.halted for rank in self.ranks):
+            self._last_unhalted = now
+        elif now - self._last_unhalted > self._patience.floor:
+            stopped = next((index for index, rank in enumerate(self.ranks) if rank.halted), None)
+            return self._trouble("hang", f"no progress for {self._patience.floor:.1f} s", self._last_unhalted, stopped)
         # Loading is measured in the standby, though an engine does it too when the standby could not.
         loading = any(each.phase == Phase.LOADING for each in self.readings)
         roles = (self._role, "standby") if loading else (self._role,)

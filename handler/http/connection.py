@@ -1,11 +1,17 @@
 """A caller's socket, on which nothing blocks. gunicorn writes to it as to a socket, and what cannot leave yet waits."""
 
 import errno
+import fcntl
 import select
 import socket
+import sys
+import termios
 import time
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Any
+
+import msgspec
 
 from handler.http.arrival import Arrival
 
@@ -15,6 +21,7 @@ READING_SECONDS = 30.0
 # Each of these bytes buys a caller one more second, up to the limits above. So a trickle counts as a stall.
 LEAST_BYTES_A_SECOND = 1000
 MAX_UNSENT_BYTES = 4 << 20
+_FIRST_BYTE = b"H"  # of every reply
 
 
 class Connection:
@@ -30,10 +37,26 @@ class Connection:
         self.deadline = self.moved + IDLE_SECONDS
         self._payload_limit = payload_limit
         self._most_unsent = 0
+        self._reply_begun = False
+        self._sent_ahead = b""
+        self._last_in_transit = 0
 
     @property
     def held_bytes(self) -> int:
         return len(self.arrival.data) + len(self.unsent)
+
+    @property
+    def in_transit(self) -> int:
+        """The bytes that the kernel has taken from us and the caller has not. They are lost if the container ends."""
+        with suppress(OSError):
+            return int.from_bytes(fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+        return 0
+
+    def wait_if_reading(self) -> None:
+        """Give more time to a caller who is still taking its reply from the kernel."""
+        last, self._last_in_transit = self._last_in_transit, self.in_transit
+        if self._last_in_transit not in (0, last):
+            self.wait(READING_SECONDS)
 
     def receive(self) -> None:
         try:
@@ -51,14 +74,33 @@ class Connection:
             self.arrival.add(data)
 
     def take_request(self) -> Arrival:
+        self._reply_begun = False
         taken, self.arrival = self.arrival, Arrival(self._payload_limit)
         return taken
 
     def has_left(self) -> bool:
-        """A peek would not see the end behind a stray byte."""
+        """Whether the caller has closed its socket, and not only its sending half.
+
+        The two look the same until something is written, which a closed socket answers with a reset. So if the reply
+        has not begun, its first byte is sent ahead.
+        """
         watched = select.poll()
-        watched.register(self.socket, getattr(select, "POLLRDHUP", select.POLLHUP))
-        return bool(watched.poll(0))
+        watched.register(self.socket, getattr(select, "POLLRDHUP", select.POLLHUP))  # a peek would stop at a stray byte
+        if not watched.poll(0):
+            return False
+        if not (self._reply_begun or self._sent_ahead):
+            with suppress(OSError):
+                self.socket.send(_FIRST_BYTE)
+                self._sent_ahead = _FIRST_BYTE
+        return any(events & (select.POLLHUP | select.POLLERR) for _, events in watched.poll(0))
+
+    def refuse(self, status: HTTPStatus, error_type: str, message: str) -> None:
+        """Send an error in TGI's shape, as the last reply."""
+        body = msgspec.json.encode({"error": message, "error_type": error_type})
+        head = f"HTTP/1.1 {status.value} {status.phrase}\r\nConnection: close\r\nContent-Type: application/json\r\n"
+        with suppress(OSError):
+            self.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+        self.closing = True
 
     def wait(self, seconds: float) -> None:
         self.deadline = time.monotonic() + seconds
@@ -70,6 +112,9 @@ class Connection:
             self._credit(sent, READING_SECONDS)
 
     def sendall(self, data: bytes) -> None:
+        if data and not self._reply_begun:
+            data = data.removeprefix(self._sent_ahead)
+            self._reply_begun, self._sent_ahead = True, b""
         if self.unsent:
             self.flush()
             if self.unsent and (len(self.unsent) > self._most_unsent or time.monotonic() > self.deadline):
@@ -84,10 +129,6 @@ class Connection:
                 self.wait(READING_SECONDS)
                 self._most_unsent = len(data) + MAX_UNSENT_BYTES  # one event may be larger than the limit
         self.unsent += data
-
-    def gettimeout(self) -> float:
-        """gunicorn asks before it writes an error."""
-        return 0.0
 
     def shutdown(self, how: int) -> None:
         """gunicorn gives up on a reply with this and `close`. Refused, it leaves the closing to the worker."""

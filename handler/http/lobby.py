@@ -8,11 +8,9 @@ import selectors
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from http import HTTPStatus
 from operator import attrgetter
 
-import msgspec
 import structlog
 
 from handler.http.arrival import MAX_HEAD_BYTES
@@ -37,8 +35,8 @@ class Lobby:
         return len(self._held)
 
     @property
-    def has_unsent(self) -> bool:
-        return any(connection.unsent for connection in self._held)
+    def has_unread_replies(self) -> bool:
+        return any(connection.unsent or connection.in_transit for connection in self._held)
 
     def enter(self, connection: Connection) -> None:
         """A new connection, or one whose thread is done with it."""
@@ -50,6 +48,8 @@ class Lobby:
         now = time.monotonic()
         for connection in [each for each in self._held if each.deadline < now]:
             self._attend(connection)  # a large socket buffer that is read slowly wakes no selector for minutes
+            if connection in self._held and not connection.unsent and not connection.arrival.data:
+                connection.wait_if_reading()
             if connection in self._held and connection.deadline < now:
                 message = f"The request did not arrive whole: it stalled for {SENDING_SECONDS:g} s"
                 self._turn_away(connection, HTTPStatus.REQUEST_TIMEOUT, "validation", message)
@@ -124,11 +124,7 @@ class Lobby:
             self._close(connection)
             return
         log.warning(message, status=status.value, error_type=error_type)
-        body = msgspec.json.encode({"error": message, "error_type": error_type})
-        head = f"HTTP/1.1 {status.value} {status.phrase}\r\nConnection: close\r\nContent-Type: application/json\r\n"
-        with suppress(OSError):
-            connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
-        connection.closing = True
+        connection.refuse(status, error_type, message)
         self._attend(connection, replied=True)
 
     def _release(self, connection: Connection) -> None:

@@ -3,20 +3,24 @@
 In gunicorn's own, a caller who sends or reads slowly keeps a thread, and `/ping` waits in line behind a flood.
 """
 
+import errno
 import selectors
 import socket
+import sys
 import time
 from collections import deque
 from contextlib import suppress
 from functools import partial
 from io import BytesIO
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any
+from wsgiref.types import WSGIApplication
 
 from gunicorn.http import RequestParser
 from gunicorn.http.errors import NoMoreData
-from gunicorn.workers.gthread import ThreadWorker
+from gunicorn.workers.gthread import PollableMethodQueue, ThreadWorker
 
+from handler.http import malformed
 from handler.http.connection import Connection
 from handler.http.lobby import Lobby
 
@@ -30,23 +34,35 @@ _URGENT = (b"GET /ping ", b"POST /ping ", b"GET /health ", b"GET / ", b"GET /sta
 
 
 class Worker(ThreadWorker):  # type: ignore[misc]
-    payload_limit: ClassVar[int]
+    def __init__(
+        self, app: WSGIApplication, listener: socket.socket, config: Any, log: Any, payload_limit: int
+    ) -> None:
+        # What gunicorn's methods use. Its own start is not called: that makes a temporary file for its arbiter.
+        self.wsgi, self.sockets, self.cfg, self.log = app, [listener], config, log
+        self.alive = True
+        self.nr, self.max_requests = 0, sys.maxsize
+        self.keepalived_conns, self.max_keepalived = (), sys.maxsize  # the lobby has those, and its own limit
+        self.worker_connections = config.worker_connections
+        self.tpool = self.get_thread_pool()
+        self.poller = selectors.DefaultSelector()
+        self.method_queue = PollableMethodQueue()
+        self.method_queue.init()
+        self._accepting = False
 
-    def run(self) -> None:
+        self._payload_limit = payload_limit
         self._lobby = Lobby(self.poller, self._arrived)
         self._line: deque[Connection] = deque()
         self._line_bytes = 0
         self._beginning: dict[Connection, float] = {}
         self._serving = 0
         self._next_round = 0.0
-        self._address = self.sockets[0].getsockname()
+        self._address = listener.getsockname()
+
+    def run(self) -> None:
+        """Serve until `handle_exit`, and on while any reply is unread. Who calls meanwhile is still answered."""
         self.poller.register(self.method_queue.fileno(), selectors.EVENT_READ, self.method_queue.run_callbacks)
-        while self.alive:
+        while self.alive or self._serving or self._line or self._lobby.has_unread_replies:
             self.set_accept_enabled(len(self._line) + self._serving < self.worker_connections)
-            self._turn()
-        self.set_accept_enabled(False)
-        deadline = time.monotonic() + self.cfg.graceful_timeout
-        while (self._serving or self._line or self._lobby.has_unsent) and time.monotonic() < deadline:
             self._turn()
         self.tpool.shutdown(wait=False)
 
@@ -60,11 +76,16 @@ class Worker(ThreadWorker):  # type: ignore[misc]
                 sock, peer = listener.accept()
             except (BlockingIOError, ConnectionError):
                 return
-            self._lobby.enter(Connection(sock, peer, self.payload_limit))
+            except OSError as error:
+                if error.errno not in (errno.EMFILE, errno.ENFILE):
+                    raise
+                self._lobby.free_a_connection()
+                return
+            self._lobby.enter(Connection(sock, peer, self._payload_limit))
 
     def _turn(self) -> None:
         self.wait_for_and_dispatch_events(timeout=BEGINNING_SECONDS / 2 if self._line else 0.5)
-        now, room = time.monotonic(), max(HELD_BYTES, 4 * self.payload_limit)
+        now, room = time.monotonic(), max(HELD_BYTES, 4 * self._payload_limit)
         self._beginning = {each: until for each, until in self._beginning.items() if until > now}
         while self._line and len(self._beginning) < BEGUN_AT_ONCE and self._serving < self.cfg.threads - URGENT_THREADS:
             connection = self._line.popleft()
@@ -75,7 +96,6 @@ class Worker(ThreadWorker):  # type: ignore[misc]
             pass
         if now >= self._next_round:
             self._next_round = now + 1
-            self.notify()
             self._lobby.expire()
 
     def _arrived(self, connection: Connection) -> None:
@@ -90,7 +110,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         self.tpool.submit(self._serve, connection)
 
     def _serve(self, connection: Connection) -> None:
-        arrival, request, rest = connection.take_request(), None, None
+        arrival, rest = connection.take_request(), None
         # In pieces, since for each chunk that it reads, gunicorn copies all that it has been handed.
         pieces = iter(partial(BytesIO(arrival.data).read, 8192), b"")
         parser: Any = RequestParser(self.cfg, pieces, connection.peer)
@@ -107,7 +127,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         except (OSError, NoMoreData):
             pass
         except Exception as error:
-            self.handle_error(request, connection, connection.peer, error)
+            malformed.refuse(connection, error)
         finally:
             self.method_queue.defer(self._served, connection, rest)
 

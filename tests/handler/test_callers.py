@@ -56,6 +56,12 @@ def connect():
         yield opened
 
 
+@pytest.fixture(scope="module")
+def paced():
+    with free_engine.server("--max-concurrent-requests", "16", step_seconds=0.02) as running:
+        yield running
+
+
 def head_of(sock):
     response = http.client.HTTPResponse(sock)
     response.begin()
@@ -196,6 +202,64 @@ def test_a_caller_who_asks_first_is_told_to_go_on_or_that_its_body_is_too_large(
     assert connect(front, asks % 10**12).recv(12) == b"HTTP/1.1 413"
 
 
+@pytest.mark.parametrize(
+    "head",
+    [
+        b"GET /ping HTTP/1.1\r\nHost: x\r\nCookie: " + b"a" * 65_000,
+        b"GET /ping HTTP/1.1\r\nHost: x" + b"".join(b"\r\nX-%d: a" % number for number in range(500)),
+        b"GET /ping?" + b"a" * 20_000 + b" HTTP/1.1\r\nHost: x",
+    ],
+    ids=["one header", "many headers", "target"],
+)
+def test_a_head_may_have_64_kib_however_it_is_divided(front, connect, head):
+    assert connect(front, head + b"\r\n\r\n").recv(12) == b"HTTP/1.1 200"
+
+
+@pytest.mark.parametrize(
+    ("head", "status"),
+    [
+        (b"Hello", 400),
+        (POST + b"No colon", 400),
+        (POST + b"Transfer-Encoding: brotli", 501),
+        (POST + b"Expect: more", 417),
+        (POST + b"Cookie: " + b"a" * 66_000, 431),
+    ],
+    ids=["line", "header", "coding", "expectation", "size"],
+)
+def test_broken_http_is_refused_in_json(front, connect, head, status):
+    got, body = reply_to(connect(front, head + b"\r\n\r\n"))
+    assert (got, body["error_type"]) == (status, "validation")
+
+
+@pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
+def test_a_caller_who_closes_only_its_sending_half_gets_its_answer(connect, paced, path):
+    sock = connect(paced, wire(path, tokens(40)))
+    sock.shutdown(socket.SHUT_WR)
+    with head_of(sock) as response:
+        assert (response.status, response.read().count(b'"generated_text":"')) == (200, 1)
+
+
+def test_a_request_for_as_many_answers_as_there_are_places_leaves_half_to_others(connect, paced):
+    paced.idle()
+    greedy = connect(paced, wire("/v1/completions", {"prompt": "Hi", "n": 16, "max_tokens": 1_000_000}))
+    paced.status_when(queued=8)
+    others = [connect(paced, wire("/generate_stream", tokens(1_000_000))) for _ in range(7)]
+    assert [each.recv(12) for each in others] == [b"HTTP/1.1 200"] * 7
+    # With the one place that is left, its answers take turns.
+    reply = paced.call("/v1/completions", {"prompt": "Hi", "n": 16, "max_tokens": 2}).json
+    assert ([each["index"] for each in reply["choices"]], reply["usage"]["completion_tokens"]) == ([*range(16)], 32)
+    assert is_silent(greedy)
+
+
+def test_long_prompts_that_wait_to_be_tokenized_end_at_their_deadline(connect):
+    body = {"inputs": "a b " * 475_000, "parameters": {"max_new_tokens": 1}}
+    with free_engine.server("--validation-workers", "1", env={"MAINSTAY_INVOCATION_SECONDS": "0.2"}) as server:
+        socks = [connect(server, wire("/invocations", body)) for _ in range(10)]
+        assert [reply_to(sock)[0] for sock in socks] == [504] * 10
+        wait_for(lambda: len(server.logged(status=504)) == 10)
+        assert sum("prompt_tokens" in line for line in server.logged(status=504)) <= 1  # they did not wait for that
+
+
 def test_endless_headers_and_endless_chunks_are_refused(front, connect):
     assert reply_to(connect(front, POST + b"A: b\r\n" * 20_000))[0] == 431
     with closing(http.client.HTTPConnection("127.0.0.1", front.port)) as connection:
@@ -223,7 +287,7 @@ def test_a_request_is_complete_at_its_last_byte_however_it_is_cut(chunks, chunke
 
 def test_ten_times_the_places_at_once_are_served_or_refused_across_workers(connect):
     places = 32
-    flags = ("--validation-workers", "2", "--max-concurrent-requests", str(places))
+    flags = ("--hang-seconds", "120", "--validation-workers", "2", "--max-concurrent-requests", str(places))
     with free_engine.server(*flags, step_seconds=0.1) as server:
         assert server.call("/generate", SHORT).status == 200
         socks = [connect(server, wire("/generate_stream", tokens(100_000))) for _ in range(10 * places)]

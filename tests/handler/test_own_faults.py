@@ -2,8 +2,10 @@
 
 import socket
 import threading
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -11,34 +13,36 @@ from structlog.testing import capture_logs
 
 from bench import free_engine
 from bench.server import MODEL, wait_for
+from container import resources
 from container.settings import Settings
 from engine.messages import Cancel, Command, Frames, RollCall, frame
+from engine.progress import Board
 from handler.app import create_app
 from handler.dialects.tgi import Generate
 from handler.ledger import Entry, Ledger
 from handler.link import Link
 from handler.service import Service
 from handler.settings import HandlerSettings
-from handler.status import RunFolder
+from handler.status import Status, write
 from tests.fakes import submit
 
 BODY = {"inputs": "Hi", "parameters": {"max_new_tokens": 5}}
 
 
-def listen(path):
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(str(path))
-    listener.listen()
-    return listener
-
-
 @pytest.fixture(scope="module")
-def post(tmp_path_factory):
-    folder = RunFolder(tmp_path_factory.mktemp("run"))
-    engine = (listen(folder.engine_socket), free_engine.describe_model(folder, MODEL), 0.01)
+def post():
+    listener, owner = socket.socket(socket.AF_UNIX), ExitStack()
+    folder = resources.run_folder(1, listener, owner)  # never closed, since the service's threads never end
+    free_engine.describe_model(folder, MODEL)
+    write(folder.status, Status("ready", healthy=True, capacity=free_engine.CAPACITY))
+    write(folder.pulse, 0)
+    engine = (listener, free_engine.words_of(folder), 0.01, Board(Board.blank(0)))
     threading.Thread(target=free_engine.run, args=engine, daemon=True).start()
     settings = asdict(Settings(MODEL, validation_workers=1, max_concurrent_requests=1))
-    client = create_app(Service(folder, msgspec.convert(settings, HandlerSettings))).test_client()
+    supervision = Mock(ending_request=nullcontext)
+    service = Service(folder, msgspec.convert(settings, HandlerSettings), supervision)
+    service.abandoned = lambda: False  # it has no supervisor
+    client = create_app(service).test_client()
     environ = {"gunicorn.socket": SimpleNamespace(has_left=lambda: False)}
     return lambda path: client.post(path, json=BODY, environ_base=environ)
 
@@ -53,8 +57,8 @@ def test_a_reply_that_cannot_be_made_is_an_error_and_never_a_success(post, monke
 
 
 def test_an_engine_that_does_not_read_blocks_no_request_and_later_gets_all_in_order(tmp_path):
-    listener = listen(tmp_path / "engine")
-    link = Link(tmp_path / "engine", Ledger(max_resumes=0))
+    listener = socket.create_server(str(tmp_path / "engine"), family=socket.AF_UNIX)
+    link = Link(str(tmp_path / "engine"), Ledger(max_resumes=0))
     engine, frames, commands = listener.accept()[0], Frames(list[Command]), []
     engine.sendall(frame([RollCall(0, [], [])]))
     wait_for(lambda: link.connected)

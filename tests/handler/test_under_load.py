@@ -3,10 +3,10 @@
 import os
 import random
 import signal
-import stat
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -139,8 +139,18 @@ def test_a_number_at_the_edge_of_its_range_gives_the_greedy_text(roomy, edge):
 
 
 def test_the_engine_s_socket_and_the_settings_are_private_to_the_user(roomy):
-    folder = Path(roomy.workers()[0].cmdline()[-1])
-    assert ((folder / "engine.sock").is_socket(), stat.S_IMODE(folder.stat().st_mode)) == (True, 0o700)
+    if os.geteuid():
+        pytest.skip("only root can become another user")
+    launch = roomy.launch()
+    script = f"""
+import os, socket, sys
+os.setuid(int(sys.argv[1]))
+engine = socket.socket(socket.AF_UNIX)
+engine.connect({launch.folder.engine_socket!r})
+print(bool(engine.recv(1)), os.access("{launch.path}", os.R_OK))
+"""
+    greeted_and_read = [subprocess.check_output([sys.executable, "-c", script, user]) for user in ("0", "12345")]
+    assert greeted_and_read == [b"True True\n", b"False False\n"]
 
 
 def test_a_prompt_that_fits_the_model_but_not_the_pool_is_refused_with_the_limit(roomy):

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from datetime import datetime
-from pathlib import Path
 
 import psutil
 import pytest
@@ -110,13 +109,14 @@ def test_a_wholly_paused_machine_is_no_hang(hurried):
     assert (len(stream.tokens), stream.resumes, hurried.status()["restarts"]) == (50, 0, restarts)
 
 
-def test_replacements_go_on_with_the_counts_and_leave_no_more_files(hurried):
+def test_replacements_go_on_with_the_counts_and_leave_no_more_descriptors(hurried):
     counted = ("tgi_request_success", "tgi_request_generated_tokens_sum", "tgi_batch_next_size_count")
-    folder = Path(psutil.Process(hurried.settled()["standby_pid"]).environ()["PROMETHEUS_MULTIPROC_DIR"])
+    hurried.settled()
     assert hurried.call("/generate", slow(3)).status == 200
-    writers = len(hurried.workers()) + 1
+    supervisor = psutil.Process(hurried.process.pid)
+    descriptors = supervisor.num_fds()
     for _ in range(3):
-        before, workers = hurried.metrics(), hurried.workers()
+        before, workers = hurried.metrics(), wait_for(hurried.workers)
         for worker in workers:
             worker.kill()
         gone(workers)
@@ -126,17 +126,7 @@ def test_replacements_go_on_with_the_counts_and_leave_no_more_files(hurried):
         requests, tokens, steps = (after[name] - before[name] for name in counted)
         assert (requests, tokens) == (1, 3)
         assert steps >= 3  # a probe may have added one
-    assert all(0 < len(list(folder.glob(f"{kind}_*"))) <= writers for kind in ("counter", "histogram"))
-
-
-def test_gunicorn_itself_is_replaced(hurried):
-    before = hurried.idle()
-    [arbiter] = [each for each in psutil.Process(hurried.process.pid).children() if "web" in each.cmdline()]
-    workers = arbiter.children()
-    arbiter.kill()
-    assert gone(workers)
-    assert hurried.call("/generate", slow(2)).status == 200
-    assert hurried.status()["engine_pids"] == before["engine_pids"]
+    wait_for(lambda: supervisor.num_fds() <= descriptors)
 
 
 @linux_only
@@ -168,8 +158,8 @@ def test_sigterm_lets_short_requests_finish_ends_the_rest_with_an_error_and_exit
         assert gone(family)
 
 
-def test_without_a_standby_it_still_heals_and_nothing_outlives_a_killed_supervisor(faulty, tmp_path_factory):
-    with faulty(MAINSTAY_STANDBY="false", TMPDIR=str(tmp_path_factory.mktemp("t"))) as server:
+def test_without_a_standby_it_still_heals_and_nothing_outlives_a_killed_supervisor(faulty, tmp_path):
+    with faulty(MAINSTAY_STANDBY="false", TMPDIR=str(tmp_path)) as server:
         stream = Stream(server, [SLOW], 40).reach(1)
         assert server.status_when(standby_pid=None)["standby_ready"] is False
         server.signal_engine(signal.SIGKILL)
@@ -187,6 +177,7 @@ def test_replacements_that_keep_failing_end_the_container(faulty):
         server.signal_engine(signal.SIGKILL)
         wait_for(lambda: server.call("/ping").status == 503)
         assert (stream.last["error_type"], server.wait()) == ("unavailable", 1)
+        assert "The cause: the engine failed 5 times" in stream.last["error"]
         assert gone(family)
     assert len(server.logged("Incident")) == 5
     assert "fallen off the bus" in server.logged("Incident")[-1]["stacks"]

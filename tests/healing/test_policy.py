@@ -17,7 +17,7 @@ def started(**options):
 
 
 def incidents(world):
-    return list(world.watchdog.incidents.latest)
+    return [each for each in world.watchdog.incidents.latest if each.process == "engine"]
 
 
 def seconds_to_notice_a_hang(world):
@@ -309,6 +309,9 @@ def test_a_standby_is_replaced_without_touching_the_engine(harm):
     world.run(8)
     assert world.standby is not first
     assert (world.watchdog.standby_ready, world.watchdog.engines_started) == (True, 1)
+    [incident] = world.watchdog.incidents.latest
+    assert (incident.process, incident.pid, incident.recover_ms > 0) == ("standby", first.pid, True)
+    assert not any(world.watchdog.incidents.counts.values())
 
 
 def test_an_engine_that_a_frozen_standby_never_forked_is_no_incident():

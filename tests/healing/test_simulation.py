@@ -145,7 +145,7 @@ class Storm:
         world.run(2)
         world.run(until=lambda: world.ready and not world.engine.core.busy)
         assert world.engine.core.scheduler.pool.free == CAPACITY.pages
-        assert all(incident.recover_ms is not None for incident in world.watchdog.incidents.latest)
+        assert not world.watchdog.incidents.unhealed("engine")
 
 
 def weather(seeds):
