@@ -98,6 +98,11 @@ def find_gguf(model_id: str, paths: Iterable[str], advice: str, wanted: str = ""
         models = chosen
     if len(models) > 1:
         raise StartError(f"{model_id!r} holds {len(models)} GGUF models ({', '.join(models)}): {advice}")
+    if models and not wanted and str(PurePosixPath(models[0]).with_name("adapter_config.json")) in paths:
+        raise StartError(
+            f"{model_id!r} holds a LoRA adapter, which is not supported, beside a GGUF model. If that is the merged"
+            f" one, {advice}"
+        )
     return gguf_parts(models[0]) if models else []
 
 

@@ -44,6 +44,13 @@ def test_a_folder_or_any_part_names_the_model(tmp_path):
             fetch(tmp_path / model)
 
 
+def test_a_gguf_beside_an_adapter_is_served_only_by_its_name(tmp_path):
+    lay(tmp_path, dict.fromkeys(["m.gguf", "adapter_config.json", "adapter_model.bin"], ""))
+    with pytest.raises(StartError, match="holds a LoRA adapter"):
+        fetch(tmp_path)
+    assert fetch(tmp_path / "m.gguf") == (tmp_path, ["m.gguf"])
+
+
 def test_a_hub_id_names_its_type_after_a_colon(tmp_path):
     files = {"refs/main": COMMIT, **under(f"snapshots/{COMMIT}/", dict.fromkeys(SEVERAL, "w"))}
     snapshot = lay(tmp_path / "models--a--b", files) / "snapshots" / COMMIT

@@ -64,8 +64,12 @@ def test_its_checkpoint_serves_on_two_ranks_and_heals(tmp_path, tokenizer):
 def test_calibration_keeps_what_the_model_computes(tmp_path, family):
     original, out = save_plain(tmp_path / "original", family), tmp_path / "awq"
     out.mkdir()
+    template = "additional_chat_templates/tool_use.jinja"
+    (original / template).parent.mkdir()
+    (original / template).write_text("tools")
     ids = torch.randint(300, (4, 16), generator=torch.Generator().manual_seed(0))
     autoawq.quantize(original, out, 32, ids.tolist())
+    assert (out / template).read_text() == "tools"
     before = opened(original)(ids).logits
     replace_weights(original, unpacked(out))
     rounded = save_pair(tmp_path, "awq", family)[1]

@@ -10,7 +10,7 @@ from huggingface_hub import constants, hf_api
 
 from container import arguments
 from tests.container.test_sources import serving
-from tests.infra.cloud import SMALL
+from tests.infra.cloud import ROLE, SMALL
 from tests.infra.test_agreement import ADAPTER, REFUSED, make, sound  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -82,8 +82,8 @@ def test_a_branch_is_followed_and_a_commit_that_was_asked_for_is_kept(cloud, hub
 
 
 def test_an_endpoint_without_a_pin_gets_one_with_its_next_release(cloud, hub):
-    by_digest = cloud.push("pinned", "13.0", note="pinned")  # or the first check would change the image
-    assert loads(cloud, *cloud.new(), "--image", by_digest, "--model", "a/b", "--skip-checks") is None
+    settled = ("--image", cloud.push("pinned", "13.0", note="pinned"), "--role", ROLE)  # as a check would leave them
+    assert loads(cloud, *cloud.new(), *settled, "--model", "a/b", "--skip-checks") is None
     assert loads(cloud, "deploy", "chat", "--instances", "2") is None
     assert loads(cloud, "deploy", "chat", "--env", "A=1") == FIRST
 
