@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from engine.messages import Token
-from handler.loops import LoopDetector, may_end
+from handler.loops import REPEATED_TOKENS, LoopDetector, may_end
+from handler.repeated_keys import check_keys
 from handler.request import Job
 from handler.text import Detokenizer, StopStrings
-from handler.tools.output import Part
+from handler.tools.output import Kind, Part
 from handler.tools.reader import Reader
 from handler.vocabulary import Vocabulary
 
@@ -29,6 +30,7 @@ class Answer:
         ask = job.ask
         self.pieces: list[Piece] = []
         self.finish: Finish | None = None
+        self.unfinished = False  # a stop ended it before it fitted its constraint
         self.loop_period = 0
         self.reader = Reader(ask.reading)
         self._markers = set(map(vocabulary.special_id, ask.reading.markers))
@@ -37,6 +39,7 @@ class Answer:
         self._vocabulary = vocabulary
         self._detokenizer = Detokenizer(vocabulary.decode, job.prompt_ids)
         self._loops = LoopDetector()
+        self._writing: Kind | None = None
         self._ends_loops = may_end(end_loops, ask.max_new_tokens is not None, ask.ignore_eos)
 
     @property
@@ -59,16 +62,41 @@ class Answer:
         period = self._loops.add(token.id, text)
         self.loop_period = self.loop_period or period or 0
         parts = self.reader.add(text)
+        if parts:
+            self._writing = parts[-1].kind
         finish: Finish | None = None
         if eos:
             finish = "eos_token"
         elif self.stops.matched or self.reader.output.full:
             finish = "stop_sequence"
-        elif token.last or (period and self._ends_loops and not self._loops.in_table_or_code):
+        elif token.last or (period and self._ends_loops and not self._may_repeat()):
             finish = "length"
         if finish:
             rest, self.finish = self.stops.rest(), finish
             text += rest
             parts += self.reader.add(rest) + self.reader.close(natural=eos)
         self.pieces.append(Piece(token.id, text, special, token.logprob, token.top, finish, parts))
+        if finish:
+            self._check_fit(token.id, finish)
         return self.pieces[-1]
+
+    def _may_repeat(self) -> bool:
+        """Tell whether a cycle here may be what the caller asked for."""
+        ask = self._job.ask
+        if len(self.pieces) < ask.min_new_tokens + REPEATED_TOKENS:  # it had no way to end when the cycle began
+            return True
+        if self._writing in ("name", "arguments") or self._loops.in_table_or_code:
+            return True
+        beside_calls = self._writing == "content" and ask.reading.format and not ask.reading.constrained
+        return bool(ask.grammar) and not (self._writing == "reasoning" or beside_calls)
+
+    def _check_fit(self, last_id: int, finish: Finish) -> None:
+        """Look for what a grammar cannot prevent: a stop inside the answer, and a key that is written twice."""
+        job = self._job
+        if finish == "length" or not job.ask.grammar:
+            return
+        stopped = self.stops.matched or (finish == "eos_token" and last_id not in self._vocabulary.grammar_end_ids)
+        if stopped and job.accepts and not job.accepts(self.text):
+            self.unfinished = True
+        else:
+            check_keys(job.ask, (part for piece in self.pieces for part in piece.parts))

@@ -1,5 +1,6 @@
 """The routes."""
 
+from collections.abc import Callable
 from functools import partial
 
 from flask import Flask, Response, request
@@ -9,8 +10,8 @@ from werkzeug.exceptions import HTTPException
 
 from engine.messages import Capacity
 from handler import access, metrics, openapi
-from handler.dialects import tgi
-from handler.dialects.base import Dialect, convert
+from handler.dialects import openai, tgi
+from handler.dialects.base import Dialect
 from handler.dialects.chat import Chat, ChatBody, render
 from handler.dialects.completion import Completion
 from handler.errors import STILL_LOADING, RequestError, Unavailable
@@ -45,11 +46,17 @@ def create_app(service: Service) -> Flask:
         ("/chat_tokenize", _chat_tokenize, ["POST"]),
         ("/openapi.json", _openapi, ["GET"]),
     ):
-        app.add_url_rule(path, path, partial(view, service), methods=methods)
+        guarded = view if (methods[0].lower(), path) in openapi.OPEN else partial(_with_key, view)
+        app.add_url_rule(path, path, partial(guarded, service), methods=methods)
     app.register_error_handler(RequestError, lambda error: json_response(*tgi.Generate.error(error)))
     app.register_error_handler(HTTPException, _http_error)
     access.allow_origins(app, service.settings.cors_allow_origin)
     return app
+
+
+def _with_key(view: Callable[[Service], Response], service: Service) -> Response:
+    access.require_key(service.settings.api_key)
+    return view(service)
 
 
 def _http_error(error: HTTPException) -> Response:
@@ -135,13 +142,13 @@ def _openapi(service: Service) -> Response:
 
 def _chat_tokenize(service: Service) -> Response:
     _capacity(service)
-    text = render(convert(read_body(service.settings.payload_limit), ChatBody), service.template).text
-    tokens = service.vocabulary.excerpts(text, add_special_tokens=False)
-    return json_response({"tokenize_response": Raw(tokens), "templated_text": text})
+    given, vocabulary = openai.read(read_body(service.settings.payload_limit), ChatBody), service.vocabulary
+    prompt = render(given, service.template, vocabulary.control_tokens)
+    tokens = vocabulary.excerpts(prompt.text, bool(given.add_special_tokens), prompt.controls)
+    return json_response({"tokenize_response": Raw(tokens), "templated_text": prompt.text})
 
 
 def _tokenize(service: Service) -> Response:
-    access.require_key(service.settings.api_key)
     _capacity(service)
     tokens = tgi.tokenize(read_body(service.settings.payload_limit), service.vocabulary)
     return Response(tokens, mimetype="application/json")

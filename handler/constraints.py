@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +17,8 @@ Schema = dict[str, Any] | str
 
 # Free white space would let a model write it for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Without `\u`, a key has one spelling. With it, `"\u0061"` would pass for another key than `"a"` and evade its schema.
+_ONE_SPELLING = {"json_allowed_escapes": 'nrbtf\\"'}
 _ANY_OBJECT = {"type": "object"}
 _VALUES = ("const", "enum", "default", "examples")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
@@ -27,6 +29,8 @@ _VERBOSE = re.compile(r"(?<!\\)\(\?[imsuUR]*x[imsuUR-]*[:)]")
 class Constraint(NamedTuple):
     field: str  # where the caller gave it
     rule: str
+    one_lexeme: bool = False  # the lexer follows any number of alternatives, and the parser only some thousands
+    schema: Mapping[str, Any] | None = None
 
 
 class NamedSchema(Struct):
@@ -54,6 +58,8 @@ class StructuredOutputs(Struct):
     json_object: bool | None = None
     grammar: str | None = None
     structural_tag: str | None = None
+    whitespace_pattern: str | None = None
+    disable_additional_properties: bool | None = None
 
 
 def literal(text: str) -> str:
@@ -62,10 +68,29 @@ def literal(text: str) -> str:
 
 def json_rule(field: str, schema: Mapping[str, Any]) -> str:
     _check_size(field, schema)
-    return f"%json {json.dumps({**_with_plain_unions(schema), 'x-guidance': _LAYOUT}, ensure_ascii=False)}"
+    layout = _LAYOUT | _ONE_SPELLING if any(map(_tells_keys_apart, _objects(schema))) else _LAYOUT
+    return f"%json {json.dumps({**_with_plain_unions(schema), 'x-guidance': layout}, ensure_ascii=False)}"
 
 
-def from_format(field: str, given: ResponseFormat | None) -> list[Constraint]:
+def fewest_keys(schema: Mapping[str, Any]) -> int:
+    """Return the largest `minProperties` in a schema."""
+    given = (each.get("minProperties") for each in _objects(schema))
+    return max((int(each) for each in given if isinstance(each, int | float)), default=0)
+
+
+def _objects(schema: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    return (each for level in limits.levels(schema) for each in level if isinstance(each, dict))
+
+
+def _tells_keys_apart(node: Mapping[str, Any]) -> bool:
+    """Tell whether an object may have keys of the model's choosing, beside keys with rules of their own."""
+    names_some = node.get("properties") or node.get("required")
+    return bool(node.get("patternProperties") or (names_some and node.get("additionalProperties") is not False))
+
+
+def from_format(field: str, given: ResponseFormat | str | None) -> list[Constraint]:
+    if isinstance(given, str):
+        raise Unsupported(field, 'GBNF is not read, so send {"type": "json" or "regex", "value": ...}')
     if given is None or given.type == "text":
         return []
     if given.type == "regex":
@@ -89,6 +114,10 @@ def from_structured(prefix: str, given: StructuredOutputs | None) -> list[Constr
     for name in ("grammar", "structural_tag"):
         if getattr(given, name) is not None:
             raise Unsupported(prefix + name, "use a JSON schema, a regex or a choice")
+    if given.whitespace_pattern is not None:
+        raise Unsupported(f"{prefix}whitespace_pattern", "JSON is written on one line")
+    if given.disable_additional_properties:
+        raise Unsupported(f"{prefix}disable_additional_properties", 'put `"additionalProperties": false` in the schema')
     found = [_schema(f"{prefix}json_object", _ANY_OBJECT)] if given.json_object else []
     if given.json is not None:
         found.append(_schema(f"{prefix}json", given.json))
@@ -98,7 +127,9 @@ def from_structured(prefix: str, given: StructuredOutputs | None) -> list[Constr
         if not given.choice:
             raise Invalid(f"`{prefix}choice` cannot be empty", f"{prefix}choice")
         limits.at_most(limits.MAX_CHOICES, given.choice, f"{prefix}choice", "choices")
-        found.append(Constraint(f"{prefix}choice", " | ".join(map(literal, given.choice))))
+        longest = max(given.choice, key=len)
+        limits.at_most(limits.MAX_CHOICE_CHARACTERS, longest, f"{prefix}choice", "characters in one choice")
+        found.append(Constraint(f"{prefix}choice", " | ".join(map(literal, given.choice)), one_lexeme=True))
     return found
 
 
@@ -201,7 +232,7 @@ def _schema(field: str, given: object) -> Constraint:
         raise Invalid(f"`{field}` is not a JSON schema: {error}", field) from error
     if not isinstance(schema, dict):
         raise Invalid(f"`{field}` must be a JSON schema, which is an object. Given: {type(schema).__name__}", field)
-    return Constraint(field, json_rule(field, schema))
+    return Constraint(field, json_rule(field, schema), schema=schema)
 
 
 def _regex(field: str, pattern: str) -> Constraint:

@@ -44,6 +44,12 @@ class BadConstraint(Invalid):
         self.logged = f"{self.prefix}grammar is not valid: in `{param}`"  # the cause quotes the caller's text
 
 
+class ConstraintMissed(RequestError):
+    """The model's answer breaks a rule that no grammar can hold it to. The server is not at fault."""
+
+    status, error_type = 422, "validation"
+
+
 class TooLong(Invalid):
     """The dialects word this differently, and programs match on the words."""
 
@@ -60,6 +66,10 @@ class TemplateFailed(RequestError):
 
 class Unauthorized(RequestError):
     status, error_type = 401, "unauthorized"
+
+
+class Forbidden(RequestError):
+    status, error_type = 403, "forbidden"
 
 
 class Overloaded(RequestError):

@@ -12,10 +12,12 @@ MAX_MESSAGES = 10_000
 MAX_TOOLS = 1000
 MAX_CALLS_A_MESSAGE = 128
 MAX_CHOICES = 10_000
+MAX_CHOICE_CHARACTERS = 10_000
 MAX_STOP_IDS = 256
-# These two count over all of a request's answers, since `n` multiplies them at no cost in the body's size.
+# These three count over all of a request's answers, since `n` multiplies them at no cost in the body's size.
 MAX_BIASES = 500_000
 MAX_PROMPT_LOGPROBS = 2_000_000
+MAX_REPLY_TOKENS = 1 << 20  # a token's top tokens count too
 MAX_SCHEMA_CHARACTERS = 500_000
 MAX_SCHEMA_NESTING = 120  # llguidance reads no JSON that is much deeper
 # llguidance's time grows with the square of an object's optional properties, and `allOf` makes one object of several.

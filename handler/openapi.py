@@ -48,7 +48,8 @@ _OPERATIONS = {
     ("get", "/v1/models"): _Operation("The model that is served", replies=(replies.Models,)),
     ("get", "/openapi.json"): _Operation("This description", replies=(Json,)),
 }
-_OPEN = ("/ping", "/chat_tokenize")
+# These need no key.
+OPEN = {("get", "/"), ("get", "/ping"), ("post", "/ping"), ("get", "/health"), ("get", "/metrics")}
 
 
 def describe(version: str, needs_key: bool) -> Json:
@@ -74,7 +75,7 @@ def describe(version: str, needs_key: bool) -> Json:
         operation: Json = {"summary": given.summary, "responses": responses}
         if given.bodies:
             operation["requestBody"] = {"required": True, "content": as_json(given.bodies)}
-        if needs_key and method == "post" and path not in _OPEN:
+        if needs_key and (method, path) not in OPEN:
             operation["security"] = [{"key": []}]
         paths.setdefault(path, {})[method] = operation
     return {

@@ -1,8 +1,11 @@
 """One typed request for every dialect. An `Ask` is what a caller wants; only validation makes a `Job` of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from engine.messages import Sampling, Scope, Submit
+from handler.constraints import Constraint
+from handler.control_tokens import Controls
 from handler.tools.reader import Reading
 
 
@@ -14,6 +17,7 @@ class Ask:
     truncate_field: str
     top_field: str = "top_n_tokens"
     grammar_field: str = ""
+    controls: Controls | None = None  # of a chat prompt; in a raw one, all that spells a control token is one
     samples: int = 1
     add_special_tokens: bool = True
     truncate: int | None = None
@@ -25,12 +29,15 @@ class Ask:
     stop: tuple[str, ...] = ()
     keep_stop: bool = False
     show_special_tokens: bool = False
+    echo: bool = False
     score_prompt: bool = False
     prompt_only: bool = False  # the one token that the engine must generate is not wanted
     min_new_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()
     bias: dict[int, float] = field(default_factory=dict)
     grammar: str = ""
+    constraint: Constraint | None = None  # what `grammar` holds the answer's content to
+    held_tools: frozenset[str] = frozenset()  # those whose calls it holds to their schemas
     reading: Reading = field(default_factory=Reading)
     user: str = ""  # the end user that the request names
     cache_salt: str = ""
@@ -46,6 +53,7 @@ class Job:
     stop_ids: frozenset[int]
     fingerprint: int
     shared_tokens: int = 0  # how many of `prompt_ids` are the leading system message and tools
+    accepts: Callable[[str], bool] | None = None  # whether a text is a whole answer, where a stop can cut one short
 
     @property
     def seed(self) -> int | None:

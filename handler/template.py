@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from handler.control_tokens import unmarked
 from handler.errors import Invalid, TemplateFailed
 from handler.settings import ModelCard
 from handler.tools import history
@@ -73,7 +74,7 @@ class Template:
             other = self.render([*system, _USER | {"content": _PROBE}], tools, True, False, variables)
         except TemplateFailed:
             return ""
-        before_the_turn, found, _ = other.partition(_PROBE)
+        before_the_turn, found, _ = unmarked(other).partition(_PROBE)
         return commonprefix([prompt, before_the_turn]) if found else ""  # noqa: RUF071 (these are texts, not paths)
 
     @cached_property
@@ -96,5 +97,5 @@ class Template:
             )
         except Exception as error:  # a template is a program, and can fail in any way
             # Later lines quote the conversation, and this message is logged.
-            raise TemplateFailed(str(error).partition("\n")[0].partition("Final message")[0]) from error
+            raise TemplateFailed(unmarked(str(error)).partition("\n")[0].partition("Final message")[0]) from error
         return str(rendered[0])

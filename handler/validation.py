@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from hashlib import blake2b
 from itertools import takewhile
 
@@ -9,7 +10,7 @@ import msgspec
 
 from engine.messages import Capacity
 from handler import limits
-from handler.errors import BadConstraint, Invalid, TooLong
+from handler.errors import Invalid, TooLong
 from handler.request import Ask, Job
 from handler.settings import HandlerSettings
 from handler.vocabulary import Vocabulary
@@ -34,24 +35,39 @@ def validate(
     given = f"{first.samples} for each of {len(asks)} prompts" if len(asks) > 1 else first.samples
     rule = f"must make from 1 to {most} answers (MAX_CONCURRENT_REQUESTS)"
     require(0 < len(asks) * first.samples <= most, "n", rule, given)
-    jobs = [job for ask in asks for job in _jobs(ask, vocabulary, capacity, has_left)]
+    most_tokens = _reply_room(first, len(asks) * first.samples)
+    jobs = [job for ask in asks for job in _jobs(ask, most_tokens, vocabulary, capacity, has_left)]
     _check_totals(first, jobs)
-    _check_grammar(first, vocabulary, settings)  # the costliest, so the last
-    return jobs
+    return _with_grammar(jobs, vocabulary, settings, has_left) if first.grammar else jobs  # the costliest, so the last
+
+
+def _reply_room(ask: Ask, answers: int) -> int:
+    """Return how many tokens each answer may have, and refuse a request that names more. A reply is held in memory."""
+    room = limits.MAX_REPLY_TOKENS // (answers * (ask.sampling.top_tokens + 1))
+    rule = (
+        f"must be <= {room} for {answers} answers with {ask.sampling.top_tokens} top tokens,"
+        f" since a reply holds up to {limits.MAX_REPLY_TOKENS} tokens, counting the top tokens"
+    )
+    require((ask.max_new_tokens or 1) <= room, ask.limit_field, rule, ask.max_new_tokens)
+    return room
 
 
 def _check_totals(ask: Ask, jobs: list[Job]) -> None:
     biases, most = len(jobs) * len(ask.bias), limits.MAX_BIASES
     require(biases <= most, "logit_bias", f"takes up to {most} ids, counted once for each answer", biases)
-    if ask.score_prompt:
+    if ask.score_prompt or ask.echo:
         scores = sum(len(job.prompt_ids) for job in jobs) * (ask.sampling.top_tokens + 1)
-        rule = f"can have up to {limits.MAX_PROMPT_LOGPROBS} logprobs, counting each answer's and the top tokens'"
+        rule = (
+            f"can have up to {limits.MAX_PROMPT_LOGPROBS} tokens in a reply, counting each answer's and the top tokens"
+        )
         require(scores <= limits.MAX_PROMPT_LOGPROBS, ask.prompt_field, rule, scores)
 
 
-def _jobs(ask: Ask, vocabulary: Vocabulary, capacity: Capacity, has_left: Callable[[], bool]) -> Iterator[Job]:
+def _jobs(
+    ask: Ask, most_tokens: int, vocabulary: Vocabulary, capacity: Capacity, has_left: Callable[[], bool]
+) -> Iterator[Job]:
     ids = _prompt_ids(ask, vocabulary, has_left)
-    new_tokens = _new_tokens(ask, len(ids), capacity)
+    new_tokens = min(_new_tokens(ask, len(ids), capacity), most_tokens)
     rule = f"must be >= 0 and <= the {new_tokens} tokens that may be generated"
     require(0 <= ask.min_new_tokens <= new_tokens, "min_tokens", rule, ask.min_new_tokens)
     # A grammar that has come to its end allows nothing else.
@@ -72,17 +88,20 @@ def _shared_tokens(ask: Ask, ids: list[int], vocabulary: Vocabulary, has_left: C
     may_be_truncated = len(ids) == ask.truncate
     if not ask.shared_text or may_be_truncated:
         return 0
-    shared = vocabulary.encode(ask.shared_text, ask.add_special_tokens, None, has_left)
+    controls = ask.controls and ask.controls.before(len(ask.shared_text))
+    shared = vocabulary.encode(ask.shared_text, ask.add_special_tokens, None, has_left, controls)
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(shared, ids, strict=False)))
 
 
-def _check_grammar(ask: Ask, vocabulary: Vocabulary, settings: HandlerSettings) -> None:
-    if not ask.grammar:
-        return
+def _with_grammar(
+    jobs: list[Job], vocabulary: Vocabulary, settings: HandlerSettings, has_left: Callable[[], bool]
+) -> list[Job]:
+    ask = jobs[0].ask
     if settings.disable_grammar_support:
         raise Invalid("grammar is not supported, since DISABLE_GRAMMAR_SUPPORT is set", ask.grammar_field)
-    if cause := vocabulary.objection_to(ask.grammar):
-        raise BadConstraint(ask.grammar_field, cause)
+    accepts = vocabulary.compile(ask.grammar, ask.grammar_field, has_left)
+    can_be_cut_short = ask.constraint and (ask.stop or ask.stop_ids)
+    return [replace(job, accepts=accepts) for job in jobs] if can_be_cut_short else jobs
 
 
 def check_ids(ids: list[int], field: str, vocabulary: Vocabulary) -> None:
@@ -120,10 +139,12 @@ def _check_parameters(ask: Ask, capacity: Capacity, settings: HandlerSettings) -
 
 
 def _prompt_ids(ask: Ask, vocabulary: Vocabulary, has_left: Callable[[], bool]) -> list[int]:
-    if isinstance(ask.prompt, str):
-        ids = vocabulary.encode(ask.prompt, ask.add_special_tokens, ask.truncate, has_left) if ask.prompt else []
-    else:
+    if not isinstance(ask.prompt, str):
         ids = ask.prompt
+    elif ask.prompt:
+        ids = vocabulary.encode(ask.prompt, ask.add_special_tokens, ask.truncate, has_left, ask.controls)
+    else:
+        ids = []
     if not ids:
         raise Invalid(f"`{ask.prompt_field}` cannot be empty", ask.prompt_field)
     check_ids(ids, ask.prompt_field, vocabulary)

@@ -3,22 +3,23 @@
 import re
 import threading
 from array import array
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from itertools import accumulate, takewhile
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from msgspec import Struct, json
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
-from handler.errors import Dropped, Overloaded
+from handler.control_tokens import Controls, ControlTokens, Span
+from handler.errors import BadConstraint, Overloaded
+from handler.lanes import Lanes
 from handler.settings import ModelCard
 
 # Tokenizing takes some hundred bytes a character, so texts longer than this take turns.
 LARGE_CHARACTERS = 100_000
-LARGE_IDS = LARGE_CHARACTERS // 4
-WAITING_SECONDS = 0.25
+LARGE_GRAMMAR_CHARACTERS = 10_000
+CHARACTERS_A_TOKEN = 4
 # `/tokenize` takes no place, so nothing else keeps it from holding every thread while they wait.
 MAX_LARGE_EXCERPTS = 16
 MAX_CAUSE_CHARACTERS = 500
@@ -39,15 +40,28 @@ def _cause(error: str) -> str:
     ]
 
 
+def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    """Other threads run meanwhile."""
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher.compute_bitmask()
+    return matcher
+
+
+def _leading(mask: Iterable[int]) -> int:
+    return len(list(takewhile(bool, mask)))
+
+
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, card: ModelCard) -> None:
         # A tokenizer file may ask for either, and a prompt is never cut or padded unasked.
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
-        self._large = ThreadPoolExecutor(1)  # one thread, because malloc keeps what each thread has freed
+        self._tokenizing = Lanes(LARGE_CHARACTERS)
+        self._compiling = Lanes(LARGE_GRAMMAR_CHARACTERS)
         self._large_excerpts = threading.Semaphore(MAX_LARGE_EXCERPTS)
         self.card = card
+        self.control_tokens = ControlTokens(tokenizer, card)
         added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
         self._added: dict[str, int] = {token.content: id for id, token in added.items()}
@@ -69,24 +83,28 @@ class Vocabulary:
         add_special_tokens: bool = True,
         truncate: int | None = None,
         has_left: Callable[[], bool] = lambda: False,
+        controls: Controls | None = None,
     ) -> list[int]:
         """Truncation keeps the end of the text, and the tokens that the tokenizer puts first, such as BOS."""
-        work = partial(self._encode, text, add_special_tokens, truncate)
-        return self._in_turn(work, has_left) if len(text) > LARGE_CHARACTERS else work()
+        work = partial(self._encode, text, add_special_tokens, truncate, controls)
+        return self._tokenizing.run(work, len(text), has_left)
 
     def decode(self, ids: list[int]) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
         return text
 
-    def excerpts(self, inputs: str | list[int], add_special_tokens: bool = True) -> bytes:
+    def excerpts(
+        self, inputs: str | list[int], add_special_tokens: bool = True, controls: Controls | None = None
+    ) -> bytes:
         """As JSON, each token with the part of the text that it came from. Offsets count UTF-8 bytes, as TGI's do."""
-        work = partial(self._excerpts, inputs, add_special_tokens)
-        if len(inputs) <= (LARGE_CHARACTERS if isinstance(inputs, str) else LARGE_IDS):
+        work = partial(self._excerpts, inputs, add_special_tokens, controls)
+        size = len(inputs) if isinstance(inputs, str) else len(inputs) * CHARACTERS_A_TOKEN
+        if size <= LARGE_CHARACTERS:
             return work()
         if not self._large_excerpts.acquire(blocking=False):
             raise Overloaded("Too many long texts are being tokenized")
         try:
-            return self._large.submit(work).result()
+            return self._tokenizing.run(work, size, lambda: False)
         finally:
             self._large_excerpts.release()
 
@@ -102,38 +120,52 @@ class Vocabulary:
         id = self._added.get(text)
         return id if id is not None and (not self._for_grammars or self._for_grammars.is_special_token(id)) else None
 
-    def objection_to(self, grammar: str) -> str:
-        """Compiles it as the engine will. Other threads run meanwhile."""
-        if not self._for_grammars:
-            return "no constraint can be followed with this model's tokenizer"
-        matcher = LLMatcher(self._for_grammars, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher.compute_bitmask()
-        return _cause(matcher.get_error())
+    def compile(self, grammar: str, field: str, has_left: Callable[[], bool]) -> Callable[[str], bool]:
+        """Compile a grammar as the engine will, or refuse it. Return a test of whether it takes a text as a whole."""
+        tokenizer = self._for_grammars
+        if not tokenizer:
+            raise BadConstraint(field, "no constraint can be followed with this model's tokenizer")
+        matcher = self._compiling.run(partial(_compile, tokenizer, grammar), len(grammar), has_left)
+        if error := matcher.get_error():
+            raise BadConstraint(field, _cause(error))
 
-    def _in_turn(self, work: Callable[[], list[int]], has_left: Callable[[], bool]) -> list[int]:
-        turn = self._large.submit(work)
-        while not wait([turn], WAITING_SECONDS).done:
-            if has_left():
-                turn.cancel()
-                raise Dropped
-        return turn.result()
+        def accepts(text: str) -> bool:
+            following = matcher.deep_copy()
+            tokens = tokenizer.tokenize_bytes(text.encode(), parse_special=True)
+            return all(map(following.consume_token, tokens)) and following.is_accepting()
 
-    def _encode(self, text: str, add_special_tokens: bool, truncate: int | None) -> list[int]:
+        return accepts
+
+    def _encode(
+        self, text: str, add_special_tokens: bool, truncate: int | None, controls: Controls | None
+    ) -> list[int]:
         # A batch call lets other threads run, so a long prompt stalls no stream. This one keeps no offsets.
         [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
+        if controls is not None and not self.control_tokens.are_only_real(ids, controls):
+            ids, _ = self._as_text(text, controls, encoding)
         if truncate is None or len(ids) <= truncate:
             return ids
-        added = min(len(list(takewhile(bool, encoding.special_tokens_mask))), truncate - 1)
+        added = min(_leading(encoding.special_tokens_mask), truncate - 1)
         return ids[:added] + ids[added - truncate :]
 
-    def _excerpts(self, inputs: str | list[int], add_special_tokens: bool) -> bytes:
+    def _as_text(self, text: str, controls: Controls, plain: Encoding) -> tuple[list[int], list[Span]]:
+        """Encode it again with only its real control tokens, between the tokens that were added to `plain`."""
+        ids, spans = self.control_tokens.encode(text, controls)
+        given, added = plain.ids, plain.special_tokens_mask
+        first, last = given[: _leading(added)], given[len(given) - _leading(reversed(added)) :]
+        return first + ids + last, [(0, 0)] * len(first) + spans + [(0, 0)] * len(last)
+
+    def _excerpts(self, inputs: str | list[int], add_special_tokens: bool, controls: Controls | None) -> bytes:
         if not isinstance(inputs, str):  # ids come from no text, so like BOS they cover none of it
             known = {id: Excerpt(id, self.decode([id])) for id in set(inputs)}
             return json.encode([known[id] for id in inputs])
         [encoding] = self._tokenizer.encode_batch([inputs], add_special_tokens=add_special_tokens)
+        ids, spans = encoding.ids, encoding.offsets
+        if controls is not None and not self.control_tokens.are_only_real(ids, controls):
+            ids, spans = self._as_text(inputs, controls, encoding)
         byte_at = array("I", accumulate((len(character.encode()) for character in inputs), initial=0))
-        tokens = zip(encoding.ids, encoding.offsets, strict=True)
+        tokens = zip(ids, spans, strict=True)
         return json.encode(
             [Excerpt(id, inputs[start:stop], byte_at[start], byte_at[stop]) for id, (start, stop) in tokens]
         )

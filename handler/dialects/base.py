@@ -2,7 +2,6 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
@@ -11,7 +10,7 @@ from engine.messages import Sampling
 from handler.answer import Piece
 from handler.call import Call, Run
 from handler.constraints import Constraint
-from handler.errors import Invalid, Malformed, Misshapen, RequestError, Unsupported
+from handler.errors import Invalid, Malformed, Misshapen, RequestError
 from handler.limits import decode_json
 from handler.request import Ask
 from handler.tools.grammar import Grammar
@@ -73,14 +72,6 @@ def convert(body: Json, shape: type[Shape]) -> Shape:
         raise refusal from error
 
 
-def refuse_unsupported(body: Json, harmless: Mapping[str, tuple[object, ...]]) -> None:
-    """Refuse each known parameter that would change the answer. Null, and the values listed, ask for nothing."""
-    for name, values in harmless.items():
-        given = body.get(name)
-        if given is not None and not any(given == value for value in values):
-            raise Unsupported(name, f"leave it out or send {msgspec.json.encode(values[0]).decode()}" if values else "")
-
-
 def sampling(**given: float | None) -> Sampling:
     """Null means absent."""
     return msgspec.structs.replace(Sampling(), **{name: value for name, value in given.items() if value is not None})
@@ -91,11 +82,8 @@ def plain_grammar(constraint: Constraint | None) -> dict[str, Any]:
     if constraint is None:
         return {}
     grammar = Grammar(lambda text: None)
-    return {"grammar": grammar.text(grammar.rule(constraint.rule)), "grammar_field": constraint.field}
-
-
-def stop_strings(given: str | list[str] | None) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given or ())
+    text = grammar.text(grammar.answer(constraint))
+    return {"grammar": text, "grammar_field": constraint.field, "constraint": constraint}
 
 
 def sse(event: Json) -> bytes:

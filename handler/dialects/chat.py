@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from msgspec import Raw, json
+
 from handler import limits
 from handler.answer import Piece
 from handler.call import Run
 from handler.constraints import Constraint
+from handler.control_tokens import Controls, ControlTokens
 from handler.dialects import conversation
-from handler.dialects.base import Json, convert, refuse_unsupported
+from handler.dialects.base import Json
 from handler.dialects.conversation import Message, NamedChoice, Offer, Tool
-from handler.dialects.openai import Common, OpenAI
+from handler.dialects.openai import Common, OpenAI, read
 from handler.errors import Invalid
 from handler.request import Ask
 from handler.template import Template
@@ -19,17 +22,6 @@ from handler.tools.grammar import Grammar
 from handler.tools.history import short_id
 from handler.tools.output import Part
 from handler.tools.reader import Reading, Thinking, thinking_after
-
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "echo": (False,),
-    "chat_template": (),
-    "documents": ([],),
-    "modalities": (["text"],),
-    "audio": (),
-    "web_search_options": (),
-}
 
 
 class ChatBody(Common):
@@ -39,6 +31,7 @@ class ChatBody(Common):
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
     include_reasoning: bool | None = None
     tools: list[Tool] | None = None
     tool_choice: str | NamedChoice | None = None
@@ -50,11 +43,12 @@ class ChatBody(Common):
 
 class Prompt(NamedTuple):
     text: str
-    prefilled: str | None  # the final message's text, if the prompt ends inside it
+    controls: Controls
+    thinking: Thinking
     shared: str  # the start of `text` that no turn of the conversation has a part in
 
 
-def render(given: ChatBody, template: Template) -> Prompt:
+def render(given: ChatBody, template: Template, tokens: ControlTokens) -> Prompt:
     if not given.messages:
         raise Invalid("`messages` cannot be empty", "messages")
     if given.add_generation_prompt and given.continue_final_message:
@@ -67,16 +61,30 @@ def render(given: ChatBody, template: Template) -> Prompt:
     if go_on is None:  # as TGI 3 does
         unfinished = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         go_on = unfinished and given.add_generation_prompt is None
-    effort = given.reasoning_effort
-    variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
     new_turn = not go_on and given.add_generation_prompt is not False
-    described = [tool.for_template() for tool in tools]
-    own = given.chat_template_kwargs or {}
-    text = template.render(messages, described, new_turn, go_on, variables | own)
+
+    messages = [tokens.mark_message(message) for message in messages]
+    described = tokens.mark([tool.for_template() for tool in tools])
+    variables = {name: tokens.mark(value) for name, value in _variables(given).items()}
+    marked = template.render(messages, described, new_turn, go_on, variables)
+    text, controls = tokens.find(marked)
+
     system = list(takewhile(lambda message: message["role"] == "system", messages))
-    switches = {name: value for name, value in own.items() if isinstance(value, bool)}  # the rest may be private
-    shared = template.shared_start(text, system, described, variables | switches)
-    return Prompt(text, messages[-1]["content"] if go_on else None, shared)
+    # Any other variable may hold a user's own text.
+    switches = {name: each for name, each in variables.items() if isinstance(each, bool) or name == "reasoning_effort"}
+    shared = template.shared_start(text, system, described, switches)
+    return Prompt(text, controls, thinking_after(marked, messages[-1]["content"] if go_on else None), shared)
+
+
+def _variables(given: ChatBody) -> dict[str, Any]:
+    effort, own = given.reasoning_effort, given.chat_template_kwargs or {}
+    variables: dict[str, Any] = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    if given.enable_thinking is not None:
+        if own.get("enable_thinking") not in (None, given.enable_thinking):
+            names = "`enable_thinking` and `chat_template_kwargs.enable_thinking`"
+            raise Invalid(f"{names} mean the same, so they cannot differ", "enable_thinking")
+        own = own | {"enable_thinking": given.enable_thinking}
+    return variables | own
 
 
 class Chat(OpenAI):
@@ -86,14 +94,13 @@ class Chat(OpenAI):
     chunk_object = "chat.completion.chunk"
 
     def asks(self) -> list[Ask]:
-        given = self._given = convert(self.body, ChatBody)
-        refuse_unsupported(self.body, _UNSUPPORTED)
+        given = self._given = read(self.body, ChatBody)
         if given.top_logprobs and not given.logprobs:
             raise Invalid("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
         template, constraint = self.call.service.template, given.constraint()
         offer = self._offer = conversation.offer(given.tools or [], given.tool_choice)
-        prompt = render(given, template)
-        thinking = thinking_after(prompt.text, prompt.prefilled)
+        prompt = render(given, template, self.call.service.vocabulary.control_tokens)
+        thinking = prompt.thinking
         # A model that does not reason is not let out of its constraint to try.
         if thinking == "maybe" and (constraint or offer.forced) and not template.thinks:
             thinking = "no"
@@ -105,6 +112,7 @@ class Chat(OpenAI):
             given,
             logprobs=(given.top_logprobs or 0) if given.logprobs else None,
             prompt=prompt.text,
+            controls=prompt.controls,
             shared_text=prompt.shared,
             prompt_field="messages",
             limit_field="max_completion_tokens" if newer else "max_tokens",
@@ -113,6 +121,8 @@ class Chat(OpenAI):
             max_new_tokens=given.max_completion_tokens if newer else given.max_tokens,
             default_new_tokens=self.call.service.settings.default_max_new_tokens,
             grammar=grammar,
+            constraint=constrained,
+            held_tools=frozenset(each.name for each in offer.functions if each.strict or offer.forced),
             grammar_field=constrained.field if constrained else "tools",
             reading=Reading(
                 thinking, template.format if offer.functions else None, offer.schemas, one_call, bool(constrained)
@@ -161,7 +171,7 @@ class Chat(OpenAI):
         schemas = {each.name: each.schema if each.strict else {} for each in offer.functions}
         if constraint:
             calls = [grammar.calls(format, schemas, one_call, marked=True)] if schemas else []
-            return grammar.text(grammar.rule(" | ".join([grammar.rule(constraint.rule), *calls])), thinking)
+            return grammar.text(grammar.rule(" | ".join([grammar.answer(constraint), *calls])), thinking)
         if any(each.strict for each in offer.functions):
             return grammar.text(grammar.text_or_calls(format, schemas, one_call), thinking)
         return ""
@@ -191,5 +201,8 @@ class Chat(OpenAI):
         def entry(id: int, logprob: float) -> Json:
             return {"token": vocabulary.spelling(id), "logprob": logprob, "bytes": list(vocabulary.raw(id))}
 
-        listed = [entry(each.id, each.logprob) | {"top_logprobs": [entry(*top) for top in each.top]} for each in pieces]
-        return {"content": listed}
+        def encoded(piece: Piece) -> Raw:  # at once, since as objects it takes several times the memory
+            top = [entry(*each) for each in piece.top]
+            return Raw(json.encode(entry(piece.id, piece.logprob) | {"top_logprobs": top}))
+
+        return {"content": list(map(encoded, pieces))}

@@ -7,8 +7,8 @@ from typing import Any
 
 from handler.answer import Piece
 from handler.call import Run
-from handler.dialects.base import Json, convert, plain_grammar, refuse_unsupported
-from handler.dialects.openai import Common, OpenAI
+from handler.dialects.base import Json, plain_grammar
+from handler.dialects.openai import Common, OpenAI, read
 from handler.errors import Invalid
 from handler.request import Ask
 from handler.text import UNFINISHED, Detokenizer
@@ -37,8 +37,7 @@ class Completion(OpenAI):
     reply_object = chunk_object = "text_completion"
 
     def asks(self) -> list[Ask]:
-        given = convert(self.body, CompletionBody)
-        refuse_unsupported(self.body, {"suffix": ("",)})
+        given = read(self.body, CompletionBody)
         prompts, most = _prompts(given.prompt), self.call.service.settings.max_client_batch_size
         require(len(prompts) <= most, "prompt", f"takes up to {most} prompts (MAX_CLIENT_BATCH_SIZE)", len(prompts))
         logprobs = None if given.logprobs is None or given.logprobs is False else int(given.logprobs)
@@ -56,6 +55,7 @@ class Completion(OpenAI):
             max_new_tokens=1 if prompt_only else given.max_tokens,
             default_new_tokens=DEFAULT_MAX_TOKENS,
             score_prompt=self._echo and self._logprobs,
+            echo=self._echo,
             prompt_only=prompt_only,
             **plain_grammar(given.constraint()),
         )

@@ -20,22 +20,10 @@ class Names(Struct, kw_only=True):
     cache_salt: str | None = None
 
 
-def end_user(*places: Names) -> str:
+def end_user(given: Names) -> str:
     """Join all that names an end user or a session, so that requests share only if they agree in all of it."""
-    found: list[tuple[str, object]] = []
-    for place in places:
-        found += [
-            (key, getattr(place, key)) for key in Names.__struct_fields__ if key not in ("metadata", "cache_salt")
-        ]
-        if isinstance(place.metadata, dict):
-            found += [(f"metadata.{key}", place.metadata.get(key)) for key in _IN_METADATA]
-    return _joined(found)
-
-
-def cache_salt(*places: Names) -> str:
-    return _joined([("cache_salt", place.cache_salt) for place in places])
-
-
-def _joined(found: list[tuple[str, object]]) -> str:
-    given = [(key, value) for key, value in found if value not in (None, "")]
-    return msgspec.json.encode(given).decode() if given else ""
+    found = {key: getattr(given, key) for key in Names.__struct_fields__ if key not in ("metadata", "cache_salt")}
+    if isinstance(given.metadata, dict):
+        found |= {f"metadata.{key}": given.metadata.get(key) for key in _IN_METADATA}
+    names = {key: value for key, value in found.items() if value not in (None, "")}
+    return msgspec.json.encode(names).decode() if names else ""

@@ -1,33 +1,24 @@
 """What OpenAI's two formats share, with the extensions that vLLM made common."""
 
-import re
 import time
 from abc import abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar
 
 from msgspec import Struct
 
-from handler import constraints
+from engine.messages import Sampling
 from handler.answer import Piece
 from handler.call import Call, Run
-from handler.constraints import Constraint, ResponseFormat, Schema, StructuredOutputs
-from handler.dialects.base import Dialect, Json, refuse_unsupported, sampling, stop_strings
-from handler.dialects.names import Names, cache_salt, end_user
-from handler.errors import Invalid, RequestError, TooLong
+from handler.dialects import wishes
+from handler.dialects.base import Dialect, Json, convert, sampling
+from handler.dialects.common import CommonParameters
+from handler.errors import Invalid, RequestError, TooLong, Unsupported
 from handler.request import Ask
 from handler.validation import require
 from handler.version import VERSION
 
 _FINGERPRINT = f"mainstay-{VERSION}"  # TGI's own client requires one
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "prompt_logprobs": (),
-    "bad_words": ([],),
-    "allowed_token_ids": (),
-    "use_beam_search": (False,),
-    "return_token_ids": (False,),
-    "truncation_side": ("left",),
-}
-MAX_BIAS = 100.0
 
 
 class StreamOptions(Struct):
@@ -35,51 +26,32 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class Common(Names, kw_only=True):
+class Common(CommonParameters, kw_only=True):
     model: str | None = None  # one model is served, under any name: TGI's callers send "tgi", SageMaker's ""
     max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    typical_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    seed: int | None = None
-    stop: str | list[str] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    ignore_eos: bool | None = None
-    ignore_eos_token: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
-    add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
     n: int | None = None
-    logit_bias: dict[str, float] | None = None
-    min_tokens: int | None = None
-    stop_token_ids: list[int] | None = None
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
-    guided_json: Schema | None = None
-    guided_regex: str | None = None
-    guided_choice: list[str] | None = None
-    guided_grammar: str | None = None
-
-    def constraint(self) -> Constraint | None:
-        older = StructuredOutputs(self.guided_json, self.guided_regex, self.guided_choice, grammar=self.guided_grammar)
-        return constraints.only(
-            constraints.from_format("response_format", self.response_format)
-            + constraints.from_structured("structured_outputs.", self.structured_outputs)
-            + constraints.from_structured("guided_", older)
-        )
 
 
-def _bias(given: dict[str, float]) -> dict[int, float]:
-    if not all(re.fullmatch(r"-?[0-9]{1,10}", id) for id in given):
-        raise Invalid("`logit_bias` must have token ids as its keys", "logit_bias")
-    return {int(id): min(max(amount, -MAX_BIAS), MAX_BIAS) for id, amount in given.items()}
+Body = TypeVar("Body", bound=Common)
+
+
+def read(body: Json, shape: type[Body]) -> Body:
+    return convert(wishes.gather(body, shape.__struct_fields__), shape)
+
+
+def _usable(checkpoint: Mapping[str, float]) -> dict[str, float]:
+    """Return the checkpoint's sampling defaults that are in range, since any other would fail every request."""
+    rules: dict[str, Callable[[float], bool]] = {
+        "temperature": lambda value: value >= 0,
+        "top_k": lambda value: value >= 1,
+        "top_p": lambda value: 0 < value <= 1,
+        "min_p": lambda value: 0 <= value <= 1,
+        "repetition_penalty": lambda value: value > 0,
+    }
+    return {name: value for name, value in checkpoint.items() if name in rules and rules[name](value)}
 
 
 class OpenAI(Dialect):
@@ -109,12 +81,13 @@ class OpenAI(Dialect):
         return []
 
     def finish_reason(self, run: Run) -> str:
-        return "length" if run.answer.finish == "length" else "stop"
+        return "length" if run.answer.finish == "length" or run.answer.unfinished else "stop"
 
     def common_ask(self, given: Common, logprobs: int | None, **particular: Any) -> Ask:
         """`logprobs` is how many of the best tokens to give beside the chosen one."""
         samples = 1 if given.n is None else given.n
-        refuse_unsupported(self.body, _UNSUPPORTED | {"best_of": (samples, 1)})
+        if given.best_of not in (None, 1, samples):
+            raise Unsupported("best_of", f"leave it out or send {samples}")
         if given.stream_options and not self.stream:
             raise Invalid("`stream_options` needs `stream` to be true", "stream_options")
         self._options = given.stream_options or self._options
@@ -127,31 +100,35 @@ class OpenAI(Dialect):
         return Ask(
             truncate_field="truncate_prompt_tokens",
             truncate=truncate,
-            sampling=sampling(
-                temperature=1.0 if given.temperature is None else given.temperature,
-                top_k=max(given.top_k or 0, 0),
-                top_p=given.top_p,
-                typical_p=given.typical_p,
-                min_p=given.min_p,
-                repetition_penalty=given.repetition_penalty,
-                presence_penalty=given.presence_penalty,
-                frequency_penalty=given.frequency_penalty,
-                logprobs=logprobs is not None,
-                top_tokens=logprobs,
-                raw_logprobs=True,
-            ),
+            sampling=self._sampling(given, logprobs),
             samples=samples,
-            bias=_bias(given.logit_bias or {}),
-            min_new_tokens=given.min_tokens or 0,
-            stop_ids=frozenset(given.stop_token_ids or ()),
             seed=None if given.seed == -1 else given.seed,
-            ignore_eos=bool(given.ignore_eos or given.ignore_eos_token),
-            stop=stop_strings(given.stop),
             keep_stop=bool(given.include_stop_str_in_output),
-            show_special_tokens=given.skip_special_tokens is False,
-            user=end_user(given),
-            cache_salt=cache_salt(given),
+            **given.ask_fields(),
             **particular,
+        )
+
+    def _sampling(self, given: Common, logprobs: int | None) -> Sampling:
+        """Take each value from the request, or else from the checkpoint, or else as OpenAI does."""
+        service = self.call.service
+        checkpoint = _usable(service.vocabulary.card.sampling) if service.settings.checkpoint_sampling else {}
+
+        def chosen(name: str, otherwise: float) -> float:
+            asked: float | None = getattr(given, name)
+            return checkpoint.get(name, otherwise) if asked is None else asked
+
+        return sampling(
+            temperature=0.0 if given.do_sample is False else chosen("temperature", 1.0),
+            top_k=max(int(chosen("top_k", 0)), 0),
+            top_p=chosen("top_p", 1.0),
+            min_p=chosen("min_p", 0.0),
+            repetition_penalty=chosen("repetition_penalty", 1.0),
+            typical_p=given.typical_p,
+            presence_penalty=given.presence_penalty,
+            frequency_penalty=given.frequency_penalty,
+            logprobs=logprobs is not None,
+            top_tokens=logprobs,
+            raw_logprobs=True,
         )
 
     def reply(self) -> Json:

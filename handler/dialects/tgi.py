@@ -4,45 +4,25 @@ from statistics import fmean
 
 from msgspec import UNSET, UnsetType
 
-from handler import constraints
 from handler.answer import Piece
 from handler.call import Call, Run
-from handler.constraints import ResponseFormat
-from handler.dialects.base import Dialect, Json, convert, plain_grammar, refuse_unsupported, sampling, stop_strings
-from handler.dialects.names import Names, cache_salt, end_user
+from handler.dialects import wishes
+from handler.dialects.base import Dialect, Json, convert, plain_grammar, sampling
+from handler.dialects.common import CommonParameters
+from handler.dialects.names import Names
 from handler.errors import Invalid, RequestError
 from handler.request import Ask
 from handler.validation import check_ids, require
 from handler.vocabulary import Vocabulary
 
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "watermark": (False,),
-    "adapter_id": (),
-}
 
-
-class Parameters(Names):
-    do_sample: bool | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    typical_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
+class Parameters(CommonParameters):
     max_new_tokens: int | UnsetType | None = UNSET  # an explicit null asks for all the room that is left
     return_full_text: bool | None = None
-    stop: str | list[str] | None = None
     truncate: int | None = None
-    seed: int | None = None
     details: bool | None = None
     decoder_input_details: bool | None = None
     top_n_tokens: int | None = None
-    ignore_eos: bool | None = None
-    ignore_eos_token: bool | None = None
-    best_of: int | None = None
-    grammar: ResponseFormat | None = None
 
     @property
     def effective_temperature(self) -> float:
@@ -59,6 +39,16 @@ class GenerateBody(Names):
     stream: bool | None = None
 
 
+def _read(body: Json) -> GenerateBody:
+    """Return the body with all of its parameters in `parameters`."""
+    found, own = wishes.gather(body, Parameters.__struct_fields__), body.get("parameters")
+    if own is None:
+        found.setdefault("do_sample", True)
+    elif "max_new_tokens" in own:
+        found.setdefault("max_new_tokens", None)
+    return convert(body | {"parameters": found}, GenerateBody)
+
+
 class Generate(Dialect):
     """`/generate`"""
 
@@ -72,9 +62,8 @@ class Generate(Dialect):
         self._body = body
 
     def asks(self) -> list[Ask]:
-        body = convert(self._body, GenerateBody)
-        refuse_unsupported(self._body.get("parameters") or {}, _UNSUPPORTED)
-        given = self._given = body.parameters or Parameters(do_sample=True)
+        body = _read(self._body)
+        given = self._given = body.parameters or Parameters()
         samples = self._samples(given)
         if self.stream and given.decoder_input_details:
             raise Invalid("`decoder_input_details` == true is not supported when streaming tokens")
@@ -103,14 +92,12 @@ class Generate(Dialect):
                 top_tokens=given.top_n_tokens,
             ),
             seed=given.seed,
-            ignore_eos=bool(given.ignore_eos or given.ignore_eos_token),
-            stop=stop_strings(given.stop),
-            keep_stop=True,
+            add_special_tokens=given.add_special_tokens is not False,
+            keep_stop=given.include_stop_str_in_output is not False,
             score_prompt=bool(given.decoder_input_details),
             samples=samples,
-            user=end_user(body, given),
-            cache_salt=cache_salt(body, given),
-            **plain_grammar(constraints.only(constraints.from_format("grammar", given.grammar))),
+            **given.ask_fields(),
+            **plain_grammar(given.constraint()),
         )
         return [ask]
 
@@ -168,7 +155,8 @@ class Generate(Dialect):
         return (prompt if isinstance(prompt, str) else self._vocabulary.decode(prompt)) + run.answer.text
 
     def _summary(self, run: Run) -> Json:
-        return {"finish_reason": run.answer.finish, "generated_tokens": len(run.answer.pieces), "seed": run.job.seed}
+        finish = "stop_sequence" if run.answer.unfinished else run.answer.finish  # a stop token is no end of its own
+        return {"finish_reason": finish, "generated_tokens": len(run.answer.pieces), "seed": run.job.seed}
 
     def _all_details(self, run: Run) -> Json:
         pieces = run.answer.pieces
@@ -214,7 +202,8 @@ class Compatible(Generate):
 
 
 def tokenize(body: Json, vocabulary: Vocabulary) -> bytes:
-    inputs = convert(body, GenerateBody).inputs
+    given = convert(body, GenerateBody)
+    inputs, parameters = given.inputs, given.parameters or Parameters()
     if not isinstance(inputs, str):
         check_ids(inputs, "inputs", vocabulary)
-    return vocabulary.excerpts(inputs)
+    return vocabulary.excerpts(inputs, parameters.add_special_tokens is not False)

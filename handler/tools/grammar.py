@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from handler.constraints import json_rule, literal
+from handler.constraints import Constraint, json_rule, literal
 from handler.tools.formats import Format, Slot
 from handler.tools.json_calls import PYTHON_TAG
 from handler.tools.reader import END_THINK, THINK, Thinking
@@ -24,6 +24,12 @@ class Grammar:
         name = f"rule_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {definition}")
         return name
+
+    def answer(self, constraint: Constraint) -> str:
+        if not constraint.one_lexeme:
+            return self.rule(constraint.rule)
+        self._rules.append(f"ANSWER: {constraint.rule}")
+        return self.rule("ANSWER")
 
     def calls(self, format: Format, schemas: Mapping[str, Mapping[str, Any]], one: bool, marked: bool = False) -> str:
         """`marked` sets them apart from an answer in JSON, even in the format that need not."""

@@ -14,6 +14,7 @@ from bench import free_engine
 from bench.server import Server, wait_for
 
 KEY = {"Authorization": "Bearer s3cret-Key"}
+PRIVATE = ("/info", "/status", "/v1/models", "/openapi.json")
 SHORT = {"inputs": "Hi", "parameters": {"max_new_tokens": 2}}
 
 
@@ -61,8 +62,10 @@ def test_a_wrong_key_is_refused(guarded, given):
         "/v1/completions",
         "/v1/chat/completions",
         "/tokenize",
+        "/chat_tokenize",
+        *PRIVATE,
     ):
-        reply = guarded.call(path, SHORT, {"Authorization": given} if given else {})
+        reply = guarded.call(path, None if path in PRIVATE else SHORT, {"Authorization": given} if given else {})
         assert (reply.status, reply.json["error_type"]) == (401, "unauthorized")
 
 
@@ -70,7 +73,8 @@ def test_the_right_key_serves_health_needs_none_and_it_is_never_shown(guarded):
     client = openai.OpenAI(base_url=f"{guarded.url}/v1", api_key="s3cret-Key", max_retries=0)
     assert client.completions.create(model="any", prompt="Hi", max_tokens=2).usage.completion_tokens == 2
     assert guarded.call("/generate", SHORT, {"Authorization": "bearer  s3cret-Key"}).status == 200
-    replies = [guarded.call(path) for path in ("/ping", "/health", "/info", "/status", "/metrics", "/openapi.json")]
+    replies = [guarded.call(path) for path in ("/", "/ping", "/health", "/metrics")]
+    replies += [guarded.call(path, None, KEY) for path in PRIVATE]
     assert {reply.status for reply in [*replies, guarded.call("/ping", b"")]} == {200}
     assert b"s3cret" not in b"".join([*(reply.body for reply in replies), *guarded.lines])
 
@@ -91,12 +95,27 @@ def preflight(server, origin):
         return reply.headers["Access-Control-Allow-Origin"], reply.headers["Access-Control-Allow-Headers"]
 
 
-def test_browsers_may_call_from_the_listed_origins_or_by_default_from_any(guarded, server):
+def test_browsers_may_call_from_the_listed_origins(guarded):
     assert preflight(guarded, "https://a.example") == ("https://a.example", "authorization")
     assert preflight(guarded, "https://a.example.org") == preflight(guarded, "https://aXexample") == (None, None)
-    assert preflight(server, "https://c.example") == ("*", "authorization")
     reply = guarded.call("/generate", SHORT, KEY | {"Origin": "https://b.example"})
     assert "x-total-time" in reply.headers["Access-Control-Expose-Headers"]
+
+
+def test_by_default_no_page_of_another_origin_reads_an_answer_or_starts_one(front):
+    def form(origin, **more):
+        return front.call("/generate", SHORT, {"Origin": origin, "Content-Type": "text/plain;charset=UTF-8", **more})
+
+    assert preflight(front, "https://c.example") == (None, None)
+    assert "Access-Control-Allow-Origin" not in front.call("/info", None, {"Origin": "https://c.example"}).headers
+    assert [form(origin).status for origin in ("https://c.example", "null", front.url)] == [403, 403, 200]
+    assert form("https://proxy.example", **{"Sec-Fetch-Site": "same-origin"}).status == 200
+
+
+def test_a_star_lets_any_origin_call():
+    with free_engine.server("--cors-allow-origin", "*", "--validation-workers", "1") as server:
+        assert preflight(server, "https://c.example") == ("*", "authorization")
+        assert server.call("/generate", SHORT, {"Origin": "null", "Content-Type": "text/plain"}).status == 200
 
 
 def test_a_request_is_a_span_in_its_caller_s_trace(guarded):
@@ -123,10 +142,10 @@ def test_a_request_is_a_span_in_its_caller_s_trace(guarded):
 def test_each_answer_takes_a_place_and_a_refusal_keeps_none(guarded):
     long = {"prompt": "Hi", "n": 2, "max_tokens": 30000, "ignore_eos": True}
     with closing(guarded.send("/v1/completions", long, KEY)):
-        guarded.status_when(running=2)
+        wait_for(lambda: guarded.metrics()["tgi_batch_current_size"] == 2)
         assert guarded.call("/v1/completions", {"prompt": "Hi", "n": 2}, KEY).status == 429
         assert guarded.call("/generate", SHORT, KEY).status == 200
-    guarded.idle()
+    wait_for(lambda: guarded.metrics()["tgi_batch_current_size"] == guarded.metrics()["tgi_queue_size"] == 0)
     assert len(guarded.call("/v1/completions", {"prompt": "Hi", "n": 3}, KEY).json["choices"]) == 3
 
 

@@ -89,6 +89,7 @@ def ask(limited):
             lambda n: {"prompt": "a", "guided_json": {"allOf": [properties(500, {})] * 9 + [properties(n - 4500, {})]}},
             "`guided_json` takes up to 5000 properties in all",
         ),
+        (limits.MAX_CHOICE_CHARACTERS, lambda n: {"prompt": "a", "guided_choice": ["a" * n]}, "in one choice"),
         (limits.MAX_STOP_IDS, lambda n: {"prompt": "a", "stop_token_ids": [*range(n)]}, "takes up to 256 ids"),
         (
             limits.MAX_BIASES // 20,
@@ -108,6 +109,7 @@ def ask(limited):
         "schema",
         "object",
         "all",
+        "choice",
         "ids",
         "bias",
         "stop",

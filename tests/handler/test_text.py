@@ -7,12 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
-from handler.errors import Dropped, Overloaded, TemplateFailed
+from handler.errors import BadConstraint, Dropped, Overloaded, TemplateFailed
 from handler.settings import ModelCard
 from handler.template import Template
 from handler.text import Detokenizer, StopStrings
-from handler.vocabulary import LARGE_CHARACTERS, LARGE_IDS, MAX_LARGE_EXCERPTS, Vocabulary
+from handler.vocabulary import CHARACTERS_A_TOKEN, LARGE_CHARACTERS, MAX_LARGE_EXCERPTS, Vocabulary
 
+LARGE_IDS = LARGE_CHARACTERS // CHARACTERS_A_TOKEN
 quick = settings(deadline=None, derandomize=True, database=None)
 texts = st.text("ab 🦊é숲\n\u2028", min_size=1, max_size=20)
 
@@ -142,12 +143,13 @@ def test_a_template_that_fails_says_why(template, message):
 def test_a_tokenizer_that_llguidance_cannot_read_loses_only_constraints():
     words = vocabulary_of(Tokenizer(models.WordLevel({"ebb": 0, "flood": 1}, "ebb")))
     assert (words.spelling(1), words.special_id("<think>")) == ("flood", None)
-    assert "this model's tokenizer" in words.objection_to('start: "ebb"')
+    with pytest.raises(BadConstraint, match="this model's tokenizer"):
+        words.compile('start: "ebb"', "grammar", lambda: False)
 
 
 def test_while_a_large_text_has_its_turn_those_who_leave_or_are_too_many_do_not_wait(sentencepiece):
     turn_ends = Event()
-    sentencepiece._large.submit(turn_ends.wait, 60)
+    sentencepiece._tokenizing._lanes[0].submit(turn_ends.wait, 60)
     with pytest.raises(Dropped):
         sentencepiece.encode("a" * (LARGE_CHARACTERS + 1), has_left=lambda: True)
     with ThreadPoolExecutor(MAX_LARGE_EXCERPTS + 1) as pool:

@@ -64,3 +64,22 @@ def test_a_union_whose_tags_prove_nothing_is_still_refused(change):
     schema = Branch.model_json_schema()
     schema["$defs"]["Leaf"] |= change
     assert "oneOf" in matcher("json", schema).get_error()
+
+
+@pytest.mark.parametrize(
+    ("schema", "key", "other_spelling"),
+    [
+        ({"properties": {"a": {"type": "integer"}}}, "a", r"\u0061"),
+        ({"properties": {"\n": {"type": "integer"}}}, r"\n", r"\u000a"),
+        ({"patternProperties": {"^a": {"type": "integer"}}}, "ab", r"\u0061b"),
+        ({"allOf": [{"properties": {"é": {"type": "integer"}}}]}, "é", r"\u00e9"),
+    ],
+)
+def test_a_key_cannot_evade_its_schema_by_coming_again(schema, key, other_spelling):
+    assert accepts("json", schema, f'{{"{key}": 1, "other": "x\\n"}}')
+    assert not accepts("json", schema, f'{{"{key}": 1, "{key}": "x"}}')
+    assert not accepts("json", schema, f'{{"{key}": 1, "{other_spelling}": "x"}}')
+
+
+def test_a_closed_object_may_still_hold_any_character():
+    assert accepts("json", {"properties": {"a": {}}, "additionalProperties": False}, r'{"a": "\u001b"}')

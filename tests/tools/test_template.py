@@ -1,7 +1,9 @@
 """Conversations with tools, through small templates that have the habits of the real ones."""
 
 import pytest
+from tokenizers import Tokenizer, models
 
+from handler.control_tokens import ControlTokens
 from handler.dialects.base import convert
 from handler.dialects.chat import ChatBody, render
 from handler.errors import TemplateFailed
@@ -33,7 +35,8 @@ def template(text, setting="auto", for_tools=None):
 
 
 def prompt(chosen, **body):
-    return render(convert({"messages": HISTORY, "tools": TOOLS} | body, ChatBody), chosen)[0]
+    tokens = ControlTokens(Tokenizer(models.BPE()), ModelCard(None, None, 1, frozenset(), None, {}))
+    return render(convert({"messages": HISTORY, "tools": TOOLS} | body, ChatBody), chosen, tokens).text
 
 
 @pytest.mark.parametrize(
