@@ -12,7 +12,7 @@ from engine.messages import Capacity
 from handler import access, metrics, openapi
 from handler.dialects import openai, tgi
 from handler.dialects.base import Dialect
-from handler.dialects.chat import Chat, ChatBody, render
+from handler.dialects.chat import Chat, ChatBody, prompt_for
 from handler.dialects.completion import Completion
 from handler.errors import STILL_LOADING, RequestError, Unavailable
 from handler.exchange import generate, json_response, read_body
@@ -143,7 +143,7 @@ def _openapi(service: Service) -> Response:
 def _chat_tokenize(service: Service) -> Response:
     _capacity(service)
     given, vocabulary = openai.read(read_body(service.settings.payload_limit), ChatBody), service.vocabulary
-    prompt = render(given, service.template, vocabulary.control_tokens)
+    prompt = prompt_for(given, service)
     tokens = vocabulary.excerpts(prompt.text, bool(given.add_special_tokens), prompt.controls)
     return json_response({"tokenize_response": Raw(tokens), "templated_text": prompt.text})
 

@@ -13,7 +13,7 @@ from tokenizers import Encoding, Tokenizer
 
 from handler.control_tokens import Controls, ControlTokens, Span
 from handler.errors import BadConstraint, Overloaded
-from handler.lanes import Lanes
+from handler.lanes import Lanes, Result
 from handler.settings import ModelCard
 
 # Tokenizing takes some hundred bytes a character, so texts longer than this take turns.
@@ -87,7 +87,7 @@ class Vocabulary:
     ) -> list[int]:
         """Truncation keeps the end of the text, and the tokens that the tokenizer puts first, such as BOS."""
         work = partial(self._encode, text, add_special_tokens, truncate, controls)
-        return self._tokenizing.run(work, len(text), has_left)
+        return self.in_turn(work, len(text), has_left)
 
     def decode(self, ids: list[int]) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
@@ -99,8 +99,12 @@ class Vocabulary:
         """As JSON, each token with the part of the text that it came from. Offsets count UTF-8 bytes, as TGI's do."""
         work = partial(self._excerpts, inputs, add_special_tokens, controls)
         size = len(inputs) if isinstance(inputs, str) else len(inputs) * CHARACTERS_A_TOKEN
-        if size <= LARGE_CHARACTERS:
-            return work()
+        return self.in_turn(work, size)
+
+    def in_turn(self, work: Callable[[], Result], size: int, has_left: Callable[[], bool] | None = None) -> Result:
+        """Do work on `size` characters of text. A request that holds no place gives no `has_left`, and may get 429."""
+        if has_left or size <= LARGE_CHARACTERS:
+            return self._tokenizing.run(work, size, has_left or (lambda: False))
         if not self._large_excerpts.acquire(blocking=False):
             raise Overloaded("Too many long texts are being tokenized")
         try:

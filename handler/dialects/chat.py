@@ -1,6 +1,7 @@
 """`/v1/chat/completions`"""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from handler.dialects.conversation import Message, NamedChoice, Offer, Tool
 from handler.dialects.openai import Common, OpenAI, read
 from handler.errors import Invalid
 from handler.request import Ask
+from handler.service import Service
 from handler.template import Template
 from handler.tools.grammar import Grammar
 from handler.tools.history import short_id
@@ -46,6 +48,13 @@ class Prompt(NamedTuple):
     controls: Controls
     thinking: Thinking
     shared: str  # the start of `text` that no turn of the conversation has a part in
+
+
+def prompt_for(given: ChatBody, service: Service, has_left: Callable[[], bool] | None = None) -> Prompt:
+    """Render a long conversation in its turn, since a template takes much memory and keeps the interpreter busy."""
+    vocabulary = service.vocabulary
+    work = partial(render, given, service.template, vocabulary.control_tokens)
+    return vocabulary.in_turn(work, len(json.encode(given)), has_left)
 
 
 def render(given: ChatBody, template: Template, tokens: ControlTokens) -> Prompt:
@@ -99,7 +108,7 @@ class Chat(OpenAI):
             raise Invalid("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
         template, constraint = self.call.service.template, given.constraint()
         offer = self._offer = conversation.offer(given.tools or [], given.tool_choice)
-        prompt = render(given, template, self.call.service.vocabulary.control_tokens)
+        prompt = prompt_for(given, self.call.service, self.call.has_left)
         thinking = prompt.thinking
         # A model that does not reason is not let out of its constraint to try.
         if thinking == "maybe" and (constraint or offer.forced) and not template.thinks:

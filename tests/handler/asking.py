@@ -40,7 +40,7 @@ class Desk:
 
     def jobs(self, body, has_left=lambda: False):
         kind = Compatible if "inputs" in body else Chat if "messages" in body else Completion
-        asks = kind(SimpleNamespace(service=self, capacity=CAPACITY), body).asks()
+        asks = kind(SimpleNamespace(service=self, capacity=CAPACITY, has_left=has_left), body).asks()
         return validate(asks, self.vocabulary, CAPACITY, self.settings, has_left)
 
     def job(self, body):
