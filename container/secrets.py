@@ -13,14 +13,19 @@ _NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_]*")
 
 
 def resolve(environ: MutableMapping[str, str]) -> None:
-    """Replace MAINSTAY_SECRETS_ARN, if it is set, with the variables in that secret. No error quotes a value."""
+    """Replace MAINSTAY_SECRETS_ARN, if it is set, with the variables in that secret. No error quotes a value.
+
+    A variable that is set already wins over the secret's.
+    """
     arn = environ.pop(VARIABLE, "").strip()
     if not arn:
         return
     parts = _ARN.fullmatch(arn)
     if not parts:
         raise StartError(f"{VARIABLE} must be the ARN of a secret in AWS Secrets Manager")
-    environ.update(_variables(_read(arn, parts["region"]), arn))
+    for name, value in _variables(_read(arn, parts["region"]), arn).items():
+        if not environ.get(name, "").strip():
+            environ[name] = value
 
 
 def _read(arn: str, region: str) -> str:

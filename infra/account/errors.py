@@ -7,6 +7,7 @@ from boto3.exceptions import Boto3Error, S3UploadFailedError
 from botocore import exceptions
 from botocore.exceptions import BotoCoreError, ClientError
 
+from infra.planning import secrets
 from infra.problem import Problem
 
 _DENIED = ("AccessDenied", "AccessDeniedException", "UnauthorizedOperation", "403")
@@ -19,6 +20,7 @@ _BAD_CREDENTIALS = (
     "UnrecognizedClientException",
 )
 _MISSING = ("ResourceNotFound", "ResourceNotFoundException", "NoSuchBucket", "NoSuchKey", "NoSuchEntity", "404")
+_KEEP_A_SECRET = ("CreateSecret", "DescribeSecret", "GetResourcePolicy", "PutResourcePolicy")
 _SIGN_IN = "sign in (`aws configure` or `aws sso login`), or pass --profile"
 
 
@@ -62,6 +64,9 @@ def explain(error: Exception) -> str:
             f"{said}. Ask for more under Service Quotas > Amazon SageMaker, or choose another --instance-type;"
             " an update needs room for the old and the new instances at once"
         )
+    if is_denied(error) and error.operation_name in _KEEP_A_SECRET:
+        grants = ", ".join(f"secretsmanager:{action}" for action in (*_KEEP_A_SECRET, "TagResource", "GetSecretValue"))
+        return f"{said}. Secret variables need {grants} on the secrets mainstay/*. {secrets.OPT_OUT}"
     if is_denied(error):
         return f"{said}. docs/deploy.md lists the permissions that are needed"
     if "Could not assume role" in message(error) or "execution role" in message(error).lower():

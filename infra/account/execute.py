@@ -6,17 +6,23 @@ from collections.abc import Sequence
 from botocore.exceptions import ClientError
 
 from infra import console
-from infra.account import errors, uploads, waiting
+from infra.account import container_log, errors, uploads, waiting
 from infra.account.session import Aws
 from infra.planning import scaling, steps
 from infra.planning.spec import Json
-from infra.planning.steps import NEW_ENDPOINT_ARN, WAKE_POLICY_ARN, Call, Plan, Step, Upload, Wait
+from infra.planning.steps import NEW_ENDPOINT_ARN, WAKE_POLICY_ARN, Call, Plan, Step, Upload, Wait, Watch
 from infra.problem import Problem
 
 # Log streams are stamped by AWS's clock, and the start of a rollout by this machine's.
 CLOCK_SLACK_SECONDS = 60
-# These name a config or a scalable target that the call before made, and that AWS may not see yet.
-_FOLLOW_A_WRITE = ("create_endpoint", "update_endpoint", "put_scaling_policy", "put_scheduled_action")
+# These name a config, a scalable target or a secret that the call before made, and that AWS may not see yet.
+_FOLLOW_A_WRITE = (
+    "create_endpoint",
+    "update_endpoint",
+    "put_scaling_policy",
+    "put_scheduled_action",
+    "put_resource_policy",
+)
 RETRIES = 3
 
 
@@ -31,6 +37,8 @@ def run(aws: Aws, plan: Sequence[Step]) -> None:
     for step in plan:
         if isinstance(step, Wait):
             waiting.wait(aws, step, since)
+        elif isinstance(step, Watch):
+            _bake(aws, step, since)
         elif isinstance(step, Upload):
             uploads.send(aws, step)
         else:
@@ -41,6 +49,14 @@ def run(aws: Aws, plan: Sequence[Step]) -> None:
                 arns[NEW_ENDPOINT_ARN] = reply["EndpointArn"]
             if step.operation == "put_scaling_policy" and step.parameters["PolicyName"] == scaling.WAKE:
                 arns[WAKE_POLICY_ARN] = reply["PolicyARN"]
+
+
+def _bake(aws: Aws, step: Watch, since: float) -> None:
+    if alarm := waiting.for_alarm(aws, step):
+        console.say(f"  {alarm} fired")
+        log = container_log.last_lines(aws, container_log.group(step.name, True), since)
+        run(aws, step.undo)
+        raise Problem(f"the component {step.name} was rolled back, and still serves {step.former}: {alarm} fired", log)
 
 
 def _send(aws: Aws, step: Call) -> Json:

@@ -14,6 +14,9 @@ from infra.problem import Problem
 
 _AUTOSCALING = "application-autoscaling"
 _POLICY = ("PolicyType", "TargetTrackingScalingPolicyConfiguration", "StepScalingPolicyConfiguration")
+# SageMaker describes a component's container, but that comes from its model.
+_NOT_PLACEMENT = ("ModelName", "StartupParameters", "Container", "InstanceType")
+_PACKAGED = ("Image", "ModelDataUrl", "ModelDataSource", "AdditionalModelDataSources")
 _SCHEDULE = ("Schedule", "Timezone", "StartTime", "EndTime", "ScalableTargetAction")
 
 
@@ -105,6 +108,7 @@ def _endpoint(aws: Aws, live: Live, description: Json) -> Endpoint:
     spec = release_spec(aws, config_name, release)
     if component:
         spec.variant |= component["Specification"].get("StartupParameters", {})
+        spec.placement = {key: value for key, value in component["Specification"].items() if key not in _NOT_PLACEMENT}
     variant: Json = next(iter(description.get("ProductionVariants", [])), {})
     spec.count = variant.get("DesiredInstanceCount", spec.count)
     spec.tags = names.users_own(tags)
@@ -131,7 +135,7 @@ def _config(aws: Aws, name: str) -> Json:
 
 def release_spec(aws: Aws, config_name: str, release: str) -> Spec:
     """`release` names the model where the config does not."""
-    config = aws.arguments_of("sagemaker", "CreateEndpointConfig", _config(aws, config_name))
+    config = aws.arguments_of("EndpointConfig", _config(aws, config_name))
     del config["EndpointConfigName"]
     (variant,) = config.pop("ProductionVariants")
     kind: Kind = "serverless" if "ServerlessConfig" in variant else "instances"
@@ -147,8 +151,10 @@ def release_spec(aws: Aws, config_name: str, release: str) -> Spec:
 def _model(aws: Aws, name: str) -> Json:
     if not (found := aws.find("sagemaker", "describe_model", ModelName=name)):
         raise Problem(f"the model {name} no longer exists, so its settings cannot be read")
-    model = aws.arguments_of("sagemaker", "CreateModel", found)
+    model = aws.arguments_of("Model", found)
     container, *others = model.pop("Containers", None) or [model["PrimaryContainer"]]
+    if "ModelPackageName" in container and not others:
+        container = _unpackaged(aws, container)
     if others or container.get("Mode") == "MultiModel" or "Image" not in container:
         raise Problem(f"the model {name} is not one container with an image of its own, which is what Mainstay manages")
     container = container | {"Environment": dict(container.get("Environment", {}))}
@@ -159,6 +165,30 @@ def _model(aws: Aws, name: str) -> Json:
         model.pop(key, None)
     console.hide(container["Environment"])
     return model | {"PrimaryContainer": container}
+
+
+def _unpackaged(aws: Aws, container: Json) -> Json:
+    """Return a container from the Model Registry as a plain one. What the model itself sets wins over the package."""
+    own = {key: value for key, value in container.items() if value}
+    name, chosen = own.pop("ModelPackageName"), own.pop("InferenceSpecificationName", None)
+    package = aws.call("sagemaker", "describe_model_package", ModelPackageName=name)
+    additional = {each["Name"]: each for each in package.get("AdditionalInferenceSpecifications", [])}
+    specification = additional.get(chosen) if chosen else package.get("InferenceSpecification")
+    containers = (specification or {}).get("Containers", [])
+    if len(containers) != 1:
+        raise Problem(f"the model package {name} has {len(containers)} containers, and Mainstay manages one")
+    (packaged,) = containers
+    if packaged.get("ProductId"):
+        raise Problem(f"the model package {name} is from the Marketplace, whose weights only its own image may read")
+    environment = packaged.get("Environment", {}) | own.get("Environment", {})
+    return {key: packaged[key] for key in _PACKAGED if packaged.get(key)} | own | {"Environment": environment}
+
+
+def adapters_of(aws: Aws, name: str) -> list[str]:
+    """Return the components that are based on the endpoint's own. SageMaker deletes them with it."""
+    found = filter(None, (describe_component(aws, each) for each in components_on(aws, name)))
+    based = (each for each in found if each.get("Specification", {}).get("BaseInferenceComponentName") == name)
+    return [each["InferenceComponentName"] for each in based]
 
 
 def read_scaling(aws: Aws, where: Json) -> tuple[Scaling | None, dict[str, str]]:

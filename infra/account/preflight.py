@@ -27,10 +27,8 @@ def image(aws: Aws, uri: str) -> Image:
         raise Problem(f"--image must be in ECR, as ACCOUNT.dkr.ecr.{aws.region}.amazonaws.com/NAME:TAG. Given: {uri}")
     if parts["region"] != aws.region:
         raise Problem(f"the image is in {parts['region']}, and SageMaker needs it in the endpoint's {aws.region}")
-    where = {"registryId": parts["account"], "repositoryName": parts["name"]}
-    wanted = {"imageDigest": parts["digest"]} if parts["digest"] else {"imageTag": parts["tag"] or "latest"}
     try:
-        found = aws.call("ecr", "batch_get_image", **where, imageIds=[wanted])["images"]
+        found = _look_up(aws, parts)
     except ClientError as error:
         if errors.is_denied(error):
             console.say(f"The image is not checked, and not pinned to its digest: {errors.message(error)}.")
@@ -46,16 +44,42 @@ def image(aws: Aws, uri: str) -> Image:
     )
     if manifest.get("mediaType") != _DOCKER_MANIFEST:
         console.say("The image is not in Docker's own format, so SageMaker may refuse it: see docs/deploy.md.")
-    config = _image_config(aws, where, manifest)
-    labels = (config.get("config") or {}).get("Labels") or {}
-    if CUDA_LABEL not in labels:
+    config = _image_config(aws, parts, manifest)
+    cuda = _labels(config).get(CUDA_LABEL)
+    if cuda is None:
         console.say(f"The image's label {CUDA_LABEL} could not be read, so it is taken to suit this endpoint.")
-    return Image(pinned, labels.get(CUDA_LABEL), config.get("architecture"))
+    return Image(pinned, cuda, config.get("architecture"))
 
 
-def _image_config(aws: Aws, where: Json, manifest: Json) -> Json:
+def labels(aws: Aws, uri: str) -> dict[str, str] | None:
+    """Return the labels of an image that `image` has passed, or None if they cannot be read."""
+    if not (parts := _ECR.fullmatch(uri)):
+        return None
     try:
-        link = aws.call("ecr", "get_download_url_for_layer", **where, layerDigest=manifest["config"]["digest"])
+        (found, *_) = _look_up(aws, parts)
+    except ClientError:
+        return None
+    config = _image_config(aws, parts, json.loads(found["imageManifest"]))
+    return _labels(config) if config else None
+
+
+def _labels(config: Json) -> dict[str, str]:
+    return (config.get("config") or {}).get("Labels") or {}
+
+
+def _repository(parts: re.Match[str]) -> Json:
+    return {"registryId": parts["account"], "repositoryName": parts["name"]}
+
+
+def _look_up(aws: Aws, parts: re.Match[str]) -> list[Json]:
+    wanted = {"imageDigest": parts["digest"]} if parts["digest"] else {"imageTag": parts["tag"] or "latest"}
+    return list(aws.call("ecr", "batch_get_image", **_repository(parts), imageIds=[wanted])["images"])
+
+
+def _image_config(aws: Aws, parts: re.Match[str], manifest: Json) -> Json:
+    try:
+        digest = manifest["config"]["digest"]
+        link = aws.call("ecr", "get_download_url_for_layer", **_repository(parts), layerDigest=digest)
         with urllib.request.urlopen(link["downloadUrl"], timeout=30) as response:
             config: Json = json.load(response)
     except (ClientError, KeyError, OSError, ValueError):

@@ -8,7 +8,7 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import ClientError, NoRegionError
 
-from infra.account import errors
+from infra.account import errors, unknown_fields
 from infra.planning.names import Place
 from infra.planning.spec import Json
 
@@ -40,8 +40,9 @@ class Aws:
         return self._clients[service]
 
     def call(self, service: str, operation: str, **parameters: Any) -> Json:
-        reply: Json = getattr(self.client(service), operation)(**parameters)
-        return reply
+        client = self.client(service)
+        with unknown_fields.kept(client, operation, parameters) as (known, complete):
+            return complete(getattr(client, operation)(**known))
 
     def find(self, service: str, operation: str, **parameters: Any) -> Json | None:
         """None if there is no such resource."""
@@ -53,10 +54,21 @@ class Aws:
             raise
 
     def every(self, service: str, operation: str, key: str, **parameters: Any) -> list[Json]:
-        pages = self.client(service).get_paginator(operation).paginate(**parameters)
-        return [item for page in pages for item in page.get(key, [])]
+        client = self.client(service)
+        with unknown_fields.kept(client, operation, parameters) as (known, complete):
+            pages = client.get_paginator(operation).paginate(**known)
+            return [item for page in pages for item in complete(page).get(key, [])]
 
-    def arguments_of(self, service: str, operation: str, description: Json) -> Json:
-        """The part of a resource's description that `operation` takes, which makes such a resource again."""
-        members = self.client(service).meta.service_model.operation_model(operation).input_shape.members
-        return {key: value for key, value in description.items() if key in members and value not in ({}, [], False)}
+    def arguments_of(self, resource: str, description: Json) -> Json:
+        """Return the arguments that make a SageMaker `resource`, such as a Model, again from its description.
+
+        A field that this botocore does not know is taken to be one.
+        """
+        model = self.client("sagemaker").meta.service_model
+        taken = model.operation_model(f"Create{resource}").input_shape.members
+        described = {*model.operation_model(f"Describe{resource}").output_shape.members, "ResponseMetadata"}
+        return {
+            key: value
+            for key, value in description.items()
+            if key not in described or (key in taken and value not in ({}, [], False))
+        }

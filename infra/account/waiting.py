@@ -1,5 +1,6 @@
 """Waits on SageMaker. Its own waiters look at the status alone, and so take a rolled-back update for a success."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -8,10 +9,11 @@ from infra.account import container_log, observe
 from infra.account.session import Aws
 from infra.planning import names
 from infra.planning.spec import Json
-from infra.planning.steps import Wait
+from infra.planning.steps import Wait, Watch
 from infra.problem import Problem
 
 POLL_SECONDS = 15.0
+_POLLS_A_MINUTE = 60 / POLL_SECONDS
 # Over SageMaker's own limit on a deployment, which is eight hours.
 LIMIT_SECONDS = 9 * 3600
 REMIND_SECONDS = 300
@@ -56,12 +58,28 @@ def wait(aws: Aws, step: Wait, since: float) -> None:
     judge(aws, step, found, since)
 
 
+def for_alarm(aws: Aws, step: Watch) -> str | None:
+    """Return the first of the step's alarms that fires in its time, if any does."""
+    console.say(f"  the component is baking for {step.seconds} s; only this command watches a lone copy")
+    query = {"AlarmNames": list(step.alarms), "AlarmTypes": ["MetricAlarm", "CompositeAlarm"]}
+    for _ in range(math.ceil(step.seconds / 60 * _POLLS_A_MINUTE)):
+        time.sleep(POLL_SECONDS)
+        found = aws.call("cloudwatch", "describe_alarms", **query)
+        for alarm in found.get("MetricAlarms", []) + found.get("CompositeAlarms", []):
+            if alarm["StateValue"] == "ALARM":
+                return str(alarm["AlarmName"])
+    return None
+
+
 def _shortfall(step: Wait, found: Json) -> str | None:
     serving = found.get("EndpointConfigName") or found["Specification"]["ModelName"]
     if status_of(found) != "InService":
         return f"is {status_of(found)}"
     if serving != step.release:
         return f"was rolled back, and still serves {serving}"
+    if step.resource == "component":
+        copies = found.get("RuntimeConfig", {}).get("CurrentCopyCount", 0)
+        return f"started no copy of {serving}" if step.instances and copies < step.instances else None
     if step.instances and (count := found["ProductionVariants"][0]["CurrentInstanceCount"]) != step.instances:
         return f"has {count} instances, and not {step.instances}"
     return None

@@ -5,7 +5,7 @@ import argparse
 from botocore.exceptions import ClientError
 
 from infra import console
-from infra.account import errors, execute, observe, uploads, waiting
+from infra.account import errors, execute, observe, secrets, sharing, uploads, waiting
 from infra.account.session import Aws
 from infra.commands import options
 from infra.planning import names, removal, scaling, steps
@@ -27,8 +27,12 @@ def run(arguments: argparse.Namespace) -> int:
     live = observe.surroundings(aws, aws.place(name))
     plan = _endpoint(aws, name, arguments.dry_run)
     observe.look_up(aws, live, observe.release_names(aws, name))
-    _check_unshared(aws, live)
-    plan += removal.surroundings(live, _uploads(aws, live, arguments.bucket))
+    given_back = steps.has_call(plan, "delete_tags")
+    uploaded = _uploads(aws, live, arguments.bucket)
+    around = removal.surroundings(live, uploaded, secrets.ours(aws, live.place, live.around.models.values()))
+    if around:
+        sharing.check_unshared(aws, live, endpoint_stays=given_back)
+    plan += around
     if plan and not arguments.dry_run:
         if not arguments.yes:
             console.say("\n".join(f"  {steps.summary(step)}" for step in plan if isinstance(step, Call)))
@@ -41,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
         console.show(f"Nothing to do: nothing in {aws.region} is tagged {names.OWNER}={name}.")
     elif arguments.dry_run:
         execute.print_steps(plan)
-    elif any(isinstance(step, Call) and step.operation == "delete_tags" for step in plan):
+    elif given_back:
         console.show(f"What Mainstay made for {name} is deleted. {name} itself goes on serving.")
     else:
         console.show(f"{name} is deleted. Its log stays in CloudWatch.")
@@ -84,20 +88,6 @@ def _give_back(name: str, found: Json, tags: dict[str, str]) -> list[Step]:
     console.say(f"{name} runs {found['EndpointConfigName']}, which is not Mainstay's, so it and its scaling stay.")
     ours = [key for key in tags if key.startswith("mainstay:")]
     return [steps.call("sagemaker", "delete_tags", ResourceArn=found["EndpointArn"], TagKeys=ours)]
-
-
-def _check_unshared(aws: Aws, live: Live) -> None:
-    """Another endpoint that runs one of our models would fail when it next scales out."""
-    for listed in aws.every("sagemaker", "list_endpoints", "Endpoints") if live.around.models else ():
-        other = listed["EndpointName"]
-        if other == live.place.name or not (found := observe.describe_endpoint(aws, other)):
-            continue
-        config = aws.find("sagemaker", "describe_endpoint_config", EndpointConfigName=found["EndpointConfigName"]) or {}
-        used = {variant.get("ModelName") for variant in config.get("ProductionVariants", [])}
-        if shared := sorted(used.intersection(live.around.models)):
-            raise Problem(
-                f"the endpoint {other} also runs {shared[0]}: move it to a model of its own, or delete it first"
-            )
 
 
 def _uploads(aws: Aws, live: Live, bucket: str | None) -> dict[str, list[str]]:

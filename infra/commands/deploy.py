@@ -6,9 +6,21 @@ from dataclasses import fields, replace
 from infra import console
 from infra.account import execute, observe, preflight, uploads, waiting
 from infra.account.session import Aws
-from infra.commands import checks
+from infra.commands import checks, consent, secret_variables
 from infra.commands.deploy_options import add_arguments
-from infra.planning import monitoring, rollout, sizing, steps, variables, wishes
+from infra.planning import (
+    deployment,
+    instances,
+    monitoring,
+    rollout,
+    secrets,
+    sizing,
+    sources,
+    steps,
+    variables,
+    wishes,
+)
+from infra.planning.deployment import Guard
 from infra.planning.live import Endpoint, Live
 from infra.planning.names import Place
 from infra.planning.sizing import Image
@@ -40,22 +52,25 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.dry_run and live.endpoint and live.endpoint.status in waiting.BUSY:
         console.say(f"{name} is {live.endpoint.status}. A real run waits for that to end, and plans from there.")
     source = _source(session, live, arguments.from_endpoint)
-    spec, uploading = _decide(aws, live, source, arguments)
-    guard = rollout.guard_for(
-        live.endpoint, spec, arguments.bake_seconds, arguments.canary_percent, arguments.rollback_alarm
-    )
+    if arguments.from_endpoint and source and not source.runs_mainstay:
+        sources.check_server(source.name, source.spec, arguments.assume_tgi)
+    spec, preparing = _decide(aws, live, source, arguments)
+    guard = _guard(live, source, spec, arguments)
+    target = rollout.target_for(live, spec)
     if aws:
-        observe.look_up(aws, live, [spec.release_name(name), spec.config_name(name)])
-        _check_alarms(aws, list(guard.alarms))
-    plan = rollout.deploy(live, spec, guard)
-    plan = plan._replace(steps=uploading + plan.steps)
+        observe.look_up(aws, live, [target.release, target.config])
+        _check_alarms(aws, guard.alarms)
+    plan = rollout.deploy(live, target, guard)
+    plan = plan._replace(steps=preparing + plan.steps)
 
     if earlier and earlier[0].release == plan.release:  # it is not sent out again only to fail again
         execute.judge_earlier(session, plan, *earlier)
     before = live.endpoint or source
     changes = differences(before.spec if before else None, spec)
     if plan.steps:
-        _announce(arguments, live, changes)
+        notes = [*plan.notes, *_notes(source, spec, arguments)]
+        _announce(arguments, live, changes, notes)
+        consent.to_replace_component(session, name, plan, arguments)
     if not arguments.dry_run:
         execute.roll_out(session, plan)
     _report(arguments, live.place, spec, plan, changes)
@@ -81,7 +96,7 @@ def _source(aws: Aws, live: Live, other: str | None) -> Endpoint | None:
 def _decide(
     aws: Aws | None, live: Live, source: Endpoint | None, arguments: argparse.Namespace
 ) -> tuple[Spec, list[Step]]:
-    """What the endpoint is to be, and the steps that put its model into S3."""
+    """What the endpoint is to be, and the steps that store its secret and its model."""
     place, base = live.place, source.spec if source else Spec()
     if source and source.name != place.name:
         base, notes = wishes.moved(base, source.name, place.name)
@@ -89,9 +104,14 @@ def _decide(
             console.say(note)
     if not (source and source.runs_mainstay):
         base = replace(base, alerts=monitoring.alerts_of(place, live.around.alarms))
+    stored = secret_variables.read(aws, base, arguments)
+    if source and stored.arn == source.spec.environment.get(secrets.VARIABLE):
+        source.spec.secrets = stored.values  # so that a change to one is listed
+    sealed_base, base = base, secret_variables.opened(base, stored)
     asked = wishes.Wishes(**{each.name: getattr(arguments, each.name) for each in fields(wishes.Wishes)})
     folder = checks.local_model(arguments.model)
     spec = wishes.apply(base, asked, place.name, None if folder else arguments.model)
+    spec.environment.pop(secrets.VARIABLE, None)  # the checks get the variables as the server's settings do
     _require(spec, source, arguments)
     checks.settings(spec, place)
 
@@ -107,15 +127,26 @@ def _decide(
     )
 
     files, weights = checks.model(aws, place, base, spec, arguments)
-    uploading: list[Step] = []
+    # First in the plan, so that nothing else has been made if a grant is missing.
+    preparing = secret_variables.seal(aws, place, sealed_base, spec, stored, arguments)
     if folder:
         bucket = arguments.bucket or place.upload_bucket(base.data_uri) or place.bucket
         uri, uploading = uploads.plan(aws, place, bucket, files, archive=spec.kind == "serverless")
+        preparing += uploading
         wishes.serve_model(spec, uri)
     sizing.settle_room(
         spec, weights, arguments.startup_seconds, keep=settled and spec.model_source == base.model_source
     )
-    return spec, uploading
+    return spec, preparing
+
+
+def _guard(live: Live, source: Endpoint | None, spec: Spec, arguments: argparse.Namespace) -> Guard:
+    if arguments.canary_percent:
+        rollout.check_canary(live.endpoint, spec)
+    last = deployment.last_guard(source)
+    if not live.endpoint:  # the alarms of another endpoint watch that one
+        last = replace(last, alarms=[]) if spec.kind == "instances" else Guard()
+    return deployment.with_options(last, arguments.bake_seconds, arguments.canary_percent, arguments.rollback_alarm)
 
 
 def _require(spec: Spec, source: Endpoint | None, arguments: argparse.Namespace) -> None:
@@ -141,11 +172,25 @@ def _check_alarms(aws: Aws, alarms: list[str]) -> None:
             raise Problem(f"--rollback-alarm: there is no alarm {alarm!r} in {aws.region}; name others, or '' for none")
 
 
-def _announce(arguments: argparse.Namespace, live: Live, changes: list[Json]) -> None:
+def _notes(source: Endpoint | None, spec: Spec, arguments: argparse.Namespace) -> list[str]:
+    notes = sources.notes(spec) if arguments.from_endpoint and source and not source.runs_mainstay else []
+    instance_type = spec.variant.get("InstanceType", "")
+    chosen_now = arguments.kms_key or arguments.instance_type
+    if chosen_now and "KmsKeyId" in spec.config and instances.has_local_disk(instance_type):
+        notes.append(
+            f"The KMS key does not encrypt the local disk of {instance_type}, which holds the model. The instance's"
+            " hardware does, with a key of its own."
+        )
+    return notes
+
+
+def _announce(arguments: argparse.Namespace, live: Live, changes: list[Json], notes: list[str]) -> None:
     name, old, other = live.place.name, live.endpoint, arguments.from_endpoint
     console.changes(
         f"How {name} will differ from {other}:" if other and not old else f"What will change on {name}:", changes
     )
+    for note in notes:
+        console.say(note)
     if old and old.status == "Failed":
         console.say(f"{name} has failed, and SageMaker cannot update it. It will be deleted and made anew.")
     if other and not arguments.dry_run:

@@ -7,8 +7,8 @@ import botocore.session
 from infra.commands import options
 from infra.commands.options import matching, number, whole
 from infra.planning import scaling
-from infra.planning.rollout import Guard
-from infra.planning.spec import Alerts
+from infra.planning.deployment import BAKE_SECONDS
+from infra.planning.spec import GPU_COPY_MEMORY_MB, Alerts
 from infra.planning.wishes import ROUTINGS
 
 
@@ -33,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OLD",
         help="start from this one; without NAME, update it in place",
     )
-    add("--yes", "-y", action="store_true", help="do not ask before acting on --from-endpoint")
+    add("--yes", "-y", action="store_true", help="do not ask before --from-endpoint, or replacing a failed component")
+    add("--assume-tgi", action="store_true", help="--from-endpoint runs TGI, although its image's name does not say so")
     add("--skip-checks", action="store_true", help="do not look at the image, the role or whether the model fits")
     switch, count, word = argparse.BooleanOptionalAction, whole(1, 1000), matching(r"\S+", "one word")
 
@@ -46,6 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--env", "-e", type=options.variable, action="append", default=[], metavar="NAME[=VALUE]", help="set a variable"
     )
     add("--unset", type=word, action="append", default=[], metavar="NAME", help="remove a variable")
+    add(
+        "--plain-secrets",
+        action="store_true",
+        help="keep the tokens that --env names in the model, where DescribeModel shows them, not in Secrets Manager",
+    )
     add("--bucket", type=options.bucket, help="for the upload. Default: sagemaker-REGION-ACCOUNT")
 
     add = parser.add_argument_group("where").add_argument
@@ -53,7 +59,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--instance-type", type=_instance_type, metavar="TYPE", help="such as ml.g6.xlarge")
     add("--subnets", type=options.ids("subnet"), metavar="IDS", help="of a VPC, with commas between them")
     add("--security-groups", type=options.ids("sg"), metavar="IDS", help="of that VPC")
-    add("--kms-key", type=str.strip, metavar="KEY", help="encrypts the instances' volumes")
+    add(
+        "--kms-key",
+        type=str.strip,
+        metavar="KEY",
+        help="encrypts the EBS volume. It does not cover a local disk, which all GPU types have",
+    )
     add("--tag", type=options.tag, action="append", default=[], metavar="KEY=VALUE", help="set a tag")
     add("--untag", action="append", default=[], metavar="KEY", help="remove a tag")
     add("--routing", choices=ROUTINGS, help="default: least-outstanding")
@@ -68,22 +79,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--target-concurrency", type=number(0.1, 16384), metavar="N", help=f"requests on each instance. {default}")
     add("--scale-to-zero", action=switch, help="through an inference component of the same name")
     add("--serverless", action="store_true", help="with the CPU image")
-    add("--memory-mb", type=int, choices=range(1024, 6145, 1024), metavar="N", help="serverless. Default: 6144")
+    add(
+        "--memory-mb",
+        type=whole(128, 1 << 24),
+        metavar="N",
+        help=f"serverless (6144), or what a copy that scales to zero reserves ({GPU_COPY_MEMORY_MB} with GPUs)",
+    )
     add("--max-concurrency", type=whole(1, 200), metavar="N", help="serverless. Default: 5")
 
     add = parser.add_argument_group("alarms").add_argument
-    add("--monitoring", action=switch, help="metrics, alarms and a dashboard. Default: on")
+    add("--monitoring", action=switch, help="metrics, their scraping, alarms and a dashboard. Default: on")
     topic = matching(r"(arn:aws[a-z-]*:sns:[a-z0-9-]+:\d{12}:[\w.-]+)?", "the ARN of an SNS topic")
     add("--alarm-topic", type=topic, metavar="ARN", help="the SNS topic that alarms go to")
     default = f"Default: {Alerts().latency_seconds:g}"
     add("--latency-alarm-seconds", type=number(0.001, 3600), metavar="N", help=f"to the first token, p95. {default}")
 
     add = parser.add_argument_group("this update").add_argument
-    default = "Default: %(default)s"
+    default = f"Default: {BAKE_SECONDS}, or the last update's if longer"
     add(
         "--bake-seconds",
         type=whole(0, 3600),
-        default=Guard().bake_seconds,
         metavar="N",
         help=f"how long alarms watch the new release before the old one goes. {default}",
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from infra import console
 from infra.account import execute, observe, waiting
 from infra.account.session import Aws
-from infra.commands import options
+from infra.commands import consent, options
 from infra.planning import names, rollout, steps
 from infra.planning.live import Endpoint, Live
 from infra.planning.spec import Spec, differences
@@ -16,6 +16,7 @@ from infra.problem import Problem
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_common(parser)
     options.add_dry_run(parser)
+    parser.add_argument("--yes", "-y", action="store_true", help="do not ask before replacing a failed component")
     parser.add_argument(
         "--to", type=options.name, metavar="RELEASE", help="one that `mainstay status` lists, or TGI's endpoint config"
     )
@@ -40,6 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     plan = rollout.rollback(live, old, spec, release)
     changes = differences(old.spec, spec)
     console.changes(f"What will change on {name}:", changes)
+    consent.to_replace_component(aws, name, plan, arguments)
     if not arguments.dry_run:
         execute.roll_out(aws, plan)
     if arguments.json:

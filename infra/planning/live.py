@@ -39,6 +39,12 @@ class Endpoint:
     def component_status(self) -> str | None:
         return self.component["InferenceComponentStatus"] if self.component else None
 
+    @property
+    def copies(self) -> int:
+        """How many copies its component is to have."""
+        runtime = (self.component or {}).get("RuntimeConfig", {})
+        return int(runtime.get("DesiredCopyCount", runtime.get("CurrentCopyCount", 0)))
+
 
 @dataclass
 class Surroundings:

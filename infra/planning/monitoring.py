@@ -12,6 +12,7 @@ SAGEMAKER = "AWS/SageMaker"
 ERROR_RATE = 0.05
 
 LATENCY = "latency"
+UNANSWERED = "5xx"
 WAKE = "wake"
 ROLLBACK = "rollback-"
 
@@ -33,12 +34,39 @@ def _alarm(
     """`minutes` is how many must reach the threshold, out of how many."""
     namespace, name, dimensions = metric
     return {
-        "AlarmDescription": description,
-        "Namespace": namespace,
-        "MetricName": name,
-        "Dimensions": [{"Name": key, "Value": dimensions[key]} for key in sorted(dimensions)],
+        **_metric(namespace, name, dimensions),
         "ExtendedStatistic" if statistic.startswith("p") else "Statistic": statistic,
         "Period": 60,
+        **_trigger(description, threshold, minutes),
+    }
+
+
+def _failure_alarm(description: str, dimensions: Mapping[str, str], minutes: tuple[int, int] = (1, 1)) -> Json:
+    """Alarm on the share of calls that failed by SageMaker's count, less the callers' own mistakes.
+
+    Invocation5XXErrors would not do: it leaves out the socket errors and time-outs of a container that has died.
+    """
+    counts = {"failed": "InvocationModelErrors", "refused": "Invocation4XXErrors", "calls": "Invocations"}
+    queries: list[Json] = [
+        {
+            "Id": key,
+            "MetricStat": {"Metric": _metric(SAGEMAKER, name, dimensions), "Period": 60, "Stat": "Sum"},
+            "ReturnData": False,
+        }
+        for key, name in counts.items()
+    ]
+    share = {"Id": "share", "Expression": "(failed - FILL(refused, 0)) / calls", "ReturnData": True}
+    return {"Metrics": [*queries, share], **_trigger(description, ERROR_RATE, minutes)}
+
+
+def _metric(namespace: str, name: str, dimensions: Mapping[str, str]) -> Json:
+    listed = [{"Name": key, "Value": dimensions[key]} for key in sorted(dimensions)]
+    return {"Namespace": namespace, "MetricName": name, "Dimensions": listed}
+
+
+def _trigger(description: str, threshold: float, minutes: tuple[int, int]) -> Json:
+    return {
+        "AlarmDescription": description,
         "DatapointsToAlarm": minutes[0],
         "EvaluationPeriods": minutes[1],
         "Threshold": threshold,
@@ -59,11 +87,9 @@ def alarms(place: Place, spec: Spec) -> dict[str, Json]:
             ERROR_RATE,
             (2, 5),
         ),
-        "5xx": _alarm(
-            "SageMaker sees server errors. This works even if the container logs nothing. See `mainstay status`.",
-            (SAGEMAKER, "Invocation5XXErrors", _hosted(place, spec)),
-            "Average",
-            ERROR_RATE,
+        UNANSWERED: _failure_alarm(
+            "SageMaker sees calls fail or go unanswered, even if the container logs nothing. See `mainstay status`.",
+            _hosted(place, spec),
             (2, 5),
         ),
         "overloaded": _alarm(
@@ -106,13 +132,15 @@ def alerts_of(place: Place, found: Mapping[str, Json]) -> Alerts:
     return Alerts(next(iter(alarm.get("AlarmActions", [])), None), alarm["Threshold"] / 1000)
 
 
-def rollback_alarms(place: Place, spec: Spec, release: str) -> dict[str, Json]:
-    """They see the new release alone, or an old one in trouble would turn back its own fix."""
+def rollback_alarms(place: Place, spec: Spec, release: str, standing: Mapping[str, Json]) -> dict[str, Json]:
+    """Return the alarms that turn an update back. An old release that is in trouble must not turn back its own fix."""
     why = "Rolls back the update that is under way."
     found = {}
-    if spec.kind == "instances" or not spec.alerts:
-        new = _hosted(place, spec) | ({"EndpointConfigName": release} if spec.kind == "instances" else {})
-        found["5xx"] = _alarm(why, (SAGEMAKER, "Invocation5XXErrors", new), "Average", ERROR_RATE)
+    if spec.kind == "instances":
+        found[UNANSWERED] = _failure_alarm(why, _hosted(place, spec) | {"EndpointConfigName": release})
+    elif not spec.alerts or standing.get(place.alarm(UNANSWERED), {}).get("StateValue") != "ALARM":
+        # SageMaker's count does not tell a component's releases apart.
+        found[UNANSWERED] = _failure_alarm(why, _hosted(place, spec))
     if spec.alerts:
         new = {"EndpointName": place.name, "Release": release}
         found["errors"] = _alarm(why, (NAMESPACE, "ServerErrors", new), "Average", ERROR_RATE)
@@ -127,10 +155,16 @@ def wake_alarm(place: Place, spec: Spec, policy_arn: str) -> Json:
 
 
 def matches(found: Json | None, wanted: Json) -> bool:
-    if found is None:
-        return False
-    found = {"AlarmActions": [], **found, "Dimensions": sorted(found["Dimensions"], key=lambda each: each["Name"])}
-    return wanted.items() <= found.items()
+    return found is not None and _holds({"AlarmActions": [], **found}, wanted)
+
+
+def _holds(found: object, wanted: object) -> bool:
+    """Say whether `found` has all of `wanted`. CloudWatch fills in defaults, and keeps no list's order."""
+    if isinstance(wanted, dict) and isinstance(found, dict):
+        return all(_holds(found.get(key), inner) for key, inner in wanted.items())
+    if isinstance(wanted, list) and isinstance(found, list):
+        return len(found) == len(wanted) and all(any(_holds(each, inner) for each in found) for inner in wanted)
+    return found == wanted
 
 
 def dashboard_mark(name: str) -> str:
@@ -156,7 +190,7 @@ def dashboard(place: Place, spec: Spec) -> str:
             ours("ServerErrors", "Sum"),
             ours("Overloaded", "Sum"),
             theirs("Invocation4XXErrors", "Sum"),
-            theirs("Invocation5XXErrors", "Sum"),
+            theirs("InvocationModelErrors", "Sum"),
         ],
         "Engine restarts": [ours("EngineRestarts", "Sum"), ours("Resumes", "Sum")],
         "Tokens": [ours("PromptTokens", "Sum"), ours("GeneratedTokens", "Sum")],

@@ -19,6 +19,8 @@ OWNER = "mainstay:endpoint"
 VERSION = "mainstay:format"
 HISTORY = "mainstay:history"
 PARKED = "mainstay:scaling:"
+GUARD = "mainstay:guard:"
+BAKING = "mainstay:baking"
 
 MAX_TAGS = 50
 _TAG_CHARACTERS = 256
@@ -117,21 +119,34 @@ def rollback_target(tags: Tags, live: str) -> str | None:
     return live if live in releases and live != releases[-1] else release_before(tags, live)
 
 
-def park(scaling: object) -> dict[str, str]:
-    """Scaling that is not registered at the moment waits in tags, so that an interrupted run does not lose it."""
-    text = base64.b64encode(zlib.compress(json.dumps(scaling, default=str).encode())).decode()
+def pack(value: object, prefix: str) -> dict[str, str]:
+    """Return the tags that hold `value`, numbered after `prefix`."""
+    text = base64.b64encode(zlib.compress(json.dumps(value, default=str).encode())).decode()
     starts = range(0, len(text), _TAG_CHARACTERS)
-    return {f"{PARKED}{index}": text[start : start + _TAG_CHARACTERS] for index, start in enumerate(starts)}
+    return {f"{prefix}{index}": text[start : start + _TAG_CHARACTERS] for index, start in enumerate(starts)}
 
 
-def parking(tags: Tags) -> list[str]:
-    return sorted((key for key in tags if key.startswith(PARKED)), key=lambda key: (len(key), key))
+def pieces(tags: Tags, prefix: str) -> list[str]:
+    return sorted((key for key in tags if key.startswith(prefix)), key=lambda key: (len(key), key))
 
 
-def parked(tags: Tags) -> Any:
-    if not (keys := parking(tags)):
+def unpack(tags: Tags, prefix: str) -> Any:
+    if not (keys := pieces(tags, prefix)):
         return None
     try:
         return json.loads(zlib.decompress(base64.b64decode("".join(tags[key] for key in keys))))
     except (ValueError, zlib.error):
-        raise Problem(f"the endpoint's {PARKED}* tags were edited: remove them, and give the scaling again") from None
+        raise Problem(f"the endpoint's {prefix}* tags were edited: remove them, and give those options again") from None
+
+
+def park(scaling: object) -> dict[str, str]:
+    """Scaling that is not registered at the moment waits in tags, so that an interrupted run does not lose it."""
+    return pack(scaling, PARKED)
+
+
+def parking(tags: Tags) -> list[str]:
+    return pieces(tags, PARKED)
+
+
+def parked(tags: Tags) -> Any:
+    return unpack(tags, PARKED)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from infra.planning import secrets
 from infra.planning.live import Live
 from infra.planning.spec import Spec
 from infra.planning.steps import Step, Wait, call
@@ -34,10 +35,15 @@ def buckets(live: Live) -> set[str]:
     return set(filter(None, found))
 
 
-def surroundings(live: Live, uploads: Mapping[str, list[str]]) -> list[Step]:
-    """The models go last, because they are how a second run would find the uploads."""
+def surroundings(live: Live, uploads: Mapping[str, list[str]], secret_arns: list[str]) -> list[Step]:
+    """The models go last, because they are how a second run would find the uploads and the secrets."""
     steps = alarms(sorted(live.around.alarms)) + dashboard(live)
     steps += [call("s3", "delete_object", Bucket=bucket, Key=key) for bucket, keys in uploads.items() for key in keys]
+    # Newest first: a second run looks from the first secret up to a gap.
+    steps += [
+        call(secrets.SERVICE, "delete_secret", SecretId=arn, ForceDeleteWithoutRecovery=True)
+        for arn in reversed(secret_arns)
+    ]
     steps += [
         call("sagemaker", "delete_endpoint_config", EndpointConfigName=name) for name in sorted(live.around.configs)
     ]

@@ -5,60 +5,53 @@ state from which the next run plans the rest.
 """
 
 import json
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
-from infra.planning import monitoring, names, removal, scaling
+from infra.planning import deployment, monitoring, moves, names, removal, scaling
+from infra.planning.deployment import Guard
 from infra.planning.live import Endpoint, Live
-from infra.planning.spec import DOWNLOAD, STARTUP, Json, Scaling, Spec
+from infra.planning.moves import Target, changes_type
+from infra.planning.spec import Json, Scaling, Spec
 from infra.planning.steps import NEW_ENDPOINT_ARN, WAKE_POLICY_ARN, Call, Plan, Step, Wait, call
 from infra.problem import Problem
-
-# SageMaker's limit. The old instances stay this long after their last request, so that open streams can end.
-LONGEST_STREAM_SECONDS = 480
-
-
-class Guard(NamedTuple):
-    """How an update is watched."""
-
-    bake_seconds: int = 300
-    canary_percent: int | None = None
-    alarms: Sequence[str] = ()
-
-
-def guard_for(old: Endpoint | None, spec: Spec, bake_seconds: int, canary: int | None, alarms: list[str]) -> Guard:
-    """The canary and the user's own alarms that no option names are those of the endpoint's last update."""
-    last = {} if old is None else (old.component or old.description).get("LastDeploymentConfig", {})
-    size = last.get("BlueGreenUpdatePolicy", {}).get("TrafficRoutingConfiguration", {}).get("CanarySize", {})
-    if canary is None and size and spec.count > 1:
-        percent = size["Value"] if size["Type"] == "CAPACITY_PERCENT" else 100 * size["Value"] // spec.count
-        canary = min(max(percent, 1), 50)
-    earlier = [each["AlarmName"] for each in last.get("AutoRollbackConfiguration", {}).get("Alarms", [])]
-    own = alarms or [each for each in earlier if not each.startswith("mainstay/")]
-    return Guard(bake_seconds, canary, list(filter(None, own)))
 
 
 def _sagemaker(operation: str, **parameters: object) -> Call:
     return call("sagemaker", operation, **parameters)
 
 
-def deploy(live: Live, spec: Spec, guard: Guard) -> Plan:
+def target_for(live: Live, spec: Spec) -> Target:
+    """Name the model and the config that `spec` needs."""
     name, old = live.place.name, live.endpoint
+    release, config = spec.release_name(name), spec.config_name(name)
+    if not old or old.status == "Failed":
+        return Target(spec, release, config)
+    if spec.kind == "instances" and changes_type(old, spec) and spec.count != old.spec.count:
+        # This fleet starts with its config's count, and a config from earlier may have another.
+        release = config = names.by_content(name, [spec.release, spec.count])
+    # What SageMaker describes has its defaults filled in, and so would be named differently from what was sent.
+    if old.runs_mainstay:
+        unborn = spec.kind == "scale-to-zero" and not old.component  # only its model can be compared
+        if old.spec.release == spec.release or (unborn and old.spec.model == spec.model):
+            release = old.release
+        same = old.spec.fleet == spec.fleet if spec.kind == "scale-to-zero" else release == old.release
+        config = old.config_name if same else config
+    return Target(spec, release, config)
+
+
+def check_canary(old: Endpoint | None, spec: Spec) -> None:
+    count = max(spec.count, old.spec.count) if old and moves.keeps_count(old, spec) else spec.count
+    if spec.kind != "instances" or count < 2:
+        raise Problem("--canary-percent needs an endpoint with two instances or more, and no scaling to zero")
+
+
+def deploy(live: Live, target: Target, guard: Guard) -> Plan:
+    name, old = live.place.name, live.endpoint
+    spec, release, config = target
     usable = old if old and old.status != "Failed" else None
     if usable:
         _check_in_place(usable, spec)
-    if guard.canary_percent and (spec.kind != "instances" or spec.count < 2):
-        raise Problem("--canary-percent needs an endpoint with two instances or more, and no scaling to zero")
-    release, config = spec.release_name(name), spec.config_name(name)
-    # What SageMaker describes has its defaults filled in, and so would be named differently from what was sent.
-    if usable and usable.runs_mainstay:
-        unborn = spec.kind == "scale-to-zero" and not usable.component  # only its model can be compared
-        if usable.spec.release == spec.release or (unborn and usable.spec.model == spec.model):
-            release = usable.release
-        same = usable.spec.fleet == spec.fleet if spec.kind == "scale-to-zero" else release == usable.release
-        config = usable.config_name if same else config
-
     tags = spec.tags | names.marks(name)
     steps: list[Step] = []
     if release not in live.around.models:
@@ -69,15 +62,16 @@ def deploy(live: Live, spec: Spec, guard: Guard) -> Plan:
         steps.append(_sagemaker("create_endpoint_config", **spec.config_arguments(config), Tags=names.listed(tags)))
     steps += _monitor(live, spec)
     if not usable:
-        return Plan(release, steps + _create(live, spec, release, config))
-    rest = _change(live, usable, spec, release, config, guard)
+        return Plan(release, steps + _create(live, target, guard))
+    rest = _change(live, usable, target, guard, is_rollback=False)
     return rest._replace(steps=steps + rest.steps)
 
 
 def rollback(live: Live, old: Endpoint, spec: Spec, release: str) -> Plan:
     """No alarms and no baking: the release has been live before, and whoever asks is in a hurry."""
     _check_in_place(old, spec)
-    return _change(live, old, spec, release, old.config_name if spec.kind == "scale-to-zero" else release, None)
+    target = Target(spec, release, old.config_name if spec.kind == "scale-to-zero" else release)
+    return _change(live, old, target, deployment.last_guard(old), is_rollback=True)
 
 
 def _claim(live: Live, name: str) -> None:
@@ -85,17 +79,13 @@ def _claim(live: Live, name: str) -> None:
         raise Problem(f"{name} exists without the tag {names.OWNER}={live.place.name}: remove it, or tag it")
 
 
-def _changes_type(old: Endpoint, spec: Spec) -> bool:
-    return old.spec.variant.get("InstanceType") != spec.variant.get("InstanceType")
-
-
 def _check_in_place(old: Endpoint, spec: Spec) -> None:
     beside = f"make a new endpoint beside it, with `mainstay deploy NEW-NAME --from-endpoint {old.name} ...`"
     if old.spec.kind != spec.kind:
         raise Problem(f"{old.name} cannot change from {old.spec.kind} to {spec.kind} in place: {beside}")
-    if _changes_type(old, spec) and spec.kind == "scale-to-zero":
+    if changes_type(old, spec) and spec.kind == "scale-to-zero":
         raise Problem(f"{old.name} scales to zero, so its instance type cannot change in place: {beside}")
-    if _changes_type(old, spec) and spec.scaling and (policies := scaling.driven_by_alarms(old.registered)):
+    if changes_type(old, spec) and spec.scaling and (policies := scaling.driven_by_alarms(old.registered)):
         raise Problem(
             f"a new instance type needs scaling registered anew, which would cut the step policy {policies[0]} from"
             f" its alarms: remove that policy, or {beside}"
@@ -108,10 +98,11 @@ def _checked(tags: dict[str, str]) -> dict[str, str]:
     return tags
 
 
-def _create(live: Live, spec: Spec, release: str, config: str) -> list[Step]:
+def _create(live: Live, target: Target, guard: Guard) -> list[Step]:
     name = live.place.name
+    spec, release, config = target
     parked = names.park(asdict(spec.scaling)) if spec.scaling else {}
-    tags = _checked(spec.tags | names.marks(name) | {names.HISTORY: release} | parked)
+    tags = _checked(spec.tags | names.marks(name) | {names.HISTORY: release} | parked | deployment.as_tags(guard))
     steps: list[Step] = []
     if failed := live.endpoint:  # all that can be done with one is to delete it
         steps += scaling.steps(scaling.target_of(name, failed.spec), failed.registered, None)
@@ -119,80 +110,137 @@ def _create(live: Live, spec: Spec, release: str, config: str) -> list[Step]:
     steps.append(_sagemaker("create_endpoint", EndpointName=name, EndpointConfigName=config, Tags=names.listed(tags)))
     steps.append(Wait("endpoint", name, config))
     if spec.kind == "scale-to-zero":
-        steps += _create_component(name, spec, release)
+        steps += moves.new_component(name, spec, release)
     steps += scaling.steps(scaling.target_of(name, spec), None, spec.scaling) + _wake(live, spec, None)
     return steps + _untag(NEW_ENDPOINT_ARN, list(parked)) + _drop_rollback_alarms(live)
 
 
-def _create_component(name: str, spec: Spec, release: str) -> list[Step]:
-    create = _sagemaker(
-        "create_inference_component",
-        InferenceComponentName=name,
-        EndpointName=name,
-        VariantName=spec.variant["VariantName"],
-        Specification=spec.component(release),
-        RuntimeConfig={"CopyCount": 1},  # to see that it starts; scaling takes it away once it is idle
-        Tags=names.listed(spec.tags | names.marks(name)),
-    )
-    return [create, Wait("component", name, release)]
+class _Work(NamedTuple):
+    """What of an endpoint has to change."""
+
+    fleet: bool  # it gets another config
+    component: bool  # its component gets another model
+    component_anew: bool  # its component is missing or has failed, and SageMaker cannot update that
+    baking_from: str | None  # the release to return to while a lone copy is watched from here
 
 
-def _change(live: Live, old: Endpoint, spec: Spec, release: str, config: str, guard: Guard | None) -> Plan:
-    name, where = old.name, scaling.target_of(old.name, spec)
-    zero = spec.kind == "scale-to-zero"
-    recreate = zero and old.component_status in (None, "Failed")
-    move_fleet = config != old.config_name
-    if old.status in ("OutOfService", "UpdateRollbackFailed") and not move_fleet:
+def _work(old: Endpoint, target: Target, is_rollback: bool) -> _Work:
+    zero = target.spec.kind == "scale-to-zero"
+    anew = zero and old.component_status in (None, "Failed")
+    component = zero and not anew and target.release != old.release
+    baking_from = None
+    if component and old.copies == 1:
+        baking_from = old.release
+    elif not component and old.tags.get(names.BAKING) != old.release:  # a bake that was cut short begins again
+        baking_from = old.tags.get(names.BAKING)
+    return _Work(target.config != old.config_name, component, anew, None if is_rollback or anew else baking_from)
+
+
+def _change(live: Live, old: Endpoint, target: Target, guard: Guard, is_rollback: bool) -> Plan:
+    spec, release, config = target
+    where = scaling.target_of(old.name, spec)
+    work = _work(old, target, is_rollback)
+    if old.status in ("OutOfService", "UpdateRollbackFailed") and not work.fleet:
         reason = old.description.get("FailureReason") or "SageMaker gives no reason"
         raise Problem(
-            f"{name} is {old.status}: {reason}. Only a config other than its own can end that: mend the cause, then"
+            f"{old.name} is {old.status}: {reason}. Only a config other than its own can end that: mend the cause, then"
             " deploy a change, even one such as --env RETRY=1"
         )
-    move_component = zero and not recreate and release != old.release
-    # SageMaker refuses a new instance type while scaling is registered.
-    set_aside = old.registered if _changes_type(old, spec) or recreate else None
-
-    # A component that is missing or has failed is nothing to return to.
-    earlier = [names.release_before(old.tags, old.release), None if recreate else old.release]
-    history = [*earlier, release] if guard else [release, old.release]
-    steps, parked = _retag(old, spec, history if release != old.release else [], set_aside)
+    count = moves.fleet_size(live, old, target, guard) if work.fleet else old.spec.count
+    meanwhile = _scaling_meanwhile(old, spec, work)
 
     # Those of an earlier try may still be in alarm, which would turn this one back at once.
-    steps += _drop_rollback_alarms(live)
-    watched = guard if move_component or (move_fleet and spec.kind == "instances") else None
-    alarms = monitoring.rollback_alarms(live.place, spec, release) if watched else {}
-    steps += [_put_alarm(live, spec, key, alarm) for key, alarm in alarms.items()]
-    watching = {"DeploymentConfig": _deployment(old, spec, watched, list(alarms))} if watched else {}
+    resumes_bake = work.baking_from and not work.component
+    watching = [] if resumes_bake else _drop_rollback_alarms(live)
+    watched = not is_rollback and _can_be_watched(old, spec, work)
+    alarms = monitoring.rollback_alarms(live.place, spec, release, live.around.alarms) if watched else {}
+    watching += [_put_alarm(live, spec, key, alarm) for key, alarm in alarms.items()]
 
-    steps += scaling.steps(where, set_aside, None)
-    retain = spec.kind != "serverless" and not _changes_type(old, spec)
-    if move_fleet:
-        update = {"EndpointName": name, "EndpointConfigName": config, "RetainAllVariantProperties": retain}
-        steps += [_sagemaker("update_endpoint", **update, **({} if zero else watching)), Wait("endpoint", name, config)]
-    if recreate:
-        steps += (removal.component(name) if old.component else []) + _create_component(name, spec, release)
-    if move_component:
-        update = {"InferenceComponentName": name, "Specification": spec.component(release)}
-        steps += [_sagemaker("update_inference_component", **update, **watching), Wait("component", name, release)]
+    # SageMaker describes only the DeploymentConfig that it was last sent.
+    sent_whole = watched and spec.kind == "instances" and deployment.fitted(guard, count) == guard
+    record = _record(old, target, work, is_rollback)
+    if work.fleet or work.component:
+        record |= {} if sent_whole else deployment.as_tags(guard)
+        outdated = [key for key in names.pieces(old.tags, names.GUARD) if key not in record]
+    else:
+        outdated = []
+    if work.baking_from or names.BAKING in old.tags:
+        outdated.append(names.BAKING)
+    steps, parked = _retag(old, spec, record, None if meanwhile == old.registered else old.registered)
 
-    registered = None if set_aside else old.registered
-    resize = _resize(live, old, spec, config)
-    steps += resize if spec.scaling and _changes_type(old, spec) else []  # while nothing else is setting the count
-    steps += scaling.steps(where, registered, spec.scaling)
-    steps += _wake(live, spec, old.policy_arns.get(scaling.WAKE) if registered else None)
+    steps += watching + scaling.steps(where, old.registered, meanwhile)
+    steps += _move(old, target, work, count, guard, [*alarms, *guard.alarms] if watched else [])
+    resize = moves.resize(old, config, spec.count) if spec.kind == "instances" and spec.count not in (0, count) else []
+    steps += resize if spec.scaling and changes_type(old, spec) else []  # while nothing else is setting the count
+    steps += scaling.steps(where, meanwhile, spec.scaling)
+    steps += _wake(live, spec, old.policy_arns.get(scaling.WAKE) if meanwhile else None)
     steps += [] if spec.scaling else resize
-    steps += _untag(old.arn, parked) + removal.alarms(list(alarms))
-    restore = scaling.steps(where, None, old.spec.scaling) + _untag(old.arn, parked)
-    return Plan(release, steps, tuple(restore) if parked and not registered and not recreate else ())
+    steps += _untag(old.arn, parked + outdated) + removal.alarms(list(alarms))
+
+    restore = scaling.steps(where, meanwhile, old.spec.scaling) + _untag(old.arn, parked)
+    recovery = tuple(restore) if parked and not work.component_anew else ()
+    notes = _notes(guard, count) if watched and spec.kind == "instances" else ()
+    return Plan(release, steps, recovery, notes)
+
+
+def _scaling_meanwhile(old: Endpoint, spec: Spec, work: _Work) -> Scaling | None:
+    """Return the scaling that is registered while the new containers start."""
+    if changes_type(old, spec) or work.component_anew:  # SageMaker refuses a new type while there is any
+        return None
+    if old.registered and old.component and old.copies < 2 and (work.fleet or work.component):
+        return moves.without_scale_in(old.registered)
+    return old.registered
+
+
+def _can_be_watched(old: Endpoint, spec: Spec, work: _Work) -> bool:
+    if spec.kind == "serverless" or work.component_anew:
+        return False
+    # With no copy there are no callers to judge by. That the new release's copy starts is the proof.
+    return work.fleet or bool(work.baking_from) or (work.component and old.copies > 0)
+
+
+def _move(old: Endpoint, target: Target, work: _Work, count: int, guard: Guard, alarms: list[str]) -> list[Step]:
+    steps: list[Step] = []
+    if work.fleet:
+        if old.component and old.copies == 0 and not (work.component or work.component_anew):
+            steps += moves.first_copy(old)  # or the new fleet would have nothing to run
+        steps += moves.fleet(old, target, count, guard, alarms)
+    if work.component_anew:
+        steps += moves.component_anew(old, target)
+    if work.component:
+        steps += moves.component(old, target, guard, alarms)
+    if work.baking_from:
+        steps.append(moves.bake(old, work.baking_from, guard, alarms))
+    return steps
+
+
+def _notes(guard: Guard, count: int) -> tuple[str, ...]:
+    if guard.shift == deployment.ALL_AT_ONCE:
+        return ()
+    policy, step = f"The {guard.shift.lower()} policy", deployment.fitted(guard, count).step
+    if not step:
+        return (f"{policy} needs two instances, so this update moves all at once. It is kept for later ones.",)
+    if step != guard.step:
+        return (f"{policy} moves {step['Value']} of {count} instances in a step, the nearest that SageMaker takes.",)
+    return (f"{policy} applies to this update.",)
+
+
+def _record(old: Endpoint, target: Target, work: _Work, is_rollback: bool) -> dict[str, str]:
+    """Return the tags from which a later run learns of this one."""
+    tags = {names.BAKING: work.baking_from} if work.baking_from else {}
+    if target.release != old.release:
+        # A component that is missing or has failed is nothing to return to.
+        earlier = [names.release_before(old.tags, old.release), None if work.component_anew else old.release]
+        history = [target.release, old.release] if is_rollback else [*earlier, target.release]
+        tags[names.HISTORY] = " ".join(filter(None, history))
+    return tags
 
 
 def _retag(
-    old: Endpoint, spec: Spec, history: Sequence[str | None], set_aside: Scaling | None
+    old: Endpoint, spec: Spec, record: dict[str, str], set_aside: Scaling | None
 ) -> tuple[list[Step], list[str]]:
     """With the keys of the tags that then hold scaling."""
-    tags = spec.tags | names.marks(old.name)
-    if history:
-        tags[names.HISTORY] = " ".join(filter(None, history))
+    tags = spec.tags | names.marks(old.name) | record
     if set_aside and not names.parking(old.tags):  # else part of it has been removed already
         tags |= names.park(asdict(set_aside))
     dropped = [key for key in names.users_own(old.tags) if key not in spec.tags]
@@ -200,46 +248,6 @@ def _retag(
     if added := {key: value for key, value in tags.items() if old.tags.get(key) != value}:
         steps.append(_sagemaker("add_tags", ResourceArn=old.arn, Tags=names.listed(added)))
     return steps, names.parking(_checked({key: old.tags[key] for key in old.tags if key not in dropped} | tags))
-
-
-def _resize(live: Live, old: Endpoint, spec: Spec, config: str) -> list[Step]:
-    if spec.kind != "instances" or spec.count == _count_after(live, old, spec, config):
-        return []
-    capacity = {"VariantName": spec.variant["VariantName"], "DesiredInstanceCount": spec.count}
-    resize = {"EndpointName": old.name, "DesiredWeightsAndCapacities": [capacity]}
-    return [
-        _sagemaker("update_endpoint_weights_and_capacities", **resize),
-        Wait("endpoint", old.name, config, spec.count),
-    ]
-
-
-def _count_after(live: Live, old: Endpoint, spec: Spec, config: str) -> int:
-    """An update keeps the count, but for one to another type, which starts as many as its config says."""
-    if not _changes_type(old, spec):
-        return old.spec.count
-    if existing := live.around.configs.get(config):
-        return int(existing["ProductionVariants"][0]["InitialInstanceCount"])
-    return spec.count
-
-
-def _deployment(old: Endpoint, spec: Spec, guard: Guard, alarms: list[str]) -> Json:
-    start = spec.variant.get(DOWNLOAD, 0) + spec.variant.get(STARTUP, 0)
-    policy: Json = {"MaximumExecutionTimeoutInSeconds": min(28800, 3600 + 2 * (start + guard.bake_seconds))}
-    rollback = {"AutoRollbackConfiguration": {"Alarms": [{"AlarmName": each} for each in (*alarms, *guard.alarms)]}}
-    if spec.kind == "scale-to-zero":
-        several = (old.component or {}).get("RuntimeConfig", {}).get("DesiredCopyCount", 0) > 1
-        batch = {
-            "MaximumBatchSize": {"Type": "CAPACITY_PERCENT", "Value": 50}
-            if several
-            else {"Type": "COPY_COUNT", "Value": 1}
-        }
-        return {"RollingUpdatePolicy": policy | batch | {"WaitIntervalInSeconds": guard.bake_seconds}} | rollback
-    routing: Json = {"Type": "ALL_AT_ONCE", "WaitIntervalInSeconds": guard.bake_seconds}
-    if guard.canary_percent:
-        routing |= {"Type": "CANARY", "CanarySize": {"Type": "CAPACITY_PERCENT", "Value": guard.canary_percent}}
-    linger = LONGEST_STREAM_SECONDS - (0 if guard.canary_percent else min(guard.bake_seconds, LONGEST_STREAM_SECONDS))
-    policy |= {"TrafficRoutingConfiguration": routing, "TerminationWaitInSeconds": linger}
-    return {"BlueGreenUpdatePolicy": policy} | rollback
 
 
 def _untag(arn: str, keys: list[str]) -> list[Step]:

@@ -79,8 +79,9 @@ def steps(where: Json, now: Scaling | None, wanted: Scaling | None) -> list[Step
     ]
     if not wanted:
         return [*found, _service("deregister_scalable_target", where)] if now else []
-    if not now or (now.least, now.most) != (wanted.least, wanted.most):
-        suspended = {"SuspendedState": wanted.suspended} if wanted.suspended else {}
+    if not now or (now.least, now.most, now.suspended) != (wanted.least, wanted.most, wanted.suspended):
+        state = dict.fromkeys(now.suspended if now else (), False) | wanted.suspended
+        suspended = {"SuspendedState": state} if state else {}
         limits = {"MinCapacity": wanted.least, "MaxCapacity": wanted.most}
         found.append(_service("register_scalable_target", where, **limits, **suspended))
     found += [

@@ -16,8 +16,14 @@ DOWNLOAD = "ModelDataDownloadTimeoutInSeconds"
 STARTUP = "ContainerStartupHealthCheckTimeoutInSeconds"
 # With inference components the config repeats these of the model's.
 SHARED = ("ExecutionRoleArn", "VpcConfig", "EnableNetworkIsolation")
-# SageMaker holds back an undocumented part of an instance's memory, and refuses a component that asks for more.
-COMPONENT_MEMORY_SHARE = 0.5
+NEEDS = "ComputeResourceRequirements"
+MEMORY = "MinMemoryRequiredInMb"
+# SageMaker holds back an undocumented part of an instance's memory, and has refused a component that asked for half.
+# A copy that takes all of the GPUs has its instance to itself, whatever it reserves.
+GPU_COPY_MEMORY_MB = 1024
+# Without GPUs only the memory keeps copies apart. A third lets at most two share an instance, so each has half.
+CPU_COPY_RESERVES = 1 / 3
+CPU_COPY_HAS = 1 / 2
 
 
 @dataclass
@@ -47,6 +53,8 @@ class Spec:
     scaling: Scaling | None = None
     alerts: Alerts | None = None  # None is no metrics, alarms or dashboard
     tags: dict[str, str] = field(default_factory=dict)
+    placement: Json = field(default_factory=dict)  # a component's specification, without its model and time-outs
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # the variables in Secrets Manager, once read
 
     @property
     def container(self) -> Json:
@@ -76,8 +84,9 @@ class Spec:
             megabytes = self.variant["ServerlessConfig"]["MemorySizeInMB"]
             return Machine(f"a serverless endpoint of {megabytes} MB", megabytes * MIB)
         machine = instances.machine(self.variant["InstanceType"])
-        if self.kind == "scale-to-zero":
-            return machine._replace(memory_bytes=int(machine.memory_bytes * COMPONENT_MEMORY_SHARE))
+        if self.kind == "scale-to-zero" and not machine.gpus:
+            reserved = self.placement.get(NEEDS, {}).get(MEMORY, 0) * MIB
+            return machine._replace(memory_bytes=max(reserved, int(machine.memory_bytes * CPU_COPY_HAS)))
         return machine
 
     @property
@@ -98,13 +107,14 @@ class Spec:
         return self.config | shared | {"ProductionVariants": [variant | {"ManagedInstanceScaling": managed}]}
 
     def component(self, model_name: str) -> Json:
-        machine = self.machine
-        needs = {"MinMemoryRequiredInMb": machine.memory_bytes // MIB}
+        machine = instances.machine(self.variant["InstanceType"])
         if machine.gpus:
-            needs["NumberOfAcceleratorDevicesRequired"] = machine.gpus
-        return {
+            needs = {MEMORY: GPU_COPY_MEMORY_MB, "NumberOfAcceleratorDevicesRequired": machine.gpus}
+        else:
+            needs = {MEMORY: int(machine.memory_bytes * CPU_COPY_RESERVES) // MIB}
+        return self.placement | {
             "ModelName": model_name,
-            "ComputeResourceRequirements": needs,
+            NEEDS: needs | self.placement.get(NEEDS, {}),
             "StartupParameters": {key: self.variant[key] for key in (DOWNLOAD, STARTUP) if key in self.variant},
         }
 
@@ -148,17 +158,21 @@ def _settings(spec: Spec) -> dict[str, str]:
         "Scaling": spec.scaling and _scaling_settings(spec.scaling),
         "Alarms": spec.alerts and {"Topic": spec.alerts.topic, "LatencySeconds": spec.alerts.latency_seconds},
         "Tags": spec.tags,
+        "MemoryMb": spec.component("")[NEEDS][MEMORY] if spec.kind == "scale-to-zero" else None,
     }
-    return dict(_flatten({"Kind": spec.kind} | spec.container | model | spec.config | spec.variant | ours, ""))
+    container = spec.container | {"Environment": spec.secrets | spec.environment}
+    return dict(_flatten({"Kind": spec.kind} | container | model | spec.config | spec.variant | ours, ""))
 
 
 def differences(before: Spec | None, after: Spec) -> list[Json]:
     """Secrets are compared, and then hidden."""
     old, new = _settings(before) if before else {}, _settings(after)
+    stored = {f"Environment.{name}" for name in (*after.secrets, *(before.secrets if before else ()))}
 
     def shown(path: str, value: str | None) -> str | None:
-        secret = value is not None and path.startswith("Environment.") and variables.is_secret(path, value)
-        return variables.HIDDEN if secret else value
+        if value is None or not path.startswith("Environment."):
+            return value
+        return variables.HIDDEN if path in stored or variables.is_secret(path, value) else value
 
     changed = (path for path in new | old if old.get(path) != new.get(path))
     return [{"setting": path, "from": shown(path, old.get(path)), "to": shown(path, new.get(path))} for path in changed]

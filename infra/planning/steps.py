@@ -1,6 +1,7 @@
 """A plan is a list of these. `--dry-run` prints the same list that a real run carries out."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -30,20 +31,35 @@ class Wait(NamedTuple):
     resource: Literal["endpoint", "component"]
     name: str
     release: str | None  # the config or model that it must then serve; None is until it has gone
-    instances: int | None = None
+    instances: int | None = None  # of a component, the fewest copies
 
 
-Step = Call | Upload | Wait
+class Watch(NamedTuple):
+    """Bakes a component's new release, where SageMaker does not."""
+
+    name: str
+    alarms: tuple[str, ...]
+    seconds: int
+    former: str  # the release that `undo` returns to, if an alarm fires
+    undo: tuple[Call | Wait, ...]
+
+
+Step = Call | Upload | Wait | Watch
 
 
 class Plan(NamedTuple):
     release: str
     steps: list[Step]
     recovery: tuple[Step, ...] = ()  # puts back the scaling that a failed rollout had set aside
+    notes: tuple[str, ...] = ()
 
 
 def call(service: str, operation: str, **parameters: Any) -> Call:
     return Call(service, operation, parameters)
+
+
+def has_call(plan: Iterable[Step], operation: str) -> bool:
+    return any(isinstance(step, Call) and step.operation == operation for step in plan)
 
 
 def as_json(step: Step) -> Json:
@@ -53,6 +69,9 @@ def as_json(step: Step) -> Json:
             "name": step.name,
             "until": f"serving {step.release}" if step.release else "gone",
         }
+    if isinstance(step, Watch):
+        until = f"baked for {step.seconds} s, or back on {step.former} if an alarm fires"
+        return {"wait": "component", "name": step.name, "until": until, "alarms": list(step.alarms)}
     if isinstance(step, Upload):
         what = {"Files": [str(file) for file in step.files], "Bucket": step.bucket, "Key": step.key}
         return {"call": "s3.upload_file", "parameters": what | {"ExtraArgs": step.extra}}
@@ -60,13 +79,15 @@ def as_json(step: Step) -> Json:
     if container := parameters.get("PrimaryContainer"):
         hidden = container | {"Environment": variables.shown(container["Environment"])}
         parameters = parameters | {"PrimaryContainer": hidden}
+    if "SecretString" in parameters:
+        parameters = parameters | {"SecretString": variables.HIDDEN}
     return {"call": f"{step.service}.{step.operation}", "parameters": parameters}
 
 
 def as_text(step: Step) -> str:
     shown = as_json(step)
-    if isinstance(step, Wait):
-        return f"wait until the {step.resource} {step.name} is {shown['until']}"
+    if isinstance(step, Wait | Watch):
+        return f"wait until the {shown['wait']} {step.name} is {shown['until']}"
     return f"{shown['call']} {json.dumps(shown['parameters'], default=str, ensure_ascii=False)}"
 
 
@@ -84,6 +105,8 @@ _SUBJECTS = (
     "ResourceId",
     "ResourceArn",
     "Bucket",
+    "SecretId",
+    "Name",
 )
 
 

@@ -5,9 +5,9 @@ import json
 import re
 from dataclasses import dataclass, field
 
-from infra.planning import scaling, variables
+from infra.planning import instances, scaling, variables
 from infra.planning.names import Place
-from infra.planning.spec import Alerts, Json, Kind, Scaling, Spec
+from infra.planning.spec import MEMORY, NEEDS, Alerts, Json, Kind, Scaling, Spec
 from infra.problem import Problem
 
 ROUTINGS: dict[str, Json] = {
@@ -19,6 +19,8 @@ ROUTINGS: dict[str, Json] = {
     },
 }
 _SERVERLESS = {"MemorySizeInMB": 6144, "MaxConcurrency": 5}
+_SERVERLESS_MEMORY_MB = range(1024, 6145, 1024)
+_SCRAPING = "EnableDetailedObservability"
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,8 @@ def _kind(spec: Spec, wishes: Wishes) -> Kind:
 
 def _place(spec: Spec, wishes: Wishes) -> None:
     kind = _kind(spec, wishes)
+    if kind != spec.kind or wishes.instance_type not in (None, spec.variant.get("InstanceType")):
+        spec.placement = {}
     if kind != spec.kind:
         # Each kind scales on metrics of its own, so only the limit carries over.
         most = spec.scaling.most if spec.scaling and "serverless" not in (kind, spec.kind) else None
@@ -142,19 +146,33 @@ def _place(spec: Spec, wishes: Wishes) -> None:
     if kind == "serverless":
         sizing = ("instance_type", "instances", "min_instances", "max_instances", "target_concurrency")
         _refuse(wishes, (*sizing, "scale_to_zero", "routing"), "does not apply to a serverless endpoint")
+        if wishes.memory_mb and wishes.memory_mb not in _SERVERLESS_MEMORY_MB:
+            sizes = ", ".join(map(str, _SERVERLESS_MEMORY_MB))
+            raise Problem(f"--memory-mb of a serverless endpoint must be one of {sizes}. Given: {wishes.memory_mb}")
         serverless = _SERVERLESS | spec.variant.get("ServerlessConfig", {})
         _set(serverless, "MemorySizeInMB", wishes.memory_mb)
         _set(serverless, "MaxConcurrency", wishes.max_concurrency)
         spec.variant["ServerlessConfig"] = serverless
         return
-    _refuse(wishes, ("memory_mb", "max_concurrency"), "goes with --serverless")
+    _refuse(wishes, ("max_concurrency",), "goes with --serverless")
     spec.variant.pop("ServerlessConfig", None)
     _set(spec.variant, "InstanceType", wishes.instance_type)
+    _reserve(spec, wishes)
     _set(spec.variant, "RoutingConfig", wishes.routing and ROUTINGS[wishes.routing])
     if "AsyncInferenceConfig" in spec.config:  # its calls come from a queue, and may take up to an hour
         spec.environment.setdefault(variables.INVOCATION_SECONDS, "0")
     else:
         spec.variant.setdefault("RoutingConfig", ROUTINGS["least-outstanding"])
+
+
+def _reserve(spec: Spec, wishes: Wishes) -> None:
+    if spec.kind != "scale-to-zero":
+        _refuse(wishes, ("memory_mb",), "goes with --serverless or --scale-to-zero")
+    elif wishes.memory_mb and "InstanceType" in spec.variant:
+        machine = instances.machine(spec.variant["InstanceType"])
+        if wishes.memory_mb >= (whole_mb := machine.memory_bytes // instances.MIB):
+            raise Problem(f"--memory-mb must be below the {whole_mb} of {machine.name}. Given: {wishes.memory_mb}")
+        spec.placement.setdefault(NEEDS, {})[MEMORY] = wishes.memory_mb
 
 
 def _scale(spec: Spec, wishes: Wishes) -> None:
@@ -203,8 +221,19 @@ def _connect(spec: Spec, wishes: Wishes) -> None:
                 raise Problem(f"this endpoint would have {feature}, which a serverless one cannot")
 
 
+def _scrape(spec: Spec, monitoring: bool) -> None:
+    """Turn SageMaker's own scraping of /metrics off with the monitoring, and back on with it. It is on by default."""
+    metrics = dict(spec.config.get("MetricsConfig", {}))
+    if not monitoring and spec.kind != "serverless":
+        metrics[_SCRAPING] = False
+    elif monitoring and not spec.alerts:
+        metrics.pop(_SCRAPING, None)
+    _set(spec.config, "MetricsConfig", metrics)
+
+
 def _monitor(spec: Spec, wishes: Wishes, name: str) -> None:
     if wishes.monitoring is not None:
+        _scrape(spec, wishes.monitoring)
         spec.alerts = (spec.alerts or Alerts()) if wishes.monitoring else None
     if not spec.alerts:
         _refuse(wishes, ("alarm_topic", "latency_alarm_seconds"), "needs --monitoring")

@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 import boto3
 from botocore.client import BaseClient
+from botocore.exceptions import ClientError
+from botocore.loaders import create_loader
 
+from container import secrets
 from infra import cli
-from tests.infra.gaps import ACCOUNT, REGION, Gaps
+from tests.infra.gaps import ACCOUNT, REGION, Gaps, copies
 
 REGISTRY = f"{ACCOUNT}.dkr.ecr.{REGION}.amazonaws.com/mainstay"
 GPU_IMAGE, CPU_IMAGE = f"{REGISTRY}:gpu", f"{REGISTRY}:cpu"
@@ -46,18 +49,19 @@ LLAMA_70B = LLAMA_8B | {
     "num_hidden_layers": 80,
     "num_attention_heads": 64,
 }
-_READS = ("Describe", "List", "Get", "Head", "BatchGet", "Filter")
+_READS = ("Describe", "List", "Get", "Head", "BatchGet", "Filter", "Simulate")
 
 
-_make_client, _clients = boto3.Session.client, {}
+_make_client, clients = boto3.Session.client, {}
+_loader = create_loader()  # or each command would parse botocore's data again
 
 
 def _shared_client(session, service, region=REGION, **options):
     """To make its clients would take most of a command's time."""
-    if (service, region) not in _clients:
+    if (service, region) not in clients:
         options = {"region_name": region} | options
-        _clients[service, region] = _make_client(session or boto3.Session(), service, **options)
-    return _clients[service, region]
+        clients[service, region] = _make_client(session or boto3.Session(), service, **options)
+    return clients[service, region]
 
 
 def checkpoint(folder, config=SMALL):
@@ -90,9 +94,13 @@ def check_limits(shape, value, path):
         assert re.fullmatch(limits["pattern"], value), path
 
 
-def documented_actions():
+def documented_policy():
     policies = re.findall(r"```json\n(.*?)```", (Path(__file__).parents[2] / "docs/deploy.md").read_text(), re.DOTALL)
-    return set(re.findall(r'"([a-z0-9-]+:[A-Z]\w+)"', policies[-1]))
+    return policies[-1]
+
+
+def documented_actions():
+    return set(re.findall(r'"([a-z0-9-]+:[A-Z]\w+)"', documented_policy()))
 
 
 class Result(NamedTuple):
@@ -119,8 +127,10 @@ class Cloud:
         self.gaps = Gaps(patch)
         self.folder = checkpoint(folder)
         self.actions = set()
+        self.denied = set()  # operations that the commands may not call
         self._capsys, self._calls, self._stop_after = capsys, None, None
         patch.setattr(boto3.Session, "client", _shared_client)
+        patch.setattr("botocore.session.create_loader", lambda _: _loader)
         self._watch(patch)
         self.ecr.create_repository(repositoryName="mainstay")
         self.push("gpu", "13.0")
@@ -139,6 +149,8 @@ class Cloud:
             model = client.meta.service_model
             check_limits(model.operation_model(operation).input_shape, parameters, operation)
             self.actions.add(f"{model.service_name}:{operation}")
+            if operation in self.denied:
+                raise ClientError({"Error": {"Code": "AccessDeniedException", "Message": "Not allowed"}}, operation)
             reply = make(client, operation, parameters)
             if not operation.startswith(_READS):
                 self._calls.append((operation, parameters))
@@ -173,8 +185,9 @@ class Cloud:
         where = ("--role", "serving", "--instance-type", "ml.g5.xlarge")
         return ("deploy", name, "--image", GPU_IMAGE, "--model", self.folder, *where)
 
-    def push(self, tag, cuda, architecture="amd64", note=""):
-        config = {"architecture": architecture, "config": {"Labels": {"mainstay.cuda": cuda} if cuda else None}}
+    def push(self, tag, cuda, architecture="amd64", note="", reads_secrets=True):
+        labels = {"mainstay.cuda": cuda} | ({"mainstay.secrets": "1"} if reads_secrets else {})
+        config = {"architecture": architecture, "config": {"Labels": labels if cuda else None}}
         digest = "sha256:" + hashlib.sha256(json.dumps([config, note]).encode()).hexdigest()
         self.gaps.image_configs[digest] = config
         manifest = {
@@ -208,6 +221,25 @@ class Cloud:
 
     def environment(self, name="chat"):
         return self.model(name)["PrimaryContainer"]["Environment"]
+
+    def server_environment(self, name="chat"):
+        """As the container has it once it has read its secret."""
+        environment = self.environment(name)
+        secrets.resolve(environment)
+        return environment
+
+    def secrets(self):
+        return sorted(each["Name"] for each in self.secretsmanager.list_secrets()["SecretList"])
+
+    def scale(self, count, name="chat"):
+        """Do what autoscaling would."""
+        self.gaps.finish()
+        if name in self.gaps.components:
+            self.gaps.components[name]["RuntimeConfig"] = copies(count)
+            return
+        capacity = [{"VariantName": self.variant(name)["VariantName"], "DesiredInstanceCount": count}]
+        self.sagemaker.update_endpoint_weights_and_capacities(EndpointName=name, DesiredWeightsAndCapacities=capacity)
+        self.gaps.finish()
 
     def tags(self, name="chat"):
         tags = self.sagemaker.list_tags(ResourceArn=self.endpoint(name)["EndpointArn"])["Tags"]
@@ -250,10 +282,11 @@ class Cloud:
             *(f"alarm {name}" for name in self.alarms() if not name.startswith("TargetTracking")),
             *(f"dashboard {each['DashboardName']}" for each in self.cloudwatch.list_dashboards()["DashboardEntries"]),
             *(f"scaling {name} {found}" for name, found in self.scalable().items()),
+            *(f"secret {name}" for name in self.secrets()),
             *self.objects(),
         }
 
-    def tgi(self, name="old", env=(), scaled=True, variant=(), **config):
+    def tgi(self, name="old", env=(), scaled=True, variant=(), container=(), model=(), **config):
         """An endpoint as the SageMaker SDK makes one for TGI."""
         self.s3.create_bucket(Bucket="models")
         for path in self.folder.iterdir():
@@ -268,7 +301,9 @@ class Cloud:
                 "Image": "763104351884.dkr.ecr.us-east-1.amazonaws.com/huggingface-pytorch-tgi-inference:2.4.0",
                 "Environment": variables | {"MESSAGES_API_ENABLED": "true"} | dict(env),
                 "ModelDataSource": {"S3DataSource": data},
-            },
+            }
+            | dict(container),
+            **dict(model),
         )
         hosted = {"VariantName": "primary", "ModelName": f"{name}-tgi", "InstanceType": "ml.g5.2xlarge"}
         hosted |= {"InitialInstanceCount": 2, "ContainerStartupHealthCheckTimeoutInSeconds": 900} | dict(variant)

@@ -5,6 +5,7 @@ It takes time to create and update, can fail and roll back, and refuses what Sag
 
 import base64
 import json
+import math
 import re
 import time
 from datetime import UTC, datetime
@@ -15,6 +16,7 @@ from moto.cloudwatch.models import cloudwatch_backends
 from moto.core import DEFAULT_ACCOUNT_ID as ACCOUNT
 from moto.core.responses import ActionResult
 from moto.ecr.responses import ECRResponse
+from moto.iam.responses import IamResponse
 from moto.logs.models import logs_backends
 from moto.sagemaker.exceptions import ValidationError
 from moto.sagemaker.models import FakeEndpointConfig
@@ -26,6 +28,16 @@ REGION = "us-east-1"
 def refuse(condition, message):
     if condition:
         raise ValidationError(message)
+
+
+def check_step(size, count, least_percent):
+    """A step is whole instances or copies, and at most half of them."""
+    step = math.ceil(size["Value"] * count / 100) if size["Type"] == "CAPACITY_PERCENT" else size["Value"]
+    refuse(not least_percent * count <= 100 * step <= 50 * count, f"A step of {step} in {count} is out of range")
+
+
+def copies(count):
+    return {"DesiredCopyCount": count, "CurrentCopyCount": count}
 
 
 def write_log(group, stream, lines, seconds):
@@ -42,6 +54,8 @@ class Gaps:
         self.container_log = []  # what the next container writes
         self.image_configs = {}
         self.components = {}
+        self.fleets = []  # the size of each fleet that an update started
+        self.simulation = {"EvalDecision": "implicitDeny"}  # of the role's own policies
         self._pending = {}
         self._described = {}
         self._streams = 0
@@ -52,6 +66,10 @@ class Gaps:
         patch.setattr(ApplicationAutoScalingResponse, "_validate_params", lambda *_: None)
         patch.setattr(scaling_models, "_target_params_are_valid", lambda *_: True)
         patch.setattr(ECRResponse, "get_download_url_for_layer", lambda reply: self._link(reply), raising=False)
+        patch.setattr(IamResponse, "simulate_principal_policy", lambda _: self._simulate(), raising=False)
+
+    def _simulate(self):
+        return ActionResult({"EvaluationResults": [{"EvalActionName": "any", **self.simulation}]})
 
     def _handler(self, name):
         original = getattr(SageMakerResponse, name[3:], None)
@@ -97,21 +115,29 @@ class Gaps:
         while self._pending:
             self._look(next(iter(self._pending)))
 
-    def on_create_model(self, ModelName, **_):
+    def on_create_model(self, ModelName, EnableNetworkIsolation=False, **_):
         refuse(ModelName in self.backend._models, "Cannot create already existing model")
         result = self._moto()
-        self.backend._models[ModelName].primary_container.setdefault("Mode", "SingleModel")
+        model = self.backend._models[ModelName]
+        model.enable_network_isolation = EnableNetworkIsolation
+        for container in model.containers or [model.primary_container]:
+            container.setdefault("Mode", "SingleModel")
         return result
 
     def on_create_endpoint_config(self, EndpointConfigName, ProductionVariants, Tags=(), **rest):
         refuse(EndpointConfigName in self.backend.endpoint_configs, "Cannot create already existing configuration")
         for variant in ProductionVariants:
+            if pools := variant.get("InstancePools"):
+                variant["InstanceType"] = pools[0]["InstanceType"]  # moto needs one
             fixed_disk = "ServerlessConfig" in variant or variant["InstanceType"].startswith(("ml.g", "ml.p"))
             refuse(fixed_disk and "VolumeSizeInGB" in variant, "VolumeSize is not allowed for this instance type")
             refuse("ModelName" not in variant and "ExecutionRoleArn" not in rest, "ExecutionRoleArn is required")
             if "ModelName" in variant:
                 model = self.backend.describe_model(variant["ModelName"])
-                refuse("ServerlessConfig" in variant and "ModelDataSource" in model.primary_container, "Unsupported")
+                refuse(
+                    "ServerlessConfig" in variant and "ModelDataSource" in (model.primary_container or {}),
+                    "Unsupported",
+                )
             variant.setdefault("InitialVariantWeight", 1.0)
             variant |= {"VolumeSizeInGB": 250} if fixed_disk else {}
         config = FakeEndpointConfig(ACCOUNT, REGION, EndpointConfigName, ProductionVariants, None, None, Tags, None)
@@ -129,9 +155,11 @@ class Gaps:
 
     def _serve(self, endpoint, config_name, count=None):
         (variant, *_) = self.backend.endpoint_configs[config_name].production_variants
-        variant = variant | ({"InitialInstanceCount": count} if count else {})
+        variant = variant | ({} if count is None else {"InitialInstanceCount": count})
         endpoint.endpoint_config_name = config_name
         endpoint.production_variants = endpoint._process_production_variants([variant])
+        if count == 0:  # moto leaves that out
+            endpoint.production_variants[0] |= {"CurrentInstanceCount": 0, "DesiredInstanceCount": 0}
         if "ManagedInstanceScaling" in variant:
             endpoint.production_variants[0]["ManagedInstanceScaling"] = variant["ManagedInstanceScaling"]
 
@@ -169,9 +197,16 @@ class Gaps:
             "sagemaker", [f"endpoint/{EndpointName}/variant/{old['VariantName']}"], None
         )
         refuse(scaled and old["InstanceType"] != new["InstanceType"], "Deregister the variant from autoscaling first")
-        reason = self._begin(f"/aws/sagemaker/Endpoints/{EndpointName}", rest.get("DeploymentConfig"))
-        endpoint.last_deployment = rest.get("DeploymentConfig")
         count = endpoint.production_variants[0].get("DesiredInstanceCount") if RetainAllVariantProperties else None
+        self.fleets.append(new.get("InitialInstanceCount") if count is None else count)
+        deployment = rest.get("DeploymentConfig", {})
+        steps = deployment.get("BlueGreenUpdatePolicy", {}).get("TrafficRoutingConfiguration", {})
+        steps = steps | deployment.get("RollingUpdatePolicy", {})
+        for key, least_percent in {"CanarySize": 0, "LinearStepSize": 10, "MaximumBatchSize": 5}.items():
+            if key in steps:
+                check_step(steps[key], self.fleets[-1], least_percent)
+        reason = self._begin(f"/aws/sagemaker/Endpoints/{EndpointName}", deployment)
+        endpoint.last_deployment = deployment
 
         def end():
             endpoint.endpoint_status, endpoint.failure_reason = "InService", reason
@@ -219,7 +254,7 @@ class Gaps:
             "InferenceComponentArn": f"arn:aws:sagemaker:{REGION}:{ACCOUNT}:inference-component/{name}",
             "EndpointName": EndpointName,
             "Specification": Specification,
-            "RuntimeConfig": {"CurrentCopyCount": rest["RuntimeConfig"]["CopyCount"]},
+            "RuntimeConfig": copies(rest["RuntimeConfig"]["CopyCount"]),
             "InferenceComponentStatus": "Failed" if reason else "InService",
             "FailureReason": reason,
             "LastModifiedTime": datetime.now(UTC),
@@ -236,13 +271,25 @@ class Gaps:
         found = [each for each in self.components.values() if each["EndpointName"] == EndpointNameEquals]
         return {"InferenceComponents": found}
 
-    def on_update_inference_component(self, InferenceComponentName, Specification, DeploymentConfig=None):
+    def on_update_inference_component(self, InferenceComponentName, Specification, DeploymentConfig=None, **rest):
         name = InferenceComponentName
         refuse(("component", name) in self._pending, "Cannot update in-progress inference component")
-        reason = self._begin(f"/aws/sagemaker/InferenceComponents/{name}", DeploymentConfig)
-        outcome = {"FailureReason": reason} | ({} if reason else {"Specification": Specification})
+        count = rest.get("RuntimeConfig", {}).get(
+            "CopyCount", self.components[name]["RuntimeConfig"]["DesiredCopyCount"]
+        )
+        if DeploymentConfig:
+            check_step(DeploymentConfig["RollingUpdatePolicy"]["MaximumBatchSize"], count, 5)
+        # With no copy nothing starts, so nothing can fail.
+        reason = self._begin(f"/aws/sagemaker/InferenceComponents/{name}", DeploymentConfig) if count else None
+        updated = {"Specification": Specification, "RuntimeConfig": copies(count)}
+        outcome = {"FailureReason": reason} | ({} if reason else updated)
         busy = {"InferenceComponentStatus": "Updating"}
         self._busy(("component", name), busy, lambda: self.components[name].update(outcome))
+
+    def on_update_inference_component_runtime_config(self, InferenceComponentName, DesiredRuntimeConfig):
+        name = InferenceComponentName
+        specification = self.components[name]["Specification"]
+        self.on_update_inference_component(name, specification, RuntimeConfig=DesiredRuntimeConfig)
 
     def on_delete_inference_component(self, InferenceComponentName):
         name = InferenceComponentName

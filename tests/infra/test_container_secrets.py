@@ -24,6 +24,12 @@ def test_the_secrets_variables_take_the_place_of_its_arn(store):
     assert environ == {"HF_TOKEN": TOKEN, "PORT": "80"}
 
 
+def test_a_variable_that_is_set_wins(store):
+    environ = {"MAINSTAY_SECRETS_ARN": store(json.dumps({"A": "old", "B": "old"})), "A": "new", "B": ""}
+    secrets.resolve(environ)
+    assert environ == {"A": "new", "B": "old"}
+
+
 def test_an_empty_variable_is_an_unset_one():
     environ = {"MAINSTAY_SECRETS_ARN": " "}
     secrets.resolve(environ)

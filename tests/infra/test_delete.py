@@ -1,6 +1,6 @@
 import pytest
 
-from tests.infra.cloud import BUCKET, GPU_IMAGE, ROLE
+from tests.infra.cloud import BUCKET, GPU_IMAGE, ROLE, TOKEN
 
 pytestmark = pytest.mark.slow
 
@@ -65,3 +65,41 @@ def test_a_model_that_another_endpoint_runs_stops_it(cloud):
     cloud.ok(*cloud.new())
     cloud.sagemaker.create_endpoint(EndpointName="theirs", EndpointConfigName=cloud.endpoint()["EndpointConfigName"])
     assert "the endpoint theirs also runs chat-" in cloud.refused("delete", "chat", "--yes")
+
+
+def test_every_other_use_of_a_model_an_upload_or_a_secret_stops_it(cloud):
+    cloud.ok(*cloud.new(), "--no-monitoring", "--env", f"HF_TOKEN={TOKEN}")
+    ours, container = cloud.model()["ModelName"], cloud.model()["PrimaryContainer"]
+    for name, parts in {
+        "plain": {},
+        "same-upload": {"ModelDataSource": container["ModelDataSource"]},
+        "same-secret": {"Environment": container["Environment"]},
+    }.items():
+        cloud.sagemaker.create_model(
+            ModelName=name, ExecutionRoleArn=ROLE, PrimaryContainer={"Image": GPU_IMAGE} | parts
+        )
+    hosted = {"VariantName": "AllTraffic", "InstanceType": "ml.g5.xlarge", "InitialInstanceCount": 1}
+    plain = hosted | {"ModelName": "plain"}
+    pool = {"InstanceType": "ml.g6.xlarge", "Priority": 1, "ModelNameOverride": ours}
+    for name, variant, more, words in [
+        ("shadow", plain, {"ShadowProductionVariants": [hosted | {"ModelName": ours}]}, f"also runs {ours}"),
+        ("pool", plain | {"InstancePools": [pool]}, {}, f"also runs {ours}"),
+        ("upload", hosted | {"ModelName": "same-upload"}, {}, "also reads s3://"),
+        ("secret", hosted | {"ModelName": "same-secret"}, {}, "also reads arn:aws:secretsmanager"),
+        ("component", hosted, {"ExecutionRoleArn": ROLE}, f"also runs {ours}"),
+    ]:
+        cloud.sagemaker.create_endpoint_config(EndpointConfigName=name, ProductionVariants=[variant], **more)
+        cloud.sagemaker.create_endpoint(EndpointName=name, EndpointConfigName=name)
+        cloud.gaps.finish()
+        if name == "component":
+            cloud.sagemaker.create_inference_component(
+                InferenceComponentName="lodger",
+                EndpointName=name,
+                Specification={"ModelName": ours},
+                RuntimeConfig={"CopyCount": 1},
+            )
+        assert f"the endpoint {name} {words}" in cloud.refused("delete", "chat", "--yes")
+        del cloud.gaps.backend.endpoints[name]
+
+    cloud.sagemaker.update_endpoint(EndpointName="chat", EndpointConfigName="upload")
+    assert "the endpoint chat also reads s3://" in cloud.refused("delete", "chat", "--yes")

@@ -1,4 +1,6 @@
 import json
+import re
+import shutil
 import tarfile
 from io import BytesIO
 
@@ -55,15 +57,16 @@ def test_a_dry_run_prints_the_calls_that_the_real_run_makes_and_no_secret(cloud,
     text, dry = cloud.ok(*command, "--dry-run"), cloud.ok(*command, "--dry-run", "--json")
     assert text.calls == dry.calls == []
     real = cloud.ok(*command)
-    assert cloud.environment()["HF_TOKEN"] == TOKEN
+    assert cloud.server_environment()["HF_TOKEN"] == TOKEN
     for result in (text, dry, real, cloud.ok("status", "chat"), cloud.ok("status", "chat", "--json")):
         assert TOKEN not in result.out + result.err
         assert "me:pw" not in result.out + result.err
 
     planned = [step for step in dry.json["steps"] if "call" in step]
     assert [line.split()[0] for line in text.out.splitlines() if "wait" not in line[:4]] == [s["call"] for s in planned]
+    del real.sent("CreateSecret")["ClientRequestToken"]  # botocore adds it
     sent = json.dumps([parameters for operation, parameters in real.calls if operation != "PutObject"])
-    hidden = sent.replace(TOKEN, "<hidden>").replace("http://me:pw@proxy", "<hidden>")
+    hidden = sent.replace(json.dumps(real.sent("CreateSecret")["SecretString"]), '"<hidden>"')
     hidden = hidden.replace(cloud.endpoint()["EndpointArn"], "<the ARN of the new endpoint>")
     assert [step["parameters"] for step in planned if step["call"] != "s3.upload_file"] == json.loads(hidden)
 
@@ -71,18 +74,19 @@ def test_a_dry_run_prints_the_calls_that_the_real_run_makes_and_no_secret(cloud,
 def test_a_gguf_model_from_a_file_or_from_s3(cloud):
     parts = [cloud.folder / f"m-0000{part}-of-00002.gguf" for part in (1, 2)]
     parts[0].write_bytes(b"GGUF")
-    assert f"{parts[1].name} is missing" in cloud.refused(*cloud.new(), "--model", parts[0])
+    assert f"has no {parts[1].name}" in cloud.refused(*cloud.new(), "--model", parts[0])
     parts[1].write_bytes(b"GGUF")
-    assert "are not checked" in cloud.ok(*cloud.new(), "--model", parts[0]).err
+    cloud.ok(*cloud.new(), "--model", parts[0], "--skip-checks")  # which would read the files' headers
     uploaded = cloud.objects()
     assert [uri.rpartition("/")[2] for uri in uploaded] == [part.name for part in parts]
     assert "one part of a model" in cloud.refused("deploy", "chat", "--model", uploaded[0])
 
     cloud.s3.put_object(Bucket=BUCKET, Key="m.gguf", Body=b"GGUF")
-    cloud.ok("deploy", "chat", "--model", f"s3://{BUCKET}/m.gguf")
+    command = ("deploy", "chat", "--model", f"s3://{BUCKET}/m.gguf", "--skip-checks")
+    cloud.ok(*command)
     source = cloud.model()["PrimaryContainer"]["ModelDataSource"]["S3DataSource"]
     assert (source["S3Uri"], source["S3DataType"]) == (f"s3://{BUCKET}/m.gguf", "S3Object")
-    assert "Nothing to do" in cloud.ok("deploy", "chat", "--model", f"s3://{BUCKET}/m.gguf").out
+    assert "Nothing to do" in cloud.ok(*command).out
 
 
 def test_a_dry_run_needs_no_account(cloud, monkeypatch):
@@ -106,8 +110,15 @@ def test_an_update_is_blue_green_under_alarms_that_see_only_the_new_release(clou
     assert cloud.model()["VpcConfig"] == {"Subnets": ["subnet-1", "subnet-2"], "SecurityGroupIds": ["sg-1"]}
 
     guards = [parameters for operation, parameters in result.calls if operation == "PutMetricAlarm"]
-    assert [each["MetricName"] for each in guards] == ["Invocation5XXErrors", "ServerErrors", "EngineRestarts"]
-    assert all(release in [dimension["Value"] for dimension in each["Dimensions"]] for each in guards)
+    metrics = [query["MetricStat"]["Metric"] for query in guards[0]["Metrics"][:-1]] + guards[1:]
+    assert [each["MetricName"] for each in metrics] == [
+        "InvocationModelErrors",
+        "Invocation4XXErrors",
+        "Invocations",
+        "ServerErrors",
+        "EngineRestarts",
+    ]
+    assert all(release in [dimension["Value"] for dimension in each["Dimensions"]] for each in metrics)
     assert result.sent("UpdateEndpoint")["DeploymentConfig"] == {
         "BlueGreenUpdatePolicy": {
             "TrafficRoutingConfiguration": {"Type": "ALL_AT_ONCE", "WaitIntervalInSeconds": 300},
@@ -140,7 +151,7 @@ def test_what_needs_no_new_containers_gets_none(cloud):
     assert cloud.ok("deploy", "chat", "--instances", "3").operations == ["UpdateEndpointWeightsAndCapacities"]
     assert cloud.ok("deploy", "chat", "--tag", "b=2", "--untag", "a").operations == ["DeleteTags", "AddTags"]
     assert cloud.ok("deploy", "chat", "--latency-alarm-seconds", "2.5").sent("PutMetricAlarm")["Threshold"] == 2500
-    assert cloud.ok("deploy", "chat", "--alarm-topic", TOPIC).operations == ["PutMetricAlarm"] * 5
+    assert cloud.ok("deploy", "chat", "--alarm-topic", TOPIC).operations == ["PutMetricAlarm"] * len(ALARMS)
     assert cloud.ok("deploy", "chat").calls == []
 
     canary = cloud.ok("deploy", "chat", "--env", "A=1", "--canary-percent", "34").sent("UpdateEndpoint")
@@ -156,9 +167,12 @@ def test_what_needs_no_new_containers_gets_none(cloud):
 def test_monitoring_can_be_turned_off_and_stays_off(cloud):
     cloud.ok(*cloud.new())
     cloud.ok("deploy", "chat", "--no-monitoring")
+    assert cloud.config()["MetricsConfig"] == {"EnableDetailedObservability": False}
     assert not [name for name in cloud.inventory() if name.startswith(("alarm", "dashboard"))]
     assert list(cloud.environment()) == ["HF_MODEL_ID"]
-    assert cloud.ok("deploy", "chat").calls == []
+    assert cloud.ok("deploy", "chat").calls == cloud.ok("deploy", "chat", "--no-monitoring").calls == []
+    cloud.ok("deploy", "chat", "--monitoring")
+    assert "MetricsConfig" not in cloud.config()
 
 
 def test_a_failed_start_shows_the_reason_and_the_log_and_can_be_mended(cloud):
@@ -224,19 +238,21 @@ def test_a_hub_model_is_checked_and_not_uploaded(cloud):
     assert "The model fits ml.g5.xlarge: its weights take 0.3 of" in result.err
     assert "PutObject" not in result.operations
     assert "ModelDataSource" not in cloud.model()["PrimaryContainer"]
-    assert (cloud.environment()["HF_MODEL_ID"], "HF_MODEL_REVISION" in cloud.environment()) == (MODEL, False)
+    assert cloud.environment()["HF_MODEL_ID"] == MODEL
+    assert re.fullmatch("[0-9a-f]{40}", cloud.environment()["HF_MODEL_REVISION"])
 
 
 def test_a_model_in_s3_is_checked_there(cloud):
     cloud.tgi(scaled=False)
     cloud.ok(*cloud.new(), "--model", "s3://models/llama")
     assert cloud.model()["PrimaryContainer"]["ModelDataSource"]["S3DataSource"]["S3Uri"] == "s3://models/llama/"
-    assert "has no config.json" in cloud.refused("deploy", "chat", "--model", "s3://models/other")
+    assert "nothing is under 's3://models/other/'" in cloud.refused("deploy", "chat", "--model", "s3://models/other")
     assert "The model fits" in cloud.ok("deploy", "chat", "--model", "s3://models", "--dry-run").err
     assert "cannot be read" in cloud.refused("deploy", "chat", "--model", "s3://nothing/llama")
     cloud.s3.put_object(Bucket="models", Key="llama/")
     assert "empty folder object s3://models/llama/" in cloud.refused("deploy", "chat")
-    cloud.s3.put_object(Bucket="models", Key="model.tar.gz", Body=b"x")
+    packed = shutil.make_archive(cloud.folder.with_name("packed"), "gztar", cloud.folder)
+    cloud.s3.upload_file(packed, "models", "model.tar.gz")
     assert "is an archive" in cloud.ok("deploy", "chat", "--model", "s3://models/model.tar.gz").err
     assert cloud.model()["PrimaryContainer"]["ModelDataUrl"] == "s3://models/model.tar.gz"
 
@@ -281,14 +297,17 @@ def test_mistakes_are_refused_before_anything_is_made(cloud, tmp_path):
     pointer, no_weights = checkpoint(tmp_path / "pointer"), checkpoint(tmp_path / "bin")
     (pointer / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
     (no_weights / "model.safetensors").rename(no_weights / "pytorch_model.bin")
-    for options, words in [
+    cases = [
         (
             ("--model", checkpoint(tmp_path / "big", LLAMA_70B)),
             "It would fit ml.g6e.12xlarge or ml.g6.48xlarge",
         ),
-        (("--model", checkpoint(tmp_path / "t5", SMALL | {"model_type": "t5"})), "is of type 't5'"),
+        (
+            ("--model", checkpoint(tmp_path / "t5", SMALL | {"model_type": "t5"})),
+            "the model type 't5' is not supported",
+        ),
         (("--model", pointer), "run `git lfs pull`"),
-        (("--model", no_weights), "weights are read from safetensors only"),
+        (("--model", no_weights), "never from a pickle"),
         (("--model", "./nowhere"), "there is no such folder"),
         (("--model", cloud.folder / "config.json"), "is a file"),
         (("--model", "not a/hub/id"), "is not a folder, an s3:// address or a Hub id"),
@@ -307,7 +326,7 @@ def test_mistakes_are_refused_before_anything_is_made(cloud, tmp_path):
         (("--role", "arn:aws:iam::999999999999:role/serving"), "is not in the account"),
         (("--bucket", "typo"), "there is no bucket typo"),
         (("--env", "HF_MODEL_ID=other/model"), "both name the model"),
-        (("--env", "QUANTIZE=awq"), "the model is not quantized: pass --unset QUANTIZE"),
+        (("--env", "QUANTIZE=awq"), "pass --unset QUANTIZE"),
         (("--env", "LORA_ADAPTERS=a/b"), "pass --unset LORA_ADAPTERS"),
         (("--env", "NOT_EXPORTED_ANYWHERE"), "is not set in this shell"),
         (("--env", "A=" + "é" * 513), "1024 bytes"),
@@ -321,12 +340,15 @@ def test_mistakes_are_refused_before_anything_is_made(cloud, tmp_path):
         (("--target-concurrency", "8"), "needs --max-instances"),
         (("--target-concurrency", "nan"), "must be a number"),
         (("--serverless",), "--instance-type does not apply to a serverless endpoint"),
+        (("--memory-mb", "2048"), "goes with --serverless or --scale-to-zero"),
+        (("--scale-to-zero", "--memory-mb", "16384"), "must be below the 16384 of ml.g5.xlarge"),
         (("--no-monitoring", "--alarm-topic", TOPIC), "needs --monitoring"),
         (("--rollback-alarm", "typo"), "there is no alarm 'typo'"),
         (("--canary-percent", "10"), "two instances or more"),
         (("--hf-token=" + TOKEN,), "unrecognized arguments: --hf-token (see"),
-    ]:
-        assert words in cloud.refused(*cloud.new(), *options), options
+    ]
+    refusals = [(words, cloud.refused(*cloud.new(), *options)) for options, words in cases]
+    assert [(words, line) for words, line in refusals if words not in line] == []
     assert "pass --image, --model, --role, --instance-type" in cloud.refused("deploy", "chat")
     assert "inner hyphens" in cloud.refused("deploy", "my_endpoint")
     assert "hf_" not in cloud.refused("deploy", "--env", "A=1", "hf_" + "x" * 34)

@@ -138,6 +138,13 @@ def test_what_aws_never_comes_to_see_is_reported(aws, stub):
     assert str(failure(aws, UPDATE)) == "UpdateEndpoint failed: Could not find endpoint configuration"
 
 
+def test_a_component_in_service_with_no_copy_has_proved_nothing(aws, stub):
+    stub("logs").add_client_error("describe_log_streams", "ResourceNotFoundException", "No such group")
+    found = {"InferenceComponentStatus": "InService", "Specification": {"ModelName": "new"}}
+    with pytest.raises(Problem, match="started no copy of new"):
+        waiting.judge(aws, Wait("component", "chat", "new", 1), found | {"RuntimeConfig": {"CurrentCopyCount": 0}}, 0)
+
+
 def test_a_deletion_that_fails_is_not_called_done(aws, stub):
     sagemaker = stub("sagemaker")
     for each in (described("Deleting", "old"), described("Failed", "old", FailureReason="The role is gone.")):

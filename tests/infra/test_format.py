@@ -12,6 +12,7 @@ CALLS = json.loads(Path(__file__).with_name("format_1.json").read_text())
 
 @pytest.fixture
 def account(cloud):
+    cloud.push("0.1", "13.0", reads_secrets=False)
     for service, operation, parameters in CALLS:
         getattr(getattr(cloud, service), xform_name(operation))(**parameters)
         cloud.gaps.finish()
@@ -31,7 +32,10 @@ def test_an_endpoint_that_was_left_in_the_middle_of_a_change_of_type(account):
 
 def test_an_endpoint_that_scales_to_zero_and_the_deletion_of_both(account):
     assert account.ok("status", "idle", "--json").json["kind"] == "scale-to-zero"
+    assert account.ok("deploy", "idle").operations == ["PutMetricAlarm"]  # the replayed wake policy has another ARN
     account.ok("deploy", "idle", "--env", "A=1")
+    needs = account.gaps.components["idle"]["Specification"]["ComputeResourceRequirements"]
+    assert needs["MinMemoryRequiredInMb"] == 8192
     assert account.environment("idle")["A"] == "1"
     for name in ("chat", "idle"):
         account.ok("delete", name, "--yes")

@@ -35,6 +35,7 @@ def test_a_tgi_endpoint_is_taken_over_in_place_and_can_be_given_back(cloud, monk
         "InferenceAmiVersion: (none) -> al2023-ami-sagemaker-inference-gpu-4-1",
         "have no effect: MESSAGES_API_ENABLED",
         "CloudFormation stack legacy",
+        "--env MAINSTAY_SINGLE_TENANT=true shares all",
         "Take over old and update it? [y/N]",
     ):
         assert words in declined.err
@@ -129,3 +130,68 @@ def test_a_copy_can_be_of_another_kind(cloud):
     assert "takes no S3 prefix" in cloud.refused(*small, "--subnets=", "--security-groups=")
     cloud.ok(*small, "--subnets=", "--security-groups=", "--model", cloud.folder)
     assert "InstanceType" not in cloud.variant("small")
+
+
+def test_another_server_is_not_taken_over(cloud):
+    registry = "763104351884.dkr.ecr.us-east-1.amazonaws.com"
+    command = ("deploy", "--image", GPU_IMAGE, "--yes", "--from-endpoint")
+    for name, image, variables, words in [
+        ("lmi", "djl-inference:0.33.0-lmi15.0.0-cu128", {}, "runs LMI (the image"),
+        ("vllm", "vllm:0.11-gpu-py312", {}, "runs vLLM (the image"),
+        ("toolkit", "huggingface-pytorch-inference:2.6", {}, "runs an inference toolkit"),
+        ("mirror", "llm:1", {"OPTION_MAX_MODEL_LEN": "4096"}, "runs LMI (it sets OPTION_MAX_MODEL_LEN)"),
+        ("mirror2", "llm:1", {"SM_VLLM_DTYPE": "half"}, "runs vLLM (it sets SM_VLLM_DTYPE)"),
+        ("unknown", "llm:1", {}, "pass --assume-tgi"),
+    ]:
+        cloud.tgi(name, scaled=False, container={"Image": f"{registry}/{image}", "Environment": variables})
+        assert words in cloud.refused(*command, name)
+    assert "runs LMI" in cloud.refused(*command, "lmi", "copy", "--assume-tgi")
+    cloud.ok(*command, "unknown", "--assume-tgi")
+    cloud.tgi("renamed", scaled=False, container={"Image": f"{registry}/llm:1"})
+    cloud.ok(*command, "renamed", "--dry-run")
+
+
+@pytest.mark.parametrize("rolling", [True, False])
+def test_a_rolling_or_linear_policy_is_kept(cloud, rolling):
+    step = {"Type": "CAPACITY_PERCENT", "Value": 25}
+    linear = {"Type": "LINEAR", "LinearStepSize": step, "WaitIntervalInSeconds": 120}
+    if rolling:
+        kind, policy = "RollingUpdatePolicy", {"MaximumBatchSize": step, "WaitIntervalInSeconds": 120}
+        policy["RollbackMaximumBatchSize"] = {"Type": "CAPACITY_PERCENT", "Value": 50}
+    else:
+        kind, policy = "BlueGreenUpdatePolicy", {"TrafficRoutingConfiguration": linear, "TerminationWaitInSeconds": 900}
+    cloud.tgi(scaled=False, variant={"InitialInstanceCount": 4})
+    cloud.gaps.backend.endpoints["old"].last_deployment = {kind: policy}
+
+    def is_kept(*command):
+        return policy.items() <= cloud.ok(*command).sent("UpdateEndpoint")["DeploymentConfig"][kind].items()
+
+    cloud.ok("deploy", "copy", "--from-endpoint", "old", "--image", GPU_IMAGE, "--yes", "--no-monitoring")
+    assert is_kept("deploy", "copy", "--env", "A=1")
+    takeover = ("deploy", "--from-endpoint", "old", "--image", GPU_IMAGE, "--yes", "--no-monitoring")
+    assert is_kept(*takeover)
+    assert (kind in cloud.ok("rollback", "old").sent("UpdateEndpoint").get("DeploymentConfig", {})) == rolling
+    assert is_kept(*takeover)
+    cloud.scale(1, "old")
+    assert "needs two instances, so this update moves all at once" in cloud.ok("deploy", "old", "--env", "A=1").err
+    assert is_kept("deploy", "old", "--env", "A=2", "--instances", "4")
+    assert not [key for key in cloud.tags("old") if key.startswith("mainstay:guard")]
+
+
+def test_a_model_from_the_registry_is_taken_over(cloud):
+    cloud.tgi(scaled=False)
+    packaged = cloud.model("old")["PrimaryContainer"]
+    del packaged["Mode"]
+    package = cloud.sagemaker.create_model_package(
+        ModelPackageName="llama", InferenceSpecification={"Containers": [packaged]}
+    )["ModelPackageArn"]
+    container = {"ModelPackageName": package, "Environment": {"MAX_INPUT_LENGTH": "1000"}}
+    cloud.sagemaker.delete_model(ModelName="old-tgi")
+    cloud.sagemaker.create_model(ModelName="old-tgi", ExecutionRoleArn=ROLE, Containers=[container])
+
+    cloud.ok("deploy", "--from-endpoint", "old", "--image", GPU_IMAGE, "--yes")
+    after = cloud.model("old")["PrimaryContainer"]
+    assert (after["ModelDataSource"], "ModelPackageName" in after) == (packaged["ModelDataSource"], False)
+    assert (packaged["Environment"] | container["Environment"]).items() < after["Environment"].items()
+    cloud.ok("rollback", "old")
+    assert cloud.endpoint("old")["EndpointConfigName"] == "old-tgi"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.infra.cloud import GPU_IMAGE
+from tests.infra.cloud import GPU_IMAGE, TOKEN
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +28,7 @@ def stutter(cloud, *command):
     return stops
 
 
-@pytest.mark.parametrize("options", [("--max-instances", "3"), ("--scale-to-zero",)])
+@pytest.mark.parametrize("options", [("--max-instances", "3", "--env", f"HF_TOKEN={TOKEN}"), ("--scale-to-zero",)])
 def test_a_creation_and_a_deletion(cloud, options):
     calm = cloud.ok(*cloud.new("calm"), *options, "--no-monitoring")
     kept = cloud.inventory()
@@ -39,6 +39,20 @@ def test_a_creation_and_a_deletion(cloud, options):
     assert outcome(cloud, "rough") == outcome(cloud, "calm")
     stutter(cloud, "delete", "rough", "--yes")
     assert cloud.inventory() == kept
+
+
+@pytest.mark.parametrize("copies", [0, 1])
+def test_an_update_of_a_component_with_fewer_than_two_copies(cloud, copies):
+    for name in ("calm", "rough"):
+        cloud.ok(*cloud.new(name), "--scale-to-zero", "--no-monitoring")
+        cloud.scale(copies, name)
+    change = ("--env", "A=1", "--bake-seconds", "15")
+    cloud.ok("deploy", "calm", *change)
+    stutter(cloud, "deploy", "rough", *change)
+    assert cloud.tags("rough").keys() == cloud.tags("calm").keys()
+    assert outcome(cloud, "rough")[3:] == outcome(cloud, "calm")[3:]
+    assert cloud.environment("rough")["A"] == "1"
+    assert cloud.ok("status", "rough", "--json").json["scaling"]["suspended"] == {}
 
 
 def test_a_takeover_that_sets_the_users_scaling_aside_and_its_rollback(cloud):

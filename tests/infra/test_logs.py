@@ -59,10 +59,11 @@ def put(lines, group="/aws/sagemaker/Endpoints/chat", stream="AllTraffic/i-1", a
 
 def test_every_alarm_and_graph_is_fed_by_the_server(written):
     found, place, spec = extracted(written), Place("aws", "us-east-1", "1", "chat"), Spec(alerts=Alerts())
-    alarms = monitoring.alarms(place, spec) | monitoring.rollback_alarms(place, spec, RELEASE)
+    alarms = monitoring.alarms(place, spec) | monitoring.rollback_alarms(place, spec, RELEASE, {})
     watched = {
         (each["Namespace"], each["MetricName"], frozenset((d["Name"], d["Value"]) for d in each["Dimensions"]))
         for each in alarms.values()
+        if "Metrics" not in each  # those are of SageMaker's own counts
     }
     for widget in json.loads(monitoring.dashboard(place, spec))["widgets"][1:]:
         watched |= {

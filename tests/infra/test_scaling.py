@@ -57,7 +57,7 @@ def test_scale_to_zero_through_its_whole_life(cloud):
     }
     assert created.sent("CreateInferenceComponent")["Specification"] == {
         "ModelName": first,
-        "ComputeResourceRequirements": {"MinMemoryRequiredInMb": 8192, "NumberOfAcceleratorDevicesRequired": 1},
+        "ComputeResourceRequirements": {"MinMemoryRequiredInMb": 1024, "NumberOfAcceleratorDevicesRequired": 1},
         "StartupParameters": {
             "ModelDataDownloadTimeoutInSeconds": 660,
             "ContainerStartupHealthCheckTimeoutInSeconds": 660,
@@ -74,23 +74,16 @@ def test_scale_to_zero_through_its_whole_life(cloud):
     failed = cloud.run("deploy", "chat", "--env", "A=1")
     assert f"the component chat was rolled back, and still serves {first}" in failed.err
     assert failed.err.endswith("out of memory\n")
+    cloud.scale(2)
     updated = cloud.ok("deploy", "chat", "--env", "A=2")
     assert "UpdateEndpoint" not in updated.operations
-    assert len(updated.sent("UpdateInferenceComponent")["DeploymentConfig"]["AutoRollbackConfiguration"]["Alarms"]) == 2
+    assert len(updated.sent("UpdateInferenceComponent")["DeploymentConfig"]["AutoRollbackConfiguration"]["Alarms"]) == 3
     cloud.ok("rollback", "chat")
     assert cloud.model()["ModelName"] == first
 
     widened = cloud.ok("deploy", "chat", "--max-instances", "4")
-    assert widened.operations == ["CreateEndpointConfig", "UpdateEndpoint", "RegisterScalableTarget"]
+    assert "UpdateInferenceComponent" not in widened.operations
+    assert len(widened.sent("UpdateEndpoint")["DeploymentConfig"]["AutoRollbackConfiguration"]["Alarms"]) == 3
     assert "cannot change in place" in cloud.refused("deploy", "chat", "--instance-type", "ml.g6.xlarge")
     cloud.ok("delete", "chat", "--yes")
     assert cloud.inventory() == set()
-
-
-def test_a_component_that_failed_is_made_anew(cloud):
-    cloud.gaps.failures = [None, "Not enough hardware resources."]
-    assert "the component chat is Failed: Not enough hardware" in cloud.run(*cloud.new(), "--scale-to-zero").err
-    assert cloud.ok("status", "chat", "--json").json["component_status"] == "Failed"
-    cloud.ok("deploy", "chat", "--env", "A=1")
-    assert cloud.gaps.components["chat"]["InferenceComponentStatus"] == "InService"
-    assert cloud.scalable() == {"inference-component/chat": (0, 1, ["mainstay-concurrency", "mainstay-wake"])}

@@ -1,0 +1,92 @@
+"""Takes a release's secret variables out of Secrets Manager for deploy's checks, and puts them back afterwards."""
+
+import argparse
+import copy
+
+from infra import console
+from infra.account import secret_checks
+from infra.account import secrets as store
+from infra.account.secrets import Stored
+from infra.account.session import Aws
+from infra.planning import secrets
+from infra.planning.names import Place
+from infra.planning.secrets import VARIABLE
+from infra.planning.spec import Spec
+from infra.planning.steps import Step
+from infra.problem import Problem
+
+
+def read(aws: Aws | None, base: Spec, arguments: argparse.Namespace) -> Stored:
+    """Read the secret that the options name, or else the one that the endpoint has."""
+    kept = "" if VARIABLE in arguments.unset else base.environment.get(VARIABLE, "")
+    stored = store.read(aws, dict(arguments.env).get(VARIABLE, kept).strip())
+    if stored.unreadable and not stored.gone:
+        console.say(
+            f"The secret {stored.arn} cannot be read ({stored.unreadable}), so the checks do without its variables."
+            " If they need a token from it, pass --skip-checks."
+        )
+    return stored
+
+
+def opened(base: Spec, stored: Stored) -> Spec:
+    """Return `base` with its variables as the server gets them."""
+    spec = copy.deepcopy(base)
+    spec.container["Environment"] = stored.values | spec.environment
+    spec.environment.pop(VARIABLE, None)
+    return spec
+
+
+def seal(
+    aws: Aws | None, place: Place, base: Spec, spec: Spec, stored: Stored, arguments: argparse.Namespace
+) -> list[Step]:
+    """Move the secret variables of `spec` to `spec.secrets`, name their secret in it, and return the steps for that.
+
+    `base` is what the endpoint was, not opened.
+    """
+    given = {key for key, _ in arguments.env}
+    new = set() if arguments.plain_secrets else secrets.newly_secret(arguments.env, base.environment)
+    untouched = stored.values.keys() - base.environment.keys() - given
+    spec.secrets = {key: spec.environment.pop(key) for key in sorted(new | untouched) if key in spec.environment}
+    removed = [key for key in arguments.unset if key not in base.environment]
+    changed = bool(new or removed) if stored.unreadable else spec.secrets != stored.values
+    number = secrets.number_of(place, stored.arn)
+    role = spec.model["ExecutionRoleArn"]
+
+    steps: list[Step] = []
+    if stored.gone and not (new and secrets.made_by_deploy(stored.arn)):
+        raise Problem(
+            f"the secret {stored.arn} has been deleted: pass its variables again with --env, or --unset {VARIABLE}"
+        )
+    if stored.arn and not secrets.made_by_deploy(stored.arn):
+        _check_left_alone(stored, spec, new, removed)
+        arn = stored.arn
+    elif number and not changed:
+        arn = stored.arn
+        if aws and role != base.model.get("ExecutionRoleArn"):
+            steps = store.grant(aws, arn, role)
+    elif stored.unreadable and not stored.gone:
+        raise Problem(f"the variables in {stored.arn} cannot be carried over: {stored.unreadable}. {secrets.OPT_OUT}")
+    elif spec.secrets:  # another endpoint's secret is copied too, since it goes when that is deleted
+        arn, steps = store.plan(aws, place, spec, after=number)
+    else:
+        return []
+    spec.environment[VARIABLE] = arn
+    if _reach(spec) != _reach(base):
+        secret_checks.check(None if arguments.skip_checks else aws, spec, arn)
+    return steps
+
+
+def _check_left_alone(stored: Stored, spec: Spec, new: set[str], removed: list[str]) -> None:
+    """A secret that the user made is theirs to edit."""
+    differing = [key for key in new if stored.values.get(key) != spec.secrets[key]]
+    if edited := sorted(differing + [key for key in removed if key in stored.values]):
+        raise Problem(
+            f"{VARIABLE} names a secret of your own, which deploy does not edit: change {edited[0]} there, or pass"
+            f" --unset {VARIABLE}"
+        )
+
+
+def _reach(spec: Spec) -> tuple[object, ...]:
+    """Return all that decides whether the containers can read their secret."""
+    of_model = (spec.model.get(key) for key in ("ExecutionRoleArn", "VpcConfig", "EnableNetworkIsolation"))
+    return spec.environment.get(VARIABLE), spec.container.get("Image"), *of_model

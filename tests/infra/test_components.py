@@ -1,0 +1,89 @@
+"""Updates of an endpoint that scales to zero."""
+
+import pytest
+from moto.cloudwatch.models import cloudwatch_backends
+
+from infra.account import waiting
+from tests.infra.cloud import CPU_IMAGE
+from tests.infra.gaps import ACCOUNT, REGION
+
+pytestmark = pytest.mark.slow
+
+
+def needs(cloud, name="chat"):
+    return cloud.gaps.components[name]["Specification"]["ComputeResourceRequirements"]
+
+
+def test_a_copy_reserves_little_memory_and_keeps_what_it_was_given(cloud):
+    cloud.ok(*cloud.new(), "--scale-to-zero", "--instance-type", "g6e.xlarge", "--no-monitoring")
+    assert needs(cloud)["MinMemoryRequiredInMb"] == 1024
+    assert "MemoryMb: 1024 -> 5000" in cloud.ok("deploy", "chat", "--memory-mb", "5000").err
+    cloud.gaps.components["chat"]["Specification"]["DataCacheConfig"] = {"EnableCaching": False}
+    sent = cloud.ok("deploy", "chat", "--env", "A=1").sent("UpdateInferenceComponent")["Specification"]
+    assert (needs(cloud)["MinMemoryRequiredInMb"], sent["DataCacheConfig"]) == (5000, {"EnableCaching": False})
+
+    on_cpus = ("--image", CPU_IMAGE, "--instance-type", "m5.xlarge", "--model", cloud.folder, "--yes")
+    cloud.ok("deploy", "cpu", "--from-endpoint", "chat", *on_cpus)
+    assert needs(cloud, "cpu") == {"MinMemoryRequiredInMb": 16384 // 3}
+
+
+def test_with_no_copy_every_update_is_proved_by_one(cloud):
+    cloud.ok(*cloud.new(), "--scale-to-zero", "--no-monitoring")
+    cloud.scale(0)
+    cloud.gaps.failures = ["The container did not pass the ping health check."]
+    failed = cloud.run("deploy", "chat", "--env", "A=bad")
+    assert (failed.status, failed.out) == (1, "")
+    assert cloud.ok("status", "chat", "--json").json["scaling"]["suspended"] == {}
+
+    for command in (("deploy", "chat", "--env", "A=1"), ("rollback", "chat"), ("deploy", "chat", "--max-instances", 4)):
+        cloud.scale(0)
+        result = cloud.ok(*command)
+        states = [sent["SuspendedState"] for operation, sent in result.calls if operation == "RegisterScalableTarget"]
+        assert states == [{"DynamicScalingInSuspended": True}, {"DynamicScalingInSuspended": False}]
+        assert cloud.gaps.components["chat"]["RuntimeConfig"]["CurrentCopyCount"] == 1
+
+
+def test_a_lone_copy_is_watched_and_rolled_back_from_here(cloud, monkeypatch):
+    first = cloud.ok(*cloud.new(), "--scale-to-zero", "--json").json["release"]
+    watch = waiting.for_alarm
+
+    def interrupt(aws, step):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(waiting, "for_alarm", interrupt)
+    assert cloud.run("deploy", "chat", "--env", "A=bad").status == 130
+    assert cloud.environment()["A"] == "bad"
+
+    def fire(aws, step):
+        cloudwatch_backends[ACCOUNT][REGION].alarms["mainstay/chat/rollback-5xx"].state_value = "ALARM"
+        return watch(aws, step)
+
+    monkeypatch.setattr(waiting, "for_alarm", fire)
+    result = cloud.run("deploy", "chat", "--env", "A=bad")
+    assert f"was rolled back, and still serves {first}: mainstay/chat/rollback-5xx fired" in result.err
+    assert (result.status, cloud.model()["ModelName"]) == (1, first)
+    assert "UpdateInferenceComponent" not in cloud.ok("deploy", "chat").operations
+    assert "mainstay:baking" not in cloud.tags()
+
+
+def test_a_release_that_is_failing_does_not_turn_back_its_fix(cloud):
+    cloud.ok(*cloud.new(), "--scale-to-zero", "--max-instances", "2")
+    cloud.scale(2)
+    cloud.cloudwatch.set_alarm_state(AlarmName="mainstay/chat/5xx", StateValue="ALARM", StateReason="errors")
+    sent = cloud.ok("deploy", "chat", "--env", "A=1").sent("UpdateInferenceComponent")["DeploymentConfig"]
+    watching = [each["AlarmName"] for each in sent["AutoRollbackConfiguration"]["Alarms"]]
+    assert watching == ["mainstay/chat/rollback-errors", "mainstay/chat/rollback-restarts"]
+
+
+def test_a_component_that_failed_is_made_anew_only_when_asked(cloud):
+    cloud.gaps.failures = [None, "Not enough hardware resources."]
+    assert "the component chat is Failed: Not enough hardware" in cloud.run(*cloud.new(), "--scale-to-zero").err
+    status = cloud.ok("status", "chat", "--json").json
+    assert status["component_status"] == "Failed"
+    adapter = {"InferenceComponentName": "legal", "Specification": {"BaseInferenceComponentName": "chat"}}
+    cloud.gaps.components["legal"] = cloud.gaps.components["chat"] | adapter
+    assert "pass --yes" in cloud.refused("deploy", "chat", "--tag", "a=1")
+    assert "pass --yes" in cloud.refused("rollback", "chat", "--to", status["release"])
+    assert "are not made anew: legal" in cloud.ok("deploy", "chat", "--env", "A=1", "--yes").err
+    assert cloud.gaps.components["chat"]["InferenceComponentStatus"] == "InService"
+    assert cloud.scalable() == {"inference-component/chat": (0, 1, ["mainstay-concurrency", "mainstay-wake"])}
