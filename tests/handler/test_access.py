@@ -139,11 +139,11 @@ def test_a_request_is_a_span_in_its_caller_s_trace(guarded):
         )
 
 
-def test_each_answer_takes_a_place_and_a_refusal_keeps_none(guarded):
+def test_answers_for_which_no_place_is_free_take_turns(guarded):
     long = {"prompt": "Hi", "n": 2, "max_tokens": 30000, "ignore_eos": True}
     with closing(guarded.send("/v1/completions", long, KEY)):
         wait_for(lambda: guarded.metrics()["tgi_batch_current_size"] == 2)
-        assert guarded.call("/v1/completions", {"prompt": "Hi", "n": 2}, KEY).status == 429
+        assert len(guarded.call("/v1/completions", {"prompt": "Hi", "n": 2}, KEY).json["choices"]) == 2
         assert guarded.call("/generate", SHORT, KEY).status == 200
     wait_for(lambda: guarded.metrics()["tgi_batch_current_size"] == guarded.metrics()["tgi_queue_size"] == 0)
     assert len(guarded.call("/v1/completions", {"prompt": "Hi", "n": 3}, KEY).json["choices"]) == 3
