@@ -11,10 +11,8 @@ from math import gcd
 import torch
 from torch import Tensor
 
-# The fewest inputs that may share a scale in memory: a tensor core's depth.
-LEAST_GROUP = 16
-_SCATTERED_GROUP = 32
-_MOST_GROUP = 256
+from engine.footprint import LEAST_GROUP, MOST_GROUP, SCATTERED_GROUP
+
 _PADDED_WIDTHS = 512  # are multiples of this, since a GPU compiles its kernels for each width
 
 
@@ -99,9 +97,9 @@ class Codes:
         """Groups that a rank's cut has left unequal are divided. Scattered or ragged ones are sorted and padded."""
         codes, order = self.codes, None
         present, counts = self.groups.unique(return_counts=True)
-        group = gcd(_MOST_GROUP, *counts.tolist())
+        group = gcd(MOST_GROUP, *counts.tolist())
         if group < LEAST_GROUP or (self.groups.diff() < 0).any():
-            group = group if group >= LEAST_GROUP else _SCATTERED_GROUP
+            group = group if group >= LEAST_GROUP else SCATTERED_GROUP
             padding = -counts % group
             if padding.any() and len(self.groups) > _PADDED_WIDTHS:
                 padding[-1] += -(counts + padding).sum() % _PADDED_WIDTHS
@@ -119,12 +117,6 @@ class Codes:
 
 
 Weight = Tensor | Quantized
-
-
-def bytes_per_weight(bits: float, group: int, inputs: int) -> float:
-    """What `compact` will take, with each group's float32 scale and offset. A `group` of 0 is all the inputs."""
-    run = gcd(_MOST_GROUP, group, inputs)
-    return bits / 8 + 8 / (run if run >= LEAST_GROUP else _SCATTERED_GROUP)
 
 
 def arranged(x: Tensor, order: Tensor | None) -> Tensor:
