@@ -14,10 +14,9 @@ def run(folder: RunFolder, launch: Launch) -> None:
     gpu_count = gpus.count()  # before any download
     source = hub.locate(settings)
     model = reading.read(source, settings)  # whatever can be refused is refused before the weights are downloaded
-    architecture, form = model.architecture, model.quantization
-    tokenizer, card = model.read_tokenizer()
+    architecture, form, card = model.architecture, model.quantization, model.card
     shards = split.count_ranks(architecture, settings.asked_shards, gpu_count)
-    files = hub.weight_files(source, settings)
+    files = reading.whole_weights(source, settings)
     engine = EngineSettings(
         architecture=architecture,
         weight_files=files,
@@ -46,6 +45,6 @@ def run(folder: RunFolder, launch: Launch) -> None:
         gguf=model.gguf,
         identities={file: identity.record(file) for file in files},
     )
-    tokenizer.save(str(folder.tokenizer))
+    model.tokenizer.save(str(folder.tokenizer))
     write(folder.card, structs.replace(card, quantization=form.method if form else None))
     write(folder.engine_settings, engine)

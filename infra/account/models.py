@@ -19,7 +19,6 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from container import arguments, hub, model_files, s3
 from container.hub import Source
 from container.settings import Settings
-from engine import split
 from engine.settings import StartError
 from infra import console
 from infra.account import errors
@@ -30,8 +29,9 @@ from infra.planning.sizing import Weights
 from infra.planning.spec import Spec
 from infra.problem import Problem
 
-# Twice what the header takes with the largest vocabulary that is served.
-_GGUF_HEAD_BYTES = 32 * MIB
+_LFS_POINTER_BYTES = 128
+# Twice what a GGUF header takes with the largest vocabulary that is served.
+_HEAD_BYTES = 32 * MIB
 # An archive has no index, so all of it must be downloaded to see any of it.
 _LARGEST_ARCHIVE_BYTES = 2 * GIB
 _UNCHECKED = "--skip-checks deploys it unchecked"
@@ -45,7 +45,7 @@ def _read(source: Source, settings: Settings) -> Weights:
     from container import reading  # transformers takes seconds to import
 
     model = reading.read(source, settings)
-    size = sum(Path(file).stat().st_size for file in hub.weight_files(source, settings))
+    size = sum(Path(file).stat().st_size for file in reading.whole_weights(source, settings))
     return Weights(size, model.architecture, model.quantization)
 
 
@@ -119,13 +119,22 @@ def _read_listed(
             if model_files.matches(name, model_files.SMALL):
                 file.write_bytes(read(name, None))
             else:
-                file.write_bytes(read(name, _GGUF_HEAD_BYTES) if name in gguf and size else b"")
+                file.write_bytes(_header(name, read) if size else b"")
                 os.truncate(file, size)
 
     with _stand_in(model) as folder:
         if not gguf:
             fetch(model_files.SMALL)
         return _read(Source(folder, fetch=fetch, gguf=gguf), settings)
+
+
+def _header(name: str, read: Reader) -> bytes:
+    """Return the start of a weight file, as far as it describes the tensors."""
+    if model_files.matches(name, [model_files.GGUF]):
+        return read(name, _HEAD_BYTES)
+    start = read(name, _LFS_POINTER_BYTES)
+    end = 8 + int.from_bytes(start[:8], "little")  # of safetensors' header, which follows its length
+    return read(name, end) if len(start) < end <= _HEAD_BYTES else start
 
 
 def _in_archive(aws: Aws, uri: str, inside: str, settings: Settings) -> Weights:
@@ -185,6 +194,11 @@ def _on_hub(spec: Spec, settings: Settings) -> Weights:
                 return Path(huggingface_hub.hf_hub_download(model, name, revision=info.sha, token=token)).read_bytes()
             return _head(huggingface_hub.hf_hub_url(model, name, revision=info.sha), token, most)
 
+    def size_of(name: str) -> int:
+        with _hub_explained(model, settings.revision):
+            url = huggingface_hub.hf_hub_url(model, name, revision=info.sha)
+            return huggingface_hub.get_hf_file_metadata(url, token=token).size or 0
+
     with _hub_explained(model, settings.revision):
         info = huggingface_hub.model_info(
             model, revision=settings.revision, token=token, timeout=30, files_metadata=True
@@ -193,13 +207,9 @@ def _on_hub(spec: Spec, settings: Settings) -> Weights:
             huggingface_hub.auth_check(model, token=token)
     sizes = {each.rfilename: each.size or 0 for each in info.siblings or []}
     gguf = hub.gguf_in_repository(model, sizes, wanted)
-    if not all(sizes.get(name, 1) for name in gguf):
-        console.say(f"The Hub does not give the size of {gguf[0]}, so the model is not checked.")
-        return Weights(commit=info.sha)
-    weights = _read_listed(model, sizes, gguf, read, settings)
-    if weights.shape and not weights.size_bytes:  # a mirror may list no sizes
-        weights = weights._replace(size_bytes=split.weight_bytes(weights.shape, value_bytes=2))
-    return weights._replace(commit=info.sha)
+    if any(each.size is None for each in info.siblings or []):  # as a mirror may do
+        sizes |= {name: size_of(name) for name in sizes if name in gguf or name.endswith(".safetensors")}
+    return _read_listed(model, sizes, gguf, read, settings)._replace(commit=info.sha)
 
 
 def _head(url: str, token: str | bool, most: int) -> bytes:

@@ -7,9 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import boto3
+import numpy as np
 from botocore.client import BaseClient
 from botocore.exceptions import ClientError
 from botocore.loaders import create_loader
+from safetensors.numpy import save
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from container import secrets
 from infra import cli
@@ -64,12 +68,16 @@ def _shared_client(session, service, region=REGION, **options):
     return clients[service, region]
 
 
+def weights(value):
+    return save({"weight": np.full(1, value, np.float32)})
+
+
 def checkpoint(folder, config=SMALL):
-    """deploy reads the config, and only copies the rest."""
+    """deploy reads the config and the tokenizer, and of the weights only that their file is whole."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "tokenizer.json").write_text("{}")
-    (folder / "model.safetensors").write_bytes(b"weights")
+    (folder / "tokenizer.json").write_text(Tokenizer(BPE({"a": 0}, [])).to_str())
+    (folder / "model.safetensors").write_bytes(weights(0))
     return folder
 
 

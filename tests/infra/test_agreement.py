@@ -64,6 +64,9 @@ REFUSED = {
     "has no model.safetensors": {"files": {"model.safetensors": None, "pytorch_model.bin": "w"}},
     "is not a list of shards": {"files": {"model.safetensors.index.json": "[]"}},
     "has no model-1.safetensors": {"files": {"model.safetensors": None, "model.safetensors.index.json": INDEX}},
+    "tokenizer cannot be read": {"files": {"tokenizer.json": "{}"}},
+    "generation_config.json cannot be read": {"files": {"generation_config.json": "{"}},
+    "is not a whole safetensors file": {"files": {"model.safetensors": "<html>Not found</html>"}},
     "Git LFS pointer": {"files": {"model.safetensors": "version https://git-lfs.github.com/spec/v1"}},
     "mixture of experts": {"gguf": {"llama.expert_count": 8}},
     "tokenizer 'bert' is not supported": {"gguf": {"tokenizer.ggml.model": "bert"}},
@@ -154,7 +157,12 @@ def put(cloud, folder, key):
 
 @pytest.mark.parametrize("ending", ["", ".tar.gz"])
 def test_a_model_in_s3_is_read_in_the_same_way(cloud, sound, tmp_path, ending):
-    refusals = ["holds a LoRA adapter", "'relu' is not supported", "has no model-1.safetensors", "mixture of experts"]
+    refusals = [
+        "holds a LoRA adapter",
+        "'relu' is not supported",
+        "is not a whole safetensors file",
+        "mixture of experts",
+    ]
     for number, words in enumerate(refusals):
         uri = put(cloud, make(sound, tmp_path / str(number), **REFUSED[words])[0], f"{number}{ending}")
         said = cloud.refused(*deploy(cloud, uri))

@@ -7,7 +7,19 @@ from io import BytesIO
 import pytest
 
 from bench.server import MODEL
-from tests.infra.cloud import BUCKET, CPU_IMAGE, GPU_IMAGE, LLAMA_70B, REGISTRY, ROLE, SMALL, TOKEN, TOPIC, checkpoint
+from tests.infra.cloud import (
+    BUCKET,
+    CPU_IMAGE,
+    GPU_IMAGE,
+    LLAMA_70B,
+    REGISTRY,
+    ROLE,
+    SMALL,
+    TOKEN,
+    TOPIC,
+    checkpoint,
+    weights,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -134,7 +146,7 @@ def test_an_update_is_blue_green_under_alarms_that_see_only_the_new_release(clou
 
 def test_new_weights_of_the_same_size_and_a_tag_pushed_again_are_changes(cloud):
     cloud.ok(*cloud.new())
-    (cloud.folder / "model.safetensors").write_bytes(b"WEIGHTS")
+    (cloud.folder / "model.safetensors").write_bytes(weights(1))
     assert [each["setting"] for each in cloud.ok(*cloud.new(), "--json").json["changes"]] == [
         "ModelDataSource.S3DataSource.S3Uri"
     ]
@@ -271,7 +283,7 @@ def test_serverless_gets_an_archive_of_real_files(cloud, tmp_path):
     key = cloud.model()["PrimaryContainer"]["ModelDataUrl"].removeprefix(f"s3://{BUCKET}/")
     with tarfile.open(fileobj=BytesIO(cloud.s3.get_object(Bucket=BUCKET, Key=key)["Body"].read())) as archive:
         assert archive.getnames() == ["config.json", "tokenizer.json", "model.safetensors"]
-        assert archive.extractfile("model.safetensors").read() == b"weights"
+        assert archive.extractfile("model.safetensors").read() == weights(0)
     assert cloud.ok(*command).calls == []
     assert "DeploymentConfig" not in cloud.ok("deploy", "chat", "--max-concurrency", "9").sent("UpdateEndpoint")
     assert "does not fit a serverless endpoint of 1024 MB" in cloud.refused(*command, "--memory-mb", "1024")
