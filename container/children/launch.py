@@ -3,6 +3,7 @@
 import gc
 import importlib
 import sys
+import tempfile
 from pathlib import Path
 
 import structlog
@@ -31,11 +32,20 @@ class Launch(Struct, frozen=True):
     engine_listener: int
 
 
+def _name_temporary_folder() -> None:
+    """Some libraries ask for its name as they are imported, and Python gives none while every folder is full."""
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError:
+        tempfile.tempdir = "/tmp"
+
+
 def main() -> None:
     role, path, *rest = sys.argv[1:]
     launch = read(Path(path), Launch)
     linux.die_with(launch.supervisor)
     logs.configure(launch.log, launch.settings.log_level)
+    _name_temporary_folder()
     try:
         gc.disable()  # imports make many objects and no garbage
         module = importlib.import_module(f"container.children.{role}")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from triton.runtime.cache import FileCacheManager
 
-from bench.server import Server, wait_for
+from bench.server import MAINSTAY, Server, wait_for
 from bench.soak_faults import clean, fill, on_small_disk
 from container.kernel_cache import KernelCache
 from engine.notes import FileNotes
@@ -41,6 +41,22 @@ def test_every_process_is_replaced_while_the_folder_is_full_and_after_it_was_cle
         assert (stream.tokens, stream.resumes) == (undisturbed, 1)
         assert server.metrics()["tgi_request_success"] == 2
         assert (server.call("/ping").status, server.status()["restarts"]) == (200, 1)
+
+
+@pytest.mark.slow
+def test_a_new_standby_starts_when_no_folder_at_all_can_be_written(tiny, tmp_path):
+    if not (prefix := on_small_disk(tmp_path)):
+        pytest.skip("this user may not mount a folder of its own")
+    read_only = (
+        "for each in /tmp /var/tmp; do mount --rbind $each $each && mount -o remount,bind,ro $each || exit; done"
+    )
+    command = [*prefix, "sh", "-c", f'{read_only}; exec "$@"', "sh", *MAINSTAY]  # in its own mount namespace
+    with Server("--model-id", str(tiny), command=command, env={"TMPDIR": str(tmp_path)}, cwd="/proc") as server:
+        undisturbed, before = Stream(server, "Hi", 8).tokens, server.settled()
+        fill(Path(f"/proc/{server.process.pid}/root{tmp_path}"))
+        for pid in (before["standby_pid"], *before["engine_pids"]):
+            os.kill(pid, signal.SIGKILL)
+        assert Stream(server, "Hi", 8).tokens == undisturbed
 
 
 @pytest.mark.parametrize("removed", ["*/*/*.cubin", "*", ""], ids=["a file", "all files", "the folder"])
