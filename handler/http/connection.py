@@ -21,7 +21,8 @@ READING_SECONDS = 30.0
 # Each of these bytes buys a caller one more second, up to the limits above. So a trickle counts as a stall.
 LEAST_BYTES_A_SECOND = 1000
 MAX_UNSENT_BYTES = 4 << 20
-_FIRST_BYTE = b"H"  # of every reply
+_REPLY_START = b"HTTP/1."
+AHEAD_SECONDS = 0.2  # between two bytes of that, when they are sent ahead
 
 
 class Connection:
@@ -39,6 +40,7 @@ class Connection:
         self._most_unsent = 0
         self._reply_begun = False
         self._sent_ahead = b""
+        self._next_ahead = 0.0
         self._last_in_transit = 0
 
     @property
@@ -82,16 +84,18 @@ class Connection:
         """Whether the caller has closed its socket, and not only its sending half.
 
         The two look the same until something is written, which a closed socket answers with a reset. So if the reply
-        has not begun, its first byte is sent ahead.
+        has not begun, its first bytes are sent ahead, one at a time: a proxy needs several to pass the reset on.
         """
         watched = select.poll()
         watched.register(self.socket, getattr(select, "POLLRDHUP", select.POLLHUP))  # a peek would stop at a stray byte
         if not watched.poll(0):
             return False
-        if not (self._reply_begun or self._sent_ahead):
+        if not self._reply_begun and self._sent_ahead != _REPLY_START and time.monotonic() >= self._next_ahead:
+            self._next_ahead = time.monotonic() + AHEAD_SECONDS
+            byte = _REPLY_START[len(self._sent_ahead) :][:1]
             with suppress(OSError):
-                self.socket.send(_FIRST_BYTE)
-                self._sent_ahead = _FIRST_BYTE
+                self.socket.send(byte)
+                self._sent_ahead += byte
         return any(events & (select.POLLHUP | select.POLLERR) for _, events in watched.poll(0))
 
     def refuse(self, status: HTTPStatus, error_type: str, message: str) -> None:

@@ -239,6 +239,15 @@ def test_a_caller_who_closes_only_its_sending_half_gets_its_answer(connect, pace
         assert (response.status, response.read().count(b'"generated_text":"')) == (200, 1)
 
 
+def test_a_caller_who_has_left_a_proxy_is_noticed(connect, paced):
+    """A TCP proxy passes a close on as a half-close, and closes for good only when a write to its caller fails."""
+    proxy = connect(paced, wire("/", tokens(1_000_000)))
+    proxy.shutdown(socket.SHUT_WR)
+    assert proxy.recv(1) + proxy.recv(1) == b"HT"
+    proxy.close()
+    assert paced.line(error_type="dropped", route="/")["status"] == 499
+
+
 def test_a_request_for_as_many_answers_as_there_are_places_leaves_half_to_others(connect, paced):
     paced.idle()
     greedy = connect(paced, wire("/v1/completions", {"prompt": "Hi", "n": 16, "max_tokens": 1_000_000}))
