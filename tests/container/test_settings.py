@@ -1,7 +1,7 @@
 import pytest
 
 from container.arguments import SPECS, drop_placeholders, hub_token, parse, variables
-from container.children.web import count_workers
+from container.resources import count_workers
 from container.settings import UNSUPPORTED, WITHOUT_EFFECT
 from engine.settings import StartError
 
