@@ -250,7 +250,7 @@ def test_a_caller_who_has_left_a_proxy_is_noticed(connect, paced):
 
 def test_a_request_for_as_many_answers_as_there_are_places_leaves_half_to_others(connect, paced):
     paced.idle()
-    greedy = connect(paced, wire("/v1/completions", {"prompt": "Hi", "n": 16, "max_tokens": 1_000_000}))
+    greedy = connect(paced, wire("/v1/completions", {"prompt": "Hi", "n": 16, "max_tokens": 50_000}))
     paced.status_when(queued=8)
     others = [connect(paced, wire("/generate_stream", tokens(1_000_000))) for _ in range(7)]
     assert [each.recv(12) for each in others] == [b"HTTP/1.1 200"] * 7
