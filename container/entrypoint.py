@@ -13,9 +13,10 @@ TGI_PORT = "80"
 def main() -> int:
     # The kernel drops a signal that PID 1 has no handler for, and the supervisor's come only after the imports.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    from container import cli, serve
+    from container import arguments, cli, serve
 
     argv, environment = sys.argv[1:], os.environ
+    arguments.drop_placeholders(environment)
     from_sagemaker = argv[:1] == ["serve"]
     if argv and not from_sagemaker and not argv[0].startswith("-"):
         return cli.main()

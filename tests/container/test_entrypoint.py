@@ -35,6 +35,11 @@ def test_sagemaker_s_call(enter, port, listed):
     assert enter("serve", "-e", PORT=port, HF_HOME="", HF_HUB_CACHE="") == (["-e"], wanted, listed)
 
 
+def test_what_stands_in_for_an_empty_variable_reaches_no_library(enter):
+    names = ("HF_HOME", "HF_ENDPOINT", "MAINSTAY_BEHIND_SAGEMAKER", "MAINSTAY_SECRETS_ARN")
+    assert enter("serve", **dict.fromkeys(names, "__MAEVE_EMPTY_STRING_PLACEHOLDER__")) == enter("serve")
+
+
 @pytest.mark.parametrize("model", ["models--a--b", "hub/models--a--b"])
 def test_a_cache_is_used_in_either_call_unless_another_is_named(enter, tmp_path, model):
     (tmp_path / model).mkdir(parents=True)
