@@ -42,7 +42,7 @@ class Outcome:
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top: list[tuple[tuple[int, float], ...]] = field(default_factory=list)
     finite: bool = True
-    error: str = ""
+    error: str = ""  # why its grammar cannot be followed further
 
 
 class StepReport(NamedTuple):
@@ -277,7 +277,7 @@ class Engine:
     def _extend(self, sequence: Sequence, outcome: Outcome) -> None:
         request = sequence.request
         if outcome.error:
-            self._tell(sequence, Failure(request.ticket, outcome.error))
+            self._tell(sequence, Failure(request.ticket, outcome.error, of_constraint=True))
             self._drop(sequence)
             return
         sequence.prompt_logprobs += outcome.prompt_logprobs

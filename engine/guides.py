@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import structlog
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from engine.messages import Submit
+from engine.messages import MAX_PARSER_ROW_ITEMS, Submit
 from engine.scheduler import Guide
 from engine.settings import EngineSettings
 
@@ -53,7 +53,7 @@ class _Grammar:
     @property
     def matcher(self) -> LLMatcher:
         if self._matcher is None:
-            limits = LLParserLimits(verbose_errors=False)
+            limits = LLParserLimits(max_items_in_row=MAX_PARSER_ROW_ITEMS, verbose_errors=False)
             self._matcher = LLMatcher(self._tokenizer, self._text, log_level=0, limits=limits)
             self._matcher.compute_bitmask()  # the first mask is the costly one
         return self._matcher

@@ -10,6 +10,10 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
+# For llguidance, in the handler's compile and the engine's. It is enough for the largest object that a schema may have,
+# and keeps a mask to tens of milliseconds.
+MAX_PARSER_ROW_ITEMS = 5000
+
 
 class Capacity(Struct, frozen=True):
     """What the first engine settles. Replacements inherit it, so a request that was accepted still fits."""
@@ -109,6 +113,7 @@ class Token(Struct, tag=True, array_like=True):
 class Failure(Struct, tag=True, array_like=True):
     ticket: int
     message: str
+    of_constraint: bool = False  # the request's own grammar is at fault, and not the server
 
 
 class RollCall(Struct, tag=True, array_like=True):

@@ -11,7 +11,7 @@ import msgspec
 import structlog
 
 from engine.messages import Cancel, Command, Event, Failure, PromptScores, RollCall, Started, Submit, Token
-from handler.errors import GenerationFailed, Incomplete, RequestError
+from handler.errors import ConstraintMissed, GenerationFailed, Incomplete, RequestError
 
 log = structlog.get_logger(target="handler")
 
@@ -75,7 +75,8 @@ class Ledger:
         elif isinstance(event, PromptScores):
             entry.prompt_scores = event
         elif isinstance(event, Failure):
-            self._fail(entry, GenerationFailed(event.message))
+            kind = ConstraintMissed if event.of_constraint else GenerationFailed
+            self._fail(entry, kind(event.message))
 
     def _accept(self, entry: Entry, token: Token) -> None:
         request = entry.request

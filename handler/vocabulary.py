@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from msgspec import Struct, json
 from tokenizers import Encoding, Tokenizer
 
+from engine.messages import MAX_PARSER_ROW_ITEMS
 from handler.control_tokens import Controls, ControlTokens, Span
 from handler.errors import BadConstraint, Overloaded
 from handler.lanes import Lanes, Result
@@ -42,7 +43,8 @@ def _cause(error: str) -> str:
 
 def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     """Other threads run meanwhile."""
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    limits = LLParserLimits(max_items_in_row=MAX_PARSER_ROW_ITEMS, verbose_errors=False)
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()
     return matcher
 

@@ -60,7 +60,7 @@ def test_a_grammar_that_outgrows_its_limits_fails_alone_and_never_goes_on_uncons
 ):
     monkeypatch.setattr(guides, "LLParserLimits", partial(guides.LLParserLimits, max_lexer_states=30))
     bad, good = run(guided(overlap=overlap), submit([5], 90, grammar="start: /[0-9]{80}/"), submit([5], 90))
-    assert isinstance(bad[-1], Failure)
+    assert (type(bad[-1]), bad[-1].of_constraint) == (Failure, True)
     assert ("constraint could not be followed" in bad[-1].message, tokenizer.decode(ids(bad)).isdigit()) == (True, True)
     assert len(ids(good)) == 90
 

@@ -89,6 +89,14 @@ def test_the_engine_follows_as_many_choices_as_are_allowed(server, count):
     assert (choice["text"] in choices, choice["finish_reason"]) == (True, "stop")
 
 
+def test_the_engine_follows_the_largest_object_that_is_allowed(server):
+    inner = {"type": "object", "properties": {f"key {each}": {"type": "string"} for each in range(1000)}}
+    schema = {"type": "object", "properties": {"inner": inner}, "required": ["inner"]}
+    reply = server.call("/v1/completions", {"prompt": "a", "guided_json": schema, "max_tokens": 40})
+    assert reply.status == 200, reply.body
+    assert reply.json["choices"][0]["text"].startswith('{"inner"')
+
+
 def test_a_choice_may_be_empty_or_the_start_of_another(desk):
     accepts = desk.job({"prompt": "a", "guided_choice": ["", "ab", "abc"], "stop": "z"}).accepts
     assert [each for each in ("", "a", "ab", "abc", "abcd") if accepts(each)] == ["", "ab", "abc"]
