@@ -2,7 +2,6 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 from msgspec import Struct
@@ -40,18 +39,6 @@ Body = TypeVar("Body", bound=Common)
 
 def read(body: Json, shape: type[Body]) -> Body:
     return convert(wishes.gather(body, shape.__struct_fields__), shape)
-
-
-def _usable(checkpoint: Mapping[str, float]) -> dict[str, float]:
-    """Return the checkpoint's sampling defaults that are in range, since any other would fail every request."""
-    rules: dict[str, Callable[[float], bool]] = {
-        "temperature": lambda value: value >= 0,
-        "top_k": lambda value: value >= 1,
-        "top_p": lambda value: 0 < value <= 1,
-        "min_p": lambda value: 0 <= value <= 1,
-        "repetition_penalty": lambda value: value > 0,
-    }
-    return {name: value for name, value in checkpoint.items() if name in rules and rules[name](value)}
 
 
 class OpenAI(Dialect):
@@ -111,7 +98,7 @@ class OpenAI(Dialect):
     def _sampling(self, given: Common, logprobs: int | None) -> Sampling:
         """Take each value from the request, or else from the checkpoint, or else as OpenAI does."""
         service = self.call.service
-        checkpoint = _usable(service.vocabulary.card.sampling) if service.settings.checkpoint_sampling else {}
+        checkpoint = service.vocabulary.card.sampling if service.settings.checkpoint_sampling else {}
 
         def chosen(name: str, otherwise: float) -> float:
             asked: float | None = getattr(given, name)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from container.generation import sampling_defaults
 from handler.dialects.wishes import HARMLESS
 from handler.errors import Invalid
 from tests.handler.asking import Desk
@@ -100,7 +101,7 @@ def test_the_manual_names_each_key_that_may_be_refused():
 
 
 def test_the_checkpoint_s_sampling_fills_in_on_openai_s_routes(tokenizer):
-    desk = Desk(tokenizer, {"temperature": 0.6, "top_k": 1, "repetition_penalty": 1.1, "top_p": 0})
+    desk = Desk(tokenizer, sampling_defaults({"temperature": 0.6, "top_k": 1, "repetition_penalty": 1.1, "top_p": 0}))
 
     def chosen(body):
         sampling = desk.job(body).sampling
