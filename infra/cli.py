@@ -14,7 +14,7 @@ COMMANDS = {
     "invoke": "send a prompt to an endpoint, and show the answer and its timings",
     "status": "show an endpoint's state, release, scaling and alarms",
     "logs": "print an endpoint's log",
-    "incidents": "list an endpoint's engine failures, from its log",
+    "incidents": "list the failures of an endpoint's engines and other processes, from its log",
     "delete": "remove an endpoint and all else that deploy made for it",
     "local": "put the SageMaker runtime API in front of a running server",
     "bench": "put load on a server or an endpoint, and measure its speed",

@@ -10,13 +10,14 @@ from infra.commands import options
 from infra.planning.spec import Json
 
 _PATTERN = '{ ($.message = "Incident") || ($.message = "Giving up*") }'
-_NOT_OF_THE_INCIDENT = ("level", "message", "target", "timestamp", "_aws", "EndpointName", "EngineRestarts", "Release")
+_FOR_CLOUDWATCH = ("_aws", "EndpointName", "EngineRestarts", "ProcessIncidents", "Release")
+_NOT_OF_THE_INCIDENT = ("level", "message", "target", "timestamp", *_FOR_CLOUDWATCH)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_common(parser)
     parser.add_argument("--since", type=options.moment, default="24h", help="an age or a UTC time. Default: 24h")
-    parser.add_argument("--stacks", action="store_true", help="show where each engine was")
+    parser.add_argument("--stacks", action="store_true", help="show where each process was")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -28,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif not incidents:
         console.show("No incidents in that time; --since looks further back.")
     else:
-        header = ("DETECTED", "INSTANCE", "CAUSE", "PHASE", "LASTED", "REQUESTS", "BLAMED", "DETAIL")
+        header = ("DETECTED", "INSTANCE", "PROCESS", "CAUSE", "PHASE", "LASTED", "REQUESTS", "BLAMED", "DETAIL")
         first, *rows = console.table([header, *map(_row, incidents)]).split("\n")
         console.show(first)
         for row, incident in zip(rows, incidents, strict=True):
@@ -53,6 +54,7 @@ def _row(incident: Json) -> tuple[str, ...]:
     cells = (
         incident["detected_at"][:19] + "Z",
         incident["instance"],
+        incident.get("process", "-"),
         incident.get("cause", "-"),
         incident.get("phase", "-"),
         "not healed" if duration is None else f"{duration / 1000:.1f} s",

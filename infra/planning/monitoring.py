@@ -192,7 +192,7 @@ def dashboard(place: Place, spec: Spec) -> str:
             theirs("Invocation4XXErrors", "Sum"),
             theirs("InvocationModelErrors", "Sum"),
         ],
-        "Engine restarts": [ours("EngineRestarts", "Sum"), ours("Resumes", "Sum")],
+        "Incidents": [ours("EngineRestarts", "Sum"), ours("ProcessIncidents", "Sum"), ours("Resumes", "Sum")],
         "Tokens": [ours("PromptTokens", "Sum"), ours("GeneratedTokens", "Sum")],
     }
     text = f"# {place.name}\n`mainstay deploy` writes this dashboard, and undoes edits. {dashboard_mark(place.name)}"

@@ -26,7 +26,7 @@ SETTINGS = {"MAINSTAY_CLOUDWATCH_ENDPOINT": "chat", "MAINSTAY_CLOUDWATCH_RELEASE
 
 @pytest.fixture(scope="module")
 def written(tiny):
-    """With a wrong kernel, one good request, one bad one, one that runs out of time and one killed engine."""
+    """With a wrong kernel, one good request, one bad one, one that runs out of time, a killed engine and worker."""
     env = SETTINGS | {"MAINSTAY_INVOCATION_SECONDS": "0.2", "WRONG_KERNEL": "native" if library.best() else "in-place"}
     with Server("--model-id", str(tiny), command=faulty.COMMAND, env=env | {"FAULTS": str(tiny)}) as server:
         server.call("/generate", {"inputs": "Hello", "parameters": {"max_new_tokens": 3}})
@@ -34,6 +34,8 @@ def written(tiny):
         server.call("/invocations", {"inputs": "Hello", "parameters": {"max_new_tokens": 30000, "ignore_eos": True}})
         server.signal_engine(signal.SIGKILL)
         server.line("Incident")
+        server.workers()[0].kill()
+        server.line("Incident", process="worker")
     return [line.decode().rstrip() for line in server.lines]
 
 
@@ -106,12 +108,13 @@ def test_incidents_come_from_the_log(cloud, written):
     put(["plain text", '["Incident"]'], stream="AllTraffic/i-0")
     assert cloud.ok("incidents", "chat").out.startswith("No incidents")
     put([*written, json.dumps({"message": "Giving up: 5 engines failed"})])
-    crash, end = cloud.ok("incidents", "chat", "--json").json
+    crash, worker, end = cloud.ok("incidents", "chat", "--json").json
     assert {"cause": "crash", "instance": "i-1", "release": RELEASE}.items() <= crash.items()
     assert crash["duration_ms"] == crash["detect_ms"] + crash["recover_ms"]
     assert (end["cause"], end["detail"]) == ("gave up", "5 engines failed")
-    header, first, second = cloud.ok("incidents", "chat").out.splitlines()
-    assert first.index("crash") == second.index("gave up") == header.index("CAUSE")
+    header, first, second, third = cloud.ok("incidents", "chat").out.splitlines()
+    assert first.index("crash") == third.index("gave up") == header.index("CAUSE")
+    assert (worker["process"], second.index("worker")) == ("worker", header.index("PROCESS"))
 
 
 def test_logs_are_laid_out_for_reading_and_text_stays_text(cloud, written):
