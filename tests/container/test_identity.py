@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from bench.server import Server, wait_for
+from bench.server import Server
 from container import checkpoint
 from container.gguf import config, header
 from engine import identity, loading
@@ -19,6 +19,7 @@ from engine.progress import Board
 from engine.settings import EngineSettings, StartError
 from engine.split import Share
 from tests.gguf_files import save_gguf
+from tests.healing.streams import Stream
 from tests.models import save_tiny
 
 CHANGED = "the model's files (have )?changed"
@@ -140,15 +141,24 @@ def test_a_change_in_any_chunk_is_seen(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_heal_waits_for_the_weights_of_the_first_start(tiny, tmp_path):
+def test_a_heal_serves_the_weights_of_the_first_start_or_says_why_not(tiny, tmp_path):
     file = shutil.copytree(tiny, tmp_path / "model") / "model.safetensors"
+    other, original = negated(tiny, tmp_path / "other") / file.name, tmp_path / "a second name"
+    original.hardlink_to(file)
     body = {"inputs": "Hello", "parameters": {"max_new_tokens": 8}}
-    with Server("--model-id", str(file.parent), "--max-failures", "20") as server:
-        before = server.call("/generate", body).json["generated_text"]
-        shutil.copyfile(negated(tiny, tmp_path / "other") / file.name, file)
+
+    def kill_standby_and_engine():
         os.kill(server.settled()["standby_pid"], signal.SIGKILL)
-        pid = server.signal_engine(signal.SIGKILL)
-        wait_for(lambda: [each for each in server.logged() if "files have changed" in each["message"]])
-        shutil.copyfile(tiny / file.name, file)
-        server.line("Incident", engine_pid=pid)
+        return server.signal_engine(signal.SIGKILL)
+
+    with Server("--model-id", str(file.parent), "--max-failures", "2") as server:
+        before = server.call("/generate", body).json["generated_text"]
+        rename_over(file, other)
+        server.line("Incident", engine_pid=kill_standby_and_engine())
         assert server.call("/generate", body).json["generated_text"] == before
+
+        shutil.copyfile(other, original)
+        stream = Stream(server, "Hello", 30000).reach(1)
+        kill_standby_and_engine()
+        assert "the model's files have changed" in stream.last["error"]
+        assert server.wait() == 1
