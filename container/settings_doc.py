@@ -21,8 +21,8 @@ line that names it.
 {rows}
 
 The Hub token comes from `HF_TOKEN`, `HF_API_TOKEN` or `HUGGING_FACE_HUB_TOKEN`. `HF_HUB_OFFLINE=1` serves from the
-cache. A `HOSTNAME` variable that is not an IP address, as Docker sets it, is passed over. The processes share a private
-folder under `TMPDIR`. [The image](image.md#run) has defaults of its own for the port and the cache.
+cache. A `HOSTNAME` variable that is not an IP address, as Docker sets it, is passed over. Only Triton's compiled
+kernels go under `TMPDIR`. [The image](image.md#run) has defaults of its own for the port and the cache.
 
 ## TGI settings that stop the start
 
