@@ -117,7 +117,7 @@ class Engine:
         self._clients: dict[int, _Client] = {}
         self._outbox: defaultdict[int, list[Event]] = defaultdict(list)
         self._arrivals = count()
-        self._starvation = Starvation()
+        self._starvation = Starvation(scheduler.pool)
         self._next_roll_call = clock() + ROLL_CALL_SECONDS
         self._full_step_tokens = scheduler.step_tokens
         self._steps_since_resize = 0

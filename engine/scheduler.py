@@ -4,7 +4,7 @@ There are no phases. A sequence has tokens that are known and tokens that are co
 budget on closing the gaps. Chunked prefill, prefix hits and resuming all follow from that.
 
 Rows, pages and the budget go by priority: each call's first answer before any call's second, and then the oldest
-first. Only short work overtakes, as `engine.budget` says.
+first. Only short work overtakes, as `engine.budget` says, and it gives its pages back when those ahead can use them.
 
 A step may be planned while the one before it is in flight. Its pages may even be handed on then: a device runs steps
 in the order of their launch, so the next holder comes after the last step that uses them.
@@ -12,6 +12,7 @@ in the order of their launch, so the next holder comes after the last step that 
 
 from array import array
 from bisect import bisect_left, insort
+from collections import Counter
 from dataclasses import dataclass, field
 from heapq import merge
 from operator import attrgetter
@@ -226,12 +227,16 @@ class Scheduler:
         for sequence in self.running:  # preemption shortens the list from its end
             if len(sequence.tokens) < len(sequence.pages) * size:
                 continue
-            missing = self.pool.pages_for(sequence.length) - len(sequence.pages)
+            missing = self._pages_due(sequence) - len(sequence.pages)
             while sequence.pages and not self.pool.can_take(missing):
                 self._preempt(self.running[-1])
             if sequence.pages:
                 sequence.pages += self.pool.take(missing)
         return len(self.running) == before
+
+    def _pages_due(self, sequence: Sequence) -> int:
+        """Return how many pages a running sequence must hold for the next step."""
+        return self.pool.pages_for(min(sequence.length, sequence.computed + self.step_tokens))
 
     def _admit(self) -> None:
         """Start waiting sequences. Only those ahead of one stand in its way: the others are preempted for it."""
@@ -249,16 +254,27 @@ class Scheduler:
                     filling.append(each)
             ahead = place
             reused = self._reusable(sequence)
-            if pending >= self.step_tokens or self._would_repeat(sequence, len(reused), filling):
+            if (
+                pending >= self.step_tokens
+                or self._would_repeat(sequence, len(reused), filling)
+                or not self._would_fit(sequence, reused, behind=self.running[place:])
+            ):
                 self._admit_overtakers()
                 return
             while not self._start(sequence, reused):
-                if len(self.running) == ahead:
-                    return
                 self._preempt(self.running[-1])
 
+    def _would_fit(self, sequence: Sequence, reused: list[int], behind: list[Sequence]) -> bool:
+        """Return whether the pool has a waiting sequence's pages, once those behind it are preempted."""
+        fresh = self._fresh_pages(sequence, reused)
+        if self.pool.can_take(fresh, reused):
+            return True
+        holds = Counter(page for each in behind for page in each.pages)
+        freed = {page for page, count in holds.items() if count == self.pool.holders[page]}
+        return self.pool.can_take(fresh - len(freed.difference(reused)), reused)
+
     def _admit_overtakers(self) -> None:
-        """Start short sequences while those ahead of them wait for the budget. They preempt no call's first answer."""
+        """Start short sequences while others wait for the budget or for pages. They preempt no call's first answer."""
         line = [each for each in merge(self.running, self.waiting, key=_PRIORITY) if not each.priority.ahead]
         reusable = {each: self._reusable(each) for each in line if not each.pages}
         size = self.pool.page_tokens
@@ -274,14 +290,29 @@ class Scheduler:
                 if sequence.in_flight or sequence.suspect or self._would_repeat(sequence, len(reused), filling):
                     continue
                 while not self._start(sequence, reused):
-                    if not (self.running and self.running[-1].priority.ahead):
+                    if self.running and self.running[-1].priority.ahead:
+                        self._preempt(self.running[-1])
+                    elif not self._borrow(self._fresh_pages(sequence, reused)):
                         return
-                    self._preempt(self.running[-1])
             pending += gaps[index]
+
+    def _borrow(self, pages: int) -> bool:
+        """Free the last pages of a prompt that is far from them, if there is one. `_grow` gives them back in time."""
+        if len(self.running) >= self._max_rows:
+            return False
+        for lender in self.running:
+            if len(lender.pages) - self._pages_due(lender) >= budget.OVERTAKING_FACTOR * pages:
+                self.pool.release(lender.pages[-pages:])
+                lender.pages = lender.pages[:-pages]
+                return True
+        return False
+
+    def _fresh_pages(self, sequence: Sequence, reused: list[int]) -> int:
+        return self.pool.pages_for(len(sequence.tokens)) - len(reused)
 
     def _start(self, sequence: Sequence, reused: list[int]) -> bool:
         """Give a waiting sequence its row and its pages, if they are free."""
-        fresh = self.pool.pages_for(len(sequence.tokens)) - len(reused)
+        fresh = self._fresh_pages(sequence, reused)
         if len(self.running) >= self._max_rows or not self.pool.can_take(fresh, reused):
             return False
         self.waiting.remove(sequence)

@@ -92,3 +92,32 @@ def test_a_call_s_last_answer_is_served_though_other_calls_never_cease(make):
     later = count(1)
     last = submit([1], 5, group=7)
     assert steps_to_finish(engine, last, lambda: engine.submit(0, submit([2], 5, since=next(later)))) <= 6 * 7
+
+
+def test_short_requests_pass_a_prompt_that_waits_for_pages_and_do_not_keep_it_waiting(make):
+    engine = make(pages=100)
+    engine.submit(0, submit([1] * 60, 200))
+    large, waits = submit([2] * 360, 1), []
+
+    def short_ones():
+        if not waits:
+            waits.append(steps_to_finish(engine, submit([3] * 3, 20)))
+        engine.submit(0, submit([4] * 3, 300))
+
+    for _ in range(10):
+        engine.turn()
+    assert steps_to_finish(engine, large, short_ones) <= 200 + 360 // 8
+    assert waits[0] <= 22
+
+
+def test_a_prompt_that_fills_the_pool_lends_the_pages_that_it_has_yet_to_compute(make):
+    engine = make(pages=250)
+    whole = submit([1] * 998, 2)
+    engine.submit(0, whole)
+    engine.turn()
+    assert steps_to_finish(engine, submit([2] * 12, 5)) <= 8
+    outlasting = submit([3] * 12, 400)
+    engine.submit(0, outlasting)
+    events = drain(engine)
+    for request in (whole, outlasting):
+        assert ids(each for each in events if getattr(each, "ticket", None) == request.ticket) == expected(request)
