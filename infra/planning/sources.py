@@ -15,11 +15,15 @@ _OTHERS = {
     "SGLang": ({"sglang"}, ("SM_SGLANG_",)),
     "Triton": ({"triton", "tritonserver"}, ("SAGEMAKER_TRITON_",)),
     "NIM": ({"nim"}, ("NIM_",)),
+    "TEI": ({"tei", "embeddings"}, ("POOLING", "MAX_BATCH_TOKENS")),
+    "llama.cpp": ({"cpp"}, ("LLAMA_ARG_", "SM_LLAMA_CPP_")),
+    "Ollama": ({"ollama"}, ("OLLAMA_",)),
 }
 _TOOLKIT_IMAGE = re.compile(r"(pytorch|tensorflow)-inference")
 _SAME_API_IMAGE = re.compile(r"(?<![a-z])tgi(?![a-z])|text-generation-inference|mainstay")
+# Not SM_NUM_GPUS or HF_MODEL_ID, which are set for any server.
 _SAME_API_VARIABLE = re.compile(
-    r"MAINSTAY_.*|MAX_(INPUT_LENGTH|(INPUT|TOTAL|BATCH_PREFILL|BATCH_TOTAL)_TOKENS)|SM_NUM_GPUS|NUM_SHARD"
+    r"MAINSTAY_.*|MAX_(INPUT_LENGTH|(INPUT|TOTAL|BATCH_PREFILL|BATCH_TOTAL)_TOKENS)|NUM_SHARD"
     r"|HF_MODEL_QUANTIZE|MESSAGES_API_ENABLED"
 )
 

@@ -141,6 +141,10 @@ def test_another_server_is_not_taken_over(cloud):
         ("toolkit", "huggingface-pytorch-inference:2.6", {}, "runs an inference toolkit"),
         ("mirror", "llm:1", {"OPTION_MAX_MODEL_LEN": "4096"}, "runs LMI (it sets OPTION_MAX_MODEL_LEN)"),
         ("mirror2", "llm:1", {"SM_VLLM_DTYPE": "half"}, "runs vLLM (it sets SM_VLLM_DTYPE)"),
+        ("tei", "tei:2.0.1-tei1.7.0-gpu", {"SM_NUM_GPUS": "1"}, "runs TEI (the image"),
+        ("cpp", "llama-cpp-server:latest", {"SM_NUM_GPUS": "1"}, "runs llama.cpp (the image"),
+        ("ollama", "ollama:1", {"SM_NUM_GPUS": "1"}, "runs Ollama (the image"),
+        ("gpus", "llm:1", {"SM_NUM_GPUS": "1"}, "pass --assume-tgi"),
         ("unknown", "llm:1", {}, "pass --assume-tgi"),
     ]:
         cloud.tgi(name, scaled=False, container={"Image": f"{registry}/{image}", "Environment": variables})
