@@ -98,7 +98,8 @@ def _decide(
 ) -> tuple[Spec, list[Step]]:
     """What the endpoint is to be, and the steps that store its secret and its model."""
     place, base = live.place, source.spec if source else Spec()
-    if source and source.name != place.name:
+    is_copy = source is not None and source.name != place.name
+    if source and is_copy:
         base, notes = wishes.moved(base, source.name, place.name)
         for note in notes:
             console.say(note)
@@ -128,7 +129,7 @@ def _decide(
 
     files, weights = checks.model(aws, place, base, spec, arguments)
     # First in the plan, so that nothing else has been made if a grant is missing.
-    preparing = secret_variables.seal(aws, place, sealed_base, spec, stored, arguments)
+    preparing = secret_variables.seal(aws, place, sealed_base, spec, stored, arguments, is_copy)
     if folder:
         bucket = arguments.bucket or place.upload_bucket(base.data_uri) or place.bucket
         uri, uploading = uploads.plan(aws, place, bucket, files, archive=spec.kind == "serverless")

@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--plain-secrets",
         action="store_true",
-        help="keep the tokens that --env names in the model, where DescribeModel shows them, not in Secrets Manager",
+        help="keep the tokens of --env or of a copy in the model, where DescribeModel shows them",
     )
     add("--bucket", type=options.bucket, help="for the upload. Default: sagemaker-REGION-ACCOUNT")
 

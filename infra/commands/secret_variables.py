@@ -37,14 +37,14 @@ def opened(base: Spec, stored: Stored) -> Spec:
 
 
 def seal(
-    aws: Aws | None, place: Place, base: Spec, spec: Spec, stored: Stored, arguments: argparse.Namespace
+    aws: Aws | None, place: Place, base: Spec, spec: Spec, stored: Stored, arguments: argparse.Namespace, is_copy: bool
 ) -> list[Step]:
     """Move the secret variables of `spec` to `spec.secrets`, name their secret in it, and return the steps for that.
 
-    `base` is what the endpoint was, not opened.
+    `base` is what the endpoint was, not opened. With `is_copy` it is another endpoint, so none of it is deployed here.
     """
     given = {key for key, _ in arguments.env}
-    new = set() if arguments.plain_secrets else secrets.newly_secret(arguments.env, base.environment)
+    new = set() if arguments.plain_secrets else _to_move(base, spec, given, is_copy)
     untouched = stored.values.keys() - base.environment.keys() - given
     spec.secrets = {key: spec.environment.pop(key) for key in sorted(new | untouched) if key in spec.environment}
     removed = [key for key in arguments.unset if key not in base.environment]
@@ -74,6 +74,18 @@ def seal(
     if _reach(spec) != _reach(base):
         secret_checks.check(None if arguments.skip_checks else aws, spec, arn)
     return steps
+
+
+def _to_move(base: Spec, spec: Spec, given: set[str], is_copy: bool) -> set[str]:
+    """Return the secret variables that would be new to the endpoint's model, and say which stay in it."""
+    plain = [(key, value) for key, value in spec.environment.items() if key in given or key in base.environment]
+    new = secrets.newly_secret(plain, {} if is_copy else base.environment)
+    if staying := sorted(secrets.newly_secret(plain, {}) - new):
+        console.say(
+            f"The model already holds {', '.join(staying)}, which stays readable to whoever may call DescribeModel. A"
+            " new value in --env goes to Secrets Manager."
+        )
+    return new
 
 
 def _check_left_alone(stored: Stored, spec: Spec, new: set[str], removed: list[str]) -> None:

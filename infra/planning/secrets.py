@@ -17,7 +17,7 @@ VARIABLE = "MAINSTAY_SECRETS_ARN"
 IMAGE_LABEL = "mainstay.secrets"
 SERVICE = "secretsmanager"
 READ = "secretsmanager:GetSecretValue"
-OPT_OUT = "--plain-secrets instead keeps what --env names in the model, where DescribeModel shows it"
+OPT_OUT = "--plain-secrets instead keeps the variables in the model, where DescribeModel shows it"
 
 _OURS = re.compile(r"arn:[^:]+:secretsmanager:[^:]+:\d{12}:secret:mainstay/[^/]+/variables\.(\d+)(-\w{6})?")
 _STATEMENT = "MainstayExecutionRoles"

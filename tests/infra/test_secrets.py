@@ -61,6 +61,18 @@ def test_a_copy_of_an_endpoint_outlives_it(cloud):
     assert cloud.server_environment("copy")["HF_TOKEN"] == TOKEN
 
 
+@pytest.mark.parametrize("options", [WITH_TOKEN, ("--no-monitoring",)])
+def test_a_copy_does_not_repeat_a_token_in_its_model(cloud, options):
+    cloud.tgi(scaled=False)
+    command = ("deploy", "--from-endpoint", "old", "--image", GPU_IMAGE, "--yes", *options)
+    copied = cloud.ok(*command, "chat")
+    assert [operation for operation, sent in copied.calls if TOKEN in str(sent)] == ["CreateSecret"]
+    assert cloud.server_environment()["HF_TOKEN"] == TOKEN
+    cloud.ok(*command, "plain", "--plain-secrets")
+    assert "already holds HF_TOKEN, which stays readable" in cloud.ok(*command).err
+    assert cloud.environment("plain")["HF_TOKEN"] == cloud.environment("old")["HF_TOKEN"] == TOKEN
+
+
 def test_a_token_that_is_deployed_stays_until_it_changes(cloud):
     cloud.denied = {"DescribeSecret", "CreateSecret"}
     cloud.ok(*cloud.new(), *WITH_TOKEN, "--plain-secrets")
