@@ -16,7 +16,7 @@ from engine.settings import StartError
 from infra import console
 from infra.account import models
 from infra.account.session import Aws
-from infra.planning import fit, pins, variables, wishes
+from infra.planning import attention, fit, pins, variables, wishes
 from infra.planning.names import Place
 from infra.planning.sizing import Weights
 from infra.planning.spec import Spec
@@ -61,6 +61,7 @@ def model(
         else:
             wishes.check_data(spec, place)
             weights = Weights() if arguments.skip_checks else models.remote(aws, spec, chosen)
+        attention.check(chosen, spec.machine, weights.shape, spec.environment)
         if weights.shape:
             console.say(fit.check(weights.shape, weights.quantization, spec.machine, chosen))
     # An endpoint that has no pin yet is not given new containers for that alone.

@@ -16,6 +16,11 @@ class Machine(NamedTuple):
     gpu_bytes: int = 0  # of each
     architecture: str = "amd64"
 
+    @property
+    def is_turing(self) -> bool:
+        """Whether its GPUs have compute capability 7.5. Those of all other families have 8.0 or more."""
+        return self.name.startswith("ml.g4dn.")
+
 
 _ONE_GPU = {"xlarge": 16, "2xlarge": 32, "4xlarge": 64, "8xlarge": 128, "16xlarge": 256}
 _G5 = {size: (1, gib) for size, gib in _ONE_GPU.items()} | {
