@@ -124,11 +124,16 @@ def for_fleet(guard: Guard, spec: Spec, count: int, alarms: list[str]) -> Json:
     return {"BlueGreenUpdatePolicy": policy} | _rolled_back_by(alarms)
 
 
-def for_component(guard: Guard, spec: Spec, alarms: list[str]) -> Json:
+def batch_of(copies: int) -> Json:
+    """Return the largest step that SageMaker takes. It would round 50% of an odd count up, to over half."""
+    return {_SIZE_KEY[ROLLING]: {"Type": "COPY_COUNT", "Value": copies // 2}}
+
+
+def for_component(guard: Guard, spec: Spec, copies: int, alarms: list[str]) -> Json:
     """Return the DeploymentConfig that rolls a release through two copies or more."""
     policy = {
-        _SIZE_KEY[ROLLING]: {"Type": "CAPACITY_PERCENT", "Value": 50},
+        **batch_of(copies),
         _WAIT: guard.bake_seconds,
-        _TIMEOUT: _timeout(guard, spec, batches=3),  # half of an odd count may be rounded down
+        _TIMEOUT: _timeout(guard, spec, batches=3),  # half of an odd count is rounded down
     }
     return {"RollingUpdatePolicy": policy} | _rolled_back_by(alarms)

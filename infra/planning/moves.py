@@ -104,7 +104,7 @@ def component(old: Endpoint, target: Target, guard: Guard, alarms: list[str]) ->
     if old.copies == 0:
         update["RuntimeConfig"] = {"CopyCount": 1}
     if old.copies > 1 and alarms:
-        update["DeploymentConfig"] = deployment.for_component(guard, target.spec, alarms)
+        update["DeploymentConfig"] = deployment.for_component(guard, target.spec, old.copies, alarms)
     proof = 1 if old.copies < 2 else None
     return [
         call("sagemaker", "update_inference_component", **update),

@@ -87,3 +87,11 @@ def test_a_component_that_failed_is_made_anew_only_when_asked(cloud):
     assert "are not made anew: legal" in cloud.ok("deploy", "chat", "--env", "A=1", "--yes").err
     assert cloud.gaps.components["chat"]["InferenceComponentStatus"] == "InService"
     assert cloud.scalable() == {"inference-component/chat": (0, 1, ["mainstay-concurrency", "mainstay-wake"])}
+
+
+def test_an_odd_number_of_copies_is_rolled_through(cloud):
+    cloud.ok(*cloud.new(), "--scale-to-zero", "--max-instances", 5, "--no-monitoring")
+    for copies, batch in [(3, 1), (5, 2)]:
+        cloud.scale(copies)
+        sent = cloud.ok("deploy", "chat", "--env", f"A={copies}").sent("UpdateInferenceComponent")["DeploymentConfig"]
+        assert sent["RollingUpdatePolicy"]["MaximumBatchSize"] == {"Type": "COPY_COUNT", "Value": batch}
