@@ -38,6 +38,11 @@ def last_guard(old: Endpoint | None) -> Guard:
         return Guard()
     if remembered := names.unpack(old.tags, names.GUARD):
         return Guard(**remembered)
+    return _described(old)
+
+
+def _described(old: Endpoint) -> Guard:
+    """Return the guard of the last update that SageMaker describes."""
     last = (old.component or old.description).get("LastDeploymentConfig", {})
     watching = [each["AlarmName"] for each in last.get("AutoRollbackConfiguration", {}).get("Alarms", [])]
     alarms = [name for name in watching if not name.startswith("mainstay/")]
@@ -74,10 +79,19 @@ def with_options(guard: Guard, bake_seconds: int | None, canary_percent: int | N
     return guard
 
 
-def as_tags(guard: Guard) -> dict[str, str]:
-    """Return the tags that remember a guard which SageMaker will not describe as the last. The default needs none."""
+def is_news(guard: Guard, old: Endpoint) -> bool:
+    """Say whether `guard` hands on to the next update anything else than the endpoint does now."""
+    return _lasting(guard) != _lasting(last_guard(old))
+
+
+def as_tags(guard: Guard, old: Endpoint | None = None) -> dict[str, str]:
+    """Return the tags that remember a guard which SageMaker will not describe as the last.
+
+    The default needs none, unless SageMaker describes another for `old`.
+    """
     lasting = _lasting(guard)
-    return {} if lasting == Guard() else names.pack(asdict(lasting), names.GUARD)
+    needless = lasting == Guard() and (old is None or _described(old) == Guard())
+    return {} if needless else names.pack(asdict(lasting), names.GUARD)
 
 
 def _instances(size: Json, count: int) -> int:

@@ -159,8 +159,9 @@ def _change(live: Live, old: Endpoint, target: Target, guard: Guard, is_rollback
     # SageMaker describes only the DeploymentConfig that it was last sent.
     sent_whole = watched and spec.kind == "instances" and deployment.fitted(guard, count) == guard
     record = _record(old, target, work, is_rollback)
-    if work.fleet or work.component:
-        record |= {} if sent_whole else deployment.as_tags(guard)
+    for_later = not (work.fleet or work.component) and deployment.is_news(guard, old)
+    if work.fleet or work.component or for_later:
+        record |= {} if sent_whole else deployment.as_tags(guard, old)
         outdated = [key for key in names.pieces(old.tags, names.GUARD) if key not in record]
     else:
         outdated = []
@@ -180,6 +181,8 @@ def _change(live: Live, old: Endpoint, target: Target, guard: Guard, is_rollback
     restore = scaling.steps(where, meanwhile, old.spec.scaling) + _untag(old.arn, parked)
     recovery = tuple(restore) if parked and not work.component_anew else ()
     notes = _notes(guard, count) if watched and spec.kind == "instances" else ()
+    if for_later:
+        notes += ("How an update moves and is watched is kept for the next release.",)
     return Plan(release, steps, recovery, notes)
 
 

@@ -137,6 +137,12 @@ def test_the_canary_and_the_user_s_alarms_carry_over_until_they_are_dropped(clou
     assert update(2) == (["mine"], 25)
     assert update(3, "--rollback-alarm", "", "--canary-percent", "0") == update(4) == ([], None)
 
+    for alarm, percent, kept in [("mine", 25, (["mine"], 25)), ("", 0, ([], None))]:
+        alone = ("deploy", "chat", "--rollback-alarm", alarm, "--canary-percent", percent)
+        assert cloud.ok(*alone).operations == ["AddTags"]
+        assert cloud.ok(*alone).calls == []
+        assert update(percent) == kept
+
 
 def test_what_counts_as_a_secret():
     secrets = [("DB_PASS", "x"), ("GITHUB_PAT", "x"), ("A", "ghp_x"), ("OTLP_ENDPOINT", "https://h/x?token=1")]
