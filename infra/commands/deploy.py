@@ -56,11 +56,9 @@ def run(arguments: argparse.Namespace) -> int:
         sources.check_server(source.name, source.spec, arguments.assume_tgi)
     spec, preparing = _decide(aws, live, source, arguments)
     guard = _guard(live, source, spec, arguments)
-    target = rollout.target_for(live, spec)
     if aws:
-        observe.look_up(aws, live, [target.release, target.config])
         _check_alarms(aws, guard.alarms)
-    plan = rollout.deploy(live, target, guard)
+    plan = _plan(aws, live, spec, guard)
     plan = plan._replace(steps=preparing + plan.steps)
 
     if earlier and earlier[0].release == plan.release:  # it is not sent out again only to fail again
@@ -75,6 +73,16 @@ def run(arguments: argparse.Namespace) -> int:
         execute.roll_out(session, plan)
     _report(arguments, live.place, spec, plan, changes)
     return 0
+
+
+def _plan(aws: Aws | None, live: Live, spec: Spec, guard: Guard) -> Plan:
+    """Plan the rollout, with whatever earlier runs left of the model and the config that it needs."""
+    if aws and (not live.endpoint or live.endpoint.status == "Failed"):
+        observe.look_up(aws, live, [spec.config_name(live.place.name)])
+    target = rollout.target_for(live, spec)
+    if aws:
+        observe.look_up(aws, live, [target.release, target.config])
+    return rollout.deploy(live, target, guard)
 
 
 def _source(aws: Aws, live: Live, other: str | None) -> Endpoint | None:

@@ -31,12 +31,17 @@ def keeps_count(old: Endpoint, spec: Spec) -> bool:
     return spec.count == old.spec.count or not changes_type(old, spec)
 
 
+def first_count(live: Live, config: str, spec: Spec) -> int:
+    """Return how many instances the config of that name starts, be it there already or yet to be made from `spec`."""
+    existing = live.around.configs.get(config)
+    return int(existing["ProductionVariants"][0].get("InitialInstanceCount", 1)) if existing else max(spec.count, 1)
+
+
 def fleet_size(live: Live, old: Endpoint, target: Target, guard: Guard) -> int:
     """Return how many instances the new fleet has."""
     spec = target.spec
     if not keeps_count(old, spec):
-        existing = live.around.configs.get(target.config)
-        return int(existing["ProductionVariants"][0].get("InitialInstanceCount", 1)) if existing else max(spec.count, 1)
+        return first_count(live, target.config, spec)
     # A step is a share of the fleet, so a fleet that is to grow does that first.
     grows_first = guard.shift != deployment.ALL_AT_ONCE and old.status == "InService"
     return max(spec.count, old.spec.count) if grows_first else old.spec.count

@@ -22,21 +22,23 @@ def _sagemaker(operation: str, **parameters: object) -> Call:
 
 
 def target_for(live: Live, spec: Spec) -> Target:
-    """Name the model and the config that `spec` needs."""
+    """Name the model and the config that `spec` needs. `live` has been searched for a config named after `spec`."""
     name, old = live.place.name, live.endpoint
     release, config = spec.release_name(name), spec.config_name(name)
-    if not old or old.status == "Failed":
-        return Target(spec, release, config)
-    if spec.kind == "instances" and changes_type(old, spec) and spec.count != old.spec.count:
-        # This fleet starts with its config's count, and a config from earlier may have another.
-        release = config = names.by_content(name, [spec.release, spec.count])
+    # For a fleet that starts with its config's count, where a config from earlier may have another.
+    counted = names.by_content(name, [spec.release, spec.count])
+    if old and spec.kind == "instances" and changes_type(old, spec) and spec.count != old.spec.count:
+        release = config = counted
     # What SageMaker describes has its defaults filled in, and so would be named differently from what was sent.
-    if old.runs_mainstay:
+    if old and old.runs_mainstay:
         unborn = spec.kind == "scale-to-zero" and not old.component  # only its model can be compared
         if old.spec.release == spec.release or (unborn and old.spec.model == spec.model):
             release = old.release
         same = old.spec.fleet == spec.fleet if spec.kind == "scale-to-zero" else release == old.release
         config = old.config_name if same else config
+    is_created = not old or old.status == "Failed"
+    if is_created and spec.kind == "instances" and moves.first_count(live, config, spec) != max(spec.count, 1):
+        release = config = counted
     return Target(spec, release, config)
 
 
