@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from botocore.exceptions import ClientError
 
 from infra import console
-from infra.account import container_log, errors, uploads, waiting
+from infra.account import container_log, errors, observe, uploads, waiting
 from infra.account.session import Aws
-from infra.planning import scaling, steps
+from infra.planning import moves, scaling, steps
+from infra.planning.live import copies_of
 from infra.planning.spec import Json
 from infra.planning.steps import NEW_ENDPOINT_ARN, WAKE_POLICY_ARN, Call, Plan, Step, Upload, Wait, Watch
 from infra.problem import Problem
@@ -42,13 +43,20 @@ def run(aws: Aws, plan: Sequence[Step]) -> None:
         elif isinstance(step, Upload):
             uploads.send(aws, step)
         else:
-            step = _filled_in(step, arns)
+            step = _for_live_copies(aws, step) if moves.goes_by_copies(step) else _filled_in(step, arns)
             console.say(steps.summary(step))
             reply = _send(aws, step)
             if step.operation == "create_endpoint":
                 arns[NEW_ENDPOINT_ARN] = reply["EndpointArn"]
             if step.operation == "put_scaling_policy" and step.parameters["PolicyName"] == scaling.WAKE:
                 arns[WAKE_POLICY_ARN] = reply["PolicyARN"]
+
+
+def _for_live_copies(aws: Aws, step: Call) -> Call:
+    """Return a component's update for the copies that it has now. Scaling goes on during the steps before it."""
+    name = step.parameters["InferenceComponentName"]
+    found = waiting.until_settled(lambda: observe.describe_component(aws, name), "the component")
+    return moves.for_copies(step, copies_of(found)) if found else step
 
 
 def _bake(aws: Aws, step: Watch, since: float) -> None:

@@ -70,7 +70,12 @@ def run(arguments: argparse.Namespace) -> int:
         _announce(arguments, live, changes, notes)
         consent.to_replace_component(session, name, plan, arguments)
     if not arguments.dry_run:
-        execute.roll_out(session, plan)
+        execute.run(session, preparing)
+        rest = plan._replace(steps=plan.steps[len(preparing) :])
+        if rest.steps and live.endpoint and live.endpoint.registered and live.endpoint.status != "Failed":
+            rest = _plan_again(session, live.endpoint, spec, guard)
+        execute.roll_out(session, rest)
+        plan = rest._replace(steps=preparing + rest.steps)
     _report(arguments, live.place, spec, plan, changes)
     return 0
 
@@ -83,6 +88,18 @@ def _plan(aws: Aws | None, live: Live, spec: Spec, guard: Guard) -> Plan:
     if aws:
         observe.look_up(aws, live, [target.release, target.config])
     return rollout.deploy(live, target, guard)
+
+
+def _plan_again(aws: Aws, seen: Endpoint, spec: Spec, guard: Guard) -> Plan:
+    """Plan for the count that scaling has reached since `seen`. Checks, a question and an upload can take an hour."""
+    waiting.for_earlier_run(aws, seen.name)
+    live = observe.read(aws, seen.name)
+    now = live.endpoint
+    if not now or now.release != seen.release or (now.has_failed and not seen.has_failed):
+        raise Problem(f"{seen.name} was changed, or has failed, since this command began: run it again")
+    if spec.scaling:
+        spec = replace(spec, count=min(max(now.spec.count, spec.scaling.least), spec.scaling.most))
+    return _plan(aws, live, spec, guard)
 
 
 def _source(aws: Aws, live: Live, other: str | None) -> Endpoint | None:

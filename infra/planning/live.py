@@ -7,6 +7,12 @@ from infra.planning.names import Place
 from infra.planning.spec import Json, Scaling, Spec
 
 
+def copies_of(component: Json) -> int:
+    """Return how many copies a described component is to have."""
+    runtime = component.get("RuntimeConfig", {})
+    return int(runtime.get("DesiredCopyCount", runtime.get("CurrentCopyCount", 0)))
+
+
 @dataclass
 class Endpoint:
     name: str
@@ -40,10 +46,17 @@ class Endpoint:
         return self.component["InferenceComponentStatus"] if self.component else None
 
     @property
+    def has_failed(self) -> bool:
+        """Whether it or its component can only be made anew."""
+        return "Failed" in (self.status, self.component_status)
+
+    @property
     def copies(self) -> int:
-        """How many copies its component is to have."""
-        runtime = (self.component or {}).get("RuntimeConfig", {})
-        return int(runtime.get("DesiredCopyCount", runtime.get("CurrentCopyCount", 0)))
+        """How many copies its component is to have; if that is being made anew, how many it had."""
+        if not self.component:
+            noted = self.tags.get(names.COPIES, "")
+            return int(noted) if noted.isdecimal() else 0
+        return copies_of(self.component)
 
 
 @dataclass

@@ -7,7 +7,7 @@ from infra.planning import deployment, names, removal
 from infra.planning.deployment import Guard
 from infra.planning.live import Endpoint, Live
 from infra.planning.spec import Scaling, Spec
-from infra.planning.steps import Step, Wait, Watch, call
+from infra.planning.steps import Call, Step, Wait, Watch, call
 
 
 class Target(NamedTuple):
@@ -71,7 +71,14 @@ def fleet(old: Endpoint, target: Target, count: int, guard: Guard, alarms: list[
     return [*steps, call("sagemaker", "update_endpoint", **update), Wait("endpoint", old.name, target.config)]
 
 
-def new_component(name: str, spec: Spec, release: str) -> list[Step]:
+def copies_noted(old: Endpoint) -> dict[str, str]:
+    """Return the tag that keeps the count of copies while there is no component to ask."""
+    return {names.COPIES: str(old.copies)} if old.copies > 1 else {}
+
+
+def new_component(name: str, spec: Spec, release: str, copies: int) -> list[Step]:
+    """Create the component with at least one copy, to see that it starts. Scaling takes that away once it is idle."""
+    copies = min(copies, spec.scaling.most) if spec.scaling else copies
     create = call(
         "sagemaker",
         "create_inference_component",
@@ -79,7 +86,7 @@ def new_component(name: str, spec: Spec, release: str) -> list[Step]:
         EndpointName=name,
         VariantName=spec.variant["VariantName"],
         Specification=spec.component(release),
-        RuntimeConfig={"CopyCount": 1},  # to see that it starts; scaling takes it away once it is idle
+        RuntimeConfig={"CopyCount": max(copies, 1)},
         Tags=names.listed(spec.tags | names.marks(name)),
     )
     return [create, Wait("component", name, release)]
@@ -87,7 +94,7 @@ def new_component(name: str, spec: Spec, release: str) -> list[Step]:
 
 def component_anew(old: Endpoint, target: Target) -> list[Step]:
     first = removal.component(old.name) if old.component else []
-    return first + new_component(old.name, target.spec, target.release)
+    return first + new_component(old.name, target.spec, target.release, old.copies)
 
 
 def without_scale_in(scaling: Scaling) -> Scaling:
@@ -115,6 +122,25 @@ def component(old: Endpoint, target: Target, guard: Guard, alarms: list[str]) ->
         call("sagemaker", "update_inference_component", **update),
         Wait("component", old.name, target.release, proof),
     ]
+
+
+def goes_by_copies(step: Call) -> bool:
+    """Say whether the call is right only for the number of copies that it was planned for."""
+    return step.operation in ("update_inference_component", "update_inference_component_runtime_config")
+
+
+def for_copies(step: Call, copies: int) -> Call:
+    """Return such a call as it must be now that the component has `copies`. It never takes one away."""
+    parameters = dict(step.parameters)
+    if "DesiredRuntimeConfig" in parameters:
+        return step._replace(parameters=parameters | {"DesiredRuntimeConfig": {"CopyCount": max(copies, 1)}})
+    parameters.pop("RuntimeConfig", None)
+    if copies == 0:
+        parameters["RuntimeConfig"] = {"CopyCount": 1}
+    if (rolling := parameters.pop("DeploymentConfig", None)) and copies > 1:
+        policy = rolling["RollingUpdatePolicy"] | deployment.batch_of(copies)
+        parameters["DeploymentConfig"] = rolling | {"RollingUpdatePolicy": policy}
+    return step._replace(parameters=parameters)
 
 
 def bake(old: Endpoint, former: str, guard: Guard, alarms: list[str]) -> Watch:

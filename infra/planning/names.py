@@ -21,6 +21,7 @@ HISTORY = "mainstay:history"
 PARKED = "mainstay:scaling:"
 GUARD = "mainstay:guard:"
 BAKING = "mainstay:baking"
+COPIES = "mainstay:copies"
 
 MAX_TAGS = 50
 _TAG_CHARACTERS = 256

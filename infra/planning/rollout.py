@@ -112,7 +112,7 @@ def _create(live: Live, target: Target, guard: Guard) -> list[Step]:
     steps.append(_sagemaker("create_endpoint", EndpointName=name, EndpointConfigName=config, Tags=names.listed(tags)))
     steps.append(Wait("endpoint", name, config))
     if spec.kind == "scale-to-zero":
-        steps += moves.new_component(name, spec, release)
+        steps += moves.new_component(name, spec, release, failed.copies if failed else 1)
     steps += scaling.steps(scaling.target_of(name, spec), None, spec.scaling) + _wake(live, spec, None)
     return steps + _untag(NEW_ENDPOINT_ARN, list(parked)) + _drop_rollback_alarms(live)
 
@@ -167,8 +167,7 @@ def _change(live: Live, old: Endpoint, target: Target, guard: Guard, is_rollback
         outdated = [key for key in names.pieces(old.tags, names.GUARD) if key not in record]
     else:
         outdated = []
-    if work.baking_from or names.BAKING in old.tags:
-        outdated.append(names.BAKING)
+    outdated += [key for key in (names.BAKING, names.COPIES) if key in old.tags | record]
     steps, parked = _retag(old, spec, record, None if meanwhile == old.registered else old.registered)
 
     steps += watching + scaling.steps(where, old.registered, meanwhile)
@@ -233,6 +232,8 @@ def _notes(guard: Guard, count: int) -> tuple[str, ...]:
 def _record(old: Endpoint, target: Target, work: _Work, is_rollback: bool) -> dict[str, str]:
     """Return the tags from which a later run learns of this one."""
     tags = {names.BAKING: work.baking_from} if work.baking_from else {}
+    if work.component_anew:
+        tags |= moves.copies_noted(old)
     if target.release != old.release:
         # A component that is missing or has failed is nothing to return to.
         earlier = [names.release_before(old.tags, old.release), None if work.component_anew else old.release]

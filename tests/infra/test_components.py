@@ -3,8 +3,8 @@
 import pytest
 from moto.cloudwatch.models import cloudwatch_backends
 
-from infra.account import waiting
-from tests.infra.cloud import CPU_IMAGE
+from infra.account import uploads, waiting
+from tests.infra.cloud import CPU_IMAGE, weights
 from tests.infra.gaps import ACCOUNT, REGION
 
 pytestmark = pytest.mark.slow
@@ -95,3 +95,47 @@ def test_an_odd_number_of_copies_is_rolled_through(cloud):
         cloud.scale(copies)
         sent = cloud.ok("deploy", "chat", "--env", f"A={copies}").sent("UpdateInferenceComponent")["DeploymentConfig"]
         assert sent["RollingUpdatePolicy"]["MaximumBatchSize"] == {"Type": "COPY_COUNT", "Value": batch}
+
+
+def running(cloud):
+    return cloud.gaps.components["chat"]["RuntimeConfig"]["CurrentCopyCount"]
+
+
+@pytest.mark.parametrize("kind", [("--scale-to-zero",), ()])
+def test_what_scaling_starts_during_an_upload_is_kept_and_watched(cloud, monkeypatch, kind):
+    cloud.ok(*cloud.new(), *kind, "--max-instances", 4, "--no-monitoring")
+    cloud.scale(0 if kind else 1)
+    (cloud.folder / "model.safetensors").write_bytes(weights(1))
+    send = uploads.send
+    monkeypatch.setattr(uploads, "send", lambda aws, step: (send(aws, step), cloud.scale(4)))
+    result = cloud.ok("deploy", "chat", "--model", cloud.folder, *([] if kind else ["--min-instances", 2]))
+    sent = result.sent("UpdateInferenceComponent" if kind else "UpdateEndpoint")
+    assert sent["DeploymentConfig"]["AutoRollbackConfiguration"]["Alarms"]
+    assert (running(cloud) if kind else cloud.endpoint()["ProductionVariants"][0]["CurrentInstanceCount"]) == 4
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 4), (4, 2), (4, 0)])
+def test_the_copies_are_counted_again_after_the_fleets_update(cloud, monkeypatch, before, after):
+    cloud.ok(*cloud.new(), "--scale-to-zero", "--max-instances", 4, "--no-monitoring")
+    cloud.scale(before)
+    wait = waiting.wait
+
+    def scale_meanwhile(aws, step, since):
+        wait(aws, step, since)
+        if step.resource == "endpoint":
+            cloud.scale(after)
+
+    monkeypatch.setattr(waiting, "wait", scale_meanwhile)
+    cloud.ok("deploy", "chat", "--env", "A=1", "--max-instances", 6)
+    assert running(cloud) == max(after, 1)
+
+
+def test_a_component_that_is_made_anew_has_as_many_copies(cloud):
+    cloud.ok(*cloud.new(), "--scale-to-zero", "--max-instances", 4, "--no-monitoring")
+    cloud.scale(3)
+    cloud.gaps.components["chat"]["InferenceComponentStatus"] = "Failed"
+    cloud.denied = {"CreateInferenceComponent"}
+    assert cloud.run("deploy", "chat", "--yes").status == 1
+    cloud.denied = set()
+    cloud.ok("deploy", "chat")
+    assert (running(cloud), "mainstay:copies" in cloud.tags()) == (3, False)
