@@ -6,7 +6,7 @@ import select
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any, BinaryIO, cast
@@ -35,6 +35,17 @@ def render(_: object, method: str, event: EventDict) -> bytes:
         return msgspec.json.encode(record, enc_hook=repr)
     except UnicodeEncodeError:  # a path or an argument that was not UTF-8
         return msgspec.json.encode({name: ascii(value).strip("'") for name, value in record.items()})
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    """Write all of it, waiting for room even if the descriptor was handed to us as non-blocking."""
+    room = select.poll()
+    room.register(descriptor, select.POLLOUT)
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:
+            room.poll()
 
 
 class _Pipe:
@@ -91,9 +102,19 @@ class Log:
     def __init__(self, descriptor: int) -> None:
         self._pipe = _Pipe(descriptor)
         self._marks: dict[int, bytes] = {}  # by thread, for its next line
+        self._diversion: Callable[[bytes], object] | None = None
+
+    def divert(self, write: Callable[[bytes], object] | None) -> None:
+        """Give the lines to `write`, or with None to the relay again. It still hears which requests open and end."""
+        self._diversion = write
 
     def write(self, line: bytes) -> None:
-        line = self._marks.pop(threading.get_ident(), b"") + line.removesuffix(b"\n")
+        if line and (divert := self._diversion):
+            divert(line)
+            line = b""
+        self._send(self._marks.pop(threading.get_ident(), b"") + line.removesuffix(b"\n"))
+
+    def _send(self, line: bytes) -> None:
         size = select.PIPE_BUF - 16
         pieces = [
             b"%d %d %s\n" % (os.getpid(), start + size < len(line), line[start : start + size])
@@ -106,7 +127,7 @@ class Log:
 
     def open_request(self, key: str, fields: dict[str, Any]) -> None:
         """Leave with the relay the fields of the line to be logged if this process dies before the request ends."""
-        self.write(b"%s%s %s" % (OPENS, key.encode(), msgspec.json.encode(fields)))
+        self._send(b"%s%s %s" % (OPENS, key.encode(), msgspec.json.encode(fields)))
 
     @contextmanager
     def ending_request(self, key: str) -> Iterator[None]:

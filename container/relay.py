@@ -1,4 +1,4 @@
-"""The only writer to the real standard output.
+"""The writer to the real standard output. While the supervisor runs, there is no other.
 
 Every process, this one included, logs into one pipe and has its stdout and stderr on another. So even what a C
 library prints comes out as JSON, lines never interleave, and a reader that stops reading blocks nobody.
@@ -18,7 +18,7 @@ from typing import Any
 import msgspec
 from structlog.dev import ConsoleRenderer
 
-from container.logs import ENDS, OPENS, Joiner, render
+from container.logs import ENDS, OPENS, Joiner, render, write_all
 
 MAX_WAITING_BYTES = 16 << 20
 PROGRESS_EVERY_SECONDS = 5.0
@@ -39,8 +39,7 @@ class Relay:
     def __init__(self, json_output: bool) -> None:
         _fill_closed_streams()
         self.output = os.dup(1)
-        self._output = os.fdopen(self.output, "wb")
-        self._console = ConsoleRenderer(event_key="message") if self._output.isatty() and not json_output else None
+        self._console = ConsoleRenderer(event_key="message") if os.isatty(self.output) and not json_output else None
         self._lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._queued_bytes = self._taken_bytes = 0  # each has one thread that writes it
         self._dropped = 0
@@ -129,8 +128,7 @@ class Relay:
                 line = _stray(line)
                 record = msgspec.json.decode(line)
             with suppress(OSError):
-                self._output.write(self._for_person(record) if self._console else self._for_machine(line, record))
-                self._output.flush()
+                write_all(self.output, self._for_person(record) if self._console else self._for_machine(line, record))
 
     def _for_machine(self, line: bytes, record: dict[str, Any]) -> bytes:
         if "done" in record:

@@ -31,6 +31,14 @@ def test_long_lines_from_several_processes_stay_whole():
     ]
 
 
+def test_a_non_blocking_output_loses_no_line():
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    with subprocess.Popen([sys.executable, "-c", WRITERS], stdout=writer), os.fdopen(reader, "rb", 512) as output:
+        os.close(writer)
+        assert sum("text" in json.loads(line) for line in output) == 120
+
+
 FLOOD = """
 import os, sys, structlog
 from container import logs
