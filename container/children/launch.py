@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -45,6 +46,8 @@ def main() -> None:
     launch = read(Path(path), Launch)
     linux.die_with(launch.supervisor)
     logs.configure(launch.log, launch.settings.log_level)
+    if role != "fetch":  # which makes the model's paths absolute
+        os.chdir("/")  # a cleaner may remove the working directory, and torch and gunicorn cannot start without one
     _name_temporary_folder()
     try:
         gc.disable()  # imports make many objects and no garbage

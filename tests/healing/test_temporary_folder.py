@@ -59,6 +59,19 @@ def test_a_new_standby_starts_when_no_folder_at_all_can_be_written(tiny, tmp_pat
         assert Stream(server, "Hi", 8).tokens == undisturbed
 
 
+@pytest.mark.slow
+def test_a_cleaner_may_remove_the_whole_folder_though_it_is_the_working_directory(tiny, tmp_path):
+    (folder := tmp_path / "work").mkdir()
+    model = os.path.relpath(tiny, folder)
+    with Server("--model-id", model, env={"TMPDIR": str(folder)}, cwd=folder) as server:
+        undisturbed, before = Stream(server, "Hi", 8).tokens, server.settled()
+        shutil.rmtree(folder)
+        for pid in (before["arbiter_pid"], before["standby_pid"], *before["engine_pids"]):
+            os.kill(pid, signal.SIGKILL)
+        assert Stream(server, "Hi", 8).tokens == undisturbed
+        assert server.line("Incident", pid=before["arbiter_pid"])["recover_ms"] is not None
+
+
 @pytest.mark.parametrize("removed", ["*/*/*.cubin", "*", ""], ids=["a file", "all files", "the folder"])
 def test_triton_finds_its_kernels_again_after_a_cleaner(tmp_path, monkeypatch, removed):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
