@@ -62,6 +62,7 @@ class Watchdog:
         self._suspects = Suspects()
         self._prover: Prover | None = None
         self._dying: _Dying | None = None
+        self._unforked: Trouble | None = None
         self._dismissed: list[Watched] = []
         self._monotonic = now
         self._now = 0.0  # time in which the watchdog itself was running
@@ -113,7 +114,9 @@ class Watchdog:
             trouble = prover.look(engine.progress, self._now, self.patience.floor)
         if engine.refused and self.capacity is None:
             self._give_up(None)
-        elif trouble and not engine.unborn:  # until it is forked, any trouble is the standby's
+        elif trouble and engine.unborn:  # until it is forked, any trouble is the standby's
+            self._unforked = trouble._replace(detail="it did not fork the engine that was ordered")
+        elif trouble:
             self._condemn(engine, trouble)
 
     def _welcome(self, engine: Watch) -> Prover:
@@ -208,6 +211,10 @@ class Watchdog:
         if (standby := self.standby) is None:
             return
         trouble = standby.look(self._now, after_pause=False)
+        if not trouble and self._unforked:
+            trouble = self._unforked
+            self._count_failure(trouble)
+        self._unforked = None
         if standby.ready_at is not None:
             self._standby_seconds = standby.ready_at - standby.born
             self.incidents.close("standby", self._now)

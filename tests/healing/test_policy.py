@@ -335,3 +335,18 @@ def test_a_first_start_that_is_refused_is_not_tried_again():
     world.on_engine = refuse
     world.run(60)
     assert (world.watchdog.state, world.watchdog.engines_started, incidents(world)) == ("failed", 1, [])
+
+
+def test_an_engine_whose_fork_fails_is_ordered_again_from_a_new_standby():
+    def fail_once(engine):
+        engine.pid, world.standby.faulted = 0, True
+        engine.freeze()
+        world.on_engine = lambda engine: None
+
+    world = started()
+    world.on_engine = fail_once
+    world.engine.crash()
+    caller = world.call(submit([1], 5))
+    world.settle()
+    assert ids(caller.received) == expected(caller.request)
+    assert [each.process for each in world.watchdog.incidents.latest] == ["engine", "standby"]
