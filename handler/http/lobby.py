@@ -40,9 +40,13 @@ class Lobby:
 
     def enter(self, connection: Connection) -> None:
         """A new connection, or one whose thread is done with it."""
-        self._held[connection] = 0
-        self._selector.register(connection.socket, selectors.EVENT_READ, lambda _: self._attend(connection))
+        self._hold(connection)
         self._attend(connection, replied=True)
+
+    def refuse_as_overloaded(self, connection: Connection) -> None:
+        """Take back a connection whose request has arrived, and answer it with 429."""
+        self._hold(connection)
+        self._evict(connection)
 
     def expire(self) -> None:
         now = time.monotonic()
@@ -126,6 +130,10 @@ class Lobby:
         log.warning(message, status=status.value, error_type=error_type)
         connection.refuse(status, error_type, message)
         self._attend(connection, replied=True)
+
+    def _hold(self, connection: Connection) -> None:
+        self._held[connection] = 0
+        self._selector.register(connection.socket, selectors.EVENT_READ, lambda _: self._attend(connection))
 
     def _release(self, connection: Connection) -> None:
         self.held_bytes -= self._held.pop(connection)

@@ -101,13 +101,16 @@ class Worker(ThreadWorker):  # type: ignore[misc]
     def _arrived(self, connection: Connection) -> None:
         if connection.arrival.data.startswith(_URGENT):
             self._begin(connection)
+        elif len(self._line) + self._serving >= self.worker_connections - URGENT_THREADS:
+            self._lobby.refuse_as_overloaded(connection)  # the last descriptors are for `/ping`
         else:
             self._line.append(connection)
             self._line_bytes += connection.held_bytes
 
     def _begin(self, connection: Connection) -> None:
         self._serving += 1
-        self.tpool.submit(self._serve, connection)
+        with suppress(RuntimeError):  # the host allows no further thread; it is queued for one that there is
+            self.tpool.submit(self._serve, connection)
 
     def _serve(self, connection: Connection) -> None:
         arrival, rest = connection.take_request(), None
