@@ -51,6 +51,12 @@ def die_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def wake_when_parent_ends() -> None:
+    """Undo `die_with`, for a process that will notice the end and exit by itself. If it is stopped, it is continued."""
+    if sys.platform == "linux":
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
+
+
 def descriptor_path(descriptor: int) -> Path:
     """Return the path by which our children, and no other user, can open what this descriptor has open."""
     return Path("/proc/self/fd").resolve() / str(descriptor)

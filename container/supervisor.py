@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from pathlib import Path
 from queue import Empty, SimpleQueue
 
 import msgspec
@@ -53,6 +54,7 @@ _ENVIRONMENT = {
 
 class Supervisor:
     _launch: Launch
+    _places: Places
     _kernels: KernelCache
     _children: Children
     _web_host: RealWebHost
@@ -81,9 +83,11 @@ class Supervisor:
         with ExitStack() as owner:
             launch, port = resources.acquire(self._settings, self._relay, owner)
             self._launch = launch
+            self._places = Places(launch.folder.places, self._settings.max_concurrent_requests)
             self._kernels = owner.enter_context(closing(KernelCache()))
-            defaults = _ENVIRONMENT | {"TRITON_CACHE_DIR": str(self._kernels.path)}
-            self._children = Children(self._command, defaults | dict(os.environ))
+            kernels = Path(os.environ.get("TRITON_CACHE_DIR") or self._kernels.path).absolute()
+            environment = _ENVIRONMENT | dict(os.environ) | {"TRITON_CACHE_DIR": str(kernels)}
+            self._children = Children(self._command, environment)
             self._web_host = RealWebHost(launch, self._children, self._relay)
             self._front = Front(self._settings, launch.workers, self._web_host, self._incidents, time.monotonic())
             self._publisher = Publisher(launch.folder, self._front, self._incidents)
@@ -98,6 +102,11 @@ class Supervisor:
         # Children are started and stopped on this one thread, since they die with the thread that started them.
         try:
             return self._serve(port)
+        except StartError:
+            self._publisher.closing = True  # whoever is still being served is told why it ends
+            self._wait_until(lambda: not self._places.taken(), CLOSING_SECONDS)
+            self._finish_workers(time.monotonic())
+            raise
         finally:
             self._kill_children()
             self._incidents.close_all()  # a start that is stopped still tells what went wrong in it
@@ -143,7 +152,7 @@ class Supervisor:
 
     def _end_requests(self, watchdog: Watchdog) -> None:
         """Let the open requests finish, and end with an error those that take too long."""
-        places = Places(self._launch.folder.places, self._settings.max_concurrent_requests)
+        places = self._places
         if not watchdog.gave_up:
             self._publisher.draining = True
             log.info("Draining", requests=places.taken())

@@ -51,7 +51,7 @@ class Service:
         self.places = Places(folder.places, settings.max_concurrent_requests)
         self.link = Link(folder.engine_socket, Ledger(settings.max_resumes, self.metrics.incomplete))
         self.courier = Courier()
-        self._pulse = Pulse(folder.pulse, supervision)
+        self._pulse = Pulse(folder.pulse, supervision.log_directly, supervision.log_through_supervisor)
         self.courier.rounds.add(self._pulse.take)
         self._recent = (Status(), 0.0)
         self._vocabulary: Vocabulary | None = None

@@ -8,7 +8,7 @@ import os
 import select
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
 
@@ -44,11 +44,12 @@ def report_to(own: ProcessFiles) -> tuple[Board, TextIO]:
     return Board.open(Path(own.progress)), stacks
 
 
-def orders(board: Board) -> Iterator[list[ProcessFiles]]:
+def orders(board: Board, each_turn: Callable[[], None] = lambda: None) -> Iterator[list[ProcessFiles]]:
     """Yield the processes of each order on standard input, and show signs of life in between."""
     lines = os.fdopen(0, "rb", buffering=0, closefd=False)  # a buffer would hide the next order from `select`
     while True:
         board.show(phase=Phase.IDLE, ready=True)
+        each_turn()
         if select.select([lines], [], [], IDLE_TURN_SECONDS)[0]:
             if not (line := lines.readline()):
                 return

@@ -6,19 +6,24 @@ needs a temporary folder, and it takes a paused machine for a hang.
 
 import gc
 import os
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 
 import msgspec
+import structlog
 
 from container import cloudwatch, logs
 from container.children import forking
 from container.children.forking import ProcessFiles
 from container.children.launch import Launch
+from container.children.witness import Witness
 from engine.progress import Board, Phase
 from handler import server
 from handler.settings import HandlerSettings
 from handler.status import RunFolder
+
+UNSUPERVISED = "The supervisor is not running: nothing heals, and /ping answers 503"
 
 
 class _Supervision:
@@ -29,14 +34,19 @@ class _Supervision:
         self.open_request = log.open_request
         self.ending_request = log.ending_request
         self._board = board
+        self._log = log
         self._output = output
+        self._writer = ThreadPoolExecutor(1, "log-writer")  # a thread, since nobody may be reading
 
     def show_serving(self, serving: bool) -> None:
         self._board.show(phase=Phase.IDLE, ready=serving)
 
-    def log_directly(self, message: str) -> None:
-        line = logs.render(None, "error", {"event": message, "target": "handler"}) + b"\n"
-        threading.Thread(target=os.write, args=(self._output, line), daemon=True).start()  # nobody may be reading
+    def log_directly(self) -> None:
+        self._log.divert(partial(self._writer.submit, logs.write_all, self._output))
+        structlog.get_logger(target="handler").error(UNSUPERVISED)
+
+    def log_through_supervisor(self) -> None:
+        self._log.divert(None)
 
 
 def run(folder: RunFolder, launch: Launch, own: str) -> None:
@@ -46,9 +56,15 @@ def run(folder: RunFolder, launch: Launch, own: str) -> None:
     cloudwatch.configure(given.cloudwatch_endpoint, given.cloudwatch_release, given.log_level)
     settings = msgspec.convert(asdict(given) | {"validation_workers": launch.workers}, HandlerSettings)
     gc.freeze()  # or each full collection would walk all that was imported, and unshare its pages
-    for [worker] in forking.orders(board):
+    witness = Witness(launch, log)
+    for [worker] in forking.orders(board, witness.look):
         if forking.fork(1, board) is not None:
             board, _ = forking.settle(worker, launch.supervisor)
             supervision = _Supervision(board, log, launch.output)
-            server.serve(folder, settings, launch.http_listener, worker.number, supervision)
+            try:
+                server.serve(folder, settings, launch.http_listener, worker.number, supervision)
+            except Exception:
+                structlog.get_logger(target="handler").exception("The worker failed")
+                os._exit(1)  # or it would wait for its threads, and accept nobody meanwhile
             return
+    witness.report_death()

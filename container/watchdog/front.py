@@ -8,11 +8,11 @@ import structlog
 
 from container.settings import Settings
 from container.watchdog.incidents import Incidents, of_process, outside_engine
-from container.watchdog.policy import MAX_TICK_SECONDS, MIN_KILL_SECONDS, STACKS_SECONDS
+from container.watchdog.policy import MAX_TICK_SECONDS, MIN_KILL_SECONDS, STACKS_SECONDS, backoff_seconds
 from container.watchdog.ports import WebHost, WebProcess
 from container.watchdog.watch import Trouble
 from engine.settings import StartError
-from handler.status import UNSUPERVISED_ROUNDS
+from handler.status import UNSUPERVISED_ROUNDS, Incident
 
 log = structlog.get_logger(target="watchdog")
 
@@ -69,6 +69,7 @@ class Post:
 
     def __init__(self, role: str, seat: int, settings: Settings, host: WebHost, incidents: Incidents) -> None:
         self.vigil: _Vigil | None = None
+        self.failure: str | None = None  # set while its processes keep failing to start
         self._role = role
         self._name = f"{role} {seat}"
         self._settings = settings
@@ -80,6 +81,7 @@ class Post:
             self._start = partial(host.start_worker, seat)
             self._start_seconds = BUSY_SECONDS
         self._condemned_at: float | None = None
+        self._incident: Incident | None = None
         self._failed_starts = 0
         self._next_start = 0.0
 
@@ -91,6 +93,12 @@ class Post:
     @property
     def ready(self) -> bool:
         return self.vigil is not None and self.vigil.ready and self._condemned_at is None
+
+    @property
+    def went_on_alone(self) -> bool:
+        """Whether it made so many rounds since our last look that it took us for frozen. It beats once in each."""
+        vigil = self.vigil
+        return bool(vigil and self.ready and vigil.process.board.read().beats - vigil.beats > UNSUPERVISED_ROUNDS)
 
     def tick(self, now: float, may_start: bool) -> None:
         if self.vigil and self._condemned_at is None:
@@ -105,7 +113,7 @@ class Post:
         process = vigil.process
         if (trouble := vigil.look(now)) is None:
             if vigil.ready:
-                self._failed_starts = 0
+                self._failed_starts, self.failure = 0, None
                 self._incidents.close(self._name, now)
             return
         if not process.pid:  # it was never forked, and that is the arbiter's trouble
@@ -113,21 +121,22 @@ class Post:
             process.discard()
             self.vigil = None
             return
-        self._incidents.open(self._name, of_process(self._role, process, trouble, now), now)
+        self._incident = of_process(self._role, process, trouble, now)
+        self._incidents.open(self._name, self._incident, now)
         log.warning("Replacing gunicorn", reason=trouble.detail, process=self._role, pid=process.pid)
         process.ask_for_stacks()
         self._condemned_at = now
         if not vigil.ready:
             self._failed_starts += 1
         if self._failed_starts >= self._settings.max_failures:
-            count = self._failed_starts
-            raise StartError(f"Giving up: gunicorn failed to start {count} times; the last time, {trouble.detail}")
+            self.failure = f"gunicorn failed to start {self._failed_starts} times; the last time, {trouble.detail}"
+            self._next_start = now + backoff_seconds(self._failed_starts)
 
     def _bury(self, process: WebProcess, waited: float) -> None:
         if process.ended:
-            incident = self._incidents.unhealed(self._name)[-1]
-            incident.stacks = process.stacks()
-            incident.requests = self._host.log_lost_requests(process.pid)
+            assert self._incident
+            self._incident.stacks = process.stacks()
+            self._incident.requests = self._host.log_lost_requests(process.pid)
             process.discard()
             self.vigil = self._condemned_at = None
         elif waited > MIN_KILL_SECONDS:  # it keeps its places
@@ -141,6 +150,7 @@ class Front:
         self.arbiter = Post("arbiter", 0, settings, host, incidents)
         self.workers = [Post("worker", seat, settings, host, incidents) for seat in range(workers)]
         self._incidents = incidents
+        self._was_ready = False
         self._monotonic = now
         self._now = 0.0  # time in which the supervisor itself was running, so a paused machine is no hang
 
@@ -152,18 +162,19 @@ class Front:
         """Raises `StartError` when there is no use in going on."""
         gap, self._monotonic = now - self._monotonic, now
         self._now += min(gap, MAX_TICK_SECONDS)
-        if gap > MAX_TICK_SECONDS and self._workers_went_on_alone():
+        if gap > MAX_TICK_SECONDS and any(post.went_on_alone for post in self.workers):
             self._report_own_freeze(gap)
         self.arbiter.tick(self._now, may_start=True)
         for post in self.workers:
             post.tick(self._now, may_start=self.arbiter.ready)
-
-    def _workers_went_on_alone(self) -> bool:
-        """Whether one made so many rounds since our last look that it took us for frozen. It beats once in each."""
-        vigils = [post.vigil for post in self.workers if post.vigil and post.ready]
-        return any(vigil.process.board.read().beats - vigil.beats >= UNSUPERVISED_ROUNDS for vigil in vigils)
+        self._was_ready = self._was_ready or self.ready
+        serving = self._was_ready and any(post.ready for post in self.workers)
+        for post in (self.arbiter, *self.workers):
+            if post.failure and not serving:
+                raise StartError(f"Giving up: {post.failure}")
 
     def _report_own_freeze(self, seconds: float) -> None:
         trouble = Trouble("hang", f"it did not run for {seconds:.1f} s, while the workers did", self._now - seconds)
         self._incidents.open("supervisor", outside_engine("supervisor", os.getpid(), trouble, self._now), self._now)
-        self._incidents.close("supervisor", self._now)
+        self._incidents.close("supervisor", self._now, is_logged=self.arbiter.went_on_alone)
+        log.warning("The supervisor is running again", frozen_seconds=round(seconds, 1))

@@ -42,6 +42,11 @@ def of_process(role: str, process: Watched, trouble: Trouble, now: float) -> Inc
     return incident
 
 
+def log_incident(incident: Incident) -> None:
+    fields = to_builtins(incident)
+    log.error("Incident", detected_at=fields.pop("timestamp"), **fields)
+
+
 class Incidents:
     """A post is what one process fills, such as `engine` or `worker 1`. Its incidents end when it is refilled."""
 
@@ -60,15 +65,16 @@ class Incidents:
             self.counts[incident.cause] += 1
         else:
             self.process_counts[incident.process] += 1
+            self.close(post, None)  # the server goes on without this post, so its failures may never end
         self._open.setdefault(post, []).append((incident, now))
 
-    def close(self, post: str, recovered_at: float | None) -> None:
+    def close(self, post: str, recovered_at: float | None, is_logged: bool = False) -> None:
         for incident, detected_at in self._open.pop(post, []):
             if recovered_at is not None:
                 incident.recover_ms = round((recovered_at - detected_at) * 1000)
                 incident.duration_ms = incident.detect_ms + incident.recover_ms
-            fields = to_builtins(incident)
-            log.error("Incident", detected_at=fields.pop("timestamp"), **fields)
+            if not is_logged:
+                log_incident(incident)
 
     def close_all(self) -> None:
         """Log those that will never be healed."""

@@ -19,9 +19,11 @@ import pytest
 
 from bench import free_engine
 from bench.server import MODEL, Client, wait_for, wire
+from container.children.web import UNSUPERVISED
 from container.watchdog.front import STILL_SECONDS
 from tests.container.test_start import free_port
 from tests.healing.streams import Stream
+from tests.healing.test_lifecycle import gone
 
 pytestmark = pytest.mark.slow
 
@@ -171,17 +173,55 @@ def test_under_a_frozen_supervisor_ping_fails_no_request_hangs_and_no_line_is_lo
             assert server.call("/generate", {"inputs": ""}, {"x-request-id": f"unheard-{index}"}).status == 422
         wait_for(lambda: server.call("/ping").status == 503)
         server.status_when(state="unsupervised", healthy=False)
-        wait_for(lambda: any("supervisor is not running" in line["message"] for line in server.logged()))
+        assert server.line("Incident", process="supervisor")["cause"] == "hang"
+        wait_for(lambda: len(server.logged(UNSUPERVISED)) == 2)
+        server.call("/generate", tokens(1), {"x-request-id": "heard"})
+        server.line_of("heard")
         wait_for(lambda: server.call("/invocations", tokens(10**6)).status == 504)
         stream = Stream(server, "Hi", 10**6).reach(1)
         os.kill(engine, signal.SIGKILL)
         assert (stream.last["error_type"], server.call("/generate", tokens(1)).status) == ("unavailable", 503)
     finally:
         supervisor.resume()
-    assert server.line("Incident", process="supervisor")["cause"] == "hang"
     server.line("Incident", engine_pid=engine)
     wait_for(lambda: server.call("/ping").status == 200)
     wait_for(lambda: sum(b"unheard-" in line for line in server.lines) == 300)
+    assert (len(server.logged("Incident", process="supervisor")), len(server.logged(request_id="heard"))) == (1, 1)
+    assert server.status()["process_incident_counts"]["supervisor"] == 1
+
+
+def test_a_killed_supervisor_is_an_incident_though_the_arbiter_was_stopped():
+    with free_engine.server() as server:
+        family = server.family()
+        os.kill(server.status()["arbiter_pid"], signal.SIGSTOP)
+        server.process.kill()
+        assert server.line("Incident", process="supervisor")["cause"] == "crash"
+        assert gone(family)
+
+
+def test_an_arbiter_that_cannot_start_is_logged_each_time_and_cuts_no_stream():
+    def kill_arbiter():
+        if pid := server.status()["arbiter_pid"]:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        return len(server.logged("Incident", process="arbiter", recover_ms=None)) >= 4
+
+    with free_engine.server("--max-failures", "2", step_seconds=0.02) as server:
+        connection, response = endless(server, "beside-no-arbiter")
+        with closing(connection), response:
+            wait_for(kill_arbiter)
+            assert (server.call("/ping").status, server.status()["queued"]) == (200, 1)
+
+
+def test_ping_is_answered_when_streams_would_take_every_descriptor():
+    few = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (128, 128))
+    with free_engine.server("--validation-workers", "1", step_seconds=0.02, preexec_fn=few) as server:
+        streams = [endless(server, f"many-{index}") for index in range(70)]
+        assert {response.status for _, response in streams} == {200, 429}
+        assert server.call("/ping").status == 200
+        for connection, response in streams:
+            response.close()
+            connection.close()
 
 
 def test_sigterm_to_every_process_drains_and_waits_for_a_reply_that_is_still_being_read():
