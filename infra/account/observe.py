@@ -6,7 +6,7 @@ from datetime import datetime
 
 from infra import console
 from infra.account.session import Aws
-from infra.planning import instances, monitoring, names, scaling, variables
+from infra.planning import instances, monitoring, names, records, scaling, variables
 from infra.planning.live import Endpoint, Live
 from infra.planning.names import Place
 from infra.planning.spec import SHARED, Json, Kind, Scaling, Spec
@@ -14,8 +14,6 @@ from infra.problem import Problem
 
 _AUTOSCALING = "application-autoscaling"
 _POLICY = ("PolicyType", "TargetTrackingScalingPolicyConfiguration", "StepScalingPolicyConfiguration")
-# SageMaker describes a component's container, but that comes from its model.
-_NOT_PLACEMENT = ("ModelName", "StartupParameters", "Container", "InstanceType")
 _PACKAGED = ("Image", "ModelDataUrl", "ModelDataSource", "AdditionalModelDataSources")
 _SCHEDULE = ("Schedule", "Timezone", "StartTime", "EndTime", "ScalableTargetAction")
 
@@ -76,7 +74,8 @@ def look_up(aws: Aws, live: Live, releases: Iterable[str]) -> None:
     """Add the models and configs of these names. An old endpoint has too many to read them all each time."""
     for name in set(releases) - live.around.models.keys() - live.around.configs.keys():
         if model := aws.find("sagemaker", "describe_model", ModelName=name):
-            _file(live, live.around.models, name, model, tags_of(aws, model["ModelArn"]))
+            live.around.model_tags[name] = tags_of(aws, model["ModelArn"])
+            _file(live, live.around.models, name, model, live.around.model_tags[name])
         if config := aws.find("sagemaker", "describe_endpoint_config", EndpointConfigName=name):
             _file(live, live.around.configs, name, config, tags_of(aws, config["EndpointConfigArn"]))
 
@@ -105,10 +104,9 @@ def _endpoint(aws: Aws, live: Live, description: Json) -> Endpoint:
             )
         component = own_component(aws, name)
         release = component["Specification"]["ModelName"] if component else names.history(tags)[-1]
-    spec = release_spec(aws, config_name, release)
-    if component:
-        spec.variant |= component["Specification"].get("StartupParameters", {})
-        spec.placement = {key: value for key, value in component["Specification"].items() if key not in _NOT_PLACEMENT}
+    look_up(aws, live, [release, config_name, tags.get(names.BAKING, release)])
+    specification = component["Specification"] if component else records.component_of(live, release)
+    spec = records.with_component(release_spec(aws, config_name, release), specification)
     variant: Json = next(iter(description.get("ProductionVariants", [])), {})
     spec.count = variant.get("DesiredInstanceCount", spec.count)
     spec.tags = names.users_own(tags)
@@ -118,9 +116,9 @@ def _endpoint(aws: Aws, live: Live, description: Json) -> Endpoint:
     registered, policy_arns = read_scaling(aws, scaling.target_of(name, spec)) if scalable else (None, {})
     parked = names.parked(tags)
     spec.scaling = Scaling(**parked) if parked else registered
-    look_up(aws, live, [release, config_name])
     runs_mainstay = release in live.around.models and config_name in live.around.configs
-    return Endpoint(name, description, tags, spec, release, runs_mainstay, component, registered, policy_arns)
+    shared = {key: config[key] for key in SHARED if config.get(key)}
+    return Endpoint(name, description, tags, spec, release, runs_mainstay, component, registered, policy_arns, shared)
 
 
 def _config(aws: Aws, name: str) -> Json:

@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
     if earlier and earlier[0].release == plan.release:  # it is not sent out again only to fail again
         execute.judge_earlier(session, plan, *earlier)
     before = live.endpoint or source
-    changes = differences(before.spec if before else None, spec)
+    changes = differences(before.in_effect if before else None, spec)
     if plan.steps:
         notes = [*plan.notes, *_notes(source, spec, arguments)]
         _announce(arguments, live, changes, notes)

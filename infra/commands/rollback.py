@@ -7,8 +7,9 @@ from infra import console
 from infra.account import execute, observe, waiting
 from infra.account.session import Aws
 from infra.commands import consent, options
-from infra.planning import names, rollout, steps
+from infra.planning import names, records, rollout, steps
 from infra.planning.live import Endpoint, Live
+from infra.planning.moves import Target
 from infra.planning.spec import Spec, differences
 from infra.problem import Problem
 
@@ -37,10 +38,12 @@ def run(arguments: argparse.Namespace) -> int:
     release = arguments.to or names.rollback_target(old.tags, old.release)
     if not release:
         raise Problem(f"no release before {old.release} is recorded: pass --to with one that `mainstay status` lists")
-    spec = _spec(aws, live, old, release)
-    plan = rollout.rollback(live, old, spec, release)
-    changes = differences(old.spec, spec)
+    target, notes = _target(aws, live, old, release)
+    plan = rollout.rollback(live, old, target)
+    changes = differences(old.in_effect, target.spec)
     console.changes(f"What will change on {name}:", changes)
+    for note in notes:
+        console.say(note)
     consent.to_replace_component(aws, name, plan, arguments)
     if not arguments.dry_run:
         execute.roll_out(aws, plan)
@@ -49,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         console.show_json(outcome | {"changes": changes, "steps": [*map(steps.as_json, plan.steps)]})
     elif arguments.dry_run and plan.steps:
         execute.print_steps(plan.steps)
-    elif release == old.release:
+    elif (release, target.config) == (old.release, old.config_name):
         console.show(f"{name} is already back on {release}. --to chooses another release.")
     else:
         console.show(f"{name} is back on {release}.")
@@ -62,15 +65,40 @@ def _is_nobodys_config(aws: Aws, name: str) -> bool:
     return config is not None and names.OWNER not in observe.tags_of(aws, config["EndpointConfigArn"])
 
 
-def _spec(aws: Aws, live: Live, old: Endpoint, release: str) -> Spec:
-    """The release's model and config, with today's count, scaling, alarms and tags."""
-    if release == old.release:
-        return old.spec
-    observe.look_up(aws, live, [release])
-    if release not in live.around.models and not _is_nobodys_config(aws, release):
-        raise Problem(f"{release} is not a release of {old.name}, or no longer exists: `mainstay status` lists them")
-    zero = old.spec.kind == "scale-to-zero"
-    then = observe.release_spec(aws, old.config_name if zero else release, release)
-    if zero:
-        return replace(old.spec, model=then.model)
+def _target(aws: Aws, live: Live, old: Endpoint, release: str) -> tuple[Target, list[str]]:
+    """Return the release as it ran, with today's count, scaling, alarms and tags, and notes on what stays."""
+    if release != old.release:
+        observe.look_up(aws, live, [release])
+        if release not in live.around.models and not _is_nobodys_config(aws, release):
+            raise Problem(
+                f"{release} is not a release of {old.name}, or no longer exists: `mainstay status` lists them"
+            )
+    if old.spec.kind == "scale-to-zero":
+        return _component_target(aws, live, old, release)
+    spec = old.spec if release == old.release else _as_of_today(observe.release_spec(aws, release, release), old)
+    return Target(spec, release, release), []
+
+
+def _component_target(aws: Aws, live: Live, old: Endpoint, release: str) -> tuple[Target, list[str]]:
+    """Do the same from the release's record. Even the live release may be on a config that came with a failed one."""
+    config = records.config_of(live, release)
+    observe.look_up(aws, live, [config] if config else [])
+    notes = []
+    if config and config in live.around.configs:
+        is_live = old.component and release == old.release
+        component = old.spec.component(release) if is_live else records.component_of(live, release)
+        spec = _as_of_today(records.with_component(observe.release_spec(aws, config, release), component), old)
+    else:
+        spec = replace(old.spec, model=observe.release_spec(aws, old.config_name, release).model)
+        if release != old.release:
+            notes.append(
+                f"Only the image, model, variables, role and VPC of {release} are on record. The AMI, the routing, the"
+                " KMS key, the memory and the time-outs stay as they are now: `mainstay deploy` sets those."
+            )
+    config = old.config_name if old.in_effect.fleet == spec.fleet else spec.config_name(old.name)
+    observe.look_up(aws, live, [config])
+    return Target(spec, release, config), notes
+
+
+def _as_of_today(then: Spec, old: Endpoint) -> Spec:
     return replace(then, count=old.spec.count, scaling=old.spec.scaling, alerts=old.spec.alerts, tags=old.spec.tags)

@@ -1,10 +1,10 @@
 """What was found in the account."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from infra.planning import names
 from infra.planning.names import Place
-from infra.planning.spec import Json, Scaling, Spec
+from infra.planning.spec import SHARED, Json, Scaling, Spec
 
 
 def copies_of(component: Json) -> int:
@@ -24,6 +24,15 @@ class Endpoint:
     component: Json | None = None
     registered: Scaling | None = None  # `spec` has the parked scaling, if there is any
     policy_arns: dict[str, str] = field(default_factory=dict)
+    shared: Json = field(default_factory=dict)  # the role and the network in a config for components
+
+    @property
+    def in_effect(self) -> Spec:
+        """Its spec with the role and the network that its instances have, which may not be those of its model."""
+        if self.spec.kind != "scale-to-zero":
+            return self.spec
+        own = {key: value for key, value in self.spec.model.items() if key not in SHARED}
+        return replace(self.spec, model=own | self.shared)
 
     @property
     def ours(self) -> bool:
@@ -64,6 +73,7 @@ class Surroundings:
     """Ours, by name. These outlast an endpoint that failed or was deleted by other means."""
 
     models: dict[str, Json] = field(default_factory=dict)
+    model_tags: dict[str, names.Tags] = field(default_factory=dict)
     configs: dict[str, Json] = field(default_factory=dict)
     alarms: dict[str, Json] = field(default_factory=dict)
     dashboard: str | None = None

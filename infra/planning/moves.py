@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from infra.planning import deployment, names, removal
+from infra.planning import deployment, names, records, removal
 from infra.planning.deployment import Guard
 from infra.planning.live import Endpoint, Live
 from infra.planning.spec import Scaling, Spec
@@ -143,8 +143,9 @@ def for_copies(step: Call, copies: int) -> Call:
     return step._replace(parameters=parameters)
 
 
-def bake(old: Endpoint, former: str, guard: Guard, alarms: list[str]) -> Watch:
+def bake(live: Live, old: Endpoint, former: str, guard: Guard, alarms: list[str]) -> Watch:
     """Watch a lone copy from here, since SageMaker does not, and return to the release `former` if an alarm fires."""
-    back = {"InferenceComponentName": old.name, "Specification": old.spec.component(former)}
+    specification = records.component_of(live, former) or old.spec.component(former)
+    back = {"InferenceComponentName": old.name, "Specification": specification}
     undo = (call("sagemaker", "update_inference_component", **back), Wait("component", old.name, former))
     return Watch(old.name, tuple(alarms), guard.bake_seconds, former, undo)

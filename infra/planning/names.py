@@ -22,6 +22,8 @@ PARKED = "mainstay:scaling:"
 GUARD = "mainstay:guard:"
 BAKING = "mainstay:baking"
 COPIES = "mainstay:copies"
+CONFIG = "mainstay:config"
+COMPONENT = "mainstay:component:"
 
 MAX_TAGS = 50
 _TAG_CHARACTERS = 256
@@ -137,7 +139,7 @@ def unpack(tags: Tags, prefix: str) -> Any:
     try:
         return json.loads(zlib.decompress(base64.b64decode("".join(tags[key] for key in keys))))
     except (ValueError, zlib.error):
-        raise Problem(f"the endpoint's {prefix}* tags were edited: remove them, and give those options again") from None
+        raise Problem(f"the {prefix}* tags were edited: remove them, and give those options again") from None
 
 
 def park(scaling: object) -> dict[str, str]:

@@ -8,7 +8,7 @@ import json
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
-from infra.planning import deployment, monitoring, moves, names, removal, scaling
+from infra.planning import deployment, monitoring, moves, names, records, removal, scaling
 from infra.planning.deployment import Guard
 from infra.planning.live import Endpoint, Live
 from infra.planning.moves import Target, changes_type
@@ -31,10 +31,10 @@ def target_for(live: Live, spec: Spec) -> Target:
         release = config = counted
     # What SageMaker describes has its defaults filled in, and so would be named differently from what was sent.
     if old and old.runs_mainstay:
-        unborn = spec.kind == "scale-to-zero" and not old.component  # only its model can be compared
-        if old.spec.release == spec.release or (unborn and old.spec.model == spec.model):
+        only_model = spec.kind == "scale-to-zero" and not (old.component or records.component_of(live, old.release))
+        if old.spec.release == spec.release or (only_model and old.spec.model == spec.model):
             release = old.release
-        same = old.spec.fleet == spec.fleet if spec.kind == "scale-to-zero" else release == old.release
+        same = old.in_effect.fleet == spec.fleet if spec.kind == "scale-to-zero" else release == old.release
         config = old.config_name if same else config
     is_created = not old or old.status == "Failed"
     if is_created and spec.kind == "instances" and moves.first_count(live, config, spec) != max(spec.count, 1):
@@ -49,31 +49,41 @@ def check_canary(old: Endpoint | None, spec: Spec) -> None:
 
 
 def deploy(live: Live, target: Target, guard: Guard) -> Plan:
-    name, old = live.place.name, live.endpoint
-    spec, release, config = target
+    old, spec = live.endpoint, target.spec
     usable = old if old and old.status != "Failed" else None
     if usable:
         _check_in_place(usable, spec)
-    tags = spec.tags | names.marks(name)
-    steps: list[Step] = []
-    if release not in live.around.models:
-        _claim(live, release)
-        steps.append(_sagemaker("create_model", **spec.model_arguments(release), Tags=names.listed(tags)))
-    if config not in live.around.configs:
-        _claim(live, config)
-        steps.append(_sagemaker("create_endpoint_config", **spec.config_arguments(config), Tags=names.listed(tags)))
-    steps += _monitor(live, spec)
+    steps = _model(live, target) + _config(live, target) + _monitor(live, spec)
     if not usable:
-        return Plan(release, steps + _create(live, target, guard))
+        return Plan(target.release, steps + records.write(live, *target) + _create(live, target, guard))
     rest = _change(live, usable, target, guard, is_rollback=False)
     return rest._replace(steps=steps + rest.steps)
 
 
-def rollback(live: Live, old: Endpoint, spec: Spec, release: str) -> Plan:
+def rollback(live: Live, old: Endpoint, target: Target) -> Plan:
     """No alarms and no baking: the release has been live before, and whoever asks is in a hurry."""
-    _check_in_place(old, spec)
-    target = Target(spec, release, old.config_name if spec.kind == "scale-to-zero" else release)
-    return _change(live, old, target, deployment.last_guard(old), is_rollback=True)
+    _check_in_place(old, target.spec)
+    steps = _config(live, target) if target.spec.kind == "scale-to-zero" else []
+    rest = _change(live, old, target, deployment.last_guard(old), is_rollback=True)
+    return rest._replace(steps=steps + rest.steps)
+
+
+def _model(live: Live, target: Target) -> list[Step]:
+    spec, release, config = target
+    if release in live.around.models:
+        return []
+    _claim(live, release)
+    tags = spec.tags | names.marks(live.place.name) | records.as_tags(spec, config)
+    return [_sagemaker("create_model", **spec.model_arguments(release), Tags=names.listed(_checked(tags)))]
+
+
+def _config(live: Live, target: Target) -> list[Step]:
+    spec, _, config = target
+    if config in live.around.configs:
+        return []
+    _claim(live, config)
+    tags = spec.tags | names.marks(live.place.name)
+    return [_sagemaker("create_endpoint_config", **spec.config_arguments(config), Tags=names.listed(tags))]
 
 
 def _claim(live: Live, name: str) -> None:
@@ -170,8 +180,9 @@ def _change(live: Live, old: Endpoint, target: Target, guard: Guard, is_rollback
     outdated += [key for key in (names.BAKING, names.COPIES) if key in old.tags | record]
     steps, parked = _retag(old, spec, record, None if meanwhile == old.registered else old.registered)
 
-    steps += watching + scaling.steps(where, old.registered, meanwhile)
-    steps += _move(old, target, work, count, guard, [*alarms, *guard.alarms] if watched else [])
+    before, after = _release_records(live, old, target, work)
+    steps += before + watching + scaling.steps(where, old.registered, meanwhile)
+    steps += _move(live, old, target, work, count, guard, [*alarms, *guard.alarms] if watched else []) + after
     resize = moves.resize(old, config, spec.count) if spec.kind == "instances" and spec.count not in (0, count) else []
     steps += resize if spec.scaling and changes_type(old, spec) else []  # while nothing else is setting the count
     steps += scaling.steps(where, meanwhile, spec.scaling)
@@ -185,6 +196,17 @@ def _change(live: Live, old: Endpoint, target: Target, guard: Guard, is_rollback
     if for_later:
         notes += ("How an update moves and is watched is kept for the next release.",)
     return Plan(release, steps, recovery, notes)
+
+
+def _release_records(live: Live, old: Endpoint, target: Target, work: _Work) -> tuple[list[Step], list[Step]]:
+    """Return the steps that record a release before the move, and those after it."""
+    recorded = records.config_of(live, old.release)
+    if target.release != old.release:
+        leaving = records.write(live, old.spec, old.release, old.config_name) if old.component and not recorded else []
+        return leaving, records.write(live, *target)
+    # A config that came with a release which was then turned back is not this release's.
+    is_behind = recorded and names.history(old.tags)[-1:] == [old.release]
+    return [], records.write(live, *target) if work.fleet or is_behind else []
 
 
 def _scaling_meanwhile(old: Endpoint, spec: Spec, work: _Work) -> Scaling | None:
@@ -203,7 +225,9 @@ def _can_be_watched(old: Endpoint, spec: Spec, work: _Work) -> bool:
     return work.fleet or bool(work.baking_from) or (work.component and old.copies > 0)
 
 
-def _move(old: Endpoint, target: Target, work: _Work, count: int, guard: Guard, alarms: list[str]) -> list[Step]:
+def _move(
+    live: Live, old: Endpoint, target: Target, work: _Work, count: int, guard: Guard, alarms: list[str]
+) -> list[Step]:
     steps: list[Step] = []
     if work.fleet:
         if old.component and old.copies == 0 and not (work.component or work.component_anew):
@@ -214,7 +238,7 @@ def _move(old: Endpoint, target: Target, work: _Work, count: int, guard: Guard, 
     if work.component:
         steps += moves.component(old, target, guard, alarms)
     if work.baking_from:
-        steps.append(moves.bake(old, work.baking_from, guard, alarms))
+        steps.append(moves.bake(live, old, work.baking_from, guard, alarms))
     return steps
 
 

@@ -4,7 +4,7 @@ import pytest
 from moto.cloudwatch.models import cloudwatch_backends
 
 from infra.account import uploads, waiting
-from tests.infra.cloud import CPU_IMAGE, weights
+from tests.infra.cloud import CPU_IMAGE, REGISTRY, ROLE, weights
 from tests.infra.gaps import ACCOUNT, REGION
 
 pytestmark = pytest.mark.slow
@@ -139,3 +139,53 @@ def test_a_component_that_is_made_anew_has_as_many_copies(cloud):
     cloud.denied = set()
     cloud.ok("deploy", "chat")
     assert (running(cloud), "mainstay:copies" in cloud.tags()) == (3, False)
+
+
+def hosting(cloud):
+    """All of a release that is not in its model."""
+    config, variant = cloud.config(), cloud.variant()
+    where = config["ExecutionRoleArn"], config.get("VpcConfig"), variant["InferenceAmiVersion"]
+    return *where, variant["RoutingConfig"], cloud.gaps.components["chat"]["Specification"]
+
+
+@pytest.fixture
+def elsewhere(cloud):
+    """The options of a release that differs in all of that."""
+    cloud.make_role("other", "sagemaker.amazonaws.com")
+    cloud.push("cu12", "12.8")
+    network = ("--role", "other", "--subnets", "subnet-1", "--security-groups", "sg-1", "--routing", "random")
+    return *network, "--image", f"{REGISTRY}:cu12", "--memory-mb", 5000, "--startup-seconds", 60, "--bake-seconds", 0
+
+
+def test_a_rollback_restores_the_instances_and_the_component_too(cloud, elsewhere):
+    cloud.ok(*cloud.new(), "--scale-to-zero", "--no-monitoring")
+    first = hosting(cloud)
+    release = cloud.ok("deploy", "chat", *elsewhere, "--max-instances", 4, "--json").json["release"]
+    cloud.ok("deploy", "chat", "--routing", "prefix-aware", "--bake-seconds", 0)
+    second = hosting(cloud)
+    cloud.ok("rollback", "chat")
+    assert hosting(cloud) == first
+    assert cloud.variant()["ManagedInstanceScaling"]["MaxInstanceCount"] == 6
+    assert cloud.ok("rollback", "chat").calls == cloud.ok("deploy", "chat").calls == []
+    cloud.ok("rollback", "chat", "--to", release)
+    assert hosting(cloud) == second
+
+
+def test_instances_that_came_with_a_release_that_was_turned_back_are_seen(cloud, elsewhere):
+    cloud.ok(*cloud.new(), "--scale-to-zero", "--no-monitoring")
+    first = hosting(cloud)
+    cloud.gaps.failures = [None, "The container did not pass the ping health check."]
+    assert cloud.run("deploy", "chat", *elsewhere).status == 1
+    planned = cloud.ok("deploy", "chat", "--role", "serving", "--dry-run")
+    assert (f"other -> {ROLE}" in planned.err, "update_endpoint" in planned.out) == (True, True)
+    assert "chat is back on" in cloud.ok("rollback", "chat").out
+    assert hosting(cloud) == first
+
+
+def test_a_release_with_no_record_gets_its_role_back_and_says_what_stays(cloud, elsewhere):
+    cloud.ok(*cloud.new(), "--scale-to-zero", "--no-monitoring")
+    arn = cloud.model()["ModelArn"]
+    cloud.ok("deploy", "chat", *elsewhere)
+    cloud.sagemaker.delete_tags(ResourceArn=arn, TagKeys=["mainstay:config", "mainstay:component:0"])
+    assert "the memory and the time-outs stay as they are now" in cloud.ok("rollback", "chat").err
+    assert (hosting(cloud)[:2], needs(cloud)["MinMemoryRequiredInMb"]) == ((ROLE, None), 5000)

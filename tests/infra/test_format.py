@@ -14,6 +14,8 @@ CALLS = json.loads(Path(__file__).with_name("format_1.json").read_text())
 def account(cloud):
     cloud.push("0.1", "13.0", reads_secrets=False)
     for service, operation, parameters in CALLS:
+        if operation == "PutObject":  # the recorded files are stand-ins, which the server would not load
+            parameters = parameters | {"Body": (cloud.folder / Path(parameters["Key"]).name).read_bytes()}
         getattr(getattr(cloud, service), xform_name(operation))(**parameters)
         cloud.gaps.finish()
     return cloud
@@ -37,6 +39,10 @@ def test_an_endpoint_that_scales_to_zero_and_the_deletion_of_both(account):
     needs = account.gaps.components["idle"]["Specification"]["ComputeResourceRequirements"]
     assert needs["MinMemoryRequiredInMb"] == 8192
     assert account.environment("idle")["A"] == "1"
+    account.ok("deploy", "idle", "--memory-mb", "2000")
+    account.ok("rollback", "idle", "--to", "idle-951c8bb174")
+    assert account.gaps.components["idle"]["Specification"]["ComputeResourceRequirements"] == needs
+    assert "A" not in account.environment("idle")
     for name in ("chat", "idle"):
         account.ok("delete", name, "--yes")
     assert account.inventory() == set()
