@@ -18,6 +18,8 @@ book eye job word business side kind head house service friend father power hour
 team idea body back face level office door health person art war history party result change morning reason girl food
 """
 WORDS = _TEXT.split()
+# The shared prefix stands for a system prompt, but behind SageMaker a raw prompt is reused only for a named user.
+_USER = {"user": "mainstay-bench"}
 
 
 def failure_in(document: object, status: int | None = None) -> Failure:
@@ -74,6 +76,7 @@ class OpenAi(Api):
             "temperature": self.temperature,
             "top_p": self.top_p,
             "ignore_eos": True,
+            **_USER,
             **self.extra,
             "stream": True,
             "stream_options": {"include_usage": True},
@@ -118,7 +121,7 @@ class Tgi(Api):
             parameters |= {"do_sample": True, "temperature": self.temperature}
             parameters |= {"top_p": self.top_p} if self.top_p < 1 else {}
         text = " ".join(WORDS[id % len(WORDS)] for id in request.prompt)
-        return {"inputs": text, "parameters": parameters | self.extra, "stream": True}
+        return {"inputs": text, "parameters": parameters | self.extra, **_USER, "stream": True}
 
     def record(self, event: Json, now: float, trace: Trace) -> None:
         given = convert(event, _Event)
