@@ -73,7 +73,7 @@ def test_a_fault_in_the_standby_and_then_in_the_engine(victim, streams, number):
     os.kill(standby, number)
     pid = victim.signal_engine(signal.SIGKILL)
     victim.line("Incident", engine_pid=pid)
-    assert victim.settled()["incidents"][-1]["engine_pid"] == pid
+    assert {each["pid"] for each in victim.settled()["incidents"][-2:]} == {standby, pid}
     assert victim.settled()["standby_pid"] != standby
 
 
