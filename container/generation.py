@@ -1,6 +1,7 @@
 """What a model says of how to generate: its sampling defaults, and the tokens that end its turn."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,6 +25,8 @@ _SAMPLING: dict[str, Any] = {
     "min_p": Annotated[float, Meta(ge=0, le=1)],
     "repetition_penalty": Annotated[float, Meta(gt=0, le=100)],
 }
+_MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_CLOSING_TAG = re.compile(r"[<\[]/")
 _ANSWER = "mainstay_probe"
 _EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _ANSWER}]
 
@@ -57,24 +60,26 @@ def sampling_defaults(saved: Mapping[str, Any]) -> dict[str, float]:
 
 
 def with_end_of_turn(card: ModelCard, tokenizer: Tokenizer) -> ModelCard:
-    """Add to the card's end tokens the one that its chat templates write after an answer.
+    """Add to the card the token, or else the bracketed marker, that its chat templates write after an answer.
 
-    A fine-tune often gets a new template and keeps the end token of its base model.
+    A fine-tune often gets a new template and keeps the end token of its base model, or even its whole vocabulary.
     """
     added = {id: token for id, token in tokenizer.get_added_tokens_decoder().items() if id < card.token_ids}
     known_ends = [token.content for id, token in added.items() if id in card.eos_ids]
-    ends = set(card.eos_ids)
+    ends, markers = set(card.eos_ids), set()
     for template in filter(None, (card.chat_template, card.tool_template)):
         # Some templates close an answer only when another message follows it.
         after = _after_answer(card, template, _EXCHANGE) or _after_answer(card, template, [*_EXCHANGE, _EXCHANGE[0]])
         leading = [id for id, token in added.items() if token.content.strip() and after.startswith(token.content)]
-        if not leading:
-            continue
-        first = max(leading, key=lambda id: len(added[id].content))
-        # An ordinary token ahead of a known end, such as a closing tag, belongs to the answer.
-        if added[first].special or not any(end in after for end in known_ends):
-            ends.add(first)
-    return structs.replace(card, eos_ids=frozenset(ends))
+        # An ordinary token or a closing tag ahead of a known end belongs to the answer.
+        ends_later = any(end in after for end in known_ends)
+        if leading:
+            first = max(leading, key=lambda id: len(added[id].content))
+            if added[first].special or not ends_later:
+                ends.add(first)
+        elif (marker := _MARKER.match(after)) and not (ends_later and _CLOSING_TAG.match(after)):
+            markers.add(marker[0])
+    return structs.replace(card, eos_ids=frozenset(ends), end_markers=tuple(sorted(markers)))
 
 
 def _after_answer(card: ModelCard, template: str, messages: list[dict[str, str]]) -> str:

@@ -34,7 +34,7 @@ class Answer:
         self.loop_period = 0
         self.reader = Reader(ask.reading)
         self._markers = set(map(vocabulary.special_id, ask.reading.markers))
-        self.stops = StopStrings(ask.stop, ask.keep_stop)
+        self.stops = StopStrings(ask.stop, ask.keep_stop, ask.end_markers)
         self._job = job
         self._vocabulary = vocabulary
         self._detokenizer = Detokenizer(vocabulary.decode, job.prompt_ids)
@@ -65,7 +65,7 @@ class Answer:
         if parts:
             self._writing = parts[-1].kind
         finish: Finish | None = None
-        if eos:
+        if eos or self.stops.at_end_marker:
             finish = "eos_token"
         elif self.stops.matched or self.reader.output.full:
             finish = "stop_sequence"
@@ -74,7 +74,7 @@ class Answer:
         if finish:
             rest, self.finish = self.stops.rest(), finish
             text += rest
-            parts += self.reader.add(rest) + self.reader.close(natural=eos)
+            parts += self.reader.add(rest) + self.reader.close(natural=finish == "eos_token")
         self.pieces.append(Piece(token.id, text, special, token.logprob, token.top, finish, parts))
         if finish:
             self._check_fit(token.id, finish)

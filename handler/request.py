@@ -28,6 +28,7 @@ class Ask:
     ignore_eos: bool = False
     stop: tuple[str, ...] = ()
     keep_stop: bool = False
+    end_markers: tuple[str, ...] = ()  # texts that end the answer as an end token does
     show_special_tokens: bool = False
     echo: bool = False
     score_prompt: bool = False

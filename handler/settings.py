@@ -41,3 +41,4 @@ class ModelCard(Struct, frozen=True):
     tool_template: str | None = None  # where the model has another for conversations with tools
     quantization: str | None = None
     sampling: dict[str, float] = {}  # the checkpoint's defaults, by the names of `Sampling`'s fields
+    end_markers: tuple[str, ...] = ()  # what the templates end a turn with, where that is no single token

@@ -75,27 +75,33 @@ class _Window:
 
 
 class StopStrings:
-    """Ends a text at the first stop string to be completed, wherever the tokens' edges fall."""
+    """Ends a text at the first stop string or end marker to be completed, wherever the tokens' edges fall."""
 
-    def __init__(self, stops: tuple[str, ...], keep: bool) -> None:
+    def __init__(self, stops: tuple[str, ...], keep: bool, end_markers: tuple[str, ...] = ()) -> None:
         self._stops = stops
         self._keep = keep
-        self._tail = ""  # the end of the text, as far as it could be the start of a stop string
-        self.matched: str | None = None
+        self._endings = stops + end_markers
+        self._removed = end_markers if keep else self._endings
+        self._tail = ""  # the end of the text, as far as it could be the start of an ending
+        self._shown = 0  # how much of that has been shown
+        self.matched: str | None = None  # the stop string
+        self.at_end_marker = False
 
     def add(self, new: str) -> str:
-        """The text that may be shown now. A stop string that is to be removed is never shown, even in part."""
-        if not self._stops:
+        """Return the text that may be shown now. An ending that is to be removed is never shown, even in part."""
+        if not self._endings:
             return new
-        earlier, text = len(self._tail), self._tail + new
-        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        shown, text = self._shown, self._tail + new
+        found = [(at + len(each), at, each) for each in self._endings if (at := text.find(each)) >= 0]
         if found:
-            end, start, self.matched = min(found)
-            self._tail = ""
-            return text[earlier:end] if self._keep else text[:start]
-        safe = next(at for at in range(len(text) + 1) if any(stop.startswith(text[at:]) for stop in self._stops))
+            end, start, ending = min(found)
+            self.matched = ending if ending in self._stops else None
+            self._tail, self.at_end_marker = "", self.matched is None
+            return text[shown : start if ending in self._removed else end]
+        safe = _possible_start(text, self._endings)
         self._tail = text[safe:]
-        return new if self._keep else text[:safe]
+        self._shown = _possible_start(self._tail, self._removed)
+        return text[shown : safe + self._shown]
 
     def add_hidden(self, spelling: str) -> None:
         """A special token is no part of the text, but a caller may name it as a stop. TGI matches a part of it too."""
@@ -104,4 +110,9 @@ class StopStrings:
         )
 
     def rest(self) -> str:
-        return "" if self._keep else self._tail
+        return self._tail[self._shown :]
+
+
+def _possible_start(text: str, endings: tuple[str, ...]) -> int:
+    """Return the first place from which the rest of `text` begins one of `endings`, or else its length."""
+    return next((at for at in range(len(text)) if any(each.startswith(text[at:]) for each in endings)), len(text))

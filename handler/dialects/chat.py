@@ -116,6 +116,8 @@ class Chat(OpenAI):
         one_call = given.parallel_tool_calls is False or offer.mode == "named"
         grammar = self._grammar(offer, constraint, thinking, one_call)
         constrained = None if offer.forced else constraint  # a forced call takes its place
+        # A grammar for the whole answer decides where it ends, and may need the marker's text.
+        runs_on = constraint or offer.forced or given.ignore_eos or given.ignore_eos_token
         newer = given.max_completion_tokens is not None
         ask = self.common_ask(
             given,
@@ -129,6 +131,7 @@ class Chat(OpenAI):
             add_special_tokens=bool(given.add_special_tokens),  # the template brings its own BOS
             max_new_tokens=given.max_completion_tokens if newer else given.max_tokens,
             default_new_tokens=self.call.service.settings.default_max_new_tokens,
+            end_markers=() if runs_on else self.call.service.vocabulary.card.end_markers,
             grammar=grammar,
             constraint=constrained,
             held_tools=frozenset(each.name for each in offer.functions if each.strict or offer.forced),

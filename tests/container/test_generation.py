@@ -55,6 +55,22 @@ def test_a_turn_ends_with_the_token_that_the_template_writes(tmp_path, template,
     assert {TOKENS[id] for id in card_of(tmp_path, template).eos_ids} == {"<|endoftext|>", *added}
 
 
+@pytest.mark.parametrize(
+    ("ending", "markers"),
+    [
+        ("<|end_of_turn|>\n", ("<|end_of_turn|>",)),
+        ("\n<end_of_turn>{{ eos_token }}", ("<end_of_turn>",)),
+        (" [END]", ("[END]",)),
+        ("</s>", ("</s>",)),
+        ("</reply>{{ eos_token }}", ()),
+        ("<|im_end|>", ()),
+        ("\nUser: ", ()),
+    ],
+)
+def test_a_marker_that_is_no_token_is_noted(tmp_path, ending, markers):
+    assert card_of(tmp_path, each_message("{{ m.content }}" + ending)).end_markers == markers
+
+
 def test_a_gguf_has_its_templates_end_and_its_sampling():
     given = {"model": "gpt2", "pre": "gpt-2", "tokens": ["a", "</s>", "<|done|>"], "token_type": [1, 3, 3]}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in (given | {"merges": [], "eos_token_id": 1}).items()}

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+from msgspec import structs
 from tokenizers import Tokenizer
 
 from engine.messages import Capacity
@@ -28,12 +29,13 @@ SETTINGS = {
 
 
 class Desk:
-    """`tokenizer` is one of transformers'."""
+    """`tokenizer` is one of transformers', and `facts` are more fields of the model's card."""
 
-    def __init__(self, tokenizer, sampling=None, **settings):
+    def __init__(self, tokenizer, sampling=None, facts=None, **settings):
         special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
         ends = frozenset([tokenizer.eos_token_id])
         card = ModelCard(None, None, len(tokenizer), ends, tokenizer.chat_template, special, sampling=sampling or {})
+        card = structs.replace(card, **facts or {})
         self.vocabulary = Vocabulary(Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()), card)
         self.template = Template(card, "auto")
         self.settings = SimpleNamespace(**SETTINGS | settings)
