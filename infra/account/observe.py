@@ -59,7 +59,13 @@ def surroundings(aws: Aws, place: Place) -> Live:
 def read(aws: Aws, name: str) -> Live:
     live = surroundings(aws, aws.place(name))
     if description := describe_endpoint(aws, name):
-        live.endpoint = _endpoint(aws, live, description)
+        live.endpoint = _endpoint(aws, live, description, tags_of(aws, description["EndpointArn"]))
+    if not live.endpoint or live.endpoint.status == "Failed" or names.REMAKE in live.endpoint.tags:
+        look_up(aws, live, [live.place.keeper])
+    if not live.endpoint and (keeper := live.around.configs.get(live.place.keeper)):
+        tags = tags_of(aws, keeper["EndpointConfigArn"])
+        gone = {"EndpointConfigName": tags[names.REMAKE], "EndpointStatus": "Failed"}
+        live.remains = _endpoint(aws, live, gone, tags)
     return live
 
 
@@ -90,9 +96,8 @@ def release_names(aws: Aws, name: str) -> list[str]:
     return [each for each in listed if re.fullmatch(rf"{stem}[0-9a-f]+", each)]
 
 
-def _endpoint(aws: Aws, live: Live, description: Json) -> Endpoint:
+def _endpoint(aws: Aws, live: Live, description: Json, tags: dict[str, str]) -> Endpoint:
     name, config_name = live.place.name, description["EndpointConfigName"]
-    tags = tags_of(aws, description["EndpointArn"])
     ours = names.is_ours(tags, name)
     config = _config(aws, config_name)
     release, component = config_name, None

@@ -114,6 +114,8 @@ def for_earlier_run(aws: Aws, name: str) -> tuple[Wait, Json | None, float] | No
     if managed and (component := observe.own_component(aws, name)) and status_of(component) in BUSY:
         history = names.history(observe.tags_of(aws, found["EndpointArn"]))
         ended = until_settled(lambda: observe.describe_component(aws, name), "the component")
+        if status_of(component) == "Deleting":  # to be made anew, so no release was going out
+            return None
         return (
             Wait("component", name, history[-1] if history else None),
             ended,

@@ -63,12 +63,12 @@ def run(arguments: argparse.Namespace) -> int:
 
     if earlier and earlier[0].release == plan.release:  # it is not sent out again only to fail again
         execute.judge_earlier(session, plan, *earlier)
-    before = live.endpoint or source
+    before = live.latest or source
     changes = differences(before.in_effect if before else None, spec)
     if plan.steps:
         notes = [*plan.notes, *_notes(source, spec, arguments)]
         _announce(arguments, live, changes, notes)
-        consent.to_replace_component(session, name, plan, arguments)
+        consent.to_replace(session, live, spec, plan, arguments)
     if not arguments.dry_run:
         execute.run(session, preparing)
         rest = plan._replace(steps=plan.steps[len(preparing) :])
@@ -107,9 +107,12 @@ def _source(aws: Aws, live: Live, other: str | None) -> Endpoint | None:
     name = live.place.name
     if live.endpoint and not live.endpoint.ours and other != name:
         raise Problem(f"{name} exists, and Mainstay did not make it: pass --from-endpoint {name} to take it over")
-    source = observe.read(aws, other).endpoint if other and other != name else live.endpoint
+    source = observe.read(aws, other).endpoint if other and other != name else live.latest
     if other and not source:
         raise Problem(f"there is no endpoint {other} in {aws.region}")
+    if live.remains:
+        console.say(f"{name} was deleted after a failure, to be made anew. This run goes on with that.")
+        return live.remains
     if live.endpoint and source is not live.endpoint:
         console.say(f"{name} exists already, so it keeps its own settings and takes none from {other}.")
         return live.endpoint
@@ -170,7 +173,7 @@ def _guard(live: Live, source: Endpoint | None, spec: Spec, arguments: argparse.
     if arguments.canary_percent:
         rollout.check_canary(live.endpoint, spec)
     last = deployment.last_guard(source)
-    if not live.endpoint:  # the alarms of another endpoint watch that one
+    if not live.latest:  # the alarms of another endpoint watch that one
         last = replace(last, alarms=[]) if spec.kind == "instances" else Guard()
     return deployment.with_options(last, arguments.bake_seconds, arguments.canary_percent, arguments.rollback_alarm)
 
@@ -217,8 +220,6 @@ def _announce(arguments: argparse.Namespace, live: Live, changes: list[Json], no
     )
     for note in notes:
         console.say(note)
-    if old and old.status == "Failed":
-        console.say(f"{name} has failed, and SageMaker cannot update it. It will be deleted and made anew.")
     if other and not arguments.dry_run:
         console.confirm(
             f"Take over {name} and update it?" if old and not old.ours else f"Deploy {name}?", arguments.yes

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OLD",
         help="start from this one; without NAME, update it in place",
     )
-    add("--yes", "-y", action="store_true", help="do not ask before --from-endpoint, or replacing a failed component")
+    add("--yes", "-y", action="store_true", help="do not ask before --from-endpoint, or replacing what has failed")
     add("--assume-tgi", action="store_true", help="--from-endpoint runs TGI, although its image's name does not say so")
     add("--skip-checks", action="store_true", help="do not look at the image, the role or whether the model fits")
     switch, count, word = argparse.BooleanOptionalAction, whole(1, 1000), matching(r"\S+", "one word")

@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     console.changes(f"What will change on {name}:", changes)
     for note in notes:
         console.say(note)
-    consent.to_replace_component(aws, name, plan, arguments)
+    consent.to_replace(aws, live, target.spec, plan, arguments)
     if not arguments.dry_run:
         execute.roll_out(aws, plan)
     if arguments.json:

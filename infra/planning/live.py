@@ -85,3 +85,9 @@ class Live:
     place: Place
     endpoint: Endpoint | None = None
     around: Surroundings = field(default_factory=Surroundings)
+    remains: Endpoint | None = None  # of one that was deleted to be made anew, and has not been yet
+
+    @property
+    def latest(self) -> Endpoint | None:
+        """The endpoint as it is, or as it was to be made anew."""
+        return self.endpoint or self.remains

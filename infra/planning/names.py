@@ -22,6 +22,7 @@ PARKED = "mainstay:scaling:"
 GUARD = "mainstay:guard:"
 BAKING = "mainstay:baking"
 COPIES = "mainstay:copies"
+REMAKE = "mainstay:remake"
 CONFIG = "mainstay:config"
 COMPONENT = "mainstay:component:"
 
@@ -54,6 +55,11 @@ class Place(NamedTuple):
     def dashboard(self) -> str:
         """Dashboards belong to no region."""
         return f"mainstay_{self.region}_{self.name}"
+
+    @property
+    def keeper(self) -> str:
+        """The config that holds the endpoint's tags while that is deleted and made anew."""
+        return by_content(self.name, REMAKE)
 
     def upload_bucket(self, uri: str | None) -> str | None:
         """None unless `uri` is an upload of this endpoint's."""

@@ -8,7 +8,7 @@ import json
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
-from infra.planning import deployment, monitoring, moves, names, records, removal, scaling
+from infra.planning import deployment, monitoring, moves, names, records, remake, removal, scaling
 from infra.planning.deployment import Guard
 from infra.planning.live import Endpoint, Live
 from infra.planning.moves import Target, changes_type
@@ -23,7 +23,7 @@ def _sagemaker(operation: str, **parameters: object) -> Call:
 
 def target_for(live: Live, spec: Spec) -> Target:
     """Name the model and the config that `spec` needs. `live` has been searched for a config named after `spec`."""
-    name, old = live.place.name, live.endpoint
+    name, old = live.place.name, live.latest
     release, config = spec.release_name(name), spec.config_name(name)
     # For a fleet that starts with its config's count, where a config from earlier may have another.
     counted = names.by_content(name, [spec.release, spec.count])
@@ -111,20 +111,23 @@ def _checked(tags: dict[str, str]) -> dict[str, str]:
 
 
 def _create(live: Live, target: Target, guard: Guard) -> list[Step]:
-    name = live.place.name
+    name, failed = live.place.name, live.latest
     spec, release, config = target
     parked = names.park(asdict(spec.scaling)) if spec.scaling else {}
-    tags = _checked(spec.tags | names.marks(name) | {names.HISTORY: release} | parked | deployment.as_tags(guard))
+    past = remake.as_tags(failed, target) if failed else {names.HISTORY: release}
+    tags = _checked(spec.tags | names.marks(name) | past | parked | deployment.as_tags(guard))
     steps: list[Step] = []
-    if failed := live.endpoint:  # all that can be done with one is to delete it
-        steps += scaling.steps(scaling.target_of(name, failed.spec), failed.registered, None)
-        steps += removal.endpoint(name, failed.component is not None)
+    if failed:
+        _claim(live, live.place.keeper)
+        steps += remake.keep(live, target, tags) + (remake.tear_down(failed, tags) if live.endpoint else [])
     steps.append(_sagemaker("create_endpoint", EndpointName=name, EndpointConfigName=config, Tags=names.listed(tags)))
+    steps += remake.drop_keeper(live, made_now=failed is not None)
     steps.append(Wait("endpoint", name, config))
     if spec.kind == "scale-to-zero":
         steps += moves.new_component(name, spec, release, failed.copies if failed else 1)
     steps += scaling.steps(scaling.target_of(name, spec), None, spec.scaling) + _wake(live, spec, None)
-    return steps + _untag(NEW_ENDPOINT_ARN, list(parked)) + _drop_rollback_alarms(live)
+    passing = [key for key in parked | past if key != names.HISTORY]
+    return steps + _untag(NEW_ENDPOINT_ARN, passing) + _drop_rollback_alarms(live)
 
 
 class _Work(NamedTuple):
@@ -177,11 +180,11 @@ def _change(live: Live, old: Endpoint, target: Target, guard: Guard, is_rollback
         outdated = [key for key in names.pieces(old.tags, names.GUARD) if key not in record]
     else:
         outdated = []
-    outdated += [key for key in (names.BAKING, names.COPIES) if key in old.tags | record]
+    outdated += [key for key in (names.BAKING, names.COPIES, names.REMAKE) if key in old.tags | record]
     steps, parked = _retag(old, spec, record, None if meanwhile == old.registered else old.registered)
 
     before, after = _release_records(live, old, target, work)
-    steps += before + watching + scaling.steps(where, old.registered, meanwhile)
+    steps += remake.drop_keeper(live) + before + watching + scaling.steps(where, old.registered, meanwhile)
     steps += _move(live, old, target, work, count, guard, [*alarms, *guard.alarms] if watched else []) + after
     resize = moves.resize(old, config, spec.count) if spec.kind == "instances" and spec.count not in (0, count) else []
     steps += resize if spec.scaling and changes_type(old, spec) else []  # while nothing else is setting the count
