@@ -62,16 +62,17 @@ def read_tokenizer(source: Source, config: Any) -> tuple[Tokenizer, ModelCard]:
         token_ids = max(backend.get_vocab().values()) + 1
     except Exception as error:
         raise _unreadable("tokenizer", error) from error
-    eos_ids, sampling = _generation(folder, config)
+    defaults = _generation(folder, config)
     card = ModelCard(
         sha=source.sha,
         pipeline_tag=source.pipeline_tag,
         token_ids=min(token_ids, config.get_text_config().vocab_size),
-        eos_ids=frozenset(_ids(tokenizer.eos_token_id) + _ids(eos_ids)),
+        eos_ids=frozenset(_ids(tokenizer.eos_token_id) + _ids(defaults.eos_ids)),
         chat_template=templates.get("default"),
         special_tokens={name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
         tool_template=templates.get("tool_use"),
-        sampling=sampling,
+        sampling=defaults.sampling,
+        greedy=defaults.greedy,
     )
     return backend, generation.with_end_of_turn(card, backend)
 
@@ -91,11 +92,11 @@ def _by_name(templates: Any) -> dict[str, str]:
     return dict(templates or {})
 
 
-def _generation(folder: Path, config: Any) -> tuple[Any, dict[str, float]]:
+def _generation(folder: Path, config: Any) -> generation.Defaults:
     """Return the end tokens and the sampling defaults. Chat models often list their end of turn only in this file."""
     if (file := folder / "generation_config.json").is_file():
         return generation.read_file(file)
-    return getattr(config, "eos_token_id", None) or config.get_text_config().eos_token_id, {}
+    return generation.Defaults(getattr(config, "eos_token_id", None) or config.get_text_config().eos_token_id, {})
 
 
 def _ids(given: int | list[int] | None) -> list[int]:

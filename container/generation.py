@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import structlog
@@ -17,11 +17,11 @@ from handler.settings import ModelCard
 
 log = structlog.get_logger(target="fetch")
 
-# Those that vLLM takes from a checkpoint, but for the length. Like vLLM, this does not look at `do_sample`.
 _SAMPLING: dict[str, Any] = {
     "temperature": Annotated[float, Meta(ge=0, le=100)],
     "top_k": Annotated[int, Meta(ge=-1, lt=2**31)],
     "top_p": Annotated[float, Meta(gt=0, le=1)],
+    "typical_p": Annotated[float, Meta(gt=0, le=1)],
     "min_p": Annotated[float, Meta(ge=0, le=1)],
     "repetition_penalty": Annotated[float, Meta(gt=0, le=100)],
 }
@@ -35,11 +35,18 @@ class _Ends(Struct):
     eos_token_id: int | list[int] | None = None
 
 
-def read_file(file: Path) -> tuple[int | list[int] | None, dict[str, float]]:
+class Defaults(NamedTuple):
+    eos_ids: int | list[int] | None
+    sampling: dict[str, float]
+    greedy: bool = False
+
+
+def read_file(file: Path) -> Defaults:
     """Return the end tokens and the sampling of a generation_config.json. transformers would add its own defaults."""
     try:
         saved = json.loads(file.read_bytes())
-        return msgspec.convert(saved, _Ends).eos_token_id, sampling_defaults(saved)
+        eos_ids = msgspec.convert(saved, _Ends).eos_token_id
+        return Defaults(eos_ids, sampling_defaults(saved), greedy=saved.get("do_sample") is False)
     except (OSError, ValueError, msgspec.ValidationError) as error:
         raise StartError(f"the model's {file.name} cannot be read: {error}") from error
 

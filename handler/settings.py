@@ -41,4 +41,5 @@ class ModelCard(Struct, frozen=True):
     tool_template: str | None = None  # where the model has another for conversations with tools
     quantization: str | None = None
     sampling: dict[str, float] = {}  # the checkpoint's defaults, by the names of `Sampling`'s fields
+    greedy: bool = False  # the checkpoint says `do_sample: false`
     end_markers: tuple[str, ...] = ()  # what the templates end a turn with, where that is no single token

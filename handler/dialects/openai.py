@@ -97,20 +97,22 @@ class OpenAI(Dialect):
 
     def _sampling(self, given: Common, logprobs: int | None) -> Sampling:
         """Take each value from the request, or else from the checkpoint, or else as OpenAI does."""
-        service = self.call.service
-        checkpoint = service.vocabulary.card.sampling if service.settings.checkpoint_sampling else {}
+        card, follows_card = self.call.service.vocabulary.card, self.call.service.settings.checkpoint_sampling
+        checkpoint = card.sampling if follows_card else {}
+        silent = {given.do_sample, given.temperature, given.top_k, given.top_p, given.min_p, given.typical_p} == {None}
+        greedy = given.do_sample is False or (silent and follows_card and card.greedy)
 
         def chosen(name: str, otherwise: float) -> float:
             asked: float | None = getattr(given, name)
             return checkpoint.get(name, otherwise) if asked is None else asked
 
         return sampling(
-            temperature=0.0 if given.do_sample is False else chosen("temperature", 1.0),
+            temperature=0.0 if greedy else chosen("temperature", 1.0),
             top_k=max(int(chosen("top_k", 0)), 0),
             top_p=chosen("top_p", 1.0),
             min_p=chosen("min_p", 0.0),
             repetition_penalty=chosen("repetition_penalty", 1.0),
-            typical_p=given.typical_p,
+            typical_p=chosen("typical_p", 1.0),
             presence_penalty=given.presence_penalty,
             frequency_penalty=given.frequency_penalty,
             logprobs=logprobs is not None,

@@ -90,6 +90,7 @@ def test_a_template_for_tools_does_not_displace_the_configs_own(tmp_path):
         ({"top_k": 1, "max_new_tokens": 5, "max_length": 20}, {"top_k": 1}),
         ({"do_sample": False, "temperature": 0.6, "top_p": None}, {"temperature": 0.6}),
         ({"temperature": 0, "top_k": 20.0, "min_p": "0.1"}, {"temperature": 0, "top_k": 20, "min_p": 0.1}),
+        ({"typical_p": 0.9}, {"typical_p": 0.9}),
         ({"top_k": -1, "repetition_penalty": 1.1}, {"repetition_penalty": 1.1}),
         ({"temperature": "hot", "top_k": 1.5, "top_p": 95, "min_p": [], "repetition_penalty": 0}, {}),
         ({"temperature": float("nan"), "top_k": 10**30, "top_p": True, "repetition_penalty": float("inf")}, {}),
@@ -104,3 +105,8 @@ def test_the_sampling_defaults_are_those_that_can_be_sampled_with(tmp_path, save
 def test_a_generation_config_that_cannot_be_read_is_named(tmp_path, text):
     with pytest.raises(StartError, match=r"generation_config\.json cannot be read"):
         card_of(tmp_path, files={"generation_config.json": text})
+
+
+@pytest.mark.parametrize(("saved", "greedy"), [({"do_sample": False}, True), ({"do_sample": True}, False), ({}, False)])
+def test_a_checkpoint_is_greedy_only_if_it_says_so(tmp_path, saved, greedy):
+    assert card_of(tmp_path, files={"generation_config.json": json.dumps(saved)}).greedy == greedy

@@ -112,3 +112,13 @@ def test_the_checkpoint_s_sampling_fills_in_on_openai_s_routes(tokenizer):
     assert chosen({"inputs": "a"}) == (1, 0, 1, 1)
     desk.settings.checkpoint_sampling = False
     assert chosen(CHAT) == (1, 0, 1, 1)
+
+
+def test_a_greedy_checkpoint_samples_only_when_a_request_asks(tokenizer):
+    desk = Desk(tokenizer, {"temperature": 0.6, "typical_p": 0.9}, {"greedy": True})
+    assert desk.job(CHAT).sampling.temperature == desk.job({"prompt": "a", "seed": 1}).sampling.temperature == 0
+    for keys in ({"do_sample": True}, {"temperature": 0.6}, {"top_k": 5}, {"top_p": 0.5}, {"min_p": 0.1}):
+        sampling = desk.job(CHAT | keys).sampling
+        assert (sampling.temperature, sampling.typical_p) == (0.6, 0.9)
+    desk.settings.checkpoint_sampling = False
+    assert desk.job(CHAT).sampling.temperature == 1
