@@ -1,10 +1,11 @@
 """Holds a request's output to its grammar, with llguidance. A guide's state follows from the tokens alone."""
 
+import weakref
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from threading import Lock
-from weakref import WeakValueDictionary
 
 import structlog
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -15,15 +16,16 @@ from engine.settings import EngineSettings
 
 log = structlog.get_logger(target="engine")
 
-# Large grammars have threads of their own, so that no number of them holds up a small one.
+# Grammars of each size have a lane of their own, so that no number of them holds up a much smaller one.
 LARGE_CHARACTERS = 10_000
-SMALL_THREADS, LARGE_THREADS = 4, 2
+_LANE_CHARACTERS = (LARGE_CHARACTERS, 30_000, 90_000, 270_000)  # the most for each lane but the last
+_LANE_THREADS = (4, 2, 1, 1, 1)
+KEPT_GRAMMARS = 4  # for each of a lane's threads
 
 
 class MatcherGuide:
-    def __init__(self, grammar: "_Grammar", request: Submit) -> None:
-        self._grammar = grammar  # which stays compiled for as long as one of its call's answers runs
-        self._matcher = grammar.matcher.deep_copy()
+    def __init__(self, compiled: LLMatcher, request: Submit) -> None:
+        self._matcher = compiled.deep_copy()
         self._length = request.prompt_length
         self.allowed(request.tokens)
 
@@ -38,13 +40,27 @@ class MatcherGuide:
         return self._matcher.get_error().partition("\n")[0]
 
 
+class _Lane:
+    """The threads for grammars of about one size, and the grammars whose answers ended last."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = ThreadPoolExecutor(threads, "grammar")
+        self._kept: deque[_Grammar] = deque(maxlen=threads * KEPT_GRAMMARS)
+
+    def keep(self, grammar: "_Grammar") -> None:
+        """Hold a grammar for its call's next answer. A finalizer calls this, on any thread, so it takes no lock."""
+        with suppress(ValueError):
+            self._kept.remove(grammar)
+        self._kept.append(grammar)
+
+
 class _Grammar:
     """One call's grammar. It is compiled once, and takes one thread however many answers the call has."""
 
-    def __init__(self, tokenizer: LLTokenizer, text: str, threads: ThreadPoolExecutor) -> None:
+    def __init__(self, tokenizer: LLTokenizer, text: str, lane: _Lane) -> None:
         self._tokenizer = tokenizer
         self._text = text
-        self._threads = threads
+        self._lane = lane
         self._waiting: deque[tuple[Submit, Future[Guide]]] = deque()
         self._working = False
         self._lock = Lock()
@@ -64,7 +80,7 @@ class _Grammar:
             self._waiting.append((request, future))
             if not self._working:
                 self._working = True
-                self._threads.submit(self._make_guides)
+                self._lane.threads.submit(self._make_guides)
         return future
 
     def _make_guides(self) -> None:
@@ -76,9 +92,15 @@ class _Grammar:
                 request, future = self._waiting.popleft()
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(MatcherGuide(self, request))
+                    future.set_result(self._new_guide(request))
                 except Exception as error:
                     future.set_exception(error)
+
+    def _new_guide(self, request: Submit) -> MatcherGuide:
+        """Make a guide. This grammar stays compiled while the guide lives, and its lane keeps it for a while after."""
+        guide = MatcherGuide(self.matcher, request)
+        weakref.finalize(guide, self._lane.keep, self)
+        return guide
 
 
 class Compiler:
@@ -89,13 +111,12 @@ class Compiler:
 
     def __init__(self, tokenizer: LLTokenizer) -> None:
         self._tokenizer = tokenizer
-        self._small = ThreadPoolExecutor(SMALL_THREADS, "grammar")
-        self._large = ThreadPoolExecutor(LARGE_THREADS, "large-grammar")
-        self._grammars: WeakValueDictionary[tuple[int, str], _Grammar] = WeakValueDictionary()
+        self._lanes = list(map(_Lane, _LANE_THREADS))
+        self._grammars = weakref.WeakValueDictionary[tuple[int, str], _Grammar]()
 
     def __call__(self, request: Submit) -> Future[Guide]:
-        threads = self._large if len(request.grammar) > LARGE_CHARACTERS else self._small
-        new = _Grammar(self._tokenizer, request.grammar, threads)
+        lane = self._lanes[sum(len(request.grammar) > most for most in _LANE_CHARACTERS)]
+        new = _Grammar(self._tokenizer, request.grammar, lane)
         return self._grammars.setdefault((request.group or request.key, request.grammar), new).guide(request)
 
 

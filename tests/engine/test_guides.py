@@ -1,10 +1,12 @@
 import threading
+import weakref
 from concurrent.futures import Future
 from functools import partial
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from bench.server import wait_for
 from engine import guides
 from engine.messages import Cancel, Failure, RollCall, Sampling
 from engine.settings import EngineSettings
@@ -72,7 +74,7 @@ def compiles(tiny, tokenizer, monkeypatch):
 
     def compile(tokenizer, grammar, **options):
         begun.append(grammar)
-        assert len(grammar) <= guides.LARGE_CHARACTERS or release.wait(60)
+        assert len(grammar) <= 2 * guides.LARGE_CHARACTERS or release.wait(60)
         return LLMatcher(tokenizer, grammar, **options)
 
     monkeypatch.setattr(guides, "LLMatcher", compile)
@@ -82,14 +84,37 @@ def compiles(tiny, tokenizer, monkeypatch):
 
 def test_a_call_s_grammar_is_compiled_once_and_small_ones_do_not_wait_for_large(compiles, tokenizer):
     compiler, begun, release = compiles
-    large, small = "start: /[0-9]{3}x/" + " " * guides.LARGE_CHARACTERS, "start: /[a-f]/"
+    large, small = "start: /[0-9]{3}x/" + " " * 159_000, "start: /[a-f]/"
+    middling = small + " " * guides.LARGE_CHARACTERS
     answers = [compiler(submit([5], 9, grammar=large, group=call)) for call in range(1, 9) for _ in range(24)]
     for leaving in answers[-24:]:
         leaving.cancel()
-    assert compiler(submit([5], 9, grammar=small)).result(60).error == ""
+    for smaller in (small, middling):
+        assert compiler(submit([5], 9, grammar=smaller)).result(30).error == ""
     release.set()
     first, second, *_ = [each.result(60) for each in answers[:-24]]
     assert compiler(submit([5], 9, grammar=large, group=1)).result(60).error == ""
-    assert sorted(begun) == [large] * 7 + [small]
+    assert sorted(begun) == [large] * 7 + [small, middling]
     fresh = second.allowed([5])
     assert first.allowed([5, *tokenizer.encode("123")]) != fresh == second.allowed([5])
+
+
+def test_a_grammar_is_kept_between_a_call_s_turns_but_not_for_ever(compiles):
+    compiler, begun, _ = compiles
+
+    def begin(call):
+        return compiler(submit([5], 9, grammar=f"start: /{call}/", group=call)).result(60)
+
+    def take_turn(call):
+        guide = weakref.ref(begin(call))
+        wait_for(lambda: guide() is None)
+
+    running = begin(1)
+    for call in range(2, 20):
+        take_turn(call)
+        take_turn(call)
+    del running
+    take_turn(1)
+    assert len(begun) == 19
+    take_turn(2)
+    assert len(begun) == 20
