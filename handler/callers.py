@@ -14,6 +14,8 @@ from handler.request import Job
 from handler.settings import HandlerSettings
 
 SESSION_HEADER = "x-amzn-sagemaker-session-id"
+# A client can write these too. So they count whole and beside the address, and can only narrow what it shares.
+_PROXY_HEADERS = ("x-forwarded-for", "forwarded", "x-real-ip")
 
 
 class Caller(NamedTuple):
@@ -21,6 +23,7 @@ class Caller(NamedTuple):
     address: str = ""
     session: str = ""
     hidden: bool = False  # behind SageMaker, where all callers have its address and no credential
+    forwarded: tuple[str, ...] = ()  # what proxies say of the client
 
 
 def identify(route: str, headers: Mapping[str, str], address: str, settings: HandlerSettings) -> Caller:
@@ -29,7 +32,7 @@ def identify(route: str, headers: Mapping[str, str], address: str, settings: Han
         session = ""
     if settings.behind_sagemaker or route == "/invocations":
         return Caller(credential, address, session, hidden=True)
-    return Caller(credential, address, session)
+    return Caller(credential, address, session, forwarded=tuple(headers.get(name, "") for name in _PROXY_HEADERS))
 
 
 def scope(caller: Caller, job: Job, call_key: int, single_tenant: bool) -> Scope:
@@ -37,7 +40,7 @@ def scope(caller: Caller, job: Job, call_key: int, single_tenant: bool) -> Scope
     ask = job.ask
     if single_tenant:
         return Scope(own=_salt(ask.cache_salt))
-    tenant = (caller.credential, caller.address, caller.hidden, ask.cache_salt)
+    tenant = (caller.credential, caller.address, caller.forwarded, caller.hidden, ask.cache_salt)
     anonymous = caller.hidden and not (ask.user or caller.session or ask.cache_salt)
     own = _salt(call_key) if anonymous else _salt(ask.user, caller.session)
     return Scope(_salt(*tenant), job.shared_tokens, own, anonymous)

@@ -36,6 +36,10 @@ def found(server, tokenizer, messages, **how):
     return {0: "nothing", **dict.fromkeys(range(system_tokens - PAGE - 8, system_tokens + 4), "system")}.get(cached)
 
 
+def proxied(header, client, **how):
+    return {"headers": {header: client}, **how}
+
+
 def session(name):
     return {"route": SAGEMAKER, "headers": {"X-Amzn-SageMaker-Session-Id": name}}
 
@@ -46,6 +50,12 @@ def session(name):
         ({}, {}, "all"),
         ({}, {"address": "127.0.0.2"}, "nothing"),
         ({"headers": {"Authorization": "Bearer a"}}, {"headers": {"Authorization": "Bearer b"}}, "nothing"),
+        (proxied("X-Forwarded-For", "a"), proxied("X-Forwarded-For", "a"), "all"),
+        (proxied("X-Forwarded-For", "a"), proxied("X-Forwarded-For", "a, b"), "nothing"),
+        (proxied("Forwarded", "for=a"), proxied("Forwarded", "for=b"), "nothing"),
+        (proxied("X-Real-IP", "a"), proxied("X-Real-IP", "b"), "nothing"),
+        (proxied("X-Real-IP", "a"), proxied("X-Real-IP", "a", address="127.0.0.2"), "nothing"),
+        (proxied("X-Real-IP", "a", route=SAGEMAKER), proxied("X-Real-IP", "b", route=SAGEMAKER), "system"),
         ({"user": "a"}, {"user": "a"}, "all"),
         ({"user": "a"}, {"user": "b"}, "system"),
         ({"user": "a"}, {}, "system"),
