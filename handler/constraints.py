@@ -2,15 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 from llguidance import regex_to_lark
 from msgspec import Struct
 
-from handler import limits
+from handler import limits, schema_numbers
 from handler.errors import Invalid, Unsupported
 
 Schema = dict[str, Any] | str
@@ -69,7 +69,8 @@ def literal(text: str) -> str:
 def json_rule(field: str, schema: Mapping[str, Any]) -> str:
     _check_size(field, schema)
     layout = _LAYOUT | _ONE_SPELLING if any(map(_tells_keys_apart, _objects(schema))) else _LAYOUT
-    return f"%json {json.dumps({**_with_plain_unions(schema), 'x-guidance': layout}, ensure_ascii=False)}"
+    safe = _rewritten(schema, partial(schema_numbers.made_safe, field))
+    return f"%json {json.dumps({**_with_plain_unions(safe), 'x-guidance': layout}, ensure_ascii=False)}"
 
 
 def fewest_keys(schema: Mapping[str, Any]) -> int:
@@ -160,23 +161,33 @@ def _with_plain_unions(schema: Mapping[str, Any]) -> Any:
                 return all(found) and len(set().union(*found)) == sum(map(len, found))
         return False
 
-    def rewritten(node: Any) -> Any:
-        if isinstance(node, list):
-            return list(map(rewritten, node))
-        if not isinstance(node, Mapping) or ("$id" in node and node is not schema):  # references start anew there
-            return node
-        result = {}
-        for key, value in node.items():
-            if key in _BY_NAME and isinstance(value, dict):
-                result[key] = {name: rewritten(each) for name, each in value.items()}
-            else:
-                result[key] = value if key in _VALUES else rewritten(value)
+    def plain(node: dict[str, Any]) -> dict[str, Any]:
         if is_tagged(node):
-            result["anyOf"] = result.pop("oneOf")
-            del result["discriminator"]  # llguidance takes no key that it does not know beside a recursive option
-        return result
+            node["anyOf"] = node.pop("oneOf")
+            del node["discriminator"]  # llguidance takes no key that it does not know beside a recursive option
+        return node
 
-    return rewritten(schema)
+    # References start anew at an `$id`.
+    return _rewritten(schema, plain, keep=lambda node: "$id" in node and node is not schema)
+
+
+def _rewritten(
+    node: Any,
+    change: Callable[[dict[str, Any]], dict[str, Any]],
+    keep: Callable[[Mapping[str, Any]], bool] = lambda node: False,
+) -> Any:
+    """Return a copy of a schema with `change` applied to each schema in it, but for the parts to `keep`."""
+    if isinstance(node, list):
+        return [_rewritten(each, change, keep) for each in node]
+    if not isinstance(node, Mapping) or keep(node):
+        return node
+    result = {}
+    for key, value in node.items():
+        if key in _BY_NAME and isinstance(value, dict):
+            result[key] = {name: _rewritten(each, change, keep) for name, each in value.items()}
+        else:
+            result[key] = value if key in _VALUES else _rewritten(value, change, keep)
+    return change(result)
 
 
 def _tags(option: object) -> dict[str, list[object]]:
