@@ -13,9 +13,13 @@ SINGLE = "model.safetensors"
 ANY_WEIGHTS = "*.safetensors"
 CONFIGS = ("config.json", "adapter_config.json")
 TEMPLATES = "additional_chat_templates"  # the only subfolder that belongs to a model
+_INNER_ADAPTER = "*/adapter_config.json"  # fetched only so that it is noticed
+_PASSED_OVER = ("checkpoint-*", "tmp-checkpoint-*", "last-checkpoint", ".*")  # a trainer's folders, and hidden ones
+_ADAPTER_DEPTH = 4
 SMALL = [
     INDEX,
     *CONFIGS,
+    _INNER_ADAPTER,
     "generation_config.json",
     "quant_config.json",
     "quantize_config.json",
@@ -58,6 +62,20 @@ def refuse_adapter(folder: Path) -> None:
             f"{str(folder)!r} holds a LoRA adapter, which is not supported: merge it into its base model (PEFT's"
             " merge_and_unload), or remove adapter_config.json if the folder holds the merged weights already"
         )
+    inner = (file for depth in range(_ADAPTER_DEPTH) for file in folder.glob("*/" * depth + _INNER_ADAPTER))
+    _refuse_inner_adapter(str(folder), PurePosixPath(), (file.relative_to(folder).as_posix() for file in inner))
+
+
+def _refuse_inner_adapter(model_id: str, folder: PurePosixPath, paths: Iterable[str]) -> None:
+    """Refuse a model that has an adapter in a subfolder, unless a trainer left it there on its way."""
+    for file in sorted(PurePosixPath(path) for path in paths if matches(path, [_INNER_ADAPTER])):
+        inner = file.parent.relative_to(folder).parts if file.is_relative_to(folder) else ()
+        if inner and not any(matches(name, _PASSED_OVER) for name in inner):
+            raise StartError(
+                f"{model_id!r} holds a LoRA adapter in {str(file.parent)!r}, which is not supported: merge it into its"
+                " base model (PEFT's merge_and_unload), or serve a copy without that folder if the weights are right"
+                " as they are"
+            )
 
 
 def require_config(folder: Path) -> None:
@@ -103,6 +121,8 @@ def find_gguf(model_id: str, paths: Iterable[str], advice: str, wanted: str = ""
             f"{model_id!r} holds a LoRA adapter, which is not supported, beside a GGUF model. If that is the merged"
             f" one, {advice}"
         )
+    if models and not wanted:
+        _refuse_inner_adapter(model_id, PurePosixPath(models[0]).parent, paths)
     return gguf_parts(models[0]) if models else []
 
 
@@ -137,6 +157,7 @@ def select(model_id: str, paths: Collection[str], named_gguf: str = "") -> Selec
         names = {part: PurePosixPath(part).name for part in parts}
         return Selection({name: part for part, name in names.items() if part in paths}, list(names.values()))
     folder = find_model(model_id, paths)
+    _refuse_inner_adapter(model_id, folder, paths)
     files = {path: PurePosixPath(path) for path in paths if not path.endswith("/")}
     own = {own_name(file): path for path, file in files.items() if file.name and file == folder / own_name(file)}
     return Selection(own, [])

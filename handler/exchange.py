@@ -15,13 +15,14 @@ from handler.dialects.base import Dialect, Json, parse, sse
 from handler.dialects.chat import Chat
 from handler.dialects.completion import Completion
 from handler.dialects.tgi import Compatible
-from handler.errors import Dropped, Invalid, Malformed, Misshapen, RequestError, TooLarge
+from handler.errors import Dropped, Invalid, Malformed, Misshapen, RequestError, TooLarge, Unsupported
 from handler.service import Service
 from handler.timing import CUSTOM_ATTRIBUTES
 
 log = structlog.get_logger(target="handler")
 
 _BY_KEY: dict[str, type[Dialect]] = {"inputs": Compatible, "messages": Chat, "prompt": Completion}
+_ADAPTER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "x-accel-buffering": "no"}
 
 
@@ -52,6 +53,8 @@ def generate(service: Service, kind: type[Dialect] | None) -> Response:
         require_key(service.settings.api_key)
         body = read_body(service.settings.payload_limit)
         kind = kind or _choose(body)
+        if request.headers.get(_ADAPTER_HEADER):
+            raise Unsupported(_ADAPTER_HEADER, "no adapter is loaded, so merge it into the model")
         dialect = kind(call, body)
         call.describe(dialect.span, dialect.stream)
         call.admit()
