@@ -58,7 +58,7 @@ class Answer:
             text = ""
             self.stops.add_hidden(self._vocabulary.decode([token.id]))
         else:
-            text = self.stops.add(self._detokenizer.add(token.id))
+            text = self.stops.add(self._decode(token.id))
         period = self._loops.add(token.id, text)
         self.loop_period = self.loop_period or period or 0
         parts = self.reader.add(text)
@@ -79,6 +79,13 @@ class Answer:
         if finish:
             self._check_fit(token.id, finish)
         return self.pieces[-1]
+
+    def _decode(self, id: int) -> str:
+        """Return the text that a token adds."""
+        text, added = self._detokenizer.add(id), self._vocabulary.added_texts
+        if self._job.ask.join_added_tokens and self.pieces and self.pieces[-1].id in added:
+            return added.get(id, text)
+        return text
 
     def _may_repeat(self) -> bool:
         """Tell whether a cycle here may be what the caller asked for."""

@@ -30,6 +30,7 @@ class Ask:
     keep_stop: bool = False
     end_markers: tuple[str, ...] = ()  # texts that end the answer as an end token does
     show_special_tokens: bool = False
+    join_added_tokens: bool = False  # with none of the spaces that some decoders put between them
     echo: bool = False
     score_prompt: bool = False
     prompt_only: bool = False  # the one token that the engine must generate is not wanted

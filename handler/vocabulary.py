@@ -66,6 +66,7 @@ class Vocabulary:
         self.control_tokens = ControlTokens(tokenizer, card)
         added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        self.added_texts: dict[int, str] = {id: token.content for id, token in added.items()}
         self._added: dict[str, int] = {token.content: id for id, token in added.items()}
 
     @cached_property

@@ -28,6 +28,7 @@ class CommonParameters(Names, kw_only=True):
     ignore_eos_token: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
     add_special_tokens: bool | None = None
     logit_bias: dict[str, float] | None = None
     min_tokens: int | None = None
@@ -61,6 +62,7 @@ class CommonParameters(Names, kw_only=True):
             "stop_ids": frozenset(self.stop_token_ids or ()),
             "ignore_eos": bool(self.ignore_eos or self.ignore_eos_token),
             "show_special_tokens": self.skip_special_tokens is False,
+            "join_added_tokens": self.skip_special_tokens is False and self.spaces_between_special_tokens is False,
             "user": end_user(self),
             "cache_salt": self.cache_salt or "",
         }

@@ -48,7 +48,7 @@ class OpenAI(Dialect):
     chunk_object: ClassVar[str]
 
     def __init__(self, call: Call, body: Json) -> None:
-        self.stream = body.get("stream") is True
+        self.stream = wishes.streams(body)
         self.call = call
         self.body = body
         self._options = StreamOptions()

@@ -195,7 +195,7 @@ class Compatible(Generate):
         return [super().reply()]  # type: ignore[list-item]
 
     def _streams(self, body: Json) -> bool:
-        return body.get("stream") is True
+        return wishes.streams(body)
 
     def _full_text_by_default(self) -> bool:
         return self._vocabulary.card.pipeline_tag in (None, "text-generation")

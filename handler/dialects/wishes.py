@@ -68,6 +68,7 @@ HARMLESS: dict[str, tuple[object, ...]] = {
     "chat_template": (),
     "chat_template_kwargs": ({},),
     "continue_final_message": (False,),
+    "detokenize": (True,),
     "documents": ([],),
     "enable_thinking": (),
     "guided_whitespace_pattern": (),
@@ -102,7 +103,6 @@ HARMLESS: dict[str, tuple[object, ...]] = {
     "reasoning_budget": (-1,),
     "reasoning_budget_tokens": (-1,),
     "reasoning_format": ("auto", "deepseek"),
-    "repeat_last_n": (-1, 64),
     "response_fields": ([],),
     "return_tokens": (False,),
     "samplers": _SAMPLER_ORDERS,
@@ -136,10 +136,22 @@ HARMLESS: dict[str, tuple[object, ...]] = {
     "stop_strings": ([],),
     "suppress_tokens": ([],),
 }
+_PROMPTS = ("inputs", "messages", "prompt")
+_NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+
+
+def streams(body: Json) -> bool:
+    """Tell whether a body asks for a stream. As on LMI, `parameters` counts where the top level is silent."""
+    asked, parameters = body.get("stream"), body.get("parameters")
+    if asked is None and isinstance(parameters, dict):
+        asked = parameters.get("stream")
+    return asked is True
 
 
 def gather(body: Json, fields: Collection[str]) -> Json:
     """Return what a body gives for a dialect's fields, under their names, and refuse what else it asks for."""
+    if len(prompts := [f"`{key}`" for key in _PROMPTS if body.get(key)]) > 1:
+        raise Invalid(f"only one prompt may be given. Given: {', '.join(prompts)}")
     found: Json = {}
     places: dict[str, str] = {}
     for place, key, value in _given(body):
@@ -159,7 +171,24 @@ def gather(body: Json, fields: Collection[str]) -> Json:
     newer, older = found.get("max_completion_tokens"), found.get("max_tokens")  # chat has a field for each
     if None not in (newer, older) and newer != older:
         raise _contradiction(places["max_completion_tokens"], places["max_tokens"])
+    for _, key, value in _given(body):
+        found |= _tuned(found, key, value)
     return found
+
+
+def _tuned(found: Json, key: str, value: object) -> Json:
+    """Return the fields that a key changes by tuning others, and refuse it only where it has something to tune."""
+    if key == "repeat_last_n" and value == 0:
+        return _NO_PENALTIES
+    if (
+        key == "repeat_last_n"
+        and value != -1
+        and any(found.get(name, off) != off for name, off in _NO_PENALTIES.items())
+    ):
+        raise Unsupported(key, "a penalty has no window, so leave it out or send -1")
+    if key == "parse_tool_calls" and value is False and found.get("tools") and found.get("tool_choice") != "none":
+        raise Unsupported(key, 'to get calls as text, send `"tool_choice": "none"`')
+    return {}
 
 
 def _contradiction(earlier: str, later: str) -> Invalid:
@@ -174,6 +203,7 @@ def _given(body: Json) -> Iterator[tuple[str, str, object]]:
     for prefix, keys in (("", body), ("parameters.", parameters or {})):
         for key, value in keys.items():
             overruled = key == "max_tokens" and keys.get("max_completion_tokens") is not None  # as on OpenAI
+            overruled |= key == "stream" and keys is not body and body.get("stream") is not None
             if value is not None and value != _UNSET.get(key) and not overruled:
                 yield prefix + key, key, value
 

@@ -4,11 +4,14 @@ import re
 from pathlib import Path
 
 import pytest
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
+from transformers import TokenizersBackend
 
 from container.generation import sampling_defaults
 from handler.dialects.wishes import HARMLESS
 from handler.errors import Invalid
 from tests.handler.asking import Desk
+from tests.handler.test_whole_answers import written
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 SCHEMA = {"type": "object", "required": ["tide"]}
@@ -68,6 +71,11 @@ def test_a_wish_that_cannot_be_honoured_is_refused_by_name(desk, bodies):
         ({"prompt": "a", "enable_thinking": False}, "enable_thinking"),
         (CHAT | {"parameters": {"return_full_text": True}}, "return_full_text"),
         (CHAT | {"max_tokens": 1, "parameters": {"max_new_tokens": 2}}, "parameters.max_new_tokens"),
+        (CHAT | {"repeat_penalty": 1.3, "repeat_last_n": 64}, "repeat_last_n"),
+        ({"inputs": "a", "parameters": {"repeat_last_n": 64, "presence_penalty": 1}}, "repeat_last_n"),
+        (CHAT | {"tools": [{"function": {"name": "f"}}], "parse_tool_calls": False}, "parse_tool_calls"),
+        (CHAT | {"inputs": "a"}, "messages"),
+        (CHAT | {"prompt": "a"}, "prompt"),
         (CHAT | {"max_completion_tokens": 1, "n_predict": 2}, "n_predict"),
         (CHAT | {"enable_thinking": True, "chat_template_kwargs": {"enable_thinking": False}}, "enable_thinking"),
     ],
@@ -75,6 +83,34 @@ def test_a_wish_that_cannot_be_honoured_is_refused_by_name(desk, bodies):
 def test_another_dialect_s_wish_or_two_that_differ_are_refused(desk, body, key):
     with pytest.raises(Invalid, match=f"`{key}`"):
         desk.job(body)
+
+
+def test_a_key_that_tunes_another_is_taken_where_it_can_be_honoured(desk, bodies):
+    def penalties(**keys):
+        return {desk.job(body).sampling.repetition_penalty for body in bodies(keys)}
+
+    assert penalties(repeat_last_n=0) == penalties(repeat_last_n=256, parse_tool_calls=False) == {1}
+    assert penalties(repeat_last_n=0, repeat_penalty=1.3) == {1}
+    assert penalties(repeat_last_n=-1, repeat_penalty=1.3) == {1.3}
+
+
+@pytest.mark.parametrize("start", [{"inputs": "a"}, {"prompt": "a"}, CHAT])
+def test_stream_is_read_in_parameters_where_the_top_level_is_silent(front, start):
+    body = start | {"parameters": {"stream": True, "max_new_tokens": 2}}
+    assert front.call("/invocations", body).body.startswith(b"data: ")
+    reply = front.call("/invocations", body | {"stream": False})
+    assert (reply.status, reply.body.startswith(b"data: ")) == (200, False)
+
+
+def test_special_tokens_are_joined_on_request():
+    backend = Tokenizer(models.BPE({"a": 0, "▁": 1}, []))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse()])
+    backend.add_special_tokens([AddedToken("<x>", normalized=True)])
+    desk = Desk(TokenizersBackend(tokenizer_object=backend, eos_token="<|im_end|>"))
+    body = {"prompt": "a", "skip_special_tokens": False}
+    assert written(desk, body, "<x> <x>").text == " <x> <x>"
+    assert written(desk, body | {"spaces_between_special_tokens": False}, "<x> <x>").text == " <x><x>"
 
 
 def test_stops_under_two_names_all_count(desk):
