@@ -109,7 +109,7 @@ def _endpoint(aws: Aws, live: Live, description: Json, tags: dict[str, str]) -> 
             )
         component = own_component(aws, name)
         release = component["Specification"]["ModelName"] if component else names.history(tags)[-1]
-    look_up(aws, live, [release, config_name, tags.get(names.BAKING, release)])
+    look_up(aws, live, [release, config_name, tags.get(names.BAKING) or release])
     specification = component["Specification"] if component else records.component_of(live, release)
     spec = records.with_component(release_spec(aws, config_name, release), specification)
     variant: Json = next(iter(description.get("ProductionVariants", [])), {})
