@@ -8,7 +8,6 @@ import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from functools import partial
 
 import msgspec
 import structlog
@@ -42,7 +41,7 @@ class _Supervision:
         self._board.show(phase=Phase.IDLE, ready=serving)
 
     def log_directly(self) -> None:
-        self._log.divert(partial(self._writer.submit, logs.write_all, self._output))
+        self._log.divert(lambda line: self._writer.submit(logs.write_all, self._output, line))
         structlog.get_logger(target="handler").error(UNSUPERVISED)
 
     def log_through_supervisor(self) -> None:
