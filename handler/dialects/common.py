@@ -58,7 +58,7 @@ class CommonParameters(Names, kw_only=True):
         return {
             "bias": _bias(self.logit_bias or {}),
             "min_new_tokens": self.min_tokens or 0,
-            "stop": (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
+            "stop": (self.stop,) if isinstance(self.stop, str) else tuple(dict.fromkeys(self.stop or ())),
             "stop_ids": frozenset(self.stop_token_ids or ()),
             "ignore_eos": bool(self.ignore_eos or self.ignore_eos_token),
             "show_special_tokens": self.skip_special_tokens is False,

@@ -10,20 +10,37 @@ _IN_METADATA = ("user", "user_id", "session_id", "conversation_id")
 
 
 class Names(Struct, kw_only=True):
-    user: str | int | None = None
-    user_id: str | int | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    session_id: str | int | None = None
-    conversation_id: str | int | None = None
+    user: Any = None
+    user_id: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+    session_id: Any = None
+    conversation_id: Any = None
     metadata: Any = None
     cache_salt: str | None = None
 
 
+# These ask for nothing, so they may have any value, and differ where they are given twice.
+LABELS = tuple(key for key in Names.__struct_fields__ if key != "cache_salt")
+
+
+def joined(earlier: object, later: object) -> object:
+    """Return one label that holds all the names in two."""
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        return {key: joined(earlier.get(key), later.get(key)) for key in earlier | later}
+    if earlier == later or not _is_name(later):
+        return earlier
+    return [earlier, later] if _is_name(earlier) else later
+
+
+def _is_name(value: object) -> bool:
+    return value is not False and value not in (None, "", [], {})
+
+
 def end_user(given: Names) -> str:
     """Join all that names an end user or a session, so that requests share only if they agree in all of it."""
-    found = {key: getattr(given, key) for key in Names.__struct_fields__ if key not in ("metadata", "cache_salt")}
+    found = {key: getattr(given, key) for key in LABELS if key != "metadata"}
     if isinstance(given.metadata, dict):
         found |= {f"metadata.{key}": given.metadata.get(key) for key in _IN_METADATA}
-    names = {key: value for key, value in found.items() if value not in (None, "")}
-    return msgspec.json.encode(names).decode() if names else ""
+    names = {key: value for key, value in found.items() if _is_name(value)}
+    return msgspec.json.encode(names, order="sorted").decode() if names else ""

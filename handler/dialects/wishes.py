@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 import msgspec
 
 from handler.dialects.base import Json
+from handler.dialects.names import LABELS, joined
 from handler.errors import Invalid, Misshapen, Unsupported
 
 # Names for one thing. A dialect reads it under the first that is a field of its own.
@@ -162,10 +163,14 @@ def gather(body: Json, fields: Collection[str]) -> Json:
             continue
         if key == "eos_token_id" and isinstance(value, int):
             value = [value]
+        if key == "metadata" and not isinstance(value, dict):  # it can name nobody
+            continue
         if name not in found or found[name] == value:
             found[name], places[name] = value, place
         elif name in _LISTS:
             found[name] = _as_list(found[name]) + _as_list(value)
+        elif name in LABELS:
+            found[name] = joined(found[name], value)
         else:
             raise _contradiction(places[name], place)
     newer, older = found.get("max_completion_tokens"), found.get("max_tokens")  # chat has a field for each

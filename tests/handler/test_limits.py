@@ -96,7 +96,7 @@ def ask(limited):
             lambda n: {"prompt": "a", "n": 20, "logit_bias": dict.fromkeys(map(str, range(n)), 1)},
             "`logit_bias` takes up to 500000 ids, counted once for each answer. Given: 500020",
         ),
-        (4, lambda n: {"prompt": "a", "stop": ["z" * 390_000] * n}, "up to 4 stop sequences"),
+        (4, lambda n: {"prompt": "a", "stop": [str(each) * 390_000 for each in range(n)]}, "up to 4 stop sequences"),
     ],
     ids=[
         "nesting",

@@ -23,14 +23,27 @@ def desk(tokenizer):
 @pytest.mark.parametrize("body", PLACES)
 def test_each_name_sets_a_request_apart(desk, body):
     keys = ("user", "user_id", "safety_identifier", "prompt_cache_key", "session_id", "conversation_id")
-    named = [{key: name} for key in keys for name in "ab"]
+    named = [{key: name} for key in keys for name in ("a", "b", {"id": 1}, ["a"], 1.5)]
     named += [{"metadata": {"user_id": "a"}}, {"user": 0}, {"user": "a", "prompt_cache_key": "b"}]
     users = [desk.job(body(names)).ask.user for names in named]
     assert all(users)
     assert len(set(users)) == len(named)
     assert len({desk.job(body({"cache_salt": salt})).ask.cache_salt for salt in ("a", "b", None)}) == 3
-    nobody = desk.job(body({"user": "", "cache_salt": "", "metadata": {"colour": "red"}})).ask
+    nobody = desk.job(
+        body({"user": "", "user_id": {}, "session_id": [], "cache_salt": "", "metadata": {"colour": "red"}})
+    ).ask
     assert (nobody.user, nobody.cache_salt) == ("", "")
+
+
+@pytest.mark.parametrize("start", [{"inputs": "Hi"}, {"messages": [USER]}])
+def test_names_in_both_places_all_count(desk, start):
+    def user(key, outer, inner):
+        return desk.job(start | {key: outer, "parameters": {key: inner}}).ask.user
+
+    assert user("metadata", {"a": 1}, {"a": 2, "b": 1}) == ""
+    assert user("metadata", "trace", {"user": "a"}) == user("metadata", {"user": "a"}, {"b": 1}) != ""
+    assert user("metadata", {"user": "a"}, {"user": "b"}) != user("metadata", {"user": "a"}, {"user": "c"})
+    assert len({user("user", *pair) for pair in ("aa", "ab", "bb", "cb")}) == 4
 
 
 def shared(desk, **body):

@@ -115,6 +115,7 @@ def test_special_tokens_are_joined_on_request():
 
 def test_stops_under_two_names_all_count(desk):
     assert desk.job(CHAT | {"stop": "a", "parameters": {"stop_sequences": ["b"]}}).ask.stop == ("a", "b")
+    assert desk.job(CHAT | {"stop": list("abc"), "stop_sequences": list("cba")}).ask.stop == ("a", "b", "c")
 
 
 def test_the_defaults_that_other_servers_clients_send_ask_for_nothing(desk, bodies):
