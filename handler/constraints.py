@@ -69,6 +69,7 @@ def literal(text: str) -> str:
 def json_rule(field: str, schema: Mapping[str, Any]) -> str:
     _check_size(field, schema)
     layout = _LAYOUT | _ONE_SPELLING if any(map(_tells_keys_apart, _objects(schema))) else _LAYOUT
+    schema_numbers.check_divisors(field, _objects(schema))
     safe = _rewritten(schema, partial(schema_numbers.made_safe, field))
     return f"%json {json.dumps({**_with_plain_unions(safe), 'x-guidance': layout}, ensure_ascii=False)}"
 

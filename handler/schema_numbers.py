@@ -1,7 +1,7 @@
 """Keeps a schema's numbers from changing on their way into a grammar. llguidance reads each as a 64-bit float."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -21,10 +21,18 @@ def made_safe(field: str, node: Mapping[str, Any]) -> dict[str, Any]:
         for value in _numbers(node.get(keyword)):
             if not _is_written_exactly(value):
                 raise BadConstraint(field, f"`{keyword}` has {value}, which cannot be written exactly: use a string")
-    if _is_number(divisor := node.get("multipleOf")) and _digits(divisor) > _MAX_DIVISOR:
-        raise BadConstraint(field, f"`multipleOf` has digits that exceed {_MAX_DIVISOR}. Given: {divisor}")
     bounds = [key for key in _INWARD if _is_number(node.get(key)) and not _is_plain(node[key])]
     return {**node, **{key: _rounded_inward(field, key, node) for key in bounds}}
+
+
+def check_divisors(field: str, nodes: Iterable[Mapping[str, Any]]) -> None:
+    """Refuse divisors that are too large together, since those that meet in `allOf` or the like are multiplied."""
+    common = 1
+    for divisor in filter(_is_number, (node.get("multipleOf") for node in nodes)):
+        common = math.lcm(common, _digits(divisor) or 1)
+        if common > _MAX_DIVISOR:
+            rule = f"`multipleOf` has digits whose least common multiple exceeds {_MAX_DIVISOR}"
+            raise BadConstraint(field, f"{rule}. Given: {divisor}")
 
 
 def _is_number(value: object) -> bool:

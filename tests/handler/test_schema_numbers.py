@@ -76,6 +76,12 @@ def test_a_value_that_would_become_another_is_refused_by_name(tokenizer, rule):
             desk.job(body)
 
 
+def test_divisors_that_are_large_only_together_are_refused():
+    with pytest.raises(Invalid, match="least common multiple"):
+        json_rule("schema", {"allOf": [{"multipleOf": 9973}, {"multipleOf": 9967}]})
+    assert taken({"allOf": [{"multipleOf": 60}, {"multipleOf": 7}]}, [60, 70, 420]) == [420]
+
+
 def test_only_keywords_count_as_numbers():
     schema = {"properties": {"const": {"type": "integer", "default": ID, "examples": [{"enum": [ID]}]}}}
     assert taken(schema, [{"const": ID}])
