@@ -23,6 +23,7 @@ LARGE_GRAMMAR_CHARACTERS = 10_000
 CHARACTERS_A_TOKEN = 4
 # `/tokenize` takes no place, so nothing else keeps it from holding every thread while they wait.
 MAX_LARGE_EXCERPTS = 16
+SMALL_EXCERPTS_AT_ONCE = 2  # more would end no sooner, and would keep the interpreter from `/ping` and the streams
 MAX_CAUSE_CHARACTERS = 500
 
 
@@ -61,6 +62,7 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self._tokenizing = Lanes(LARGE_CHARACTERS)
         self._compiling = Lanes(LARGE_GRAMMAR_CHARACTERS)
+        self._small_excerpts = threading.Semaphore(SMALL_EXCERPTS_AT_ONCE)
         self._large_excerpts = threading.Semaphore(MAX_LARGE_EXCERPTS)
         self.card = card
         self.control_tokens = ControlTokens(tokenizer, card)
@@ -106,8 +108,11 @@ class Vocabulary:
 
     def in_turn(self, work: Callable[[], Result], size: int, has_left: Callable[[], bool] | None = None) -> Result:
         """Do work on `size` characters of text. A request that holds no place gives no `has_left`, and may get 429."""
-        if has_left or size <= LARGE_CHARACTERS:
-            return self._tokenizing.run(work, size, has_left or (lambda: False))
+        if has_left:
+            return self._tokenizing.run(work, size, has_left)
+        if size <= LARGE_CHARACTERS:
+            with self._small_excerpts:
+                return work()
         if not self._large_excerpts.acquire(blocking=False):
             raise Overloaded("Too many long texts are being tokenized")
         try:
