@@ -7,6 +7,7 @@ refuses.
 
 import os
 import resource
+import sys
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ from engine.settings import FileIdentity, Stamp, StartError
 _CHUNK_BYTES = 64 << 20
 _READ_BYTES = 1 << 20
 _READING_THREADS = 8
-_OPEN_FILES = Path("/dev/fd")
+_OPEN_FILES = Path("/proc/self/fd" if sys.platform == "linux" else "/dev/fd")  # a sandbox may have no /dev/fd
 
 
 def record(file: str) -> FileIdentity:
