@@ -33,7 +33,7 @@ def folder(tmp_path_factory):
 
 def test_triton_graphs_and_overlap_give_the_plain_path_s_tokens(folder, monkeypatch):
     decoder, sampled = load(folder), Sampling(temperature=1.2, top_p=0.9, repetition_penalty=1.3, seed=3)
-    requests = [submit(range(20), 8), submit([7, 8], 9, sampled), submit(range(100, 106), 5), submit([9], 9)]
+    requests = [submit(range(20), 8), submit([7, 8], 13, sampled), submit(range(100, 106), 5), submit([9], 9)]
     plain = real_engine(decoder, back_end="reference")
     requests[3].stop_ids = frozenset(ids(run(plain, requests[3])[0])[2:3])
     wanted = [ids(events) for events in run(plain, *requests)]
