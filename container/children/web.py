@@ -6,6 +6,7 @@ needs a temporary folder, and it takes a paused machine for a hang.
 
 import gc
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
@@ -22,6 +23,7 @@ from handler import server
 from handler.settings import HandlerSettings
 from handler.status import RunFolder
 
+MAX_WAITING_LINES = 10_000
 UNSUPERVISED = "The supervisor is not running: nothing heals, and /ping answers 503"
 
 
@@ -36,16 +38,21 @@ class _Supervision:
         self._log = log
         self._output = output
         self._writer = ThreadPoolExecutor(1, "log-writer")  # a thread, since nobody may be reading
+        self._room = threading.Semaphore(MAX_WAITING_LINES)
 
     def show_serving(self, serving: bool) -> None:
         self._board.show(phase=Phase.IDLE, ready=serving)
 
     def log_directly(self) -> None:
-        self._log.divert(lambda line: self._writer.submit(logs.write_all, self._output, line))
+        self._log.divert(self._write_later)
         structlog.get_logger(target="handler").error(UNSUPERVISED)
 
     def log_through_supervisor(self) -> None:
         self._log.divert(None)
+
+    def _write_later(self, line: bytes) -> None:
+        if self._room.acquire(blocking=False):
+            self._writer.submit(logs.write_all, self._output, line).add_done_callback(lambda _: self._room.release())
 
 
 def run(folder: RunFolder, launch: Launch, own: str) -> None:
