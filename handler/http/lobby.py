@@ -1,7 +1,7 @@
 """Keeps every connection that has no thread: idle, still sending, still reading its reply, or closing.
 
 It runs on the worker's main thread. When connections run out, whoever has been here longest goes first, and when
-memory does, whoever has been still for longest.
+memory does, whoever has been still for longest among the senders or the readers, whichever hold more.
 """
 
 import selectors
@@ -70,7 +70,10 @@ class Lobby:
         """Whether there were any. The last to hold some stays, or a very large reply could never be read."""
         holders = [each for each, size in self._held.items() if size]
         if len(holders) > 1:
-            self._evict(min(holders, key=attrgetter("moved")))
+            readers = [each for each in holders if each.unsent]
+            senders = [each for each in holders if not each.unsent]
+            replies_hold_more = 2 * sum(self._held[each] for each in readers) > self.held_bytes
+            self._evict(min(readers if replies_hold_more else senders, key=attrgetter("moved")))
         return len(holders) > 1
 
     def _evict(self, connection: Connection) -> None:

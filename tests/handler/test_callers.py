@@ -140,6 +140,16 @@ def test_when_memory_runs_out_a_caller_who_is_still_goes_before_an_older_one_who
         assert (newer.recv(12), is_silent(older)) == (b"HTTP/1.1 429", True)
 
 
+def test_half_sent_bodies_do_not_cut_a_reply_that_waits_to_be_read(front, connect):
+    reader = connect(front, wire("/generate_stream", tokens(41_000)), window=4096)
+    front.line("Success", generated_tokens=41_000)
+    most_of_one = POST + b"Content-Length: 2000000\r\n\r\n" + b" " * 1_900_000
+    senders = [connect(front, most_of_one) for _ in range(2 * HELD_BYTES // len(most_of_one))]
+    assert reply_to(senders[0])[0] == 429
+    with head_of(reader) as response:
+        assert response.read().count(b"data: ") == 41_000
+
+
 def test_a_caller_who_leaves_after_a_stray_line_is_noticed(front, connect):
     sock = connect(front, wire("/generate", tokens(1_000_000)))
     front.status_when(queued=1)
