@@ -9,7 +9,7 @@ CLIENTS := .venv-clients/.installed
 
 install: $(READY)
 
-$(READY): pyproject.toml setup.py constraints.txt $(wildcard engine/native/source/*)
+$(READY): pyproject.toml setup.py constraints.txt $(wildcard engine/kernels/cpu/csrc/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
@@ -48,7 +48,7 @@ lint: $(READY)
 	$(BIN)/hadolint Dockerfile
 
 simulate: $(READY)
-	$(BIN)/pytest tests/healing/test_simulation.py tests/engine/test_scheduler.py --seeds 10000
+	$(BIN)/pytest tests/healing/test_simulation.py tests/engine/core/test_scheduler.py --seeds 10000
 
 bench: $(READY)
 	$(BIN)/python -m bench.serving
@@ -72,4 +72,4 @@ handler-bench: $(READY)
 	$(BIN)/python -m bench.handler
 
 settings-doc: $(READY)
-	$(BIN)/python -m container.settings_doc > docs/settings.md
+	$(BIN)/python -m container.config.settings_doc > docs/settings.md

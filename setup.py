@@ -7,14 +7,14 @@ from pathlib import Path
 from setuptools import Extension, setup
 
 TARGETS = {"avx2": "haswell", "avx512": "skylake-avx512", "avx512_bf16": "cooperlake"}
-SOURCE = Path("engine/native/source")
+SOURCE = Path("engine/kernels/cpu/csrc")
 # The kernels say where they fuse a multiply and an add, so that every row is rounded alike.
 FLAGS = ["-std=c++17", "-O2", "-g0", "-fopenmp", "-fvisibility=hidden", "-ffp-contract=off"]
 
 setup(
     ext_modules=[
         Extension(
-            f"engine.native._{name}",
+            f"engine.kernels.cpu._{name}",
             sources=[str(SOURCE / "program.cpp")],
             depends=[str(header) for header in SOURCE.glob("*.h")],
             extra_compile_args=[*FLAGS, f"-march={target}"],

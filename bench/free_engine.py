@@ -18,14 +18,15 @@ from tokenizers import Tokenizer
 
 from bench.server import MODEL, Server
 from container import linux
-from container.children import forking, launch
-from container.children.forking import ProcessFiles
-from container.children.launch import Launch
-from engine.messages import Capacity, Command, Event, Frames, RollCall, Started, Submit, Token, frame
-from engine.progress import Board
-from engine.settings import Architecture, EngineSettings, Rotary
-from handler.settings import ModelCard
-from handler.status import RunFolder, read, write
+from container.processes import forking, launch
+from container.processes.forking import ProcessFiles
+from container.processes.launch import Launch
+from engine.protocol.config import EngineConfig
+from engine.protocol.heartbeat import Heartbeat
+from engine.protocol.messages import ActiveRequests, Capacity, Command, Event, Frames, Started, Submit, Token, frame
+from engine.protocol.model_config import ModelConfig, RopeConfig
+from engine.protocol.model_info import ModelInfo
+from handler.protocol.run_dir import RunDir, read, write
 
 ROOT = Path(__file__).parents[1]
 COMMAND = (sys.executable, "-m", "bench.free_engine")
@@ -51,7 +52,7 @@ class _Worker:
         self._words = words
         self._frames: Frames[Command] = Frames(list[Command])
         self.running: dict[int, Submit] = {}
-        sock.sendall(frame([RollCall(0, [], [])]))
+        sock.sendall(frame([ActiveRequests(0, [], [])]))
 
     def read(self) -> None:
         if not (data := self._socket.recv(1 << 18)):
@@ -76,15 +77,15 @@ class _Worker:
             self._socket.sendall(frame(events))
 
 
-def run(listener: socket.socket, words: list[int], step_seconds: float, board: Board) -> None:
+def run(listener: socket.socket, words: list[int], step_seconds: float, heartbeat: Heartbeat) -> None:
     selector, next_step = selectors.DefaultSelector(), 0.0
     selector.register(listener, selectors.EVENT_READ)
     workers: dict[socket.socket, _Worker] = {}
     while True:
         busy = any(worker.running for worker in workers.values())
-        board.beat()
+        heartbeat.beat()
         if busy:
-            board.add("steps")
+            heartbeat.add("steps")
         seconds = max(next_step - time.monotonic(), 0) if busy else forking.IDLE_TURN_SECONDS
         ready = {key.fileobj for key, _ in selector.select(min(seconds, forking.IDLE_TURN_SECONDS))}
         if listener in ready:
@@ -104,31 +105,31 @@ def run(listener: socket.socket, words: list[int], step_seconds: float, board: B
                 del workers[sock]
 
 
-def describe_model(folder: RunFolder, model_id: str) -> None:
+def describe_model(folder: RunDir, model_id: str) -> None:
     from huggingface_hub import hf_hub_download
 
     tokenizer = Tokenizer.from_file(hf_hub_download(model_id, "tokenizer.json"))
     template = json.loads(Path(hf_hub_download(model_id, "tokenizer_config.json")).read_text())["chat_template"]
     tokenizer.save(str(folder.tokenizer))
-    write(folder.card, ModelCard(None, None, tokenizer.get_vocab_size(), frozenset({2}), template, {}))
-    shape = Architecture(1, 1, 1, 1, 1, 1, tokenizer.get_vocab_size(), CONTEXT_TOKENS, 0.0, Rotary(1.0))
-    write(folder.engine_settings, EngineSettings(shape, [], shape.vocab_size, max_rows=1, memory_bytes=0, threads=1))
+    write(folder.model_info, ModelInfo(None, None, tokenizer.get_vocab_size(), frozenset({2}), template, {}))
+    shape = ModelConfig(1, 1, 1, 1, 1, 1, tokenizer.get_vocab_size(), CONTEXT_TOKENS, 0.0, RopeConfig(1.0))
+    write(folder.engine_settings, EngineConfig(shape, [], shape.vocab_size, max_rows=1, memory_bytes=0, threads=1))
 
 
-def words_of(folder: RunFolder) -> list[int]:
+def words_of(folder: RunDir) -> list[int]:
     return list(Tokenizer.from_file(str(folder.tokenizer)).encode(_TEXT).ids)
 
 
 def stand_by(given: Launch, own: str) -> None:
     linux.die_with(given.supervisor)
-    board, _ = forking.report_to(ProcessFiles.decode(own))
+    heartbeat, _ = forking.report_to(ProcessFiles.decode(own))
     words = words_of(given.folder)
-    for [engine] in forking.orders(board):
-        if forking.fork(1, board) is not None:
-            board, _ = forking.settle(engine, given.supervisor)
+    for [engine] in forking.orders(heartbeat):
+        if forking.fork(1, heartbeat) is not None:
+            heartbeat, _ = forking.settle(engine, given.supervisor)
             write(given.folder.capacity, CAPACITY)
-            board.show(ready=True)
-            run(socket.socket(fileno=given.engine_listener), words, float(os.environ["STEP_SECONDS"]), board)
+            heartbeat.set(ready=True)
+            run(socket.socket(fileno=given.engine_listener), words, float(os.environ["STEP_SECONDS"]), heartbeat)
 
 
 def main(command: tuple[str, ...] = COMMAND) -> None:

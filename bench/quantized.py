@@ -21,14 +21,15 @@ def make(model_id: str, out: Path) -> None:
     from transformers import AutoModelForCausalLM
 
     from bench.rounding import round_to_nearest
-    from container import checkpoint, hub
+    from container.config.arguments import model_source
+    from container.config.settings import Settings
     from container.quantize import autoawq, command, output
-    from container.settings import Settings
+    from engine.checkpoint import hf_config, hub
 
     settings = Settings(model_id=model_id)
-    source = hub.locate(settings)
-    hub.weight_files(source, settings)
-    group = command.group_size(checkpoint.describe(checkpoint.read_config(source.folder)), None)
+    source = hub.locate(model_source(settings))
+    hub.weight_files(source)
+    group = command.group_size(hf_config.describe(hf_config.read_config(source.folder)), None)
     with output.whole_or_absent(out) as staging:
         net = AutoModelForCausalLM.from_pretrained(source.folder, dtype="auto")
         round_to_nearest(net, group)

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from statistics import median
 
 from bench.report import report
-from engine.core import Engine, Outcome, Pick
-from engine.messages import Submit
-from engine.pages import PagePool
-from engine.progress import Board
-from engine.scheduler import Priority, Row, Scheduler, Sequence
-from engine.settings import Orders
+from engine.core.engine import Engine, SampledToken, StepOutput
+from engine.core.scheduler import Priority, ScheduledChunk, Scheduler, Sequence
+from engine.kv_cache.page_pool import PagePool
+from engine.protocol.config import RestartState
+from engine.protocol.heartbeat import Heartbeat
+from engine.protocol.messages import Submit
 
 RUNNING, PROMPT_TOKENS, PAGE_TOKENS, STEPS = 256, 128, 32, 320
 # Requests queued, and pages.
@@ -21,14 +21,14 @@ class FreeRunner:
     token_ids = 1 << 20
     on_progress: Callable[[], None]
 
-    def work(self, rows: list[Row]) -> int:
+    def work(self, rows: list[ScheduledChunk]) -> int:
         return len(rows)
 
-    def forward(self, rows: list[Row]) -> None:
+    def forward(self, rows: list[ScheduledChunk]) -> None:
         pass
 
-    def sample(self, rows: list[Row], forwarded: None) -> Callable[[], list[Outcome]]:
-        return lambda: [Outcome([Pick(1)] * row.samples) for row in rows]
+    def sample(self, rows: list[ScheduledChunk], forwarded: None) -> Callable[[], list[StepOutput]]:
+        return lambda: [StepOutput([SampledToken(1)] * row.samples) for row in rows]
 
     def clear(self, pages: list[int]) -> None:
         pass
@@ -58,7 +58,7 @@ def scheduler_step(queued: int, pages: int) -> Callable[[], None]:
 
 def loaded_engine(queued: int, pages: int, running: int = RUNNING) -> Engine:
     scheduler, requests = _setting(queued, pages, running)
-    engine = Engine(scheduler, FreeRunner(), Board(Board.blank(running)), Orders(), time.monotonic)
+    engine = Engine(scheduler, FreeRunner(), Heartbeat(Heartbeat.blank(running)), RestartState(), time.monotonic)
     engine.connect(0)
     engine.receive(0, list(requests))
     return engine
@@ -66,7 +66,7 @@ def loaded_engine(queued: int, pages: int, running: int = RUNNING) -> Engine:
 
 def engine_step(queued: int, pages: int) -> Callable[[], object]:
     """With the watchdog's board and the events too."""
-    return loaded_engine(queued, pages).turn
+    return loaded_engine(queued, pages).step
 
 
 def mean_ms(step: Callable[[], object]) -> float:

@@ -12,8 +12,9 @@ import psutil
 
 from bench import scheduling, workloads
 from bench.server import Server
-from handler.metrics import StepMetrics, count_in
-from infra.load.workload import Workload
+from handler.observability.metric_files import count_in
+from handler.observability.metrics import StepMetrics
+from infra.bench.workload import Workload
 
 # A worker logs and counts for each request, never for each token.
 SHORTEST = Workload(clients=1, requests=200, prompt_tokens=1, output_tokens=1)
@@ -61,4 +62,4 @@ def _step_seconds(rows: int) -> float:
         count_in(Path(folder, "metrics"))
         metrics, engine = StepMetrics(), scheduling.loaded_engine(0, 8192, rows)
         engine.on_step = lambda report: metrics.observe(*report)
-        return scheduling.mean_ms(engine.turn) / 1000
+        return scheduling.mean_ms(engine.step) / 1000

@@ -6,11 +6,11 @@ Here an answer that fails or has another length than was asked for is an error, 
 from functools import partial
 
 from bench.server import Client
-from infra.load.apis import OpenAi
-from infra.load.generator import Generator
-from infra.load.targets import Url
-from infra.load.trace import Trace
-from infra.load.workload import Request, Workload
+from infra.bench.apis import OpenAi
+from infra.bench.generator import Generator
+from infra.bench.targets import Url
+from infra.bench.trace import Trace
+from infra.bench.workload import Request, Workload
 
 varied = partial(Workload, spread=0.25)
 

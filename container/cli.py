@@ -11,7 +11,7 @@ import infra.cli
 from handler.version import VERSION
 
 # -P, or a user's own `engine/` or `infra/` in the working directory would be imported in place of ours.
-CHILD_COMMAND = (sys.executable, "-P", "-m", "container.children")
+CHILD_COMMAND = (sys.executable, "-P", "-m", "container.processes")
 
 
 def main(child_command: Sequence[str] = CHILD_COMMAND) -> int:
@@ -48,7 +48,8 @@ def _lacks(command: str, *extras: str) -> bool:
 def _serve(argv: list[str], child_command: Sequence[str]) -> int:
     if _lacks("serve", "serve"):
         return 2
-    from container import arguments, serve
+    from container import serve
+    from container.config import arguments
 
     arguments.drop_placeholders(os.environ)
     return serve.main(argv, child_command)

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import structlog
 
-from container import arguments, cloudwatch, logs, secrets
-from container.relay import Relay
-from container.supervisor import Supervisor
-from engine.settings import StartError
+from container.config import arguments, secrets
+from container.logs import cloudwatch, json_logs
+from container.logs.relay import Relay
+from container.supervisor.supervisor import Supervisor
+from engine.protocol.errors import StartError
 
 log = structlog.get_logger(target="supervisor")
 
@@ -23,12 +24,12 @@ def main(argv: list[str], child_command: Sequence[str], passed_over: Sequence[st
         settings, without_effect = arguments.parse(argv, os.environ, _mounted_model())
     except StartError as error:
         relay = Relay(json_output=False)
-        logs.configure(relay.descriptor, "error")
+        json_logs.configure(relay.descriptor, "error")
         log.error(str(error))
         relay.close()
         return 2
     relay = Relay(settings.json_output)
-    logs.configure(relay.descriptor, settings.log_level)
+    json_logs.configure(relay.descriptor, settings.log_level)
     cloudwatch.configure(settings.cloudwatch_endpoint, settings.cloudwatch_release, settings.log_level)
     try:
         return Supervisor(settings, [*passed_over, *without_effect], child_command, relay).run()

@@ -8,17 +8,19 @@ from msgspec import Raw, structs
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from werkzeug.exceptions import HTTPException
 
-from engine.messages import Capacity
-from handler import access, metrics, openapi
-from handler.dialects import openai, tgi
-from handler.dialects.base import Dialect
-from handler.dialects.chat import Chat, ChatBody, prompt_for
-from handler.dialects.completion import Completion
+from engine.protocol.messages import Capacity
+from handler.api import openapi, tgi
+from handler.api.base import Dialect
+from handler.api.openai import base
+from handler.api.openai.chat import Chat, ChatBody, prompt_for
+from handler.api.openai.completion import Completion
+from handler.api.respond import generate, json_response, read_body
 from handler.errors import STILL_LOADING, RequestError, Unavailable
-from handler.exchange import generate, json_response, read_body
-from handler.service import Service
-from handler.status import Incident, Status, read
+from handler.http import auth
+from handler.observability import metrics
+from handler.protocol.run_dir import Incident, Status, read
 from handler.version import VERSION
+from handler.worker_state import WorkerState
 
 _GENERATION: dict[str, type[Dialect] | None] = {
     "/invocations": None,
@@ -30,7 +32,7 @@ _GENERATION: dict[str, type[Dialect] | None] = {
 }
 
 
-def create_app(service: Service) -> Flask:
+def create_app(service: WorkerState) -> Flask:
     app = Flask(__name__, static_folder=None)
     for path, dialect in _GENERATION.items():
         app.add_url_rule(path, f"generate {path}", partial(generate, service, dialect), methods=["POST"])
@@ -50,12 +52,12 @@ def create_app(service: Service) -> Flask:
         app.add_url_rule(path, path, partial(guarded, service), methods=methods)
     app.register_error_handler(RequestError, lambda error: json_response(*tgi.Generate.error(error)))
     app.register_error_handler(HTTPException, _http_error)
-    access.allow_origins(app, service.settings.cors_allow_origin)
+    auth.allow_origins(app, service.settings.cors_allow_origin)
     return app
 
 
-def _with_key(view: Callable[[Service], Response], service: Service) -> Response:
-    access.require_key(service.settings.api_key)
+def _with_key(view: Callable[[WorkerState], Response], service: WorkerState) -> Response:
+    auth.require_key(service.settings.api_key)
     return view(service)
 
 
@@ -67,19 +69,19 @@ def _http_error(error: HTTPException) -> Response:
     return response
 
 
-def _ping(service: Service) -> Response:
+def _ping(service: WorkerState) -> Response:
     if service.status().healthy:
         return Response()
     return json_response({"error": "unhealthy", "error_type": "healthcheck"}, 503)
 
 
-def _capacity(service: Service) -> Capacity:
+def _capacity(service: WorkerState) -> Capacity:
     if capacity := service.status().capacity:
         return capacity
     raise Unavailable(STILL_LOADING)
 
 
-def _info(service: Service) -> Response:
+def _info(service: WorkerState) -> Response:
     capacity, card, settings = _capacity(service), service.vocabulary.card, service.settings
     return json_response(
         {
@@ -108,11 +110,11 @@ def _info(service: Service) -> Response:
     )
 
 
-def _queued(service: Service, status: Status) -> int:
+def _queued(service: WorkerState, status: Status) -> int:
     return max(service.places.taken() - status.running, 0)
 
 
-def _status(service: Service) -> Response:
+def _status(service: WorkerState) -> Response:
     status = service.status()
     internal = ("capacity", "closing")
     return json_response(
@@ -125,30 +127,30 @@ def _status(service: Service) -> Response:
     )
 
 
-def _metrics(service: Service) -> Response:
+def _metrics(service: WorkerState) -> Response:
     status = service.status()
     text = metrics.scrape(service.folder.metrics, status, _queued(service, status))
     return Response(text, content_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-def _models(service: Service) -> Response:
+def _models(service: WorkerState) -> Response:
     name = service.settings.model_id
     return json_response({"object": "list", "data": [{"id": name, "object": "model", "created": 0, "owned_by": name}]})
 
 
-def _openapi(service: Service) -> Response:
+def _openapi(service: WorkerState) -> Response:
     return json_response(openapi.describe(VERSION, needs_key=service.settings.api_key is not None))
 
 
-def _chat_tokenize(service: Service) -> Response:
+def _chat_tokenize(service: WorkerState) -> Response:
     _capacity(service)
-    given, vocabulary = openai.read(read_body(service.settings.payload_limit), ChatBody), service.vocabulary
+    given, vocabulary = base.read(read_body(service.settings.payload_limit), ChatBody), service.vocabulary
     prompt = prompt_for(given, service)
     tokens = vocabulary.excerpts(prompt.text, bool(given.add_special_tokens), prompt.controls)
     return json_response({"tokenize_response": Raw(tokens), "templated_text": prompt.text})
 
 
-def _tokenize(service: Service) -> Response:
+def _tokenize(service: WorkerState) -> Response:
     _capacity(service)
     tokens = tgi.tokenize(read_body(service.settings.payload_limit), service.vocabulary)
     return Response(tokens, mimetype="application/json")

@@ -21,11 +21,11 @@ class Invalid(RequestError):
     status, error_type, prefix = 422, "validation", "Input validation error: "
 
 
-class Misshapen(Invalid):
+class SchemaError(Invalid):
     """A field is missing or has the wrong type. TGI gives this a status of its own even for a stream."""
 
 
-class Malformed(Misshapen):
+class Malformed(SchemaError):
     status = 400
 
 

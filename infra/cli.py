@@ -6,7 +6,7 @@ import os
 import sys
 from typing import NoReturn
 
-from infra.problem import Problem
+from infra.errors import CommandError
 
 COMMANDS = {
     "deploy": "create a SageMaker endpoint, or update it",
@@ -19,18 +19,18 @@ COMMANDS = {
     "local": "put the SageMaker runtime API in front of a running server",
     "bench": "put load on a server or an endpoint, and measure its speed",
 }
-_MODULES = {"local": "infra.local.command", "bench": "infra.load.command"}
+_MODULES = {"local": "infra.local.command", "bench": "infra.bench.command"}
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise Problem(f"{message} (see `{self.prog} --help`)")
+        raise CommandError(f"{message} (see `{self.prog} --help`)")
 
 
 def main(argv: list[str]) -> int:
     """`argv` starts with the command's name. The status is 1 for a failure, 2 for bad usage and 130 after Ctrl-C."""
     from infra import console
-    from infra.account.errors import explained
+    from infra.aws.errors import explained
 
     name, *rest = argv
     command = importlib.import_module(_MODULES.get(name, f"infra.commands.{name}"))
@@ -47,13 +47,15 @@ def main(argv: list[str]) -> int:
         with explained():
             return int(command.run(arguments))
     except KeyboardInterrupt:
-        problem, status = Problem("interrupted"), 130
+        problem, status = CommandError("interrupted"), 130
         if name in ("deploy", "rollback", "delete"):
-            problem = Problem("interrupted. AWS goes on with what it has begun; run the same command again to finish")
+            problem = CommandError(
+                "interrupted. AWS goes on with what it has begun; run the same command again to finish"
+            )
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except Problem as caught:
+    except CommandError as caught:
         problem = caught
     console.say(f"mainstay {name}: {problem}")
     if problem.log:

@@ -8,8 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from infra.errors import CommandError
 from infra.planning.variables import HIDDEN, is_secret
-from infra.problem import Problem
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
@@ -72,7 +72,7 @@ def confirm(question: str, given: bool) -> None:
     if given:
         return
     if not sys.stdin.isatty():
-        raise Problem("nothing was changed: there is no terminal to ask on, so pass --yes to go ahead")
+        raise CommandError("nothing was changed: there is no terminal to ask on, so pass --yes to go ahead")
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise Problem("nothing was changed")
+        raise CommandError("nothing was changed")

@@ -6,7 +6,7 @@ from transformers import TokenizersBackend
 
 from bench import free_engine
 from bench.server import MODEL, Server
-from tests.models import Oracle, save_tiny
+from tests.engine.checkpoints import Oracle, save_tiny
 
 
 def pytest_addoption(parser):

@@ -18,11 +18,11 @@ CYCLES_PER_SECOND = 1.5e9
 def install() -> None:
     import torch
 
-    from engine.shard import Batch, Shard
+    from engine.worker.worker import Batch, Worker
 
-    forward, order, seen = Shard.forward, Path(os.environ[VARIABLE]), 0
+    forward, order, seen = Worker.forward, Path(os.environ[VARIABLE]), 0
 
-    def faulty_forward(shard: Shard, batch: Batch) -> None:
+    def faulty_forward(shard: Worker, batch: Batch) -> None:
         nonlocal seen
         share, hardware = shard.model.share, shard.model.hardware
         if share.rank == share.ranks - 1 and order.exists():
@@ -41,12 +41,12 @@ def install() -> None:
                 time.sleep(float(seconds))
         forward(shard, batch)
 
-    Shard.forward = faulty_forward  # type: ignore[method-assign, assignment]
+    Worker.forward = faulty_forward  # type: ignore[method-assign, assignment]
 
 
 if __name__ == "__main__":
     from container import serve
-    from container.children import launch
+    from container.processes import launch
 
     if sys.argv[1] == "serve":
         sys.exit(serve.main(sys.argv[2:], COMMAND))

@@ -10,12 +10,14 @@ from msgspec import structs
 from bench.gpu import weights
 from bench.gpu.job import Job, attempt
 from bench.report import report
-from engine import gpus, hardware, selfcheck, split
 from engine.attention import BACK_ENDS
-from engine.linear import FUSED_PRODUCT, QuantizedLinear
-from engine.operators import Operators
-from engine.quantized import Codes, Kind
-from engine.settings import EngineSettings
+from engine.device import gpus, hardware
+from engine.distributed import tensor_parallel
+from engine.kernels import selfcheck
+from engine.layers.linear import FUSED_PRODUCT, QuantizedLinear
+from engine.layers.ops import Operators
+from engine.protocol.config import EngineConfig
+from engine.quantization.weight import Codes, Kind
 
 
 def _product_error(kind: Kind, size: int, found: hardware.Hardware) -> float:
@@ -29,8 +31,8 @@ def _product_error(kind: Kind, size: int, found: hardware.Hardware) -> float:
 
 def run(job: Job) -> None:
     whole, saved_dtype = weights.describe(job)
-    found = hardware.detect(EngineSettings(whole, [], 1, 1, 0, 1, saved_dtype=saved_dtype, gpus=gpus.count()))
-    shape, errors = split.local(whole, job.shards), dict[str, float | str]()
+    found = hardware.detect(EngineConfig(whole, [], 1, 1, 0, 1, saved_dtype=saved_dtype, gpus=gpus.count()))
+    shape, errors = tensor_parallel.local(whole, job.shards), dict[str, float | str]()
     report(allowed=selfcheck.tolerance(found.activations))
 
     def check(label: str, objection: str | None, error: Callable[[], float]) -> None:

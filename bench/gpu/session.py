@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from engine.messages import Event, Failure, Frames, Sampling, Submit, Token, frame
-from infra.load.workload import ORDINARY_IDS
+from engine.protocol.messages import Event, Failure, Frames, Sampling, Submit, Token, frame
+from infra.bench.workload import ORDINARY_IDS
 
 GREEDY = Sampling()
 

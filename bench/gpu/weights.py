@@ -17,8 +17,8 @@ from bench.gpu.job import Job
 from bench.gpu.parts import LARGE, SMALL, TINY
 from bench.report import report
 from bench.server import Json
-from container import checkpoint
-from engine.settings import Architecture
+from engine.checkpoint import hf_config
+from engine.protocol.model_config import ModelConfig
 
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 # Llama 3.1 8B and Llama 3.2 1B.
@@ -45,10 +45,10 @@ def config_of(job: Job) -> LlamaConfig:
     )
 
 
-def describe(job: Job) -> tuple[Architecture, str | None]:
+def describe(job: Job) -> tuple[ModelConfig, str | None]:
     """Return the model's shape and its saved dtype. Random weights need not have been written."""
-    config = config_of(job) if job.random_weights else checkpoint.read_config(Path(job.folder))
-    return checkpoint.describe(config), checkpoint.saved_dtype(config)
+    config = config_of(job) if job.random_weights else hf_config.read_config(Path(job.folder))
+    return hf_config.describe(config), hf_config.saved_dtype(config)
 
 
 def write(job: Job, matrix: Matrix | None = None, quantization: Json | None = None) -> Path:

@@ -17,9 +17,9 @@ from bench.peers.servers import Contender
 from bench.report import report
 from bench.server import Client
 from bench.workloads import WARM_UP, WORKLOADS
-from infra.load.summary import summarize
-from infra.load.targets import Url
-from infra.load.trace import Failure
+from infra.bench.summary import summarize
+from infra.bench.targets import Url
+from infra.bench.trace import Failure
 
 # A virtual machine's host can take its cores for minutes, which slows a server several times over.
 MOST_STOLEN = 0.03

@@ -12,8 +12,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from container import model_files, quantization
-from engine.settings import StartError
+from engine.checkpoint import model_files, quantization_config
+from engine.protocol.errors import StartError
 
 with warnings.catch_warnings(record=True):  # it announces its retirement, past any filter
     from awq.models.auto import AWQ_CAUSAL_LM_MODEL_MAP
@@ -53,7 +53,7 @@ class _Quantizer(AwqQuantizer):  # type: ignore[misc]
 
 
 def check(folder: Path, config: Any) -> None:
-    if saved := quantization.saved_config(folder):
+    if saved := quantization_config.saved_config(folder):
         raise StartError(f"the model is already quantized ({saved.get('quant_method')}): start from its 16-bit form")
     if config.model_type not in FAMILIES:
         raise StartError(f"autoawq cannot quantize {config.model_type}, only {', '.join(FAMILIES)}")

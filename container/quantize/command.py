@@ -6,10 +6,13 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from container import hub, values
+from container.config import values
+from container.config.arguments import model_source
+from container.config.settings import Settings
 from container.quantize import output
-from container.settings import Settings
-from engine.settings import Architecture, StartError
+from engine.checkpoint import hub
+from engine.protocol.errors import StartError
+from engine.protocol.model_config import ModelConfig
 
 GROUP_SIZES = (128, 64, 32)
 
@@ -57,18 +60,18 @@ def main(argv: list[str]) -> int:
 def _quantize(arguments: argparse.Namespace) -> None:
     text = _calibration_text(arguments.calibration)
     with output.whole_or_absent(arguments.out.expanduser()) as staging:
-        from container import checkpoint  # these take seconds to import
         from container.quantize import autoawq
+        from engine.checkpoint import hf_config  # these take seconds to import
 
         settings = Settings(model_id=arguments.model, revision=arguments.revision)
-        source = hub.locate(settings)
-        config = checkpoint.read_config(source.folder)
+        source = hub.locate(model_source(settings))
+        config = hf_config.read_config(source.folder)
         autoawq.check(source.folder, config)
-        shape = checkpoint.describe(config)
+        shape = hf_config.describe(config)
         group = group_size(shape, arguments.group_size)
-        ids = checkpoint.read_tokenizer(source, config)[0].encode(text, add_special_tokens=False).ids
+        ids = hf_config.read_tokenizer(source, config)[0].encode(text, add_special_tokens=False).ids
         chosen = samples(ids, arguments.samples, min(arguments.sample_tokens, shape.context_tokens))
-        hub.weight_files(source, settings)
+        hub.weight_files(source)
         output.check_room(staging, shape)
         print(f"Groups of {group}, calibrated on {len(chosen)} samples of {len(chosen[0])} tokens", file=sys.stderr)
         autoawq.quantize(source.folder, staging, group, chosen)
@@ -81,7 +84,7 @@ def _calibration_text(file: Path) -> str:
         raise StartError(f"{str(file)!r} is not UTF-8 text") from None
 
 
-def group_size(shape: Architecture, asked: int | None) -> int:
+def group_size(shape: ModelConfig, asked: int | None) -> int:
     widths = sorted({shape.hidden_size, shape.heads * shape.head_size, shape.mlp_size})
     fitting = [size for size in GROUP_SIZES if all(width % size == 0 for width in widths)]
     if fitting and asked in (None, *fitting):

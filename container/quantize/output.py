@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from engine.settings import Architecture, StartError
+from engine.protocol.errors import StartError
+from engine.protocol.model_config import ModelConfig
 
 
 @contextmanager
@@ -28,7 +29,7 @@ def whole_or_absent(out: Path) -> Iterator[Path]:
                 out.rmdir()
 
 
-def check_room(folder: Path, shape: Architecture) -> None:
+def check_room(folder: Path, shape: ModelConfig) -> None:
     tables = (2 - shape.tied_embeddings) * shape.vocab_size * shape.hidden_size
     needed, free = int(0.6 * shape.layers * shape.layer_weights) + 2 * tables, shutil.disk_usage(folder).free
     if needed > free:

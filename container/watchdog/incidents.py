@@ -5,11 +5,11 @@ from collections import deque
 import structlog
 from msgspec import to_builtins
 
-from container.logs import timestamp
+from container.logs.json_logs import timestamp
+from container.watchdog.monitor import Fault
 from container.watchdog.ports import Watched
-from container.watchdog.watch import Trouble
-from engine.progress import Phase
-from handler.status import Incident
+from engine.protocol.heartbeat import Phase
+from handler.protocol.run_dir import Incident
 
 log = structlog.get_logger(target="watchdog")
 
@@ -18,7 +18,7 @@ OTHER_PROCESSES = ("standby", "worker", "arbiter", "supervisor")
 KEPT = 20
 
 
-def outside_engine(role: str, pid: int, trouble: Trouble, now: float) -> Incident:
+def outside_engine(role: str, pid: int, trouble: Fault, now: float) -> Incident:
     return Incident(
         timestamp=timestamp(),
         cause=trouble.cause,
@@ -34,10 +34,10 @@ def outside_engine(role: str, pid: int, trouble: Trouble, now: float) -> Inciden
     )
 
 
-def of_process(role: str, process: Watched, trouble: Trouble, now: float) -> Incident:
+def of_process(role: str, process: Watched, trouble: Fault, now: float) -> Incident:
     """Describe the failure of a standby, a worker or an arbiter."""
     incident = outside_engine(role, process.pid, trouble, now)
-    incident.phase = Phase(process.board.read().phase).name.lower()
+    incident.phase = Phase(process.heartbeat.read().phase).name.lower()
     incident.stacks = process.stacks()
     return incident
 

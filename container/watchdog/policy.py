@@ -7,19 +7,19 @@ from dataclasses import dataclass
 
 import structlog
 
-from container.logs import timestamp
-from container.settings import Settings
-from container.watchdog import cards
+from container.config.settings import Settings
+from container.logs.json_logs import timestamp
+from container.watchdog import gpu_health
+from container.watchdog.health_probe import HealthProbe
 from container.watchdog.incidents import Incidents, of_process
-from container.watchdog.patience import Patience
+from container.watchdog.monitor import Fault, ProcessMonitor
 from container.watchdog.ports import Host, Watched
-from container.watchdog.prover import Prover
-from container.watchdog.suspects import Suspects
-from container.watchdog.watch import Trouble, Watch
-from engine.messages import Capacity
-from engine.progress import Phase
-from engine.settings import Orders
-from handler.status import Gpu, Incident, State
+from container.watchdog.quarantine import Quarantine
+from container.watchdog.timeouts import Timeouts
+from engine.protocol.config import RestartState
+from engine.protocol.heartbeat import Phase
+from engine.protocol.messages import Capacity
+from handler.protocol.run_dir import Gpu, Incident, State
 
 log = structlog.get_logger(target="watchdog")
 
@@ -41,28 +41,28 @@ def backoff_seconds(failures: int) -> float:
 
 @dataclass
 class _Dying:
-    engine: Watch
+    engine: ProcessMonitor
     incident: Incident
     since: float
 
 
 class Watchdog:
     def __init__(self, settings: Settings, host: Host, now: float, incidents: Incidents | None = None) -> None:
-        self.patience = Patience(settings.hang_seconds, settings.load_seconds)
+        self.patience = Timeouts(settings.hang_seconds, settings.load_seconds)
         self.incidents = incidents or Incidents()
         self.capacity: Capacity | None = None
         self.degraded: tuple[str, ...] = ()  # of the latest engine that was ready
-        self.engine: Watch | None = None
-        self.standby: Watch | None = None
+        self.engine: ProcessMonitor | None = None
+        self.standby: ProcessMonitor | None = None
         self.engines_started = 0
         self.gave_up = False
         self.failure: str | None = None
         self._settings = settings
         self._host = host
-        self._suspects = Suspects()
-        self._prover: Prover | None = None
+        self._suspects = Quarantine()
+        self._prover: HealthProbe | None = None
         self._dying: _Dying | None = None
-        self._unforked: Trouble | None = None
+        self._unforked: Fault | None = None
         self._dismissed: list[Watched] = []
         self._monotonic = now
         self._now = 0.0  # time in which the watchdog itself was running
@@ -119,7 +119,7 @@ class Watchdog:
         elif trouble:
             self._condemn(engine, trouble)
 
-    def _welcome(self, engine: Watch) -> Prover:
+    def _welcome(self, engine: ProcessMonitor) -> HealthProbe:
         capacity = engine.first.capacity()
         self.degraded = capacity.degraded
         if self.capacity is None:
@@ -129,13 +129,13 @@ class Watchdog:
         own_seconds = max(self._now - engine.born - engine.progress.once_ms / 1000, 0.0)
         self.patience.restart_seconds = cold_seconds + own_seconds
         self.incidents.close("engine", self._now)
-        self._prover = Prover(self._host, self._settings.probe_seconds, self._now)
+        self._prover = HealthProbe(self._host, self._settings.probe_seconds, self._now)
         return self._prover
 
-    def _condemn(self, engine: Watch, trouble: Trouble) -> None:
+    def _condemn(self, engine: ProcessMonitor, trouble: Fault) -> None:
         progress, from_outside = engine.progress, engine.ranks[trouble.rank or 0].halted
-        members = [member for member in engine.first.board.members() if member.key]
-        verdict = self._suspects.judge(members, engine.first.board.cleared(), self._monotonic, from_outside)
+        members = [member for member in engine.first.heartbeat.members() if member.key]
+        verdict = self._suspects.judge(members, engine.first.heartbeat.cleared(), self._monotonic, from_outside)
         pid = engine.ranks[trouble.rank or 0].pid
         incident = Incident(
             timestamp=timestamp(),
@@ -178,7 +178,7 @@ class Watchdog:
         if len(blames) >= self._settings.max_failures and self._now - blames[0] >= ALL_BLAMED_SECONDS:
             self._give_up(f"{len(blames)} requests in a row broke the engine, and none was served between")
 
-    def _count_failure(self, trouble: Trouble) -> None:
+    def _count_failure(self, trouble: Fault) -> None:
         self._failures += 1
         self._next_engine = self._now + backoff_seconds(self._failures)
         if self._failures >= self._settings.max_failures:
@@ -201,7 +201,7 @@ class Watchdog:
 
     def _watch_cards(self) -> None:
         """NVML answers in its own time, so each tick of a heal looks again."""
-        if reason := cards.beyond_healing(self.incidents.unhealed("engine")):
+        if reason := gpu_health.beyond_healing(self.incidents.unhealed("engine")):
             self._give_up(reason)
 
     def _watch_standby(self) -> None:
@@ -234,7 +234,7 @@ class Watchdog:
         elif not self._settings.standby and self._prover:
             self._dismiss_standby(standby)
 
-    def _dismiss_standby(self, standby: Watch) -> None:
+    def _dismiss_standby(self, standby: ProcessMonitor) -> None:
         standby.first.kill()
         self._dismissed.append(standby.first)
         self.standby = None
@@ -244,10 +244,10 @@ class Watchdog:
             due = self._now >= (self._next_standby if self.engine else self._next_engine)
             if due and (self._settings.standby or self.engine is None):
                 process = self._host.start_standby(spare=self.engine is not None)
-                self.standby = Watch("standby", [process], self.patience, self._now)
+                self.standby = ProcessMonitor("standby", [process], self.patience, self._now)
         elif self.standby.ready_at is not None and not (self.engine or self._dying) and self._now >= self._next_engine:
-            orders = Orders(self.capacity, self._suspects.current, self._suspects.refused)
-            self.engine = Watch("engine", self._host.start_engine(orders), self.patience, self._now)
+            orders = RestartState(self.capacity, self._suspects.current, self._suspects.refused)
+            self.engine = ProcessMonitor("engine", self._host.start_engine(orders), self.patience, self._now)
             self.engines_started += 1
 
     def _give_up(self, reason: str | None) -> None:

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from engine.messages import Capacity
-from engine.progress import Board
-from engine.settings import Orders
-from handler.status import Gpu
+from engine.protocol.config import RestartState
+from engine.protocol.heartbeat import Heartbeat
+from engine.protocol.messages import Capacity
+from handler.protocol.run_dir import Gpu
 
 
 class Watched(Protocol):
     """One rank of an engine, a standby, a worker or the arbiter."""
 
-    board: Board
+    heartbeat: Heartbeat
 
     @property
     def pid(self) -> int: ...
@@ -62,7 +62,7 @@ class Host(Protocol):
     def start_standby(self, spare: bool) -> Watched:
         """A spare one starts beside an engine that it will not share memory with."""
 
-    def start_engine(self, orders: Orders) -> Sequence[Watched]:
+    def start_engine(self, orders: RestartState) -> Sequence[Watched]:
         """Fork an engine's ranks from the latest standby."""
 
     def inspect(self, gpus: list[Gpu]) -> None:

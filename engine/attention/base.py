@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.hardware import Hardware
-from engine.operators import PLAIN, HeadNorms, Operators
-from engine.rotary import Angles
-from engine.settings import Architecture
-from engine.transfers import upload
+from engine.device.hardware import Hardware
+from engine.device.transfers import upload
+from engine.layers.ops import PLAIN, HeadNorms, Operators
+from engine.layers.rotary import Angles
+from engine.protocol.model_config import ModelConfig
 
 # (layer, [tokens, query and key and value heads, head size], angles, norms). Norms and rotates, stores the keys and
 # values, and returns [tokens, heads * head size].
@@ -40,14 +40,14 @@ class Span(NamedTuple):
         return self.end - self.start
 
 
-class Attention(ABC):
+class AttentionBackend(ABC):
     name: ClassVar[str]
     best_page_tokens: ClassVar[int] = 32
     is_custom: ClassVar[bool] = False  # it has kernels that are not torch's own
     copies_context = True  # so a step's memory grows with its contexts
 
     def __init__(
-        self, shape: Architecture, hardware: Hardware, pages: int, page_tokens: int, operators: Operators = PLAIN
+        self, shape: ModelConfig, hardware: Hardware, pages: int, page_tokens: int, operators: Operators = PLAIN
     ) -> None:
         self.shape = shape
         self.hardware = hardware
@@ -62,7 +62,7 @@ class Attention(ABC):
         return torch.empty(size, dtype=dtype, device=self.hardware.device)
 
     @classmethod
-    def objection(cls, shape: Architecture, hardware: Hardware) -> str | None:
+    def objection(cls, shape: ModelConfig, hardware: Hardware) -> str | None:
         """Why this back end cannot serve that model there."""
         return None
 
@@ -71,7 +71,7 @@ class Attention(ABC):
         return hardware.activations
 
     @classmethod
-    def token_bytes(cls, shape: Architecture, hardware: Hardware) -> int:
+    def token_bytes(cls, shape: ModelConfig, hardware: Hardware) -> int:
         return 2 * shape.layers * shape.kv_heads * shape.head_size * cls.pool_dtype(hardware).itemsize
 
     @abstractmethod

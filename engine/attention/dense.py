@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from engine.attention.base import AttendPart, Attention, Span
-from engine.settings import Architecture
+from engine.attention.base import AttendPart, AttentionBackend, Span
+from engine.protocol.model_config import ModelConfig
 
 
 def capped(scores: Tensor, cap: float) -> Tensor:
     return (scores / cap).tanh_().mul_(cap) if cap else scores
 
 
-def dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, shape: Architecture) -> Tensor:
+def dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, shape: ModelConfig) -> Tensor:
     """`mask` is added to the scores. With none, attention is causal; a model with a soft cap always needs one."""
     if not shape.score_cap:
         return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=shape.scale)
@@ -23,7 +23,7 @@ def dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, shape: Architect
     return scores.softmax(-1).to(v.dtype) @ v
 
 
-def prefill(attention: Attention, span: Span) -> AttendPart:
+def prefill(attention: AttentionBackend, span: Span) -> AttendPart:
     shape, pages = attention.shape, attention.table([span])[0]
 
     @cache

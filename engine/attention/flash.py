@@ -9,14 +9,14 @@ from torch import Tensor
 
 from engine.attention.base import AttendPart, Span
 from engine.attention.paged import PagedAttention
-from engine.hardware import Hardware
-from engine.settings import Architecture
-from engine.transfers import upload
+from engine.device.hardware import Hardware
+from engine.device.transfers import upload
+from engine.protocol.model_config import ModelConfig
 
 PAGE_TOKENS = 256  # the least that it takes
 
 
-def objection(shape: Architecture, hardware: Hardware) -> str | None:
+def objection(shape: ModelConfig, hardware: Hardware) -> str | None:
     """Return why no build of FlashAttention 2 can serve that model there."""
     if hardware.capability < 80:
         return "it needs a GPU of compute capability 8.0 or more"
@@ -37,7 +37,7 @@ class FlashAttention(PagedAttention):
     best_page_tokens = PAGE_TOKENS
 
     @classmethod
-    def objection(cls, shape: Architecture, hardware: Hardware) -> str | None:
+    def objection(cls, shape: ModelConfig, hardware: Hardware) -> str | None:
         # flash-attn-4 installs a `flash_attn` too, without these kernels.
         missing = None if find_spec("flash_attn_2_cuda") else "the flash-attn package is not installed"
         return objection(shape, hardware) or missing

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from engine.attention import dense
-from engine.attention.base import AttendPart, Attention, Span
-from engine.transfers import upload
+from engine.attention.base import AttendPart, AttentionBackend, Span
+from engine.device.transfers import upload
 
 # Bounds the padded context of one group, and with it the memory that a step needs beside the pool.
 GROUP_TOKENS = 1 << 16
@@ -31,7 +31,7 @@ def groups(spans: list[Span]) -> Iterator[list[Span]]:
     yield group
 
 
-class GroupedAttention(Attention):
+class GroupedAttention(AttentionBackend):
     @abstractmethod
     def decoder(self, slots: Tensor, padding: Tensor, hidden: dict[int, Tensor]) -> AttendPart:
         """All are [rows, padded context]. A padding slot repeats its row's first, so it is safe to read.

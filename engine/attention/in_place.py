@@ -13,8 +13,8 @@ from torch import Tensor
 from engine.attention.base import Attend, AttendPart
 from engine.attention.dense import capped
 from engine.attention.grouped import GroupedAttention
-from engine.operators import HeadNorms, rotated
-from engine.rotary import Angles
+from engine.layers.ops import HeadNorms, rotated
+from engine.layers.rotary import Angles
 
 
 def _weighted_sums(table: Tensor, rows: Tensor, bounds: Tensor, weights: Tensor) -> Tensor:

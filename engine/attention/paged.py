@@ -7,11 +7,11 @@ from abc import abstractmethod
 
 from torch import Tensor
 
-from engine.attention.base import AttendPart, Attention, Span
-from engine.transfers import upload
+from engine.attention.base import AttendPart, AttentionBackend, Span
+from engine.device.transfers import upload
 
 
-class PagedAttention(Attention):
+class PagedAttention(AttentionBackend):
     is_custom = True
     copies_context = False
 

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.attention.base import AttendPart, Attention, Span
+from engine.attention.base import AttendPart, AttentionBackend, Span
 
 
-class ReferenceAttention(Attention):
+class ReferenceAttention(AttentionBackend):
     name = "reference"
 
     def parts(self, spans: list[Span]) -> list[tuple[int, AttendPart]]:

@@ -8,9 +8,9 @@ from torch import Tensor
 from engine.attention import flash
 from engine.attention.base import AttendPart, Span
 from engine.attention.paged import PagedAttention
-from engine.hardware import Hardware
-from engine.settings import Architecture
-from engine.transfers import upload
+from engine.device.hardware import Hardware
+from engine.device.transfers import upload
+from engine.protocol.model_config import ModelConfig
 
 # What `torch.nn.attention.varlen.varlen_attn` calls. That wrapper would import torch's compiler into every process.
 _OPERATOR = torch.ops.aten._flash_attention_forward.default
@@ -27,7 +27,7 @@ class TorchFlashAttention(PagedAttention):
     best_page_tokens = flash.PAGE_TOKENS
 
     @classmethod
-    def objection(cls, shape: Architecture, hardware: Hardware) -> str | None:
+    def objection(cls, shape: ModelConfig, hardware: Hardware) -> str | None:
         if objection := flash.objection(shape, hardware):
             return objection
         if shape.score_cap:

@@ -11,9 +11,9 @@ from torch import Tensor
 from engine.attention import dense
 from engine.attention.base import AttendPart, Span
 from engine.attention.paged import PagedAttention
-from engine.hardware import Hardware
-from engine.settings import Architecture
-from engine.transfers import upload
+from engine.device.hardware import Hardware
+from engine.device.transfers import upload
+from engine.protocol.model_config import ModelConfig
 
 MAX_HEAD_SIZE = 256
 # Enough programs that a multiprocessor has another to run while one waits for memory.
@@ -24,7 +24,7 @@ class TritonAttention(PagedAttention):
     name = "triton"
 
     @classmethod
-    def objection(cls, shape: Architecture, hardware: Hardware) -> str | None:
+    def objection(cls, shape: ModelConfig, hardware: Hardware) -> str | None:
         if hardware.is_gpu and hardware.dtype == torch.float32:
             return "it needs float16 or bfloat16"
         if shape.head_size > MAX_HEAD_SIZE:
@@ -38,7 +38,7 @@ class TritonAttention(PagedAttention):
 
     @cached_property
     def _kernels(self) -> Any:
-        return import_module("engine.kernels.attention")
+        return import_module("engine.kernels.triton.attention")
 
     @cached_property
     def _scorings(self) -> list[Any]:

@@ -5,8 +5,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.scheduler import Sequence
-from engine.transfers import upload
+from engine.core.scheduler import Sequence
+from engine.device.transfers import upload
 
 # Past this a penalty changes no choice, and could overflow float32.
 _REPETITION_LIMIT = 1e15

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.core import Pick
-from engine.messages import Sampling
+from engine.core.engine import SampledToken
+from engine.core.scheduler import Sequence
+from engine.device.transfers import upload
+from engine.protocol.messages import Sampling
 from engine.sampling.draw import draw
 from engine.sampling.filters import filtered
 from engine.sampling.masks import add_biases, forbid
 from engine.sampling.penalties import penalize
-from engine.scheduler import Sequence
-from engine.transfers import upload
 
 # Colder than this the draw is the best token in all but name, and the division could overflow.
 GREEDY_BELOW = 1e-5
@@ -58,10 +58,10 @@ def choose(logits: Tensor, sequences: list[Sequence], native: bool = False) -> C
     return Chosen(ids, finite, logprobs.gather(1, ids[at][:, None])[:, 0], best.indices, best.values)
 
 
-def picks(chosen: Chosen, sequences: list[Sequence]) -> list[Pick | None]:
+def picks(chosen: Chosen, sequences: list[Sequence]) -> list[SampledToken | None]:
     """Read what has reached the host. `None` stands for a row whose logits were not finite."""
     settings = [sequence.request.sampling for sequence in sequences]
-    made = [Pick(token) for token in chosen.ids.long().tolist()]
+    made = [SampledToken(token) for token in chosen.ids.long().tolist()]
     for row, logprob, tokens, values in zip(
         _reported(settings),
         chosen.logprobs.tolist(),
@@ -70,7 +70,7 @@ def picks(chosen: Chosen, sequences: list[Sequence]) -> list[Pick | None]:
         strict=True,
     ):
         top = [pair for pair in zip(tokens, values, strict=True) if pair[1] > -math.inf]
-        made[row] = Pick(made[row].id, logprob, tuple(top[: settings[row].top_tokens]))
+        made[row] = SampledToken(made[row].id, logprob, tuple(top[: settings[row].top_tokens]))
     return [pick if sound else None for pick, sound in zip(made, chosen.finite.tolist(), strict=True)]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from handler.http.arrival import Arrival
+from handler.http.request_buffer import RequestBuffer
 
 IDLE_SECONDS = 75.0  # longer than a load balancer's 60 s, so that it never reuses a connection that we are closing
 SENDING_SECONDS = 10.0
@@ -30,7 +30,7 @@ class Connection:
         sock.setblocking(False)
         self.socket = sock
         self.peer = peer
-        self.arrival = Arrival(payload_limit)
+        self.arrival = RequestBuffer(payload_limit)
         self.unsent = bytearray()
         self.closing = False  # no further request is read
         self.discarded_bytes = 0
@@ -75,9 +75,9 @@ class Connection:
         if not self.closing:
             self.arrival.add(data)
 
-    def take_request(self) -> Arrival:
+    def take_request(self) -> RequestBuffer:
         self._reply_begun = False
-        taken, self.arrival = self.arrival, Arrival(self._payload_limit)
+        taken, self.arrival = self.arrival, RequestBuffer(self._payload_limit)
         return taken
 
     def has_left(self) -> bool:

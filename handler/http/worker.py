@@ -22,7 +22,7 @@ from gunicorn.workers.gthread import PollableMethodQueue, ThreadWorker
 
 from handler.http import malformed
 from handler.http.connection import Connection
-from handler.http.lobby import Lobby
+from handler.http.idle_connections import IdleConnections
 
 HELD_BYTES = 128 << 20  # of requests and replies that have no thread
 # Threads that all want the interpreter at once would slow the streams and `/ping`, and finish no sooner. So only a few
@@ -50,7 +50,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         self._accepting = False
 
         self._payload_limit = payload_limit
-        self._lobby = Lobby(self.poller, self._arrived)
+        self._lobby = IdleConnections(self.poller, self._arrived)
         self._line: deque[Connection] = deque()
         self._line_bytes = 0
         self._beginning: dict[Connection, float] = {}

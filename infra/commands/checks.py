@@ -8,20 +8,20 @@ from pathlib import Path
 
 from structlog.testing import capture_logs
 
-from container.arguments import SPECS, flag
-from container.arguments import variables as variables_of
-from container.model_files import GGUF
-from container.settings import UNSUPPORTED
-from engine.settings import StartError
+from container.config.arguments import SPECS, flag
+from container.config.arguments import variables as variables_of
+from container.config.settings import UNSUPPORTED
+from engine.checkpoint.model_files import GGUF
+from engine.protocol.errors import StartError
 from infra import console
-from infra.account import models
-from infra.account.session import Aws
-from infra.planning import attention, fit, pins, variables, wishes
-from infra.planning.names import Place
-from infra.planning.sizing import Weights
+from infra.aws import models
+from infra.aws.session import Aws
+from infra.errors import CommandError
+from infra.planning import attention, fit, overrides, pins, variables
+from infra.planning.names import EndpointId
+from infra.planning.sizing import ModelSize
 from infra.planning.spec import Spec
 from infra.planning.variables import Environment
-from infra.problem import Problem
 
 
 def local_model(model: str | None) -> Path | None:
@@ -32,13 +32,13 @@ def local_model(model: str | None) -> Path | None:
     if path.is_dir() or (path.is_file() and path.match(GGUF)):
         return path
     if path.exists():
-        raise Problem(f"--model {model} is a file, and no .gguf; name the folder that holds its config.json")
+        raise CommandError(f"--model {model} is a file, and no .gguf; name the folder that holds its config.json")
     if re.match(r"[./~]", model):
-        raise Problem(f"--model {model}: there is no such folder")
+        raise CommandError(f"--model {model}: there is no such folder")
     return None
 
 
-def settings(spec: Spec, place: Place) -> None:
+def settings(spec: Spec, place: EndpointId) -> None:
     with _in_deploys_words(spec.environment):
         notes = variables.check(spec.environment | {variables.METRICS_RELEASE: place.name})
     for note in notes:
@@ -46,8 +46,8 @@ def settings(spec: Spec, place: Place) -> None:
 
 
 def model(
-    aws: Aws | None, place: Place, base: Spec, spec: Spec, arguments: argparse.Namespace
-) -> tuple[list[Path], Weights]:
+    aws: Aws | None, place: EndpointId, base: Spec, spec: Spec, arguments: argparse.Namespace
+) -> tuple[list[Path], ModelSize]:
     """Return the files to upload, if any, and what is known of the weights. `base` is what the endpoint was.
 
     A Hub model is pinned, in `spec`, to the commit that was checked.
@@ -59,8 +59,8 @@ def model(
         if folder:
             files, weights = models.in_folder(folder, chosen, checked=not arguments.skip_checks)
         else:
-            wishes.check_data(spec, place)
-            weights = Weights() if arguments.skip_checks else models.remote(aws, spec, chosen)
+            overrides.check_data(spec, place)
+            weights = ModelSize() if arguments.skip_checks else models.remote(aws, spec, chosen)
         attention.check(chosen, spec.machine, weights.shape, spec.environment)
         if weights.shape:
             console.say(fit.check(weights.shape, weights.quantization, spec.machine, chosen))
@@ -83,13 +83,13 @@ def _free_pin(base: Spec, spec: Spec, arguments: argparse.Namespace) -> None:
 
 @contextmanager
 def _in_deploys_words(environment: Environment) -> Iterator[None]:
-    """Turn what the server's code raises into a `Problem`, and what it warns of into notes."""
+    """Turn what the server's code raises into a `CommandError`, and what it warns of into notes."""
     with capture_logs() as lines:
         try:
             yield
         except StartError as error:
             unset = " ".join(f"--unset {name}" for name in _named_in(str(error), environment))
-            raise Problem(f"{error}. To do without, pass {unset}" if unset else str(error)) from error
+            raise CommandError(f"{error}. To do without, pass {unset}" if unset else str(error)) from error
     for line in lines:
         if line.pop("log_level") == "warning":
             event = line.pop("event")

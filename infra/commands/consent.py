@@ -3,8 +3,8 @@
 import argparse
 
 from infra import console
-from infra.account import observe
-from infra.account.session import Aws
+from infra.aws import observe
+from infra.aws.session import Aws
 from infra.planning import remake, steps
 from infra.planning.live import Live
 from infra.planning.spec import Spec

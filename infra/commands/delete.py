@@ -5,14 +5,14 @@ import argparse
 from botocore.exceptions import ClientError
 
 from infra import console
-from infra.account import errors, execute, observe, secrets, sharing, uploads, waiting
-from infra.account.session import Aws
+from infra.aws import errors, execute, observe, secrets, sharing, uploads, waiting
+from infra.aws.session import Aws
 from infra.commands import options
+from infra.errors import CommandError
 from infra.planning import names, removal, scaling, steps
 from infra.planning.live import Live
 from infra.planning.spec import Json
 from infra.planning.steps import Call, Step
-from infra.problem import Problem
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +56,9 @@ def _endpoint(aws: Aws, name: str, dry_run: bool) -> list[Step]:
     """Read on its own, since an endpoint whose config or model has gone must still be deletable."""
     found = observe.describe_endpoint(aws, name)
     if found and not names.is_ours(observe.tags_of(aws, found["EndpointArn"]), name):
-        raise Problem(f"{name} is not tagged {names.OWNER}={name}, so Mainstay leaves it and all that it uses alone")
+        raise CommandError(
+            f"{name} is not tagged {names.OWNER}={name}, so Mainstay leaves it and all that it uses alone"
+        )
     if found and not dry_run:  # SageMaker deletes nothing that is changing
         waiting.for_earlier_run(aws, name)
         found = observe.describe_endpoint(aws, name)
@@ -69,7 +71,7 @@ def _endpoint(aws: Aws, name: str, dry_run: bool) -> list[Step]:
     components = [] if plain else observe.components_on(aws, name)
     has_component = name in components and observe.own_component(aws, name) is not None
     if others := [each for each in components if not (each == name and has_component)]:
-        raise Problem(f"{name} also serves {', '.join(others)}, which Mainstay did not make: delete those first")
+        raise CommandError(f"{name} also serves {', '.join(others)}, which Mainstay did not make: delete those first")
     targets: list[Json] = [scaling.target(name, "scale-to-zero", "")] if has_component else []
     for variant in found.get("ProductionVariants", []):
         serverless = variant.get("CurrentServerlessConfig")
@@ -82,7 +84,7 @@ def _endpoint(aws: Aws, name: str, dry_run: bool) -> list[Step]:
 def _give_back(name: str, found: Json, tags: dict[str, str]) -> list[Step]:
     """An endpoint that was taken over, and still or again runs its own config, is its owner's."""
     if names.parking(tags):
-        raise Problem(
+        raise CommandError(
             f"{name}'s scaling is set aside: run `mainstay rollback {name} --to {found['EndpointConfigName']}` first"
         )
     console.say(f"{name} runs {found['EndpointConfigName']}, which is not Mainstay's, so it and its scaling stay.")

@@ -4,29 +4,29 @@ import argparse
 from dataclasses import fields, replace
 
 from infra import console
-from infra.account import execute, observe, preflight, uploads, waiting
-from infra.account.session import Aws
+from infra.aws import execute, observe, preflight, uploads, waiting
+from infra.aws.session import Aws
 from infra.commands import checks, consent, secret_variables
 from infra.commands.deploy_options import add_arguments
+from infra.errors import CommandError
 from infra.planning import (
     deployment,
     instances,
     monitoring,
+    overrides,
     rollout,
     secrets,
     sizing,
     sources,
     steps,
     variables,
-    wishes,
 )
-from infra.planning.deployment import Guard
+from infra.planning.deployment import RolloutPolicy
 from infra.planning.live import Endpoint, Live
-from infra.planning.names import Place
+from infra.planning.names import EndpointId
 from infra.planning.sizing import Image
 from infra.planning.spec import Json, Spec, differences
 from infra.planning.steps import Plan, Step
-from infra.problem import Problem
 
 __all__ = ["add_arguments", "run"]
 
@@ -36,9 +36,9 @@ _NO_ACCOUNT = "000000000000"
 def run(arguments: argparse.Namespace) -> int:
     name = arguments.name or arguments.from_endpoint
     if not name:
-        raise Problem("name the endpoint: `mainstay deploy NAME ...`")
+        raise CommandError("name the endpoint: `mainstay deploy NAME ...`")
     if arguments.model and (named := variables.given(dict(arguments.env), *variables.MODEL)):
-        raise Problem(f"--model and --env {named} both name the model: pass one of them")
+        raise CommandError(f"--model and --env {named} both name the model: pass one of them")
     session = Aws(arguments.profile, arguments.region)
     # A dry run can be tried with no account at all.
     offline = arguments.dry_run and not arguments.from_endpoint and not session.session.get_credentials()
@@ -80,7 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _plan(aws: Aws | None, live: Live, spec: Spec, guard: Guard) -> Plan:
+def _plan(aws: Aws | None, live: Live, spec: Spec, guard: RolloutPolicy) -> Plan:
     """Plan the rollout, with whatever earlier runs left of the model and the config that it needs."""
     if aws and (not live.endpoint or live.endpoint.status == "Failed"):
         observe.look_up(aws, live, [spec.config_name(live.place.name)])
@@ -90,13 +90,13 @@ def _plan(aws: Aws | None, live: Live, spec: Spec, guard: Guard) -> Plan:
     return rollout.deploy(live, target, guard)
 
 
-def _plan_again(aws: Aws, seen: Endpoint, spec: Spec, guard: Guard) -> Plan:
+def _plan_again(aws: Aws, seen: Endpoint, spec: Spec, guard: RolloutPolicy) -> Plan:
     """Plan for the count that scaling has reached since `seen`. Checks, a question and an upload can take an hour."""
     waiting.for_earlier_run(aws, seen.name)
     live = observe.read(aws, seen.name)
     now = live.endpoint
     if not now or now.release != seen.release or (now.has_failed and not seen.has_failed):
-        raise Problem(f"{seen.name} was changed, or has failed, since this command began: run it again")
+        raise CommandError(f"{seen.name} was changed, or has failed, since this command began: run it again")
     if spec.scaling:
         spec = replace(spec, count=min(max(now.spec.count, spec.scaling.least), spec.scaling.most))
     return _plan(aws, live, spec, guard)
@@ -106,10 +106,10 @@ def _source(aws: Aws, live: Live, other: str | None) -> Endpoint | None:
     """The endpoint whose settings are the start."""
     name = live.place.name
     if live.endpoint and not live.endpoint.ours and other != name:
-        raise Problem(f"{name} exists, and Mainstay did not make it: pass --from-endpoint {name} to take it over")
+        raise CommandError(f"{name} exists, and Mainstay did not make it: pass --from-endpoint {name} to take it over")
     source = observe.read(aws, other).endpoint if other and other != name else live.latest
     if other and not source:
-        raise Problem(f"there is no endpoint {other} in {aws.region}")
+        raise CommandError(f"there is no endpoint {other} in {aws.region}")
     if live.remains:
         console.say(f"{name} was deleted after a failure, to be made anew. This run goes on with that.")
         return live.remains
@@ -128,7 +128,7 @@ def _decide(
     place, base = live.place, source.spec if source else Spec()
     is_copy = source is not None and source.name != place.name
     if source and is_copy:
-        base, notes = wishes.moved(base, source.name, place.name)
+        base, notes = overrides.moved(base, source.name, place.name)
         for note in notes:
             console.say(note)
     if not (source and source.runs_mainstay):
@@ -137,9 +137,9 @@ def _decide(
     if source and stored.arn == source.spec.environment.get(secrets.VARIABLE):
         source.spec.secrets = stored.values  # so that a change to one is listed
     sealed_base, base = base, secret_variables.opened(base, stored)
-    asked = wishes.Wishes(**{each.name: getattr(arguments, each.name) for each in fields(wishes.Wishes)})
+    asked = overrides.Overrides(**{each.name: getattr(arguments, each.name) for each in fields(overrides.Overrides)})
     folder = checks.local_model(arguments.model)
-    spec = wishes.apply(base, asked, place.name, None if folder else arguments.model)
+    spec = overrides.apply(base, asked, place.name, None if folder else arguments.model)
     spec.environment.pop(secrets.VARIABLE, None)  # the checks get the variables as the server's settings do
     _require(spec, source, arguments)
     checks.settings(spec, place)
@@ -162,19 +162,19 @@ def _decide(
         bucket = arguments.bucket or place.upload_bucket(base.data_uri) or place.bucket
         uri, uploading = uploads.plan(aws, place, bucket, files, archive=spec.kind == "serverless")
         preparing += uploading
-        wishes.serve_model(spec, uri)
+        overrides.serve_model(spec, uri)
     sizing.settle_room(
         spec, weights, arguments.startup_seconds, keep=settled and spec.model_source == base.model_source
     )
     return spec, preparing
 
 
-def _guard(live: Live, source: Endpoint | None, spec: Spec, arguments: argparse.Namespace) -> Guard:
+def _guard(live: Live, source: Endpoint | None, spec: Spec, arguments: argparse.Namespace) -> RolloutPolicy:
     if arguments.canary_percent:
         rollout.check_canary(live.endpoint, spec)
     last = deployment.last_guard(source)
     if not live.latest:  # the alarms of another endpoint watch that one
-        last = replace(last, alarms=[]) if spec.kind == "instances" else Guard()
+        last = replace(last, alarms=[]) if spec.kind == "instances" else RolloutPolicy()
     return deployment.with_options(last, arguments.bake_seconds, arguments.canary_percent, arguments.rollback_alarm)
 
 
@@ -187,18 +187,24 @@ def _require(spec: Spec, source: Endpoint | None, arguments: argparse.Namespace)
     }
     if missing := [option for option, given in has.items() if not given]:
         why = f"{source.name} does not run Mainstay yet" if source and not has["--image"] else "this is a new endpoint"
-        raise Problem(f"{why}, so pass {', '.join(missing)}; docs/deploy.md shows how to make the image and the role")
+        raise CommandError(
+            f"{why}, so pass {', '.join(missing)}; docs/deploy.md shows how to make the image and the role"
+        )
 
 
 def _check_alarms(aws: Aws, alarms: list[str]) -> None:
     if len(alarms) > 7:
-        raise Problem("SageMaker takes ten rollback alarms and three are Mainstay's: combine yours in a composite one")
+        raise CommandError(
+            "SageMaker takes ten rollback alarms and three are Mainstay's: combine yours in a composite one"
+        )
     for alarm in alarms:
         found = aws.call(
             "cloudwatch", "describe_alarms", AlarmNames=[alarm], AlarmTypes=["MetricAlarm", "CompositeAlarm"]
         )
         if not (found.get("MetricAlarms") or found.get("CompositeAlarms")):
-            raise Problem(f"--rollback-alarm: there is no alarm {alarm!r} in {aws.region}; name others, or '' for none")
+            raise CommandError(
+                f"--rollback-alarm: there is no alarm {alarm!r} in {aws.region}; name others, or '' for none"
+            )
 
 
 def _notes(source: Endpoint | None, spec: Spec, arguments: argparse.Namespace) -> list[str]:
@@ -226,7 +232,7 @@ def _announce(arguments: argparse.Namespace, live: Live, changes: list[Json], no
         )
 
 
-def _report(arguments: argparse.Namespace, place: Place, spec: Spec, plan: Plan, changes: list[Json]) -> None:
+def _report(arguments: argparse.Namespace, place: EndpointId, spec: Spec, plan: Plan, changes: list[Json]) -> None:
     component = place.name if spec.kind == "scale-to-zero" else None
     if arguments.json:
         outcome = {"release": plan.release, "changed": bool(plan.steps), "dry_run": arguments.dry_run}

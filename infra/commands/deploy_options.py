@@ -8,8 +8,8 @@ from infra.commands import options
 from infra.commands.options import matching, number, whole
 from infra.planning import scaling
 from infra.planning.deployment import BAKE_SECONDS
+from infra.planning.overrides import ROUTINGS
 from infra.planning.spec import GPU_COPY_MEMORY_MB, Alerts
-from infra.planning.wishes import ROUTINGS
 
 
 def _instance_type(text: str) -> str:

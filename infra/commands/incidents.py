@@ -3,9 +3,9 @@
 import argparse
 
 from infra import console
-from infra.account import container_log
-from infra.account.container_log import Line
-from infra.account.session import Aws
+from infra.aws import container_log
+from infra.aws.container_log import Line
+from infra.aws.session import Aws
 from infra.commands import options
 from infra.planning.spec import Json
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from infra import console
-from infra.account.runtime import Runtime
+from infra.aws.runtime import Runtime
 from infra.commands import options
+from infra.errors import CommandError
 from infra.planning.spec import Json
-from infra.problem import Problem
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         for event in runtime.events(body) if streamed else [runtime.reply(body)]:
             if error := event.get("error"):
-                raise Problem(str(error.get("message", error) if isinstance(error, dict) else error))
+                raise CommandError(str(error.get("message", error) if isinstance(error, dict) else error))
             for piece, reason in _pieces(event):
                 text, finish = text + piece, reason or finish
                 if not arguments.json:
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         if text and not arguments.json and not text.endswith("\n"):
             print(flush=True)
     if streamed and not finish:  # boto3 takes a body that ends early for a whole one
-        raise Problem("the stream ended before the answer did")
+        raise CommandError("the stream ended before the answer did")
     timings |= {"round_trip_ms": round((time.monotonic() - began) * 1000, 3)}
     if arguments.json:
         print(json.dumps({"text": text, "finish_reason": finish, "request_id": runtime.request_id, "timings": timings}))
@@ -59,22 +59,22 @@ def _read(source: str) -> str:
     try:
         return (sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()).decode("utf-8-sig")
     except UnicodeError:
-        raise Problem(f"{'standard input' if source == '-' else source} is not UTF-8") from None
+        raise CommandError(f"{'standard input' if source == '-' else source} is not UTF-8") from None
 
 
 def _body(arguments: argparse.Namespace) -> Json:
     if arguments.body:
         if arguments.prompt or arguments.chat or arguments.max_new_tokens or arguments.temperature is not None:
-            raise Problem("--body is the whole request, so it goes with no prompt, --chat or sampling option")
+            raise CommandError("--body is the whole request, so it goes with no prompt, --chat or sampling option")
         try:
             body = json.loads(_read(arguments.body))
         except ValueError as error:
-            raise Problem(f"--body is not JSON: {error}") from None
+            raise CommandError(f"--body is not JSON: {error}") from None
         if not isinstance(body, dict):
-            raise Problem("--body must be a JSON object")
+            raise CommandError("--body must be a JSON object")
         return body
     if arguments.prompt is None and sys.stdin.isatty():
-        raise Problem("give a prompt, as an argument or on standard input")
+        raise CommandError("give a prompt, as an argument or on standard input")
     prompt = _read("-") if arguments.prompt in (None, "-") else arguments.prompt
     tokens, temperature = arguments.max_new_tokens or 256, arguments.temperature or 0
     if arguments.chat:

@@ -4,8 +4,8 @@ import argparse
 import time
 
 from infra import console
-from infra.account import container_log
-from infra.account.session import Aws
+from infra.aws import container_log
+from infra.aws.session import Aws
 from infra.commands import options
 
 POLL_SECONDS = 2.0

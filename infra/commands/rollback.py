@@ -4,14 +4,14 @@ import argparse
 from dataclasses import replace
 
 from infra import console
-from infra.account import execute, observe, waiting
-from infra.account.session import Aws
+from infra.aws import execute, observe, waiting
+from infra.aws.session import Aws
 from infra.commands import consent, options
+from infra.errors import CommandError
 from infra.planning import names, records, rollout, steps
 from infra.planning.live import Endpoint, Live
 from infra.planning.moves import Target
 from infra.planning.spec import Spec, differences
-from infra.problem import Problem
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,14 +30,16 @@ def run(arguments: argparse.Namespace) -> int:
     live = observe.read(aws, name)
     old = live.endpoint
     if not old:
-        raise Problem(f"there is no endpoint {name} in {aws.region}")
+        raise CommandError(f"there is no endpoint {name} in {aws.region}")
     if not old.ours:
-        raise Problem(f"Mainstay did not make {name}, so it has no release to return to")
+        raise CommandError(f"Mainstay did not make {name}, so it has no release to return to")
     if old.status == "Failed":
-        raise Problem(f"{name} has failed, and SageMaker cannot update it: `mainstay deploy` makes it anew")
+        raise CommandError(f"{name} has failed, and SageMaker cannot update it: `mainstay deploy` makes it anew")
     release = arguments.to or names.rollback_target(old.tags, old.release)
     if not release:
-        raise Problem(f"no release before {old.release} is recorded: pass --to with one that `mainstay status` lists")
+        raise CommandError(
+            f"no release before {old.release} is recorded: pass --to with one that `mainstay status` lists"
+        )
     target, notes = _target(aws, live, old, release)
     plan = rollout.rollback(live, old, target)
     changes = differences(old.in_effect, target.spec)
@@ -70,7 +72,7 @@ def _target(aws: Aws, live: Live, old: Endpoint, release: str) -> tuple[Target, 
     if release != old.release:
         observe.look_up(aws, live, [release])
         if release not in live.around.models and not _is_nobodys_config(aws, release):
-            raise Problem(
+            raise CommandError(
                 f"{release} is not a release of {old.name}, or no longer exists: `mainstay status` lists them"
             )
     if old.spec.kind == "scale-to-zero":

@@ -4,16 +4,16 @@ import argparse
 import copy
 
 from infra import console
-from infra.account import secret_checks
-from infra.account import secrets as store
-from infra.account.secrets import Stored
-from infra.account.session import Aws
+from infra.aws import secret_checks
+from infra.aws import secrets as store
+from infra.aws.secrets import Stored
+from infra.aws.session import Aws
+from infra.errors import CommandError
 from infra.planning import secrets
-from infra.planning.names import Place
+from infra.planning.names import EndpointId
 from infra.planning.secrets import VARIABLE
 from infra.planning.spec import Spec
 from infra.planning.steps import Step
-from infra.problem import Problem
 
 
 def read(aws: Aws | None, base: Spec, arguments: argparse.Namespace) -> Stored:
@@ -37,7 +37,13 @@ def opened(base: Spec, stored: Stored) -> Spec:
 
 
 def seal(
-    aws: Aws | None, place: Place, base: Spec, spec: Spec, stored: Stored, arguments: argparse.Namespace, is_copy: bool
+    aws: Aws | None,
+    place: EndpointId,
+    base: Spec,
+    spec: Spec,
+    stored: Stored,
+    arguments: argparse.Namespace,
+    is_copy: bool,
 ) -> list[Step]:
     """Move the secret variables of `spec` to `spec.secrets`, name their secret in it, and return the steps for that.
 
@@ -54,7 +60,7 @@ def seal(
 
     steps: list[Step] = []
     if stored.gone and not (new and secrets.made_by_deploy(stored.arn)):
-        raise Problem(
+        raise CommandError(
             f"the secret {stored.arn} has been deleted: pass its variables again with --env, or --unset {VARIABLE}"
         )
     if stored.arn and not secrets.made_by_deploy(stored.arn):
@@ -65,7 +71,9 @@ def seal(
         if aws and role != base.model.get("ExecutionRoleArn"):
             steps = store.grant(aws, arn, role)
     elif stored.unreadable and not stored.gone:
-        raise Problem(f"the variables in {stored.arn} cannot be carried over: {stored.unreadable}. {secrets.OPT_OUT}")
+        raise CommandError(
+            f"the variables in {stored.arn} cannot be carried over: {stored.unreadable}. {secrets.OPT_OUT}"
+        )
     elif spec.secrets:  # another endpoint's secret is copied too, since it goes when that is deleted
         arn, steps = store.plan(aws, place, spec, after=number)
     else:
@@ -92,7 +100,7 @@ def _check_left_alone(stored: Stored, spec: Spec, new: set[str], removed: list[s
     """A secret that the user made is theirs to edit."""
     differing = [key for key in new if stored.values.get(key) != spec.secrets[key]]
     if edited := sorted(differing + [key for key in removed if key in stored.values]):
-        raise Problem(
+        raise CommandError(
             f"{VARIABLE} names a secret of your own, which deploy does not edit: change {edited[0]} there, or pass"
             f" --unset {VARIABLE}"
         )

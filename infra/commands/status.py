@@ -4,13 +4,13 @@ import argparse
 from dataclasses import asdict
 
 from infra import console
-from infra.account import observe
-from infra.account.session import Aws
+from infra.aws import observe
+from infra.aws.session import Aws
 from infra.commands import options
+from infra.errors import CommandError
 from infra.planning import names, sizing, variables
 from infra.planning.live import Endpoint, Live
 from infra.planning.spec import Json
-from infra.problem import Problem
 
 RELEASES_SHOWN = 10
 
@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> int:
     aws, name = Aws(arguments.profile, arguments.region), arguments.name
     live = observe.read(aws, name)
     if not live.endpoint:
-        raise Problem(f"there is no endpoint {name} in {aws.region}")
+        raise CommandError(f"there is no endpoint {name} in {aws.region}")
     observe.look_up(aws, live, observe.release_names(aws, name)[:RELEASES_SHOWN])
     facts = _facts(live, live.endpoint)
     if arguments.json:

@@ -14,10 +14,10 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from infra.commands import options
+from infra.errors import CommandError
 from infra.local.app import Runtime
 from infra.local.rules import NAME, Limits
 from infra.local.target import Target
-from infra.problem import Problem
 
 # It checks no signature, so it is never offered to another machine.
 HOST = "127.0.0.1"
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         listener = socket.create_server((HOST, arguments.port))
     except OSError as error:
         cause = os.strerror(error.errno or 0)
-        raise Problem(f"cannot listen on {HOST} port {arguments.port}: {cause}; pass another --port") from error
+        raise CommandError(f"cannot listen on {HOST} port {arguments.port}: {cause}; pass another --port") from error
     with listener:
         asyncio.run(_serve(arguments, listener))
     return 0

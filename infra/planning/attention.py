@@ -6,15 +6,16 @@ settings and the model, and a test holds the two together.
 
 from collections.abc import Mapping
 
-from container.settings import Settings
-from engine.settings import Architecture, StartError
+from container.config.settings import Settings
+from engine.protocol.errors import StartError
+from engine.protocol.model_config import ModelConfig
 from infra.planning.instances import Machine
 
 _MAX_HEAD_SIZE = 256
 _SIXTEEN_BITS = "it needs float16 or bfloat16"
 
 
-def check(settings: Settings, machine: Machine, shape: Architecture | None, environment: Mapping[str, str]) -> None:
+def check(settings: Settings, machine: Machine, shape: ModelConfig | None, environment: Mapping[str, str]) -> None:
     """Raise as the engine would for a back end that it cannot use. `shape` is None if the model was not read."""
     asked, objection = settings.attention_backend, None
     if asked in ("flash-attn", "torch-flash"):
@@ -25,7 +26,7 @@ def check(settings: Settings, machine: Machine, shape: Architecture | None, envi
         raise StartError(f"--attention-backend {asked} cannot be used: {objection}")
 
 
-def _to_flash(settings: Settings, machine: Machine, shape: Architecture | None) -> str | None:
+def _to_flash(settings: Settings, machine: Machine, shape: ModelConfig | None) -> str | None:
     if not machine.gpus or machine.is_turing:
         return "it needs a GPU of compute capability 8.0 or more"
     if settings.dtype == "float32":
@@ -37,7 +38,7 @@ def _to_flash(settings: Settings, machine: Machine, shape: Architecture | None) 
     return None
 
 
-def _to_triton(settings: Settings, machine: Machine, shape: Architecture | None, interpreted: bool) -> str | None:
+def _to_triton(settings: Settings, machine: Machine, shape: ModelConfig | None, interpreted: bool) -> str | None:
     if machine.gpus and settings.dtype == "float32":
         return _SIXTEEN_BITS
     if shape and shape.head_size > _MAX_HEAD_SIZE:

@@ -22,7 +22,7 @@ _ROLLBACK_SIZE = "RollbackMaximumBatchSize"
 
 
 @dataclass(frozen=True)
-class Guard:
+class RolloutPolicy:
     """How an update moves traffic, and what watches it."""
 
     bake_seconds: int = BAKE_SECONDS
@@ -32,32 +32,32 @@ class Guard:
     alarms: list[str] = field(default_factory=list)  # the user's own
 
 
-def last_guard(old: Endpoint | None) -> Guard:
+def last_guard(old: Endpoint | None) -> RolloutPolicy:
     """Return what the endpoint's last update hands on to the next."""
     if old is None:
-        return Guard()
+        return RolloutPolicy()
     if remembered := names.unpack(old.tags, names.GUARD):
-        return Guard(**remembered)
+        return RolloutPolicy(**remembered)
     return _described(old)
 
 
-def _described(old: Endpoint) -> Guard:
+def _described(old: Endpoint) -> RolloutPolicy:
     """Return the guard of the last update that SageMaker describes."""
     last = (old.component or old.description).get("LastDeploymentConfig", {})
     watching = [each["AlarmName"] for each in last.get("AutoRollbackConfiguration", {}).get("Alarms", [])]
     alarms = [name for name in watching if not name.startswith("mainstay/")]
     if old.spec.kind != "instances":
-        return Guard(alarms=alarms)
+        return RolloutPolicy(alarms=alarms)
     rest = dict(last.get("RollingUpdatePolicy") or last.get("BlueGreenUpdatePolicy", {}))
     if "RollingUpdatePolicy" in last:
-        return Guard(rest.pop(_WAIT), ROLLING, rest.pop(_SIZE_KEY[ROLLING]), rest, alarms)
+        return RolloutPolicy(rest.pop(_WAIT), ROLLING, rest.pop(_SIZE_KEY[ROLLING]), rest, alarms)
     routing = rest.pop("TrafficRoutingConfiguration", {})
     shift = routing.get("Type", ALL_AT_ONCE)
     step = routing.get(_SIZE_KEY.get(shift), {})
-    return _lasting(Guard(routing.get(_WAIT, BAKE_SECONDS), shift if step else ALL_AT_ONCE, step, rest, alarms))
+    return _lasting(RolloutPolicy(routing.get(_WAIT, BAKE_SECONDS), shift if step else ALL_AT_ONCE, step, rest, alarms))
 
 
-def _lasting(guard: Guard) -> Guard:
+def _lasting(guard: RolloutPolicy) -> RolloutPolicy:
     """Drop what was for one update alone: a short bake, and the times that follow from the model."""
     if guard.shift in (LINEAR, ROLLING):
         return guard
@@ -67,7 +67,9 @@ def _lasting(guard: Guard) -> Guard:
     return replace(guard, bake_seconds=max(guard.bake_seconds, BAKE_SECONDS), rest=rest)
 
 
-def with_options(guard: Guard, bake_seconds: int | None, canary_percent: int | None, alarms: list[str]) -> Guard:
+def with_options(
+    guard: RolloutPolicy, bake_seconds: int | None, canary_percent: int | None, alarms: list[str]
+) -> RolloutPolicy:
     if canary_percent is not None:
         rest = {} if guard.shift == ROLLING else guard.rest
         step = {"Type": "CAPACITY_PERCENT", "Value": canary_percent} if canary_percent else {}
@@ -79,18 +81,18 @@ def with_options(guard: Guard, bake_seconds: int | None, canary_percent: int | N
     return guard
 
 
-def is_news(guard: Guard, old: Endpoint) -> bool:
+def is_news(guard: RolloutPolicy, old: Endpoint) -> bool:
     """Say whether `guard` hands on to the next update anything else than the endpoint does now."""
     return _lasting(guard) != _lasting(last_guard(old))
 
 
-def as_tags(guard: Guard, old: Endpoint | None = None) -> dict[str, str]:
+def as_tags(guard: RolloutPolicy, old: Endpoint | None = None) -> dict[str, str]:
     """Return the tags that remember a guard which SageMaker will not describe as the last.
 
     The default needs none, unless SageMaker describes another for `old`.
     """
     lasting = _lasting(guard)
-    needless = lasting == Guard() and (old is None or _described(old) == Guard())
+    needless = lasting == RolloutPolicy() and (old is None or _described(old) == RolloutPolicy())
     return {} if needless else names.pack(asdict(lasting), names.GUARD)
 
 
@@ -98,7 +100,7 @@ def _instances(size: Json, count: int) -> int:
     return int(math.ceil(size["Value"] * count / 100) if size["Type"] == "CAPACITY_PERCENT" else size["Value"])
 
 
-def fitted(guard: Guard, count: int) -> Guard:
+def fitted(guard: RolloutPolicy, count: int) -> RolloutPolicy:
     """Return the nearest guard that SageMaker takes for a fleet of `count` instances."""
     if guard.shift == ALL_AT_ONCE:
         return guard
@@ -113,7 +115,7 @@ def fitted(guard: Guard, count: int) -> Guard:
     return guard
 
 
-def _timeout(guard: Guard, spec: Spec, batches: int) -> int:
+def _timeout(guard: RolloutPolicy, spec: Spec, batches: int) -> int:
     each = spec.variant.get(DOWNLOAD, 0) + spec.variant.get(STARTUP, 0) + guard.bake_seconds
     needed = 3600 + max(batches, 2) * each + guard.rest.get(_LINGER, 0)
     return int(min(28800, max(needed, guard.rest.get(_TIMEOUT, 0))))
@@ -123,7 +125,7 @@ def _rolled_back_by(alarms: list[str]) -> Json:
     return {"AutoRollbackConfiguration": {"Alarms": [{"AlarmName": name} for name in alarms]}} if alarms else {}
 
 
-def for_fleet(guard: Guard, spec: Spec, count: int, alarms: list[str]) -> Json:
+def for_fleet(guard: RolloutPolicy, spec: Spec, count: int, alarms: list[str]) -> Json:
     """Return the DeploymentConfig of an endpoint's update. `guard` has been fitted to `count`."""
     batches = math.ceil(count / _instances(guard.step, count)) if guard.shift in (LINEAR, ROLLING) else 2
     policy = guard.rest | {_TIMEOUT: _timeout(guard, spec, batches)}
@@ -143,7 +145,7 @@ def batch_of(copies: int) -> Json:
     return {_SIZE_KEY[ROLLING]: {"Type": "COPY_COUNT", "Value": copies // 2}}
 
 
-def for_component(guard: Guard, spec: Spec, copies: int, alarms: list[str]) -> Json:
+def for_component(guard: RolloutPolicy, spec: Spec, copies: int, alarms: list[str]) -> Json:
     """Return the DeploymentConfig that rolls a release through two copies or more."""
     policy = {
         **batch_of(copies),

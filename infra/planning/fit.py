@@ -3,11 +3,13 @@
 import math
 from typing import NamedTuple
 
-from container.settings import Settings
-from engine import capacity, split
-from engine.settings import Architecture, EngineSettings, Quantization
+from container.config.settings import Settings
+from engine.distributed import tensor_parallel
+from engine.kv_cache import capacity
+from engine.protocol.config import EngineConfig
+from engine.protocol.model_config import ModelConfig, Quantization
+from infra.errors import CommandError
 from infra.planning.instances import GIB, GPU_MACHINES, MIB, Machine
-from infra.problem import Problem
 
 # The engine measures what a step needs. From here that can only be guessed: a tenth of each GPU.
 GPU_SHARE = 0.9
@@ -24,23 +26,23 @@ class Fit(NamedTuple):
     pool_tokens: int
 
 
-def estimate(shape: Architecture, form: Quantization | None, machine: Machine, settings: Settings, shards: int) -> Fit:
+def estimate(shape: ModelConfig, form: Quantization | None, machine: Machine, settings: Settings, shards: int) -> Fit:
     value_bytes = 4 if settings.dtype == "float32" else 2
-    own = split.local(shape, shards)
+    own = tensor_parallel.local(shape, shards)
     token_bytes = 2 * own.layers * own.kv_heads * own.head_size * value_bytes
     if machine.gpus:
         usable = int(machine.gpu_bytes * GPU_SHARE * settings.cuda_memory_fraction) - CUDA_CONTEXT_BYTES
-        weights = split.weight_bytes(own, value_bytes, 1 if shape.tied_embeddings else 2, form)
+        weights = tensor_parallel.weight_bytes(own, value_bytes, 1 if shape.tied_embeddings else 2, form)
     else:  # all ranks share the host's memory
         usable = machine.memory_bytes - CPU_PROCESSES_BYTES
-        weights = split.host_bytes(shape, shards, value_bytes, form)
+        weights = tensor_parallel.host_bytes(shape, shards, value_bytes, form)
         token_bytes *= shards
     return Fit(weights, max(usable, 0), max(usable - weights, 0) // token_bytes)
 
 
-def _check_limits(shape: Architecture, settings: Settings) -> None:
+def _check_limits(shape: ModelConfig, settings: Settings) -> None:
     """Have the engine settle the token limits as if memory were no object. It raises for those that contradict."""
-    limits = EngineSettings(
+    limits = EngineConfig(
         shape,
         weight_files=[],
         token_ids=shape.vocab_size,
@@ -63,7 +65,7 @@ def _check_limits(shape: Architecture, settings: Settings) -> None:
     )
 
 
-def _tokens_needed(shape: Architecture, settings: Settings) -> tuple[int, str]:
+def _tokens_needed(shape: ModelConfig, settings: Settings) -> tuple[int, str]:
     """Return the least that the KV pool must hold, and why."""
     if settings.max_batch_total_tokens:
         return settings.max_batch_total_tokens, "MAX_BATCH_TOTAL_TOKENS asks for"
@@ -74,9 +76,9 @@ def _tokens_needed(shape: Architecture, settings: Settings) -> tuple[int, str]:
     return min(shape.context_tokens, LEAST_TOKENS), "a useful endpoint needs"
 
 
-def check(shape: Architecture, form: Quantization | None, machine: Machine, settings: Settings) -> str:
+def check(shape: ModelConfig, form: Quantization | None, machine: Machine, settings: Settings) -> str:
     """Say how the model fits, or raise."""
-    shards = split.count_ranks(shape, settings.asked_shards, machine.gpus)
+    shards = tensor_parallel.count_ranks(shape, settings.asked_shards, machine.gpus)
     _check_limits(shape, settings)
     fit, (needed, asker) = estimate(shape, form, machine, settings, shards), _tokens_needed(shape, settings)
     each = f" on each of {shards} GPUs" if machine.gpus and shards > 1 else ""
@@ -87,15 +89,18 @@ def check(shape: Architecture, form: Quantization | None, machine: Machine, sett
     if fit.pool_tokens < needed:
         larger = _smallest_that_fit(shape, form, settings, needed)
         advice = f"It would fit {' or '.join(larger)}" if larger else "No instance type would hold it"
-        raise Problem(f"the model does not fit {machine.name}: {found}, and {asker} {needed:,}. {advice}")
+        raise CommandError(f"the model does not fit {machine.name}: {found}, and {asker} {needed:,}. {advice}")
     idle = f" It uses only {shards} of the {machine.gpus} GPUs." if shards < machine.gpus else ""
     return f"The model fits {machine.name}: {found}.{idle}"
 
 
-def _smallest_that_fit(shape: Architecture, form: Quantization | None, settings: Settings, tokens: int) -> list[str]:
+def _smallest_that_fit(shape: ModelConfig, form: Quantization | None, settings: Settings, tokens: int) -> list[str]:
     by_family: dict[str, str] = {}
     for each in sorted(GPU_MACHINES.values(), key=lambda each: (each.gpus * each.gpu_bytes, each.memory_bytes)):
-        if split.can_split(shape, each.gpus) and estimate(shape, form, each, settings, each.gpus).pool_tokens >= tokens:
+        if (
+            tensor_parallel.can_split(shape, each.gpus)
+            and estimate(shape, form, each, settings, each.gpus).pool_tokens >= tokens
+        ):
             by_family.setdefault(each.name.split(".")[1], each.name)
     return list(by_family.values())[:3]
 

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from infra.problem import Problem
+from infra.errors import CommandError
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -73,7 +73,7 @@ def machine(instance_type: str) -> Machine:
     if instance_type in GPU_MACHINES:
         return GPU_MACHINES[instance_type]
     if not (parts := _CPU.fullmatch(instance_type)):
-        raise Problem(
+        raise CommandError(
             f"Mainstay does not run on {instance_type}: choose a CPU type (c, m or r), or a GPU type of the families"
             f" {', '.join(_GPU_FAMILIES)}"
         )

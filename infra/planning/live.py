@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from infra.planning import names
-from infra.planning.names import Place
+from infra.planning.names import EndpointId
 from infra.planning.spec import SHARED, Json, Scaling, Spec
 
 
@@ -69,7 +69,7 @@ class Endpoint:
 
 
 @dataclass
-class Surroundings:
+class OwnedResources:
     """Ours, by name. These outlast an endpoint that failed or was deleted by other means."""
 
     models: dict[str, Json] = field(default_factory=dict)
@@ -82,9 +82,9 @@ class Surroundings:
 
 @dataclass
 class Live:
-    place: Place
+    place: EndpointId
     endpoint: Endpoint | None = None
-    around: Surroundings = field(default_factory=Surroundings)
+    around: OwnedResources = field(default_factory=OwnedResources)
     remains: Endpoint | None = None  # of one that was deleted to be made anew, and has not been yet
 
     @property

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 
 from infra.planning import names
-from infra.planning.names import Place
+from infra.planning.names import EndpointId
 from infra.planning.spec import Alerts, Json, Spec
 
 NAMESPACE = "Mainstay"
@@ -17,7 +17,7 @@ WAKE = "wake"
 ROLLBACK = "rollback-"
 
 
-def _hosted(place: Place, spec: Spec) -> dict[str, str]:
+def _hosted(place: EndpointId, spec: Spec) -> dict[str, str]:
     """The dimensions of SageMaker's own metrics."""
     if spec.kind == "scale-to-zero":
         return {"InferenceComponentName": place.name}
@@ -75,7 +75,7 @@ def _trigger(description: str, threshold: float, minutes: tuple[int, int]) -> Js
     }
 
 
-def alarms(place: Place, spec: Spec) -> dict[str, Json]:
+def alarms(place: EndpointId, spec: Spec) -> dict[str, Json]:
     if not spec.alerts:
         return {}
     ours = {"EndpointName": place.name}
@@ -125,14 +125,14 @@ def alarms(place: Place, spec: Spec) -> dict[str, Json]:
     return {place.alarm(kind): alarm | {"AlarmActions": topics} for kind, alarm in found.items()}
 
 
-def alerts_of(place: Place, found: Mapping[str, Json]) -> Alerts:
+def alerts_of(place: EndpointId, found: Mapping[str, Json]) -> Alerts:
     """The alarms themselves remember their settings."""
     if not (alarm := found.get(place.alarm(LATENCY))):
         return Alerts()
     return Alerts(next(iter(alarm.get("AlarmActions", [])), None), alarm["Threshold"] / 1000)
 
 
-def rollback_alarms(place: Place, spec: Spec, release: str, standing: Mapping[str, Json]) -> dict[str, Json]:
+def rollback_alarms(place: EndpointId, spec: Spec, release: str, standing: Mapping[str, Json]) -> dict[str, Json]:
     """Return the alarms that turn an update back. An old release that is in trouble must not turn back its own fix."""
     why = "Rolls back the update that is under way."
     found = {}
@@ -149,7 +149,7 @@ def rollback_alarms(place: Place, spec: Spec, release: str, standing: Mapping[st
     return {place.alarm(ROLLBACK + kind): alarm for kind, alarm in found.items()}
 
 
-def wake_alarm(place: Place, spec: Spec, policy_arn: str) -> Json:
+def wake_alarm(place: EndpointId, spec: Spec, policy_arn: str) -> Json:
     metric = (SAGEMAKER, "NoCapacityInvocationFailures", _hosted(place, spec))
     return _alarm("A call found no copy running, so one is started.", metric, "Sum", 1) | {"AlarmActions": [policy_arn]}
 
@@ -172,7 +172,7 @@ def dashboard_mark(name: str) -> str:
     return f"`{names.OWNER}={name}`"
 
 
-def dashboard(place: Place, spec: Spec) -> str:
+def dashboard(place: EndpointId, spec: Spec) -> str:
     def ours(metric: str, statistic: str) -> list[object]:
         return [NAMESPACE, metric, "EndpointName", place.name, {"stat": statistic, "label": f"{metric} {statistic}"}]
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from infra.planning import deployment, names, records, removal
-from infra.planning.deployment import Guard
+from infra.planning.deployment import RolloutPolicy
 from infra.planning.live import Endpoint, Live
 from infra.planning.spec import Scaling, Spec
 from infra.planning.steps import Call, Step, Wait, Watch, call
@@ -37,7 +37,7 @@ def first_count(live: Live, config: str, spec: Spec) -> int:
     return int(existing["ProductionVariants"][0].get("InitialInstanceCount", 1)) if existing else max(spec.count, 1)
 
 
-def fleet_size(live: Live, old: Endpoint, target: Target, guard: Guard) -> int:
+def fleet_size(live: Live, old: Endpoint, target: Target, guard: RolloutPolicy) -> int:
     """Return how many instances the new fleet has."""
     spec = target.spec
     if not keeps_count(old, spec):
@@ -56,7 +56,7 @@ def resize(old: Endpoint, config: str, count: int) -> list[Step]:
     ]
 
 
-def fleet(old: Endpoint, target: Target, count: int, guard: Guard, alarms: list[str]) -> list[Step]:
+def fleet(old: Endpoint, target: Target, count: int, guard: RolloutPolicy, alarms: list[str]) -> list[Step]:
     """Update the endpoint to a fleet of `count`. Without `alarms` it is unwatched, and as fast as its quota allows."""
     spec, retain = target.spec, keeps_count(old, target.spec)
     steps = (
@@ -110,7 +110,7 @@ def first_copy(old: Endpoint) -> list[Step]:
     ]
 
 
-def component(old: Endpoint, target: Target, guard: Guard, alarms: list[str]) -> list[Step]:
+def component(old: Endpoint, target: Target, guard: RolloutPolicy, alarms: list[str]) -> list[Step]:
     """Update the component. SageMaker rolls at most half of the copies at a time, so fewer than two get no policy."""
     update = {"InferenceComponentName": old.name, "Specification": target.spec.component(target.release)}
     if old.copies == 0:
@@ -143,7 +143,7 @@ def for_copies(step: Call, copies: int) -> Call:
     return step._replace(parameters=parameters)
 
 
-def bake(live: Live, old: Endpoint, former: str, guard: Guard, alarms: list[str]) -> Watch:
+def bake(live: Live, old: Endpoint, former: str, guard: RolloutPolicy, alarms: list[str]) -> Watch:
     """Watch a lone copy from here, since SageMaker does not, and return to the release `former` if an alarm fires."""
     specification = records.component_of(live, former) or old.spec.component(former)
     back = {"InferenceComponentName": old.name, "Specification": specification}

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from infra.problem import Problem
+from infra.errors import CommandError
 
 FORMAT = 1
 PREFIX = "mainstay:"
@@ -34,7 +34,7 @@ _STEM_CHARACTERS = 63 - 1 - _DIGEST_CHARACTERS
 Tags = Mapping[str, str]
 
 
-class Place(NamedTuple):
+class EndpointId(NamedTuple):
     """An endpoint's name, and where it is."""
 
     partition: str
@@ -88,7 +88,7 @@ def is_ours(tags: Tags, name: str) -> bool:
     if tags.get(OWNER) != name:
         return False
     if tags.get(VERSION) != str(FORMAT):
-        raise Problem(
+        raise CommandError(
             f"{name} has resources tagged {VERSION}={tags.get(VERSION, '')}, and this Mainstay reads format {FORMAT}:"
             " upgrade it"
         )
@@ -145,7 +145,7 @@ def unpack(tags: Tags, prefix: str) -> Any:
     try:
         return json.loads(zlib.decompress(base64.b64decode("".join(tags[key] for key in keys))))
     except (ValueError, zlib.error):
-        raise Problem(f"the {prefix}* tags were edited: remove them, and give those options again") from None
+        raise CommandError(f"the {prefix}* tags were edited: remove them, and give those options again") from None
 
 
 def park(scaling: object) -> dict[str, str]:

@@ -8,13 +8,13 @@ import json
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
+from infra.errors import CommandError
 from infra.planning import deployment, monitoring, moves, names, records, remake, removal, scaling
-from infra.planning.deployment import Guard
+from infra.planning.deployment import RolloutPolicy
 from infra.planning.live import Endpoint, Live
 from infra.planning.moves import Target, changes_type
 from infra.planning.spec import Json, Scaling, Spec
 from infra.planning.steps import NEW_ENDPOINT_ARN, WAKE_POLICY_ARN, Call, Plan, Step, Wait, call
-from infra.problem import Problem
 
 
 def _sagemaker(operation: str, **parameters: object) -> Call:
@@ -45,10 +45,10 @@ def target_for(live: Live, spec: Spec) -> Target:
 def check_canary(old: Endpoint | None, spec: Spec) -> None:
     count = max(spec.count, old.spec.count) if old and moves.keeps_count(old, spec) else spec.count
     if spec.kind != "instances" or count < 2:
-        raise Problem("--canary-percent needs an endpoint with two instances or more, and no scaling to zero")
+        raise CommandError("--canary-percent needs an endpoint with two instances or more, and no scaling to zero")
 
 
-def deploy(live: Live, target: Target, guard: Guard) -> Plan:
+def deploy(live: Live, target: Target, guard: RolloutPolicy) -> Plan:
     old, spec = live.endpoint, target.spec
     usable = old if old and old.status != "Failed" else None
     if usable:
@@ -88,17 +88,17 @@ def _config(live: Live, target: Target) -> list[Step]:
 
 def _claim(live: Live, name: str) -> None:
     if name in live.around.taken:
-        raise Problem(f"{name} exists without the tag {names.OWNER}={live.place.name}: remove it, or tag it")
+        raise CommandError(f"{name} exists without the tag {names.OWNER}={live.place.name}: remove it, or tag it")
 
 
 def _check_in_place(old: Endpoint, spec: Spec) -> None:
     beside = f"make a new endpoint beside it, with `mainstay deploy NEW-NAME --from-endpoint {old.name} ...`"
     if old.spec.kind != spec.kind:
-        raise Problem(f"{old.name} cannot change from {old.spec.kind} to {spec.kind} in place: {beside}")
+        raise CommandError(f"{old.name} cannot change from {old.spec.kind} to {spec.kind} in place: {beside}")
     if changes_type(old, spec) and spec.kind == "scale-to-zero":
-        raise Problem(f"{old.name} scales to zero, so its instance type cannot change in place: {beside}")
+        raise CommandError(f"{old.name} scales to zero, so its instance type cannot change in place: {beside}")
     if changes_type(old, spec) and spec.scaling and (policies := scaling.driven_by_alarms(old.registered)):
-        raise Problem(
+        raise CommandError(
             f"a new instance type needs scaling registered anew, which would cut the step policy {policies[0]} from"
             f" its alarms: remove that policy, or {beside}"
         )
@@ -106,11 +106,11 @@ def _check_in_place(old: Endpoint, spec: Spec) -> None:
 
 def _checked(tags: dict[str, str]) -> dict[str, str]:
     if len(tags) > names.MAX_TAGS:
-        raise Problem(f"the endpoint would have {len(tags)} tags with Mainstay's, and AWS allows {names.MAX_TAGS}")
+        raise CommandError(f"the endpoint would have {len(tags)} tags with Mainstay's, and AWS allows {names.MAX_TAGS}")
     return tags
 
 
-def _create(live: Live, target: Target, guard: Guard) -> list[Step]:
+def _create(live: Live, target: Target, guard: RolloutPolicy) -> list[Step]:
     name, failed = live.place.name, live.latest
     spec, release, config = target
     parked = names.park(asdict(spec.scaling)) if spec.scaling else {}
@@ -151,13 +151,13 @@ def _work(old: Endpoint, target: Target, is_rollback: bool) -> _Work:
     return _Work(target.config != old.config_name, component, anew, None if is_rollback or anew else baking_from)
 
 
-def _change(live: Live, old: Endpoint, target: Target, guard: Guard, is_rollback: bool) -> Plan:
+def _change(live: Live, old: Endpoint, target: Target, guard: RolloutPolicy, is_rollback: bool) -> Plan:
     spec, release, config = target
     where = scaling.target_of(old.name, spec)
     work = _work(old, target, is_rollback)
     if old.status in ("OutOfService", "UpdateRollbackFailed") and not work.fleet:
         reason = old.description.get("FailureReason") or "SageMaker gives no reason"
-        raise Problem(
+        raise CommandError(
             f"{old.name} is {old.status}: {reason}. Only a config other than its own can end that: mend the cause, then"
             " deploy a change, even one such as --env RETRY=1"
         )
@@ -229,7 +229,7 @@ def _can_be_watched(old: Endpoint, spec: Spec, work: _Work) -> bool:
 
 
 def _move(
-    live: Live, old: Endpoint, target: Target, work: _Work, count: int, guard: Guard, alarms: list[str]
+    live: Live, old: Endpoint, target: Target, work: _Work, count: int, guard: RolloutPolicy, alarms: list[str]
 ) -> list[Step]:
     steps: list[Step] = []
     if work.fleet:
@@ -245,7 +245,7 @@ def _move(
     return steps
 
 
-def _notes(guard: Guard, count: int) -> tuple[str, ...]:
+def _notes(guard: RolloutPolicy, count: int) -> tuple[str, ...]:
     if guard.shift == deployment.ALL_AT_ONCE:
         return ()
     policy, step = f"The {guard.shift.lower()} policy", deployment.fitted(guard, count).step

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from infra.planning import names, variables
-from infra.planning.names import Place
+from infra.planning.names import EndpointId
 from infra.planning.spec import Json
 from infra.planning.steps import Call, Step, call
 
@@ -23,12 +23,12 @@ _OURS = re.compile(r"arn:[^:]+:secretsmanager:[^:]+:\d{12}:secret:mainstay/[^/]+
 _STATEMENT = "MainstayExecutionRoles"
 
 
-def name(place: Place, number: int) -> str:
+def name(place: EndpointId, number: int) -> str:
     """Numbered, since a hash would let a weak password be guessed from the name."""
     return f"mainstay/{place.name}/variables.{number}"
 
 
-def arn(place: Place, number: int) -> str:
+def arn(place: EndpointId, number: int) -> str:
     """Without the random suffix, so that it is known before the secret exists. Secrets Manager takes either form."""
     return f"arn:{place.partition}:secretsmanager:{place.region}:{place.account}:secret:{name(place, number)}"
 
@@ -37,7 +37,7 @@ def made_by_deploy(secret_arn: str) -> bool:
     return bool(_OURS.fullmatch(secret_arn))
 
 
-def number_of(place: Place, secret_arn: str) -> int:
+def number_of(place: EndpointId, secret_arn: str) -> int:
     """Return which of this endpoint's secrets that is, or 0 if it is none of them."""
     found = _OURS.fullmatch(secret_arn)
     return int(found[1]) if found and secret_arn.startswith(arn(place, int(found[1]))) else 0
@@ -53,7 +53,7 @@ def newly_secret(given: Iterable[tuple[str, str]], deployed: Mapping[str, str]) 
     }
 
 
-def create(place: Place, number: int, values: Mapping[str, str], tags: Mapping[str, str]) -> Call:
+def create(place: EndpointId, number: int, values: Mapping[str, str], tags: Mapping[str, str]) -> Call:
     return call(
         SERVICE,
         "create_secret",

@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-from engine.settings import Architecture, Quantization
+from engine.protocol.model_config import ModelConfig, Quantization
+from infra.errors import CommandError
 from infra.planning import fit
 from infra.planning.instances import GIB, has_local_disk
 from infra.planning.spec import DOWNLOAD, STARTUP, Spec
-from infra.problem import Problem
 
 CUDA_LABEL = "mainstay.cuda"
 NO_CUDA = "none"
@@ -28,9 +28,9 @@ class Image(NamedTuple):
     architecture: str | None = None
 
 
-class Weights(NamedTuple):
+class ModelSize(NamedTuple):
     size_bytes: int | None = None
-    shape: Architecture | None = None
+    shape: ModelConfig | None = None
     quantization: Quantization | None = None
     container_fetches: bool = False  # else SageMaker has put them on the disk before the start
     commit: str | None = None  # of a model on the Hub
@@ -40,36 +40,42 @@ def settle_ami(spec: Spec, image: Image, chosen: str | None, keep: bool) -> None
     """`keep` leaves an AMI that was settled earlier."""
     machine, cuda = spec.machine, image.cuda
     if image.architecture not in (None, machine.architecture):
-        raise Problem(
+        raise CommandError(
             f"the image is built for {image.architecture}, and {machine.name} is {machine.architecture}: build it for"
             f" linux/{machine.architecture}"
         )
     if not machine.gpus:
         if spec.kind == "serverless" and cuda not in (None, NO_CUDA):
-            raise Problem("this is the GPU image, and a serverless endpoint has no GPU: pass the CPU one as --image")
+            raise CommandError(
+                "this is the GPU image, and a serverless endpoint has no GPU: pass the CPU one as --image"
+            )
         if chosen:
-            raise Problem(f"--ami-version chooses a GPU driver, and {machine.name} has no GPU")
+            raise CommandError(f"--ami-version chooses a GPU driver, and {machine.name} has no GPU")
         spec.variant.pop(AMI, None)
         return
     if cuda == NO_CUDA:
-        raise Problem(f"this is the CPU image, which would leave the GPUs of {machine.name} idle: pass the GPU one")
+        raise CommandError(
+            f"this is the CPU image, which would leave the GPUs of {machine.name} idle: pass the GPU one"
+        )
     major = (cuda or DEFAULT_CUDA).partition(".")[0]
     if major == "12" and machine.name.startswith(_BLACKWELL) and not chosen:
-        raise Problem(f"the AMIs for CUDA 12 have no driver for the GPUs of {machine.name}: pass the CUDA 13 image")
+        raise CommandError(
+            f"the AMIs for CUDA 12 have no driver for the GPUs of {machine.name}: pass the CUDA 13 image"
+        )
     matching = AMIS.get(major)
     spec.variant[AMI] = chosen or (keep and spec.variant.get(AMI)) or matching
     if not spec.variant[AMI]:
-        raise Problem(f"no AMI is known for the image's CUDA {cuda}: pass --ami-version")
+        raise CommandError(f"no AMI is known for the image's CUDA {cuda}: pass --ami-version")
 
 
-def settle_room(spec: Spec, weights: Weights, startup_seconds: int | None, keep: bool) -> None:
+def settle_room(spec: Spec, weights: ModelSize, startup_seconds: int | None, keep: bool) -> None:
     """`keep` leaves time-outs that were settled earlier for this same model. They are never shortened unasked."""
     size = weights.size_bytes
     if spec.kind == "serverless":
         if startup_seconds:
-            raise Problem("--startup-seconds does not apply to a serverless endpoint, which always has 3 minutes")
+            raise CommandError("--startup-seconds does not apply to a serverless endpoint, which always has 3 minutes")
         if size and size > SERVERLESS_DISK_BYTES:
-            raise Problem(f"the model has {size / 10**9:.1f} GB, and a serverless endpoint has a disk of 5")
+            raise CommandError(f"the model has {size / 10**9:.1f} GB, and a serverless endpoint has a disk of 5")
         return
     sized = {STARTUP: fit.startup_seconds(size, weights.container_fetches) if size else 3600}
     if spec.data_uri:

@@ -2,9 +2,9 @@
 
 import re
 
+from infra.errors import CommandError
 from infra.planning import variables
 from infra.planning.spec import Spec
-from infra.problem import Problem
 
 SINGLE_TENANT = "MAINSTAY_SINGLE_TENANT"
 
@@ -38,16 +38,18 @@ def check_server(name: str, source: Spec, assume_tgi: bool) -> None:
     )
     for server, (image_words, _) in _OTHERS.items():
         if words & image_words:
-            raise Problem(f"{name} runs {server} (the image {image}), {differs}")
+            raise CommandError(f"{name} runs {server} (the image {image}), {differs}")
     if _TOOLKIT_IMAGE.search(image):
-        raise Problem(f"{name} runs an inference toolkit (the image {image}), {differs}")
+        raise CommandError(f"{name} runs an inference toolkit (the image {image}), {differs}")
     if assume_tgi:
         return
     for server, (_, prefixes) in _OTHERS.items():
         if theirs := sorted(key for key in source.environment if key.startswith(prefixes)):
-            raise Problem(f"{name} runs {server} (it sets {theirs[0]}), {differs}. If it is TGI, pass --assume-tgi")
+            raise CommandError(
+                f"{name} runs {server} (it sets {theirs[0]}), {differs}. If it is TGI, pass --assume-tgi"
+            )
     if not (_SAME_API_IMAGE.search(image) or any(map(_SAME_API_VARIABLE.fullmatch, source.environment))):
-        raise Problem(
+        raise CommandError(
             f"neither the image {image} nor the variables of {name} show that it runs TGI, and the callers of another"
             " server would break. If it is TGI, pass --assume-tgi"
         )

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping
 
-from container import arguments, values
-from container.settings import Settings
-from infra.problem import Problem
+from container.config import arguments, values
+from container.config.settings import Settings
+from infra.errors import CommandError
 
 Environment = Mapping[str, str]
 
@@ -54,12 +54,12 @@ def check(environment: Environment) -> list[str]:
     """Refuse now what SageMaker or the server would refuse many minutes from now. Returns notes."""
     settings, idle = server_settings(environment)
     if settings.api_key:
-        raise Problem(
+        raise CommandError(
             "SageMaker does not pass the Authorization header on, so every call would be refused: pass --unset API_KEY"
         )
     sizes = {name: (len(name.encode()), len(value.encode())) for name, value in environment.items()}
     if too_long := [name for name in sizes if max(sizes[name]) > 1024]:
-        raise Problem(f"SageMaker takes 1024 bytes for a variable's name or value, and {too_long[0]} has more")
+        raise CommandError(f"SageMaker takes 1024 bytes for a variable's name or value, and {too_long[0]} has more")
     if len(environment) > 100 or sum(map(sum, sizes.values())) > 32 << 10:
-        raise Problem("SageMaker takes at most 100 variables, and 32 KB of them in all")
+        raise CommandError("SageMaker takes at most 100 variables, and 32 KB of them in all")
     return [f"These variables are kept, but have no effect: {', '.join(idle)}."] if idle else []

@@ -4,15 +4,13 @@ import shutil
 import site
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from bench.server import Server
-from container import settings_doc
-from engine.native import library
-
-ROOT = Path(__file__).parents[2]
+from container.config import settings_doc
+from engine.kernels.cpu import library
+from tests import ROOT
 
 
 def run(*command, cwd=None):

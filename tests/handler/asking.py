@@ -5,14 +5,14 @@ from types import SimpleNamespace
 from msgspec import structs
 from tokenizers import Tokenizer
 
-from engine.messages import Capacity
-from handler.dialects.chat import Chat
-from handler.dialects.completion import Completion
-from handler.dialects.tgi import Compatible
-from handler.settings import ModelCard
-from handler.template import Template
-from handler.validation import validate
-from handler.vocabulary import Vocabulary
+from engine.protocol.messages import Capacity
+from engine.protocol.model_info import ModelInfo
+from handler.api.openai.chat import Chat
+from handler.api.openai.completion import Completion
+from handler.api.tgi import Compatible
+from handler.input.chat_template import Template
+from handler.input.tokenizer import Vocabulary
+from handler.input.validation import validate
 
 CAPACITY = Capacity("cpu", "cpu", "float32", "native", 32, 1024, 512, 32767, 32768)
 SETTINGS = {
@@ -34,7 +34,7 @@ class Desk:
     def __init__(self, tokenizer, sampling=None, facts=None, **settings):
         special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
         ends = frozenset([tokenizer.eos_token_id])
-        card = ModelCard(None, None, len(tokenizer), ends, tokenizer.chat_template, special, sampling=sampling or {})
+        card = ModelInfo(None, None, len(tokenizer), ends, tokenizer.chat_template, special, sampling=sampling or {})
         card = structs.replace(card, **facts or {})
         self.vocabulary = Vocabulary(Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()), card)
         self.template = Template(card, "auto")

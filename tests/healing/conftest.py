@@ -1,9 +1,8 @@
-from pathlib import Path
-
 import pytest
 from structlog.testing import capture_logs
 
 from bench.server import Server
+from tests import ROOT
 from tests.healing.faulty import COMMAND
 
 
@@ -20,7 +19,7 @@ def faulty(tiny, tmp_path_factory):
     def make(*flags, **env):
         folder = tmp_path_factory.mktemp("faults")
         env = {"FAULTS": str(folder), "MAINSTAY_HANG_SECONDS": "1.5", "DTYPE": "float32"} | env
-        server = Server("--model-id", str(tiny), *flags, command=COMMAND, env=env, cwd=Path(__file__).parents[2])
+        server = Server("--model-id", str(tiny), *flags, command=COMMAND, env=env, cwd=ROOT)
         server.start_switch = folder / "start"
         server.script = folder / "script"
         return server

@@ -38,14 +38,16 @@ def stuck_in_a_kernel():
 def install():
     import torch
 
-    from engine import hardware, selfcheck, start
-    from engine.core import Engine, Outcome, Pick
-    from engine.runner import TorchRunner, as_memory_error
-    from engine.shard import Shard
+    from engine.core.engine import Engine, SampledToken, StepOutput
+    from engine.device import hardware
+    from engine.kernels import selfcheck
+    from engine.worker import startup
+    from engine.worker.model_runner import ModelRunner, as_memory_error
+    from engine.worker.worker import Worker
 
-    forward, sample, extend, begin = TorchRunner.forward, TorchRunner.sample, Engine._extend, start.start
+    forward, sample, extend, begin = ModelRunner.forward, ModelRunner.sample, Engine._extend, startup.start
 
-    shard_forward, check, detect = Shard.forward, selfcheck.error_of, hardware.detect
+    shard_forward, check, detect = Worker.forward, selfcheck.error_of, hardware.detect
 
     def faulty_start(*arguments):
         switch = Path(os.environ["FAULTS"], "start")
@@ -85,8 +87,8 @@ def install():
         request = row.sequence.request
         if request.sampling.seed == SCRIPTED and row.samples:
             script = Path(os.environ["FAULTS"], "script").read_text().split()
-            return Outcome([Pick(int(script[row.end - request.prompt_length]))])
-        return Outcome([Pick(3000 + row.end % 7)]) if row.sequence.tokens[0] == LOOP else None
+            return StepOutput([SampledToken(int(script[row.end - request.prompt_length]))])
+        return StepOutput([SampledToken(3000 + row.end % 7)]) if row.sequence.tokens[0] == LOOP else None
 
     def faulty_shard_forward(shard, batch):
         marker = Path(os.environ["FAULTS"], "-".join(map(str, batch.tokens[:2])))
@@ -122,14 +124,14 @@ def install():
         elif strikes(WEDGE, sequence):
             engine.scheduler.plan = list
 
-    start.start, Engine._extend = faulty_start, faulty_extend
-    TorchRunner.forward, TorchRunner.sample = faulty_forward, faulty_sample
-    Shard.forward, selfcheck.error_of, hardware.detect = faulty_shard_forward, faulty_check, with_a_gpu_s_name
+    startup.start, Engine._extend = faulty_start, faulty_extend
+    ModelRunner.forward, ModelRunner.sample = faulty_forward, faulty_sample
+    Worker.forward, selfcheck.error_of, hardware.detect = faulty_shard_forward, faulty_check, with_a_gpu_s_name
 
 
 if __name__ == "__main__":
     from container import cli
-    from container.children import launch
+    from container.processes import launch
 
     if sys.argv[1] == "serve":
         sys.exit(cli.main(COMMAND))

@@ -27,9 +27,10 @@ def file_sizes():
 def install():
     from torch import distributed
 
-    from engine import driver, rendezvous
-    from engine.hardware import Hardware
-    from engine.transport import Links
+    from engine.device import driver
+    from engine.device.hardware import Hardware
+    from engine.distributed import rendezvous
+    from engine.distributed.transport import Links
 
     class Card(Hardware):
         is_gpu = True
@@ -59,7 +60,7 @@ def install():
 
 if __name__ == "__main__":
     from container import cli
-    from container.children import launch
+    from container.processes import launch
 
     if sys.argv[1] == "serve":
         sys.exit(cli.main(COMMAND))

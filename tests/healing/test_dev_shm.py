@@ -4,12 +4,12 @@ import os
 import signal
 import subprocess
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
 from bench.server import Server
-from container import shm
+from container.supervisor import shm
+from tests import ROOT
 from tests.healing import nccl
 from tests.healing.streams import Stream
 
@@ -26,7 +26,7 @@ def serve(tiny):
         script = f'mount -t tmpfs -o size={size} shm /dev/shm && exec "$@"'
         command = [*UNSHARE, "sh", "-c", script, "sh", *nccl.COMMAND]
         flags = ["--model-id", str(tiny), "--num-shard", str(ranks), "--dtype", "float32"]
-        with Server(*flags, command=command, env=env, cwd=Path(__file__).parents[2]) as server:
+        with Server(*flags, command=command, env=env, cwd=ROOT) as server:
             folder = os.open(f"/proc/{server.process.pid}/root/dev/shm", os.O_RDONLY)
             server.files = lambda: set(os.listdir(folder))  # noqa: PTH208
             yield server

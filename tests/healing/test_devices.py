@@ -6,10 +6,10 @@ from uuid import UUID
 
 import pytest
 
-from container.watchdog.patience import Patience
-from container.watchdog.watch import Watch
-from engine.native import library
-from engine.progress import Phase
+from container.watchdog.monitor import ProcessMonitor
+from container.watchdog.timeouts import Timeouts
+from engine.kernels.cpu import library
+from engine.protocol.heartbeat import Phase
 from tests.healing import faulty as fault
 from tests.healing.streams import Stream
 from tests.healing.world import Process, World
@@ -94,7 +94,7 @@ def test_how_many_replacements_a_damaged_card_is_given(logs, report, replacement
     world.settle()
 
     def fail(engine):
-        engine.board.show_gpu(UUID(int=1))
+        engine.heartbeat.set_gpu(UUID(int=1))
         engine.crash()
 
     world.on_engine = fail
@@ -129,11 +129,11 @@ def test_a_start_that_is_stopped_still_logs_its_incidents(faulty):
 def test_a_wait_for_the_device_names_a_rank_only_if_its_host_is_stuck(ranks, idle, named):
     """NCCL blocks no host, so the first rank goes on to wait for its GPU whoever is at fault."""
     processes = [Process(World(), 0) for _ in range(ranks)]
-    watch = Watch("engine", processes, Patience(2.5, 600), 0)
-    processes[0].board.show(ready=True, phase=Phase.DEVICE, meetings=66)
+    watch = ProcessMonitor("engine", processes, Timeouts(2.5, 600), 0)
+    processes[0].heartbeat.set(ready=True, phase=Phase.DEVICE, collectives_entered=66)
     troubles = []
     for now in range(4):
         for rank in idle:
-            processes[rank].board.show(meetings=66)
+            processes[rank].heartbeat.set(collectives_entered=66)
         troubles.append(watch.look(now, after_pause=False))
     assert (troubles[:3], troubles[3].cause, troubles[3].rank) == ([None] * 3, "hang", named)

@@ -7,9 +7,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.engine.checkpoints import Oracle, save_tiny
 from tests.healing import faulty as fault
 from tests.healing.streams import Stream
-from tests.models import Oracle, save_tiny
 
 pytestmark = pytest.mark.slow
 

@@ -6,10 +6,10 @@ from collections import Counter
 import msgspec
 import pytest
 
-from engine.messages import Sampling, Token
+from engine.protocol.messages import Sampling, Token
 from handler.errors import GenerationFailed
-from handler.ledger import MAX_INCOMPLETE, Ledger
-from tests.fakes import NAN, TOKEN_IDS, expected, ids, submit
+from handler.generation.request_tracker import MAX_INCOMPLETE, RequestTracker
+from tests.engine.fakes import NAN, TOKEN_IDS, expected, ids, submit
 from tests.healing.world import CAPACITY, World
 
 pytestmark = pytest.mark.usefixtures("logs")
@@ -73,7 +73,7 @@ class Storm:
         engine = self.world.engine
         if engine.running:
             engine.halted = self.rng.random() < 0.5
-        if engine.running and len(members := engine.board.members()) == 1:
+        if engine.running and len(members := engine.heartbeat.members()) == 1:
             self.struck_alone[members[0].key] += 1 if engine.halted else 3
         harm()
 
@@ -162,19 +162,19 @@ def test_no_request_is_lost_or_changed(seeds):
 
 
 def test_a_resume_that_drops_a_token_is_caught(monkeypatch):
-    resume = Ledger._resume
+    resume = RequestTracker._resume
 
-    def forgetful(ledger, entry):
+    def forgetful(tracker, entry):
         if len(entry.request.tokens) > entry.request.prompt_length:
             entry.request.tokens.pop()
-        resume(ledger, entry)
+        resume(tracker, entry)
 
-    monkeypatch.setattr(Ledger, "_resume", forgetful)
+    monkeypatch.setattr(RequestTracker, "_resume", forgetful)
     with pytest.raises(AssertionError, match="replay with --seed"):
         weather(range(20))
 
 
 def test_a_resume_that_never_happens_is_caught(monkeypatch):
-    monkeypatch.setattr(Ledger, "_check_roll", lambda ledger, roll: None)
+    monkeypatch.setattr(RequestTracker, "_check_roll", lambda tracker, roll: None)
     with pytest.raises(AssertionError, match="it never happened"):
         weather(range(200))

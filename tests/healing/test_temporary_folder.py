@@ -11,8 +11,9 @@ from triton.runtime.cache import FileCacheManager
 
 from bench.server import MAINSTAY, Server, wait_for
 from bench.soak_faults import clean, fill, on_small_disk
-from container.kernel_cache import KernelCache
-from engine.notes import FileNotes
+from container.supervisor.kernel_cache import KernelCache
+from engine.protocol.crash_notes import FileNotes
+from tests import ROOT
 from tests.healing.faulty import COMMAND, SLOW
 from tests.healing.streams import Stream
 
@@ -24,7 +25,7 @@ def test_every_process_is_replaced_while_the_folder_is_full_and_after_it_was_cle
     model = shutil.copytree(tiny, tmp_path_factory.mktemp("downloads") / "model")
     env = {"TMPDIR": str(tmp_path), "FAULTS": str(tmp_path_factory.mktemp("faults"))}
     flags = ("--model-id", str(model), "--num-shard", "2")
-    with Server(*flags, command=[*prefix, *COMMAND], env=env, cwd=Path(__file__).parents[2]) as server:
+    with Server(*flags, command=[*prefix, *COMMAND], env=env, cwd=ROOT) as server:
         folder = Path(f"/proc/{server.process.pid}/root{tmp_path}")
         fill(folder)
         undisturbed = Stream(server, [SLOW], 40).tokens

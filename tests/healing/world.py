@@ -6,13 +6,13 @@ from itertools import count
 
 import msgspec
 
-from container.settings import Settings
+from container.config.settings import Settings
 from container.watchdog.policy import Watchdog
-from engine.messages import Capacity, Failure, Submit, Token
-from engine.progress import Board, Phase
+from engine.protocol.heartbeat import Heartbeat, Phase
+from engine.protocol.messages import Capacity, Failure, Submit, Token
 from handler.errors import RequestError
-from handler.ledger import Entry, Ledger
-from tests.fakes import audit, fake_engine
+from handler.generation.request_tracker import RequestTracker, TrackedRequest
+from tests.engine.fakes import audit, fake_engine
 
 TICK = 0.1
 ROWS = 8
@@ -26,7 +26,7 @@ class Interrupted(BaseException):
 class Process:
     def __init__(self, world, start_seconds, orders=None):
         self.world, self.orders = world, orders
-        self.board = Board(Board.blank(ROWS, len(orders.suspects) if orders else 0))
+        self.heartbeat = Heartbeat(Heartbeat.blank(ROWS, len(orders.suspects) if orders else 0))
         self.pid = next(world.numbers)
         self.start_left = start_seconds
         self.ended = self.core = None
@@ -92,18 +92,18 @@ class Probe(Connection):
 class Worker:
     def __init__(self, world):
         self.world = world
-        self.ledger = Ledger(world.settings.max_resumes)
+        self.tracker = RequestTracker(world.settings.max_resumes)
         self.connection = Connection(world, self._hear)
 
     def reconnect(self):
         self.world.hang_up(self.connection)
-        self.ledger.disconnect()
+        self.tracker.disconnect()
         self.connection = Connection(self.world, self._hear)
 
     def _hear(self, event):
-        if not self.ledger.connected:
-            self.ledger.connect(self.connection.commands.append)
-        self.ledger.receive(event)
+        if not self.tracker.connected:
+            self.tracker.connect(self.connection.commands.append)
+        self.tracker.receive(event)
 
 
 class Caller:
@@ -111,8 +111,8 @@ class Caller:
         self.request, self.received, self.left = request, [], False
         self.worker = worker
         own = msgspec.structs.replace(request, tokens=request.tokens[:], since=worker.world.now)
-        self.entry = Entry(str(request.key), own, self._take)
-        worker.ledger.open(self.entry)
+        self.entry = TrackedRequest(str(request.key), own, self._take)
+        worker.tracker.open(self.entry)
 
     def _take(self, item):
         assert not self.done, "a request went on after it had ended"
@@ -120,7 +120,7 @@ class Caller:
 
     def leave(self):
         self.left = self.left or not self.done
-        self.worker.ledger.close(self.entry)
+        self.worker.tracker.close(self.entry)
 
     @property
     def error(self):
@@ -217,10 +217,12 @@ class World:
         process.start_left -= spent
         if process.start_left > 0:
             return
-        process.board.show(phase=Phase.IDLE, ready=True)
+        process.heartbeat.set(phase=Phase.IDLE, ready=True)
         if process.orders:
             shape = (CAPACITY.pages, CAPACITY.page_tokens, CAPACITY.step_tokens, ROWS)
-            process.core = fake_engine(*shape, process.orders, process.board, lambda: self.now, self.settings.overlap)
+            process.core = fake_engine(
+                *shape, process.orders, process.heartbeat, lambda: self.now, self.settings.overlap
+            )
             process.core.runner.before_step = lambda rows: self._step(process, rows)
             process.leaving = []
 
@@ -243,7 +245,7 @@ class World:
             while connection.commands and connection.engine is engine:
                 engine.core.receive(connection.number, [connection.commands.popleft()])
         try:
-            outbox = engine.core.turn()
+            outbox = engine.core.step()
         except Interrupted:
             return True
         audit(engine.core)

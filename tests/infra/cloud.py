@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 import boto3
@@ -15,8 +14,9 @@ from safetensors.numpy import save
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-from container import secrets
+from container.config import secrets
 from infra import cli
+from tests import ROOT
 from tests.infra.gaps import ACCOUNT, REGION, Gaps, copies
 
 REGISTRY = f"{ACCOUNT}.dkr.ecr.{REGION}.amazonaws.com/mainstay"
@@ -103,7 +103,7 @@ def check_limits(shape, value, path):
 
 
 def documented_policy():
-    policies = re.findall(r"```json\n(.*?)```", (Path(__file__).parents[2] / "docs/deploy.md").read_text(), re.DOTALL)
+    policies = re.findall(r"```json\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)
     return policies[-1]
 
 

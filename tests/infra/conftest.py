@@ -7,7 +7,7 @@ from moto.moto_api._internal import moto_api_backend
 from moto.server import ThreadedMotoServer
 
 from infra import console
-from infra.account import waiting
+from infra.aws import waiting
 from tests.infra.cloud import Cloud, documented_actions
 
 # Where IAM's name for a call is not the API's.

@@ -6,8 +6,8 @@ import uuid
 import boto3
 import pytest
 
-from container import secrets
-from engine.settings import StartError
+from container.config import secrets
+from engine.protocol.errors import StartError
 from tests.infra.cloud import TOKEN
 
 

@@ -1,3 +1,0 @@
-from container.children.launch import main
-
-main()

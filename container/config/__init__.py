@@ -1,0 +1,1 @@
+"""The settings of `mainstay serve`, from flags, variables and secrets."""

@@ -1,0 +1,191 @@
+"""Every setting of `mainstay serve`. The flags, the variables, `--help` and docs/settings.md all come from here."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from container.config import values
+from container.config.values import number, switch, whole
+
+
+class Spec(NamedTuple):
+    read: Callable[[str], Any]
+    help: str
+    ours: bool  # its variable starts with MAINSTAY_
+    overriding: Sequence[str]  # SageMaker's names, which win over the plain variable
+    older: Sequence[str]
+
+
+def _tgi(
+    default: Any, read: Callable[[str], Any], help: str, overriding: Sequence[str] = (), older: Sequence[str] = ()
+) -> Any:
+    return field(default=default, metadata={"spec": Spec(read, help, False, overriding, older)})
+
+
+def _ours(default: Any, read: Callable[[str], Any], help: str, older: Sequence[str] = ()) -> Any:
+    return field(default=default, metadata={"spec": Spec(read, help, True, (), older)})
+
+
+@dataclass(frozen=True)
+class Settings:
+    model_id: str = _tgi(
+        "",
+        str,
+        "A Hub id, a folder, a GGUF file, or an s3:// prefix, file or tar archive. Unset: /opt/ml/model",
+        ["HF_MODEL_ID"],
+    )
+    revision: str | None = _tgi(None, str, "The Hub branch, tag or commit", ["HF_MODEL_REVISION"])
+    huggingface_hub_cache: str | None = _tgi(None, str, "Where downloads are kept. Unset: the Hub library's cache")
+    weights_cache_override: str | None = _tgi(None, str, "A folder that holds the Hub model's safetensors files")
+    dtype: str | None = _tgi(None, values.dtype, "float16, bfloat16 or float32. Unset: the fastest on this hardware")
+    quantize: str | None = _tgi(
+        None,
+        values.quantization,
+        "eetq, bitsandbytes, bitsandbytes-nf4, bitsandbytes-fp4 or fp8 quantizes a plain model as it loads."
+        " awq, gptq, marlin or compressed-tensors confirms a checkpoint's own format, which is found without it",
+        ["HF_MODEL_QUANTIZE"],
+    )
+    hostname: str = _tgi("0.0.0.0", values.address, "The IP address to listen on")
+    port: int = _tgi(8080, whole(0, 65535), "The port to listen on; 0 takes a free one", ["SAGEMAKER_BIND_TO_PORT"])
+
+    max_input_tokens: int | None = _tgi(
+        None, whole(1), "The longest prompt. Unset: one less than the total", older=["MAX_INPUT_LENGTH"]
+    )
+    max_total_tokens: int | None = _tgi(
+        None, whole(2), "The longest prompt plus answer. Unset: the model's context, or the KV pool if that is smaller"
+    )
+    max_batch_total_tokens: int | None = _tgi(
+        None, whole(2), "The size of the KV pool. Unset: what the GPU holds; on a CPU, 2 GiB or one whole context"
+    )
+    max_batch_prefill_tokens: int | None = _tgi(
+        None, whole(1), "The token budget of one step. Unset: 4096 on a GPU, 256 on a CPU"
+    )
+    max_batch_size: int | None = _tgi(None, whole(1), "The most requests that run at once. Unset: all that fit")
+    cuda_memory_fraction: float = _tgi(1.0, number(0.01, 1), "The share of the GPU's memory to use")
+    num_shard: int | None = _tgi(
+        None, values.shards, "How many GPUs to split the model over. Unset: all that are visible", ["SM_NUM_GPUS"]
+    )
+    sharded: bool | None = _tgi(None, switch, "false keeps the model on one GPU")
+    attention_backend: str = _ours(
+        "auto",
+        values.one_of("auto", "flash-attn", "torch-flash", "triton", "gather"),
+        "flash-attn, torch-flash, triton, gather, or auto (the first that fits the hardware)",
+    )
+    disable_custom_kernels: bool = _tgi(False, switch, "Use only torch's own operators")
+    cuda_graphs: tuple[int, ...] | None = _tgi(
+        None, values.batch_sizes, "The batch sizes that get a CUDA graph; 0 is none. Unset: sizes up to 256"
+    )
+    overlap: bool | None = _ours(None, switch, "Prepare the next step while this one runs. Unset: on a GPU")
+    speculate: int = _tgi(
+        0, whole(0, 255), "Guess up to this many tokens a step from the request's own text; answers stay the same"
+    )
+    prefix_caching: bool = _tgi(
+        True, switch, "Reuse the KV pages of prefixes that were seen before", older=["USE_PREFIX_CACHING"]
+    )
+    single_tenant: bool = _ours(False, switch, "Callers may see each other's prompts, so all share the cache")
+    behind_sagemaker: bool = _ours(
+        False, switch, "No route shows a caller's own address or key. The image sets it when SageMaker starts it"
+    )
+    threads: int | None = _ours(None, whole(1, 1024), "The engine's CPU threads. Unset: the cores that it may use")
+
+    max_concurrent_requests: int = _tgi(128, whole(1, 16384), "Running plus queued requests; the next one gets 429")
+    max_stop_sequences: int = _tgi(4, whole(0), "The most stop strings in a request")
+    max_top_n_tokens: int = _tgi(5, whole(0), "The largest `top_n_tokens`")
+    max_best_of: int = _tgi(2, whole(1), "The largest `best_of`")
+    max_client_batch_size: int = _tgi(4, whole(1), "The most prompts in one completions request")
+    disable_grammar_support: bool = _tgi(False, switch, "Refuse constraints, and tools that are forced or strict")
+    tool_format: str = _ours(
+        "auto",
+        values.one_of("auto", "hermes", "qwen3-coder", "mistral", "mistral-array", "llama3", "smollm2"),
+        "hermes, qwen3-coder, mistral, mistral-array, llama3, smollm2, or auto (told from the chat template)",
+    )
+    api_key: str | None = _tgi(None, str, "All routes but health and metrics then need `Authorization: Bearer KEY`")
+    cors_allow_origin: tuple[str, ...] | None = _tgi(
+        None,
+        values.origins,
+        "The origins that a browser may call from, with commas between them; * is any. Unset: none",
+    )
+    payload_limit: int = _tgi(2_000_000, whole(1), "The largest body, in bytes")
+    validation_workers: int | None = _tgi(
+        None, whole(1, 256), "HTTP worker processes. Unset: half the cores, at least 2 and at most 8"
+    )
+    default_max_new_tokens: int | None = _ours(
+        None, whole(1), "The limit for TGI and chat requests that set none; TGI 2.4 had 100. Unset: all the room left"
+    )
+    checkpoint_sampling: bool = _ours(
+        True, switch, "On OpenAI's routes, sample as generation_config.json says wherever a request is silent"
+    )
+    compute_type: str | None = _tgi(None, values.label, "The `x-compute-type` header. Unset: from the device's name")
+
+    json_output: bool = _tgi(False, switch, "Log JSON on a terminal too; anywhere else logs are always JSON")
+    log_level: str = _tgi("info", values.level, "debug, info, warning or error")
+    otlp_endpoint: str | None = _tgi(None, str, "An OpenTelemetry collector to send traces to, over gRPC")
+    otlp_service_name: str = _tgi("text-generation-inference.router", str, "The service's name in traces")
+    log_text: bool = _ours(False, switch, "Put each prompt and answer in its request's log line")
+    cloudwatch_endpoint: str | None = _ours(
+        None, values.endpoint_name, "Also log CloudWatch metrics (EMF), under this SageMaker endpoint's name"
+    )
+    cloudwatch_release: str | None = _ours(
+        None, values.endpoint_name, "Also report errors and restarts under this release name, for rollback alarms"
+    )
+
+    standby: bool = _ours(True, switch, "Keep a process ready to make a replacement engine at once")
+    hang_seconds: float = _ours(2.5, number(0.5), "The least time without progress that counts as a hang")
+    probe_seconds: float = _ours(30.0, number(0.5), "How often an idle engine is proved with a one-token request")
+    load_seconds: float = _ours(600.0, number(1), "The longest that the first load may go without progress")
+    max_failures: int = _ours(5, whole(1), "Engine failures in a row, with none served between, that end the server")
+    max_resumes: int = _ours(50, whole(0), "How often one request may be resumed")
+    end_loops: str = _ours(
+        "auto",
+        values.one_of("auto", "always", "never"),
+        "End output that repeats one cycle: always, never, or auto (where the caller set no token limit)",
+    )
+    invocation_seconds: float = _ours(58.0, number(0), "The limit of an unstreamed call on /invocations; 0 is none")
+    stream_seconds: float = _ours(475.0, number(0), "The limit of a stream on /invocations; 0 is none")
+    silence_seconds: float = _ours(
+        55.0, number(0), "The longest wait for a token in a stream on /invocations; 0 is none"
+    )
+    drain_seconds: float = _ours(
+        25.0, number(0), "How long open requests may go on after SIGTERM", ["GRACEFUL_TERMINATION_TIMEOUT"]
+    )
+
+    @property
+    def asked_shards(self) -> int | None:
+        return 1 if self.sharded is False else self.num_shard
+
+
+# TGI's other settings. To ignore one of these would change answers or security, so it stops the start.
+UNSUPPORTED = (
+    "LORA_ADAPTERS",
+    "ROPE_SCALING",
+    "ROPE_FACTOR",
+    "TOKENIZER_CONFIG_PATH",
+)
+
+# These are accepted, and named once in the log.
+WITHOUT_EFFECT = (
+    "ATTENTION",
+    "ENABLE_PREFILL_LOGPROBS",
+    "FLASH_DECODING",
+    "HF_HUB_ENABLE_HF_TRANSFER",
+    "HF_MODEL_TRUST_REMOTE_CODE",
+    "KV_CACHE_DTYPE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "MAX_WAITING_TOKENS",
+    "MESSAGES_API_ENABLED",
+    "NGROK",
+    "NGROK_AUTHTOKEN",
+    "NGROK_EDGE",
+    "PREFILL_CHUNKING",
+    "PROMETHEUS_PORT",
+    "REQUEST_LOGPROBS",
+    "SHARD_UDS_PATH",
+    "TGI_WIGGLE_ROOM",
+    "TRUST_REMOTE_CODE",
+    "USAGE_STATS",
+    "USE_FLASH_ATTENTION",
+    "WAITING_SERVED_RATIO",
+    "WATERMARK_DELTA",
+    "WATERMARK_GAMMA",
+)

@@ -1,0 +1,52 @@
+"""Prints docs/settings.md: `make settings-doc`."""
+
+from collections.abc import Iterable
+
+from container.config.arguments import SPECS, flag, variables
+from container.config.settings import UNSUPPORTED, WITHOUT_EFFECT, Settings
+
+_PAGE = """\
+# Settings
+
+<!-- Made from container/settings.py by `make settings-doc`. -->
+
+`mainstay serve` takes each setting as a flag or a variable. A flag wins over its variables, and a variable over those
+listed after it; a variable's old spelling must agree with its new one. An empty variable counts as unset, as does
+the `__MAEVE_EMPTY_STRING_PLACEHOLDER__` that SageMaker may put in its place. Spaces around a value are dropped. A
+switch takes `true`, `false`, `1`, `0`, `yes`, `no`, `on` or `off`, in any case. A wrong setting ends the start with one
+line that names it.
+
+| Flag | Variables | Default | Meaning |
+|---|---|---|---|
+{rows}
+
+The Hub token comes from `HF_TOKEN`, `HF_API_TOKEN` or `HUGGING_FACE_HUB_TOKEN`. `HF_HUB_OFFLINE=1` serves from the
+cache. A `HOSTNAME` variable that is not an IP address, as Docker sets it, is passed over. Only Triton's compiled
+kernels go under `TMPDIR`. [The image](image.md#run) has defaults of its own for the port and the cache.
+
+## TGI settings that stop the start
+
+To ignore these would change what is served, or to whom: {unsupported}.
+
+## TGI settings without effect
+
+These are accepted as flags or variables and named once in the log, as is any unknown `MAINSTAY_` variable:
+{without_effect}.
+"""
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def page() -> str:
+    rows = []
+    for name, spec in SPECS.items():
+        default = getattr(Settings, name)
+        shown = "" if default in (None, "") else f"`{str(default).lower()}`"
+        rows.append(f"| `{flag(name)}` | {_listed(variables(name))} | {shown} | {spec.help} |")
+    return _PAGE.format(rows="\n".join(rows), unsupported=_listed(UNSUPPORTED), without_effect=_listed(WITHOUT_EFFECT))
+
+
+if __name__ == "__main__":
+    print(page(), end="")

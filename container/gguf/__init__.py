@@ -1,1 +1,0 @@
-"""Describes a GGUF model in our own types, as `container.checkpoint` does one that transformers wrote."""

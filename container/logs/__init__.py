@@ -1,0 +1,1 @@
+"""Logging: every line of every process is one JSON object."""

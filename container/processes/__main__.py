@@ -1,0 +1,3 @@
+from container.processes.launch import main
+
+main()

@@ -1,0 +1,197 @@
+"""How a checkpoint says that it is quantized, and whether that can be served as --quantize asks."""
+
+import json
+from collections.abc import Callable
+from math import gcd
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Struct
+
+from engine.protocol.errors import StartError
+from engine.protocol.model_config import Quantization
+
+Fields = dict[str, Any]
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+
+AT_LOAD = {
+    "eetq": Quantization("eetq", 8, at_load=True),
+    "bitsandbytes": Quantization("bitsandbytes", 8, at_load=True),
+    "bitsandbytes-nf4": Quantization("bitsandbytes-nf4", 4, 64, at_load=True),
+    "bitsandbytes-fp4": Quantization("bitsandbytes-fp4", 4, 64, at_load=True),
+    "fp8": Quantization("fp8", 8, at_load=True),
+}
+# The checkpoints that each value of --quantize accepts. In TGI, gptq and marlin name kernels that read AWQ too.
+ACCEPTS = {
+    "awq": ("awq",),
+    "gptq": ("gptq", "awq"),
+    "marlin": ("gptq", "awq"),
+    "compressed-tensors": ("compressed-tensors",),
+    "fp8": ("fp8", "compressed-tensors"),
+    "bitsandbytes": ("bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"),
+    "bitsandbytes-nf4": ("bitsandbytes-nf4",),
+    "bitsandbytes-fp4": ("bitsandbytes-fp4",),
+}
+_OLD_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq"}
+_OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size", "format": "checkpoint_format"}
+
+
+def choose(asked: str | None, saved: Quantization | None) -> Quantization | None:
+    if asked is None or (saved and saved.method in ACCEPTS.get(asked, ())):
+        return saved
+    flag = f"--quantize (or QUANTIZE or HF_MODEL_QUANTIZE) is {asked}"
+    if saved:
+        raise StartError(f"{flag}, but the checkpoint is already quantized as {saved.method}: remove the setting")
+    if asked not in AT_LOAD:
+        raise StartError(
+            f"{flag}, but the checkpoint is not quantized: name one that is (`mainstay quantize` makes AWQ), or"
+            f" quantize this one as it loads with {', '.join(AT_LOAD)}"
+        )
+    return AT_LOAD[asked]
+
+
+def read(folder: Path) -> Quantization | None:
+    if not (saved := saved_config(folder)):
+        return None
+    method = str(saved.get("quant_method")).lower()
+    if method not in _READERS:
+        raise StartError(f"the quantization {method!r} is not supported; {', '.join(_READERS)} are")
+    try:
+        return _READERS[method](saved)
+    except msgspec.ValidationError as error:
+        raise StartError(f"the model's quantization_config cannot be read: {error}") from error
+
+
+def saved_config(folder: Path) -> Fields:
+    """config.json's, over that of an old export's own file. A null is a key that was left out."""
+    config = _fields(folder / "config.json")
+    inner = config.get("text_config")
+    places = [config, inner] if isinstance(inner, dict) else [config]
+    saved: Any = next(
+        (each[key] for each in places for key in ("quantization_config", "compression_config") if each.get(key)), {}
+    )
+    if not isinstance(saved, dict):
+        raise StartError("the model's quantization_config cannot be read: it is not an object")
+    for name, method in _OLD_FILES.items():
+        if (folder / name).is_file() and saved.get("quant_method", method) == method:
+            saved = {"quant_method": method} | _fields(folder / name) | saved
+    if saved.get("load_in_4bit") or saved.get("load_in_8bit"):
+        saved = {"quant_method": "bitsandbytes"} | saved
+    return {key: value for key, value in saved.items() if value is not None}
+
+
+def _fields(file: Path) -> Fields:
+    try:
+        return msgspec.convert(json.loads(file.read_bytes()), Fields)
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise StartError(f"the model's {file.name} cannot be read: {error}") from error
+
+
+def _require(what: str, given: object, *supported: object) -> None:
+    if given not in supported:
+        listed = ", ".join(map(str, supported))
+        raise StartError(f"{what} {given!r} is not supported; {listed} {'are' if supported[1:] else 'is'}")
+
+
+class _Grouped(Struct):
+    bits: int = 4
+    group_size: int = 128
+    zero_point: bool = True
+    backend: str = ""
+    checkpoint_format: str = "gptq"
+    is_marlin_format: bool = False
+    pack_dtype: str = "int32"
+
+
+def _grouped(saved: Fields) -> _Grouped:
+    return msgspec.convert({new: saved[old] for old, new in _OLD_KEYS.items() if old in saved} | saved, _Grouped)
+
+
+def _awq(saved: Fields) -> Quantization:
+    config = _grouped(saved)
+    layout = "llm-awq" if config.backend == "llm-awq" else saved.get("version") or saved.get("format") or "gemm"
+    _require("the AWQ version", str(layout).lower(), "gemm")
+    _require("AWQ's bits of", config.bits, 4)
+    _require("AWQ's zero_point of", config.zero_point, True)
+    return Quantization("awq", 4, max(config.group_size, 0))
+
+
+def _gptq(saved: Fields) -> Quantization:
+    config = _grouped(saved)
+    layout = "marlin" if config.is_marlin_format else config.checkpoint_format.lower()
+    _require("the GPTQ format", layout, "gptq", "gptq_v2")
+    _require("GPTQ's bits of", config.bits, 2, 3, 4, 8)
+    _require("GPTQ's pack_dtype", config.pack_dtype.removeprefix("torch."), "int32")
+    return Quantization("gptq", max(config.bits, 4), max(config.group_size, 0), zeros_less_one=layout == "gptq")
+
+
+class _Fp8(Struct):
+    weight_block_size: tuple[Positive, Positive] | None = None
+
+
+def _fp8(saved: Fields) -> Quantization:
+    _require("the FP8 format", saved.get("fmt", "e4m3"), "e4m3")
+    block = msgspec.convert(saved, _Fp8).weight_block_size
+    return Quantization("fp8", 8, block[1] if block else 0, block=block)
+
+
+def _bitsandbytes(saved: Fields) -> Quantization:
+    if not (saved.get("load_in_4bit") or saved.get("_load_in_4bit")):
+        return Quantization("bitsandbytes", 8)
+    _require("the bnb_4bit_quant_type", kind := saved.get("bnb_4bit_quant_type", "fp4"), "nf4", "fp4")
+    return Quantization(f"bitsandbytes-{kind}", 4, 64)
+
+
+class _Weights(Struct):
+    num_bits: int = 8
+    type: str = "int"
+    strategy: str | None = None
+    group_size: int | None = None
+    block_structure: tuple[Positive, Positive] | None = None
+
+
+class _Scheme(Struct):
+    weights: _Weights | None = None
+    format: str | None = None
+
+
+class _Compressed(Struct):
+    config_groups: dict[str, _Scheme] = {}
+    format: str = "dense"
+    sparsity_config: Fields = {}
+    transform_config: Fields = {}
+
+
+def _compressed_tensors(saved: Fields) -> Quantization:
+    config = msgspec.convert(saved, _Compressed)
+    _require("the sparsity format", config.sparsity_config.get("format", "dense"), "dense")
+    if config.transform_config:
+        raise StartError(
+            "compressed-tensors with a transform_config (rotated weights) is not supported; without, it is"
+        )
+    schemes = [(each.format or config.format, each.weights) for each in config.config_groups.values() if each.weights]
+    for layout, weights in schemes:
+        formats = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+        _require("the compressed-tensors format", layout, *formats)
+        _require("the compressed-tensors type", f"{weights.type}{weights.num_bits}", "int4", "int8", "float8")
+        _require("the compressed-tensors strategy", weights.strategy or "group", "tensor", "channel", "group", "block")
+    if not schemes:  # only the KV cache was quantized
+        return Quantization("compressed-tensors", 8, layer_share=0)
+    blocks = {weights.block_structure for _, weights in schemes if weights.block_structure}
+    if len(blocks) > 1:
+        raise StartError("compressed-tensors with several block sizes is not supported; with one, it is")
+    # Where layers differ, memory is reckoned for the costliest.
+    bits = max(weights.num_bits if layout == "pack-quantized" else 8 for layout, weights in schemes)
+    group = gcd(*(max(weights.group_size or 0, 0) for _, weights in schemes), *(inputs for _, inputs in blocks))
+    return Quantization("compressed-tensors", bits, group, block=next(iter(blocks), None))
+
+
+_READERS: dict[str, Callable[[Fields], Quantization]] = {
+    "awq": _awq,
+    "gptq": _gptq,
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "fbgemm_fp8": _fp8,
+    "bitsandbytes": _bitsandbytes,
+}

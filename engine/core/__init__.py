@@ -1,0 +1,1 @@
+"""Continuous batching: the engine loop and the scheduler. Nothing here imports torch."""

@@ -1,0 +1,138 @@
+"""Brings an engine's ranks together: the first chooses a transport, all start it, and they prove it on known sums."""
+
+import faulthandler
+import os
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from uuid import UUID
+
+import msgspec
+import structlog
+import torch
+from torch import distributed
+from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
+
+from engine.device import driver
+from engine.device.hardware import Hardware
+from engine.distributed import transport
+from engine.distributed.collectives import DistributedGroup, TensorParallelGroup, as_peer_lost
+from engine.distributed.rpc import RankContext
+from engine.distributed.tensor_parallel import TensorParallelRank
+from engine.distributed.transport import GLOO, NCCL, Transport
+from engine.protocol.crash_notes import CrashNotes
+
+log = structlog.get_logger(target="engine")
+
+# Where peer-to-peer copies do not work NCCL waits for ever, and the watchdog gives a first start ten minutes.
+TRIAL_SECONDS = 120.0
+# NCCL makes a connection when a collective first needs it, and chooses its algorithm by the size.
+_PROOF_SIZES = (1, 1 << 14, 1 << 22)
+_DEFAULTS = {
+    "NCCL_RAS_ENABLE": "0",  # it would listen on a fixed port, which two servers cannot share
+    "NCCL_GRAPH_REGISTER": "0",  # to register a graph's buffers faults where they lie in expandable segments
+    # torch would abort a rank from a thread of its own, and leave no word of the fault or of whose it was.
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+}
+
+
+def environment(given: Mapping[str, str], loopback: str) -> dict[str, str]:
+    """Return the variables for any transport. A network interface that the host names is overruled."""
+    fixed = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": f"={loopback}", "NCCL_NET": "Socket"}
+    return {name: value for name, value in _DEFAULTS.items() if name not in given} | fixed
+
+
+def join(
+    share: TensorParallelRank,
+    hardware: Hardware,
+    seat: RankContext,
+    inherited: str | None,
+    on_collective: Callable[[], None],
+) -> TensorParallelGroup:
+    """Return this rank's group. A replacement's first rank is given the first engine's transport, as `inherited`."""
+    if share.ranks == 1:
+        return TensorParallelGroup()
+    on_collective()
+    with as_peer_lost():
+        store = FileStore(str(seat.rendezvous_file), share.ranks)
+        store.set(f"gpu-{share.rank}", msgspec.json.encode(hardware.uuid).decode())
+        if share.rank == 0:
+            gpus = [store.get(f"gpu-{rank}") for rank in range(share.ranks)]  # so all have got this far
+    if share.rank == 0:
+        chosen = _choose(hardware, gpus, inherited or _best_untried(seat.lasting))
+        store.set("transport", msgspec.json.encode(chosen).decode())
+    with as_peer_lost():
+        chosen = msgspec.json.decode(store.get("transport"), type=Transport)
+    os.environ.update(environment(os.environ, socket.if_indextoname(1)) | chosen.variables)
+    on_trial = share.rank == 0 and inherited is None and chosen.name != GLOO
+    with _trial(seat.lasting, chosen.name) if on_trial else nullcontext():
+        group = _start(chosen.name, store, share, hardware, on_collective)
+        if hardware.is_gpu:
+            _prove(group, share, hardware)
+    return group
+
+
+def _choose(hardware: Hardware, gpus: list[bytes], best: str) -> Transport:
+    if not hardware.is_gpu:
+        return Transport(GLOO, {})
+    links = driver.links([msgspec.json.decode(each, type=UUID) for each in gpus])
+    chosen = transport.choose(len(gpus), links, os.environ, best)
+    facts = {"transport": chosen.name, "variables": chosen.variables, "shm_bytes": chosen.shm_bytes, **links._asdict()}
+    if chosen.name == NCCL:
+        log.info("Joining the GPUs", **facts)
+    elif chosen.name == best:
+        log.warning("Joining the GPUs by a slower way", reason="an earlier engine could not use a faster one", **facts)
+    else:
+        given = {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
+        reason = (
+            "NCCL needs more of /dev/shm than is free: enlarge it (--shm-size 1g), or unset any variables in `given`"
+        )
+        log.warning("Joining the GPUs by a slower way", reason=reason, given=given, **facts)
+    return chosen
+
+
+def _best_untried(notes: CrashNotes) -> str:
+    failed = [index for index, name in enumerate(transport.ORDER) if (notes / f"trying-{name}").exists()]
+    return transport.ORDER[max(failed, default=-1) + 1]
+
+
+@contextmanager
+def _trial(notes: CrashNotes, name: str) -> Iterator[None]:
+    """If this engine fails or hangs here, the note stays, and the next engine takes the next transport."""
+    note = notes / f"trying-{name}"
+    note.touch()
+    faulthandler.dump_traceback_later(TRIAL_SECONDS, exit=True)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+    note.unlink()
+
+
+def _start(
+    name: str, store: Store, share: TensorParallelRank, hardware: Hardware, on_collective: Callable[[], None]
+) -> TensorParallelGroup:
+    on_device = name != GLOO
+    with as_peer_lost():
+        distributed.init_process_group(
+            "nccl" if on_device else "gloo",
+            store=store,
+            rank=share.rank,
+            world_size=share.ranks,
+            device_id=hardware.device if on_device else None,
+        )
+    carrier = hardware.device if on_device else torch.device("cpu")
+    return DistributedGroup(share.ranks, name, hardware, carrier, on_collective)
+
+
+def _prove(group: TensorParallelGroup, share: TensorParallelRank, hardware: Hardware) -> None:
+    """Run each collective and check its result. A host whose peer-to-peer copies are broken may give no error."""
+    ranks = torch.arange(share.ranks, dtype=hardware.activations, device=hardware.device)
+    sound = True
+    for size in _PROOF_SIZES:
+        own = ranks[share.rank].repeat(size)
+        sound &= bool((group.concatenate(own).view(share.ranks, size) == ranks[:, None]).all())
+        sound &= bool((group.sum(own.clone()) == ranks.sum()).all())
+        group.take_from_first(own)
+        sound &= not own.any()
+    if not group.least(sound):
+        raise RuntimeError(f"the GPUs' collectives gave wrong results over {group.transport}")

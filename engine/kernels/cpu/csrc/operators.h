@@ -1,0 +1,115 @@
+// The work between matrix products. engine/layers/ops.py says what each computes.
+#pragma once
+#include "attention.h"
+
+// What a row is multiplied by to give it a mean square of 1.
+inline float unit(const float* row, long size, double eps) {
+    Floats squares = {};
+    for (long at = 0; at < size; at += LANES) {
+        Floats x = load_some(row + at, size - at);
+        squares = fused(x, x, squares);
+    }
+    return 1 / std::sqrt(total(squares) / size + (float)eps);
+}
+
+inline void norm(const float* row, const float* weight, long size, double eps, float* to) {
+    float factor = unit(row, size, eps);
+    for (long at = 0; at < size; at += LANES)
+        write_some(to + at, load_some(row + at, size - at) * factor * load_some(weight + at, size - at), size - at);
+}
+
+struct AddNorm {
+    float* residual;
+    const float *delta, *weight, *delta_weight;
+    float* out;
+    long rows, size;
+    double eps;
+};
+
+inline void run(const AddNorm& op) {
+    for (auto [row, end] = own_part(op.rows); row < end; row++) {
+        float *residual = op.residual + row * op.size, *out = op.out + row * op.size;
+        const float* delta = op.delta + row * op.size;
+        if (op.delta_weight) norm(delta, op.delta_weight, op.size, op.eps, out), delta = out;
+        for (long at = 0, left = op.size; left > 0; at += LANES, left -= LANES)
+            write_some(residual + at, load_some(residual + at, left) + load_some(delta + at, left), left);
+        norm(residual, op.weight, op.size, op.eps, out);
+    }
+}
+
+struct Gated {
+    const float* gate_up;
+    float* out;
+    long rows, size, gelu;
+};
+
+inline void run(const Gated& op) {
+    long pieces = ceiling(op.size, DEPTH);
+    for (auto [unit, end] = own_part(op.rows * pieces); unit < end; unit++) {
+        long row = unit / pieces, start = unit % pieces * DEPTH;
+        const float* gates = op.gate_up + 2 * row * op.size;
+        for (long at = start; at < std::min(start + DEPTH, op.size); at += LANES) {
+            Floats gate = load_some(gates + at, op.size - at), up = load_some(gates + op.size + at, op.size - at);
+            // (1 + tanh(x)) / 2 is the sigmoid of 2x.
+            Floats opening = op.gelu ? 1.59576912f * (gate + 0.044715f * gate * gate * gate) : gate;
+            write_some(op.out + row * op.size + at, gate / (1.f + exponential(-opening)) * up, op.size - at);
+        }
+    }
+}
+
+struct RotateStore {
+    float* qkv;  // queries are rotated in place
+    const float *cos, *sin, *norms;
+    void *keys, *values;
+    Format format;
+    const int32_t* slots;
+    long tokens, heads, kv_heads, size, rotated;
+    double eps;
+};
+
+inline void rotate(const RotateStore& op, long token, float* head, const float* weight) {
+    if (op.norms) norm(head, weight, op.size, op.eps, head);
+    long half = op.rotated / 2;
+    for (long at = 0, left = half; left > 0; at += LANES, left -= LANES) {
+        Floats cos = load_some(op.cos + token * op.rotated + at, left), sin = load_some(op.sin + token * op.rotated + half + at, left);
+        Floats low = load_some(head + at, left), high = load_some(head + half + at, left);
+        write_some(head + at, low * cos - high * sin, left);
+        write_some(head + half + at, high * cos + low * sin, left);
+    }
+}
+
+template <class Stored> INLINE void store(const RotateStore& op, long token, long kv_head, const float* key, const float* value, Stored*) {
+    constexpr long EACH = INPUTS_IN<Stored>;
+    long size = op.size, slot = op.slots[token], place = slot % PAGE, page = (slot / PAGE * op.kv_heads + kv_head) * PAGE * size / EACH;
+    Stored *keys = (Stored*)op.keys + page + place, *values = (Stored*)op.values + page + place / EACH * size;
+    if constexpr (EACH == 1) {
+        for (long at = 0; at < size; at++) narrow(keys[at * PAGE], key[at]), narrow(values[at], value[at]);
+    } else {
+        alignas(64) float narrowed[2][DEPTH / 2];
+        for (long at = 0; at < size; at += LANES) {
+            put<Pair>(narrowed[0], at, load_some(key + at, size - at));
+            put<Pair>(narrowed[1], at, load_some(value + at, size - at));
+        }
+        for (long at = 0; at < size / 2; at++) keys[at * PAGE] = read<Pair>(narrowed[0] + at);
+        // A last token's partner is multiplied too, by 0, so it must not be left as a NaN.
+        bool last = place % 2 == 0 && (token + 1 == op.tokens || op.slots[token + 1] != slot + 1);
+        for (long at = 0; at < size; at++) {
+            (place % 2 ? values[at].second : values[at].first) = read<Brain>((const char*)narrowed[1] + 2 * at);
+            if (last) values[at].second = {};
+        }
+    }
+}
+
+inline void run(const RotateStore& op) {
+    long sharers = op.heads / op.kv_heads, size = op.size;
+    // Threads should seldom write to one line of a page's keys. With many tokens each can also keep to its own rows.
+    bool by_token = op.tokens >= PAGE * omp_get_num_threads();
+    for (auto [unit, end] = own_part(op.kv_heads * op.tokens); unit < end; unit++) {
+        long kv_head = by_token ? unit % op.kv_heads : unit / op.tokens, token = by_token ? unit / op.kv_heads : unit % op.tokens;
+        float* queries = op.qkv + token * (op.heads + 2 * op.kv_heads) * size;
+        float *key = queries + (op.heads + kv_head) * size, *value = key + op.kv_heads * size;
+        for (long head = kv_head * sharers; head < (kv_head + 1) * sharers; head++) rotate(op, token, queries + head * size, op.norms);
+        rotate(op, token, key, op.norms + size);
+        with_type(op.format, [&](auto* type) INLINED { store(op, token, kv_head, key, value, type); });
+    }
+}

@@ -1,0 +1,39 @@
+// Runs a list of operations inside one parallel region, so that a whole step can cost Python a single call.
+#include "attention.h"
+#include "filter.h"
+#include "linear.h"
+#include "operators.h"
+
+// As engine/kernels/cpu/library.py numbers them. Every field of an operation takes 8 bytes.
+enum Code : long { LINEAR, ATTENTION, ADD_NORM, GATED, ROTATE_STORE, FILTER };
+
+struct Instruction {
+    Code code;
+    union {
+        Linear linear;
+        Attention attention;
+        AddNorm add_norm;
+        Gated gated;
+        RotateStore rotate_store;
+        Filter filter;
+        long fields[23];
+    };
+};
+static_assert(sizeof(Instruction) == 24 * 8);
+
+extern "C" __attribute__((visibility("default"))) void run_program(const Instruction* program, int count, int threads) {
+#pragma omp parallel num_threads(threads)
+    for (const Instruction* next = program; next < program + count; next++) {
+        if (next > program) {
+#pragma omp barrier
+        }
+        switch (next->code) {
+            case LINEAR: run(next->linear); break;
+            case ATTENTION: run(next->attention); break;
+            case ADD_NORM: run(next->add_norm); break;
+            case GATED: run(next->gated); break;
+            case ROTATE_STORE: run(next->rotate_store); break;
+            case FILTER: run(next->filter); break;
+        }
+    }
+}

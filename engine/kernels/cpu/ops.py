@@ -1,0 +1,25 @@
+"""`engine.layers.ops` and sampling's filters, compiled. All tensors are contiguous, and floats are float32."""
+
+from torch import Tensor
+
+from engine.kernels.cpu import library
+from engine.kernels.cpu.library import Code
+
+
+def add_norm(residual: Tensor, delta: Tensor, weight: Tensor, eps: float, delta_weight: Tensor | None) -> Tensor:
+    out = library.empty(*delta.shape)
+    library.call(Code.ADD_NORM, residual, delta, weight, delta_weight, out, *delta.shape, float(eps))
+    return out
+
+
+def gated(gate_up: Tensor, gelu: bool) -> Tensor:
+    rows, both = gate_up.shape
+    out = library.empty(rows, both // 2)
+    library.call(Code.GATED, gate_up, out, rows, both // 2, gelu)
+    return out
+
+
+def weigh(logits: Tensor, settings: Tensor) -> Tensor:
+    """In place. Each row's settings are its temperature, min-p, top-k and top-p."""
+    library.call(Code.FILTER, logits, settings, *logits.shape)
+    return logits

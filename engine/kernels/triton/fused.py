@@ -1,0 +1,126 @@
+"""The work between matrix products, each in one pass over memory. `engine.layers.ops` says what they compute."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.layers.ops import HeadNorms
+from engine.layers.rotary import Angles
+
+GATED_BLOCK = 1024
+HEADS_AT_ONCE = 8
+
+
+@triton.jit
+def _normed(x: tl.tensor, weight: tl.tensor, inside: tl.tensor, eps: float, SIZE: tl.constexpr) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * tl.load(weight, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _add_norm(
+    residual: tl.tensor,
+    delta: tl.tensor,
+    weight: tl.tensor,
+    delta_weight: tl.tensor | None,
+    out: tl.tensor,
+    eps: float,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < SIZE
+    at = tl.program_id(0).to(tl.int64) * SIZE + columns
+    added = tl.load(delta + at, inside, 0.0).to(tl.float32)
+    if delta_weight is not None:
+        added = _normed(added, delta_weight + columns, inside, eps, SIZE)
+    stored = (tl.load(residual + at, inside, 0.0).to(tl.float32) + added).to(residual.dtype.element_ty)
+    tl.store(residual + at, stored, inside)
+    normed = _normed(stored.to(tl.float32), weight + columns, inside, eps, SIZE)
+    tl.store(out + at, normed.to(out.dtype.element_ty), inside)
+
+
+def add_norm(residual: Tensor, delta: Tensor, weight: Tensor, eps: float, delta_weight: Tensor | None) -> Tensor:
+    out, (tokens, size) = torch.empty_like(delta), residual.shape
+    block = triton.next_power_of_2(size)
+    warps = min(max(block // 512, 1), 16)
+    _add_norm[(tokens,)](residual, delta, weight, delta_weight, out, eps, size, block, num_warps=warps)
+    return out
+
+
+@triton.jit
+def _gated(gate_up: tl.tensor, out: tl.tensor, GELU: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < SIZE
+    gate = tl.load(gate_up + token * 2 * SIZE + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up + token * 2 * SIZE + SIZE + columns, inside, 0.0).to(tl.float32)
+    # (1 + tanh(y)) / 2 is sigmoid(2y), and the constant is 2 * sqrt(2 / pi).
+    opening = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
+    tl.store(out + token * SIZE + columns, (gate * tl.sigmoid(opening) * up).to(out.dtype.element_ty), inside)
+
+
+def gated(gate_up: Tensor, gelu: bool) -> Tensor:
+    tokens, size = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(tokens, size)
+    _gated[(tokens, triton.cdiv(size, GATED_BLOCK))](gate_up, out, gelu, size, GATED_BLOCK)
+    return out
+
+
+@triton.jit(do_not_specialize=["slots"])
+def _rotate_store(
+    qkv: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    norms: tl.tensor | None,
+    eps: float,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    TURNED: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]  # queries, then keys, then values
+    pair = tl.arange(0, BLOCK_HALF)[None, :]
+    inside = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
+    first, second = pair, pair + HALF
+    if TURNED < HALF:  # the elements that are not rotated are paired among themselves, at an angle of 0
+        first, second = tl.where(pair < TURNED, pair, pair + TURNED), tl.where(pair < TURNED, pair + TURNED, second)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF
+    low, high = tl.load(source + first, inside, 0.0), tl.load(source + second, inside, 0.0)
+    x, y = low.to(tl.float32), high.to(tl.float32)
+    if norms is not None:
+        scale = tl.rsqrt(tl.sum(x * x + y * y, 1) / (2 * HALF) + eps)[:, None]
+        own = norms + tl.where(head < HEADS, 0, 2 * HALF)
+        x, y = x * scale * tl.load(own + first, inside, 0.0), y * scale * tl.load(own + second, inside, 0.0)
+    c = tl.load(cos + token * 2 * TURNED + pair, pair < TURNED, 1.0).to(tl.float32)
+    s = tl.load(sin + token * 2 * TURNED + TURNED + pair, pair < TURNED, 0.0).to(tl.float32)
+    turned_low, turned_high = (x * c - y * s).to(low.dtype), (y * c + x * s).to(low.dtype)
+
+    is_query, is_value = inside & (head < HEADS), inside & (head >= HEADS + KV_HEADS)
+    is_key = inside & (head >= HEADS) & (head < HEADS + KV_HEADS)
+    tl.store(source + first, turned_low, is_query)
+    tl.store(source + second, turned_high, is_query)
+    at = (tl.load(slots + token).to(tl.int64) * KV_HEADS + head - HEADS) * 2 * HALF
+    tl.store(keys + at + first, turned_low, is_key)
+    tl.store(keys + at + second, turned_high, is_key)
+    at -= KV_HEADS * 2 * HALF
+    tl.store(values + at + first, low, is_value)
+    tl.store(values + at + second, high, is_value)
+
+
+def rotate_store(
+    qkv: Tensor, angles: Angles, norms: HeadNorms | None, keys: Tensor, values: Tensor, slots: Tensor
+) -> Tensor:
+    (tokens, all_heads, size), kv_heads = qkv.shape, keys.shape[1]
+    heads, half = all_heads - 2 * kv_heads, size // 2
+    sizes = heads, kv_heads, half, angles.cos.shape[-1] // 2, HEADS_AT_ONCE, triton.next_power_of_2(half)
+    _rotate_store[(tokens, triton.cdiv(all_heads, HEADS_AT_ONCE))](
+        qkv, *angles, *(norms or (None, 0.0)), keys, values, slots, *sizes
+    )
+    return qkv[:, :heads]

@@ -1,0 +1,152 @@
+"""Products with a matrix in `Quantized` form, which is widened in registers and never in memory.
+
+That is for few rows, where reading the weights is all the cost. For many, one matrix is widened into scratch memory
+and cuBLAS does the rest.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from engine.device.hardware import Hardware
+from engine.quantization.weight import Quantized, arranged
+
+BLOCK_OUTPUTS, BLOCK_COLUMNS = 64, 128
+SUM_BLOCK = 1024
+# Enough programs to keep a card's memory busy. A matrix with too few outputs for that is split along its inputs.
+PROGRAMS_A_PROCESSOR, MOST_PARTS = 4, 8
+
+
+@triton.jit
+def _tile(
+    words: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    table: tl.tensor,
+    output: tl.tensor,
+    start: int,
+    COLUMNS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KIND: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """float32 [output, BLOCK columns from `start`], with zeros past the last column."""
+    IN_A_WORD: tl.constexpr = 32 // BITS
+    RUN: tl.constexpr = min(GROUP, BLOCK)
+    word = start // IN_A_WORD + tl.arange(0, BLOCK // IN_A_WORD)[None, :]
+    packed = tl.load(words + output[:, None] * (COLUMNS // IN_A_WORD) + word, word < COLUMNS // IN_A_WORD, 0)
+    codes = (packed[:, :, None] >> (tl.arange(0, IN_A_WORD) * BITS)[None, None, :]) & ((1 << BITS) - 1)
+    if KIND == "table4":
+        levels = tl.load(table + codes)
+    elif KIND == "fp8":  # by its bits, since cards before Ada cannot convert it
+        normal = (((codes & 127) << 20) + (120 << 23)).to(tl.float32, bitcast=True)
+        size = tl.minimum(normal, 2 * normal - 0.015625)
+        levels = tl.where(codes > 127, -size, size)
+    else:  # the bits of 2^23 + code: a conversion would run at a quarter of the rate
+        levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+    group = start // GROUP + tl.arange(0, BLOCK // RUN)[None, :]
+    at, inside = output[:, None] * (COLUMNS // GROUP) + group, group < COLUMNS // GROUP
+    levels = tl.reshape(levels, (output.shape[0], BLOCK // RUN, RUN))
+    weights = levels * tl.load(scales + at, inside, 0.0)[:, :, None] + tl.load(offsets + at, inside, 0.0)[:, :, None]
+    return tl.reshape(weights, (output.shape[0], BLOCK))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _multiply(
+    x: tl.tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    table: tl.tensor,
+    parts: tl.tensor,
+    rows: int,
+    OUTPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KIND: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCKS_A_PART: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    output = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    row, part = tl.arange(0, BLOCK_ROWS)[None, :], tl.program_id(1)
+    read = tl.minimum(output, OUTPUTS - 1)
+    sums = tl.zeros((BLOCK_OUTPUTS, BLOCK_ROWS), tl.float32)
+    for block in range(BLOCKS_A_PART):
+        start = (part * BLOCKS_A_PART + block) * BLOCK
+        column = start + tl.arange(0, BLOCK)[:, None]
+        inputs = tl.load(x + row * COLUMNS + column, (row < rows) & (column < COLUMNS), 0.0)
+        weights = _tile(words, scales, offsets, table, read, start, COLUMNS, GROUP, KIND, BITS, BLOCK)
+        sums = tl.dot(weights.to(inputs.dtype), inputs, sums, input_precision="ieee")
+    tl.store(parts + (part * rows + row) * OUTPUTS + output[:, None], sums, (row < rows) & (output[:, None] < OUTPUTS))
+
+
+@triton.jit(do_not_specialize=["size"])
+def _sum_parts(
+    parts: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    size: int,
+    OUTPUTS: tl.constexpr,
+    PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """In a fixed order: atomic adds would give a resumed request other roundings."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(parts + part * size + at, at < size, 0.0)
+    if bias is not None:
+        total += tl.load(bias + at % OUTPUTS).to(tl.float32)
+    tl.store(out + at, total.to(out.dtype.element_ty), at < size)
+
+
+@triton.jit
+def _widen(
+    words: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    table: tl.tensor,
+    wide: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KIND: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    output = tl.program_id(0).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    start, read = tl.program_id(1) * BLOCK, tl.minimum(output, OUTPUTS - 1)
+    weights = _tile(words, scales, offsets, table, read, start, COLUMNS, GROUP, KIND, BITS, BLOCK)
+    column = start + tl.arange(0, BLOCK)[None, :]
+    inside = (output[:, None] < OUTPUTS) & (column < COLUMNS)
+    tl.store(wide + output[:, None] * COLUMNS + column, weights.to(wide.dtype.element_ty), inside)
+
+
+def multiply(x: Tensor, weight: Quantized, bias: Tensor | None, hardware: Hardware) -> Tensor:
+    x, rows, outputs = arranged(x, weight.order).contiguous(), len(x), len(weight)
+    tensors = weight.codes.view(torch.int32), weight.scales, weight.offsets, weight.table
+    sizes = outputs, weight.columns, weight.group, weight.kind.value, weight.kind.bits
+    # A T4's tensor cores are out of Triton's reach, so there a tile's sums all pass through registers.
+    tiles, block = ((16, 64), BLOCK_COLUMNS) if hardware.capability != 75 else ((16,), 32)
+    if weight.table is not None:  # each look-up holds an address in registers
+        block //= 2
+    across, blocks = triton.cdiv(outputs, BLOCK_OUTPUTS), triton.cdiv(weight.columns, block)
+    if rows > tiles[-1]:
+        wide = x.new_empty(outputs, weight.columns)
+        _widen[(across, blocks)](*tensors, wide, *sizes, BLOCK_OUTPUTS, block)
+        return functional.linear(x, wide, bias)
+    each = triton.cdiv(blocks, min(triton.cdiv(PROGRAMS_A_PROCESSOR * hardware.processors, across), MOST_PARTS))
+    parts = x.new_empty(triton.cdiv(blocks, each), rows, outputs, dtype=torch.float32)
+    out, tile = x.new_empty(rows, outputs), next(size for size in tiles if size >= rows)
+    warps = 4 if hardware.capability == 75 else 8  # with fewer, a tile does not fit their registers
+    tiling = each, tile, BLOCK_OUTPUTS, block
+    _multiply[(across, len(parts))](x, *tensors, parts, rows, *sizes, *tiling, num_warps=warps, num_stages=3)
+    _sum_parts[(triton.cdiv(out.numel(), SUM_BLOCK),)](parts, bias, out, out.numel(), outputs, len(parts), SUM_BLOCK)
+    return out

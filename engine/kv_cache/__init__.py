@@ -1,0 +1,1 @@
+"""The paged KV cache: what each layer stores, the page tables, the prefix cache, and the memory itself."""

@@ -1,0 +1,83 @@
+"""Reads a checkpoint's tensors one at a time, and proves that each had a place and the right shape."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from engine.protocol.errors import StartError
+from engine.quantization.weight import Codes
+
+WHOLE = slice(None)
+# Old checkpoints saved the rotary frequencies, which follow from the config. Gemma 3 is served without its vision.
+_UNUSED = re.compile(r"rotary_emb\.inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.")
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class CheckpointReader(Protocol):
+    """A checkpoint in any format, under transformers' names."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        """A norm or a bias."""
+
+    def matrix(
+        self, module: str, outputs: int, inputs: int, rows: slice = WHOLE, columns: slice = WHOLE
+    ) -> Tensor | Codes:
+        """Part of a module's weight. Other parts of it may be asked for later."""
+
+    def check_all_taken(self) -> None: ...
+
+
+class SafetensorsReader:
+    def __init__(self, files: list[str]) -> None:
+        self._files: dict[str, str] = {}
+        self._taken: set[str] = set()
+        for file in files:
+            try:
+                with safe_open(file, "pt") as tensors:
+                    self._files |= dict.fromkeys(tensors.keys(), file)
+            except (SafetensorError, OSError) as error:
+                raise StartError(f"{Path(file).name} is not a whole safetensors file: {error}") from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def matrix(
+        self, module: str, outputs: int, inputs: int, rows: slice = WHOLE, columns: slice = WHOLE
+    ) -> Tensor | Codes:
+        return self.take(f"{module}.weight", outputs, inputs, part=(rows, columns))
+
+    def shape(self, name: str) -> list[int]:
+        with safe_open(self._file(name), "pt") as tensors:
+            return list(tensors.get_slice(name).get_shape())
+
+    def _file(self, name: str) -> str:
+        if name not in self._files:
+            raise StartError(f"the checkpoint has no tensor {name}, which its config.json calls for")
+        return self._files[name]
+
+    def take(
+        self, name: str, *shape: int, part: slice | tuple[slice, slice] = WHOLE, dtypes: Sequence[torch.dtype] = FLOATS
+    ) -> Tensor:
+        self._taken.add(name)
+        # Opened each time and copied, so that no mapping outlives its use: it would count as our memory, and
+        # would crash the engine if the file were replaced.
+        with safe_open(self._file(name), "pt") as tensors:
+            saved = tensors.get_slice(name)
+            if saved.get_shape() != list(shape):
+                raise StartError(f"{name} has shape {saved.get_shape()}, but config.json calls for {list(shape)}")
+            tensor: Tensor = saved[part if shape else ...].clone(memory_format=torch.contiguous_format)
+        if tensor.dtype not in dtypes:
+            held, *wanted = (str(each).removeprefix("torch.") for each in (tensor.dtype, *dtypes))
+            raise StartError(f"{name} holds {held}, but config.json calls for {' or '.join(wanted)}")
+        return tensor
+
+    def check_all_taken(self) -> None:
+        if left := sorted(name for name in self._files.keys() - self._taken if not _UNUSED.search(name)):
+            raise StartError(f"the checkpoint has {len(left)} tensors that config.json leaves no place for: {left[0]}")

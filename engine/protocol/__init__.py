@@ -1,0 +1,1 @@
+"""The types that cross the engine's process boundary. They need no library but msgspec."""

@@ -1,0 +1,69 @@
+"""What an engine is told before it starts."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from engine.protocol.messages import Capacity
+from engine.protocol.model_config import GgufLayout, ModelConfig, Quantization
+
+
+class Stamp(NamedTuple):
+    """What the file system says of a file. While this stays the same, so do the file's bytes."""
+
+    device: int
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+
+class FileIdentity(Struct, frozen=True):
+    stamp: Stamp
+    checksums: list[int]  # one for each chunk
+
+
+class EngineConfig(Struct, frozen=True):
+    """`None` leaves the choice to the first engine."""
+
+    model_config: ModelConfig
+    weight_files: list[str]
+    token_ids: int  # how many ids the tokenizer knows; a checkpoint may pad its vocabulary past that
+    max_rows: int
+    memory_bytes: int  # of the host, free for weights and pool
+    threads: int
+    saved_dtype: str | None = None
+    dtype: str | None = None
+    quantization: Quantization | None = None
+    max_input_tokens: int | None = None
+    max_total_tokens: int | None = None
+    pool_tokens: int | None = None
+    step_tokens: int | None = None
+    cuda_memory_fraction: float = 1.0
+    prefix_caching: bool = True
+    gpus: int = 0  # counted once, so that an engine whose card has gone fails and does not take to the CPU
+    tokenizer_file: str = ""
+    eos_ids: frozenset[int] = frozenset()
+    shards: int = 1
+    attention: str | None = None
+    custom_kernels: bool = True
+    graph_rows: tuple[int, ...] | None = None
+    overlap: bool | None = None
+    speculate: int = 0
+    gguf: GgufLayout | None = None
+    identities: dict[str, FileIdentity] = {}  # of the weight files, as they were at the first start
+
+
+class Suspect(Struct, frozen=True):
+    """A request from a failing step. It, or a repeat of it, runs alone until it has more than `length` tokens."""
+
+    fingerprint: int
+    length: int
+
+
+class RestartState(Struct, frozen=True):
+    """What a replacement inherits from the engines before it."""
+
+    capacity: Capacity | None = None
+    suspects: dict[int, Suspect] = {}  # by request key
+    refused: dict[int, float] = {}  # fingerprint: refused until this time on the monotonic clock

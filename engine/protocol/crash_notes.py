@@ -1,0 +1,49 @@
+"""Notes that outlast an engine. One is made before something that may kill the process, and removed after it."""
+
+from pathlib import Path
+from typing import Protocol
+
+
+class Note(Protocol):
+    def exists(self) -> bool: ...
+
+    def touch(self) -> None: ...
+
+    def unlink(self) -> None: ...
+
+
+class CrashNotes(Protocol):
+    """Used as a folder of empty files is, and such a folder will do."""
+
+    def __truediv__(self, name: str, /) -> Note: ...
+
+
+class FileNotes:
+    """Notes in a single file. It is only appended to, so a kill at any moment leaves the others whole."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __truediv__(self, name: str) -> Note:
+        return _FileNote(self._path, name)
+
+
+class _FileNote:
+    def __init__(self, path: Path, name: str) -> None:
+        self._path = path
+        self._made, self._removed = f"+{name}", f"-{name}"
+
+    def exists(self) -> bool:
+        lines = self._path.read_text().splitlines()
+        return lines.count(self._made) > lines.count(self._removed)
+
+    def touch(self) -> None:
+        if not self.exists():
+            self._append(self._made)
+
+    def unlink(self) -> None:
+        self._append(self._removed)
+
+    def _append(self, line: str) -> None:
+        with self._path.open("a") as file:
+            file.write(f"{line}\n")

@@ -1,0 +1,120 @@
+"""Where a process shows what it is doing, in memory that the watchdog reads without that process's help.
+
+There is no lock, since the writer may freeze while holding it. A reading taken in the middle of a write is corrected
+by the next one, and those that matter are taken when the writer has stopped.
+"""
+
+import mmap
+import struct
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple, Self
+from uuid import UUID
+
+
+class Phase(IntEnum):
+    IMPORTING = 0
+    LOADING = 1
+    WARMING = 2
+    IDLE = 3
+    PLAN = 4
+    FORWARD = 5
+    SAMPLE = 6
+    COMMIT = 7
+    DEVICE = 8  # waiting for a step that the device has been handed
+
+
+class BatchMember(NamedTuple):
+    """A request in the current step."""
+
+    key: int
+    fingerprint: int
+    length: int  # the tokens that it has
+    end: int  # how far the step computes them
+    suspicion: int  # the key under which it runs alone, or 0
+
+
+class Progress(NamedTuple):
+    pid: int = 0
+    beats: int = 0  # rises with each piece of finished work and each turn of an idle loop, never by a timer
+    phase: int = Phase.IMPORTING
+    ready: int = 0
+    refused: int = 0  # it cannot start as it was asked to, and has logged why
+    members: int = 0
+    cleared: int = 0
+    work: int = 0  # of the current step, in tokens
+    last_work: int = 0
+    last_microseconds: int = 0
+    arrivals: int = 0
+    steps: int = 0
+    tokens: int = 0  # these two count only what callers got
+    finished: int = 0
+    running: int = 0
+    pages_used: int = 0
+    once_ms: int = 0  # the part of its start that no replacement will repeat
+    collectives_entered: int = 0  # how many collectives it has entered; a rank that is stuck falls behind the others
+    device_fault: int = 0  # it is ending because of one
+    gpu_high: int = 0  # the two halves of its GPU's UUID
+    gpu_low: int = 0
+
+    @property
+    def gpu(self) -> str | None:
+        number = self.gpu_high << 64 | self.gpu_low
+        return f"GPU-{UUID(int=number)}" if number else None
+
+
+_FIELD = {name: index for index, name in enumerate(Progress._fields)}
+_MEMBER = struct.Struct("5Q")
+_KEY = struct.Struct("Q")
+_HEADER_BYTES = 8 * len(_FIELD)
+
+
+class Heartbeat:
+    """The fields of `Progress`, then the step's members, then from the far end the suspects that were cleared."""
+
+    def __init__(self, buffer: mmap.mmap | bytearray) -> None:
+        self._buffer = buffer
+        self._fields = memoryview(buffer)[:_HEADER_BYTES].cast("Q")
+
+    @staticmethod
+    def blank(max_rows: int, suspects: int = 0) -> bytearray:
+        """A step's members come with those of the step before it, if that is still running."""
+        return bytearray(_HEADER_BYTES + 2 * max_rows * _MEMBER.size + suspects * _KEY.size)
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        with path.open("r+b") as file:
+            return cls(mmap.mmap(file.fileno(), 0))
+
+    def beat(self) -> None:
+        self.add("beats")
+
+    def add(self, name: str) -> None:
+        self._fields[_FIELD[name]] += 1
+
+    def set(self, **fields: int) -> None:
+        for name, value in fields.items():
+            self._fields[_FIELD[name]] = value
+        self.beat()
+
+    def set_batch(self, members: list[BatchMember], work: int) -> None:
+        for index, member in enumerate(members):
+            _MEMBER.pack_into(self._buffer, _HEADER_BYTES + index * _MEMBER.size, *member)
+        self.set(members=len(members), work=work, phase=Phase.FORWARD)
+
+    def set_gpu(self, uuid: UUID) -> None:
+        self.set(gpu_high=uuid.int >> 64, gpu_low=uuid.int % 2**64)
+
+    def add_cleared(self, key: int) -> None:
+        _KEY.pack_into(self._buffer, len(self._buffer) - (self.read().cleared + 1) * _KEY.size, key)
+        self.add("cleared")
+
+    def cleared(self) -> list[int]:
+        return [key for (key,) in _KEY.iter_unpack(self._buffer[len(self._buffer) - self.read().cleared * _KEY.size :])]
+
+    def read(self) -> Progress:
+        return Progress(*self._fields)
+
+    def members(self) -> list[BatchMember]:
+        end = _HEADER_BYTES + self.read().members * _MEMBER.size
+        return [BatchMember(*fields) for fields in _MEMBER.iter_unpack(self._buffer[_HEADER_BYTES:end])]

@@ -1,0 +1,152 @@
+"""What a handler and an engine say to each other, and how it is framed.
+
+Each `Submit` has a ticket, a number that rises on its connection. Events name the ticket, so those of an attempt
+that was given up cannot be taken for those of the attempt that replaced it.
+"""
+
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+# For llguidance, in the handler's compile and the engine's. It is enough for the largest object that a schema may have,
+# and keeps a mask to tens of milliseconds.
+MAX_PARSER_ROW_ITEMS = 5000
+
+
+class Capacity(Struct, frozen=True):
+    """What the first engine settles. Replacements inherit it, so a request that was accepted still fits."""
+
+    device: str
+    device_name: str
+    dtype: str
+    attention: str
+    page_tokens: int
+    pages: int
+    step_tokens: int
+    max_input_tokens: int
+    max_total_tokens: int
+    shards: int = 1
+    fused_kernels: tuple[str, ...] = ()
+    graph_rows: tuple[int, ...] = ()  # the batch sizes whose decodes are CUDA graphs
+    transport: str | None = None  # between the ranks, if there are several
+    degraded: tuple[str, ...] = ()  # the kernels and transports that have given way to slower ones
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.pages * self.page_tokens
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How to choose a token. The defaults change nothing, and temperature 0 is greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    typical_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    share_penalty: float = 0.0  # TGI's `frequency_penalty`: scaled by a token's share of the whole sequence
+    seed: int = 0
+    logprobs: bool = False
+    top_tokens: int = 0
+    raw_logprobs: bool = False  # the model's own, as OpenAI's are, and not those after penalties and filters
+
+
+class Scope(Struct, frozen=True, array_like=True):
+    """With whom a request shares cached pages: with those whose pages have the same salts."""
+
+    tenant: bytes = b""  # salts all of them
+    shared_tokens: int = 0  # the leading system message and tools
+    own: bytes = b""  # also salts the pages that reach past those
+    anonymous: bool = False  # it may also go on from an anonymous request whose prompt and whole answer it begins with
+
+
+class Submit(Struct, tag=True, array_like=True):
+    """Start a request, or resume one: then `tokens` goes on past the prompt."""
+
+    ticket: int
+    key: int  # the same on every attempt
+    fingerprint: int  # the same for every repeat of the request
+    tokens: list[int]
+    prompt_length: int
+    max_length: int
+    stop_ids: frozenset[int] = frozenset()
+    sampling: Sampling = Sampling()
+    score_prompt: bool = False
+    since: float = 0.0  # when it was first submitted, so that a resumed request keeps its place in line
+    min_length: int = 0  # until it has this many tokens, none of `stop_ids` is chosen
+    bias: dict[int, float] = {}
+    grammar: str = ""  # in llguidance's Lark
+    scope: Scope = Scope()
+    group: int = 0  # the same for all answers of one call, which together get one call's share; 0 is a group of its own
+
+
+class Cancel(Struct, tag=True, array_like=True):
+    ticket: int
+
+
+class Started(Struct, tag=True, array_like=True):
+    ticket: int
+    at: float  # on the monotonic clock, which all processes of a machine share
+    cached_tokens: int
+
+
+class PromptScores(Struct, tag=True, array_like=True):
+    ticket: int
+    logprobs: list[float]  # of every prompt token but the first
+    top: list[Sequence[tuple[int, float]]] = []
+
+
+class Token(Struct, tag=True, array_like=True):
+    ticket: int
+    position: int
+    id: int
+    logprob: float = 0.0
+    top: Sequence[tuple[int, float]] = ()
+    last: bool = False
+
+
+class Failure(Struct, tag=True, array_like=True):
+    ticket: int
+    message: str
+    of_constraint: bool = False  # the request's own grammar is at fault, and not the server
+
+
+class ActiveRequests(Struct, tag=True, array_like=True):
+    """Sent on connecting and each second. A ticket up to `received` that has not ended and is not `held` is gone."""
+
+    received: int
+    held: list[int]
+    starved: list[int]
+
+
+Command = Submit | Cancel
+Event = Started | PromptScores | Token | Failure | ActiveRequests
+
+_HEADER_BYTES = 4
+Message = TypeVar("Message")
+
+
+def frame(messages: Sequence[Command | Event]) -> bytes:
+    body = msgspec.msgpack.encode(messages)
+    return len(body).to_bytes(_HEADER_BYTES) + body
+
+
+class Frames(Generic[Message]):
+    """Turns a connection's bytes, however they are cut, back into messages."""
+
+    def __init__(self, kind: type[list[Message]]) -> None:
+        self._decoder = msgspec.msgpack.Decoder(kind)
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[Message]:
+        self._buffer += data
+        messages: list[Message] = []
+        while len(self._buffer) >= (end := _HEADER_BYTES + int.from_bytes(self._buffer[:_HEADER_BYTES])):
+            messages += self._decoder.decode(self._buffer[_HEADER_BYTES:end])
+            del self._buffer[:end]
+        return messages

@@ -1,0 +1,17 @@
+"""What the handler needs to know of a model: its special tokens, chat templates and sampling defaults."""
+
+from msgspec import Struct
+
+
+class ModelInfo(Struct, frozen=True):
+    sha: str | None
+    pipeline_tag: str | None
+    token_ids: int
+    eos_ids: frozenset[int]
+    chat_template: str | None
+    special_tokens: dict[str, str]
+    tool_template: str | None = None  # where the model has another for conversations with tools
+    quantization: str | None = None
+    sampling: dict[str, float] = {}  # the checkpoint's defaults, by the names of `Sampling`'s fields
+    greedy: bool = False  # the checkpoint says `do_sample: false`
+    end_markers: tuple[str, ...] = ()  # what the templates end a turn with, where that is no single token

@@ -1,0 +1,60 @@
+"""A quantized safetensors checkpoint. Its tensors say how each module is stored: a config's lists are unreliable."""
+
+import re
+from collections.abc import Callable
+from math import prod
+
+from torch import Tensor
+
+from engine.loader.safetensors import WHOLE, SafetensorsReader
+from engine.protocol.model_config import Quantization
+from engine.quantization import awq, bitsandbytes, compressed_tensors, gptq
+from engine.quantization.packing import MatrixPart
+from engine.quantization.weight import Codes
+
+Reader = Callable[[MatrixPart, Quantization], Codes]
+
+# By the tensor that gives each away.
+_READERS: dict[str, Reader] = {
+    "weight_packed": compressed_tensors.read_packed,
+    "weight_scale": compressed_tensors.read_bytes,
+    "weight_scale_inv": compressed_tensors.read_bytes,
+    "weight.absmax": bitsandbytes.read_4_bits,
+    "SCB": bitsandbytes.read_8_bits,
+}
+# Activations and the KV cache are never rounded here, so their scales have no use.
+_OF_ACTIVATIONS = re.compile(r"\.((input|output|q|k|v|kv|prob)_(scale|zero_point)|input_scale_ub|activation_scale)$")
+_LAYER_MATRIX = re.compile(r"((language_model\.)?model(\.language_model)?\.layers\.\d+\.\w+\.\w+_proj)\.weight")
+
+
+class QuantizedReader(SafetensorsReader):
+    def __init__(self, files: list[str], quantization: Quantization) -> None:
+        super().__init__(files)
+        self._quantization = quantization
+        self._readers = {"qweight": awq.read if quantization.method == "awq" else gptq.read, **_READERS}
+        self._taken |= set(filter(_OF_ACTIVATIONS.search, self._files))
+
+    def _reader(self, module: str) -> Reader | None:
+        return next((read for mark, read in self._readers.items() if f"{module}.{mark}" in self._files), None)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files or (name.endswith(".weight") and bool(self._reader(name.removesuffix(".weight"))))
+
+    def matrix(
+        self, module: str, outputs: int, inputs: int, rows: slice = WHOLE, columns: slice = WHOLE
+    ) -> Tensor | Codes:
+        if not (read := self._reader(module)):
+            return super().matrix(module, outputs, inputs, rows, columns)
+        rows, columns = slice(*rows.indices(outputs)[:2]), slice(*columns.indices(inputs)[:2])
+        return read(MatrixPart(self, module, outputs, inputs, rows, columns), self._quantization)
+
+    def plain_layer_weights(self) -> int:
+        modules = (found[1] for found in map(_LAYER_MATRIX.fullmatch, self._files) if found)
+        return sum(prod(self.shape(f"{module}.weight")) for module in modules if not self._reader(module))
+
+    def check_all_taken(self) -> None:
+        # AutoGPTQ saved a bias of zeros for every module that has none.
+        for name in self._files.keys() - self._taken:
+            if name.endswith("_proj.bias") and self.take(name, *self.shape(name)).any():
+                self._taken.remove(name)
+        super().check_all_taken()

@@ -1,0 +1,129 @@
+"""Holds a request's output to its grammar, with llguidance. A guide's state follows from the tokens alone."""
+
+import weakref
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from threading import Lock
+
+import structlog
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from engine.core.scheduler import GrammarMatcher
+from engine.protocol.config import EngineConfig
+from engine.protocol.messages import MAX_PARSER_ROW_ITEMS, Submit
+
+log = structlog.get_logger(target="engine")
+
+# Grammars of each size have a lane of their own, so that no number of them holds up a much smaller one.
+LARGE_CHARACTERS = 10_000
+_LANE_CHARACTERS = (LARGE_CHARACTERS, 30_000, 90_000, 270_000)  # the most for each lane but the last
+_LANE_THREADS = (4, 2, 1, 1, 1)
+KEPT_GRAMMARS = 4  # for each of a lane's threads
+
+
+class LlguidanceMatcher:
+    def __init__(self, compiled: LLMatcher, request: Submit) -> None:
+        self._matcher = compiled.deep_copy()
+        self._length = request.prompt_length
+        self.allowed(request.tokens)
+
+    def allowed(self, tokens: list[int]) -> bytes:
+        for token in tokens[self._length :]:  # one at a time, since each call keeps the interpreter's lock
+            self._matcher.consume_token(token)
+        self._length = len(tokens)
+        return self._matcher.compute_bitmask()
+
+    @property
+    def error(self) -> str:
+        return self._matcher.get_error().partition("\n")[0]
+
+
+class _Lane:
+    """The threads for grammars of about one size, and the grammars whose answers ended last."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = ThreadPoolExecutor(threads, "grammar")
+        self._kept: deque[_Grammar] = deque(maxlen=threads * KEPT_GRAMMARS)
+
+    def keep(self, grammar: "_Grammar") -> None:
+        """Hold a grammar for its call's next answer. A finalizer calls this, on any thread, so it takes no lock."""
+        with suppress(ValueError):
+            self._kept.remove(grammar)
+        self._kept.append(grammar)
+
+
+class _Grammar:
+    """One call's grammar. It is compiled once, and takes one thread however many answers the call has."""
+
+    def __init__(self, tokenizer: LLTokenizer, text: str, lane: _Lane) -> None:
+        self._tokenizer = tokenizer
+        self._text = text
+        self._lane = lane
+        self._waiting: deque[tuple[Submit, Future[GrammarMatcher]]] = deque()
+        self._working = False
+        self._lock = Lock()
+        self._matcher: LLMatcher | None = None
+
+    @property
+    def matcher(self) -> LLMatcher:
+        if self._matcher is None:
+            limits = LLParserLimits(max_items_in_row=MAX_PARSER_ROW_ITEMS, verbose_errors=False)
+            self._matcher = LLMatcher(self._tokenizer, self._text, log_level=0, limits=limits)
+            self._matcher.compute_bitmask()  # the first mask is the costly one
+        return self._matcher
+
+    def guide(self, request: Submit) -> Future[GrammarMatcher]:
+        future: Future[GrammarMatcher] = Future()
+        with self._lock:
+            self._waiting.append((request, future))
+            if not self._working:
+                self._working = True
+                self._lane.threads.submit(self._make_guides)
+        return future
+
+    def _make_guides(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._working = False
+                    return
+                request, future = self._waiting.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(self._new_guide(request))
+                except Exception as error:
+                    future.set_exception(error)
+
+    def _new_guide(self, request: Submit) -> LlguidanceMatcher:
+        """Make a guide. This grammar stays compiled while the guide lives, and its lane keeps it for a while after."""
+        guide = LlguidanceMatcher(self.matcher, request)
+        weakref.finalize(guide, self._lane.keep, self)
+        return guide
+
+
+class GrammarCompiler:
+    """Makes guides on other threads. Engines inherit it from the standby, so it starts no thread until it is used.
+
+    Calls share no grammar, since the time that one took to start would tell what another had sent.
+    """
+
+    def __init__(self, tokenizer: LLTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._lanes = list(map(_Lane, _LANE_THREADS))
+        self._grammars = weakref.WeakValueDictionary[tuple[int, str], _Grammar]()
+
+    def __call__(self, request: Submit) -> Future[GrammarMatcher]:
+        lane = self._lanes[sum(len(request.grammar) > most for most in _LANE_CHARACTERS)]
+        new = _Grammar(self._tokenizer, request.grammar, lane)
+        return self._grammars.setdefault((request.group or request.key, request.grammar), new).guide(request)
+
+
+def compiler_for(settings: EngineConfig) -> GrammarCompiler | None:
+    described = Path(settings.tokenizer_file).read_text(encoding="utf-8")
+    try:
+        return GrammarCompiler(LLTokenizer(described, eos_token=sorted(settings.eos_ids) or None))
+    except ValueError as error:
+        log.warning("Constraints will be refused: llguidance cannot read this tokenizer", reason=str(error))
+        return None

@@ -1,0 +1,41 @@
+"""Who may call: the API key, and which origins a browser may call from."""
+
+from functools import partial
+from hashlib import sha256
+from hmac import compare_digest
+
+from flask import Flask, request
+from flask_cors import CORS
+
+from handler.errors import Forbidden, Unauthorized
+from handler.observability.timing import HEADER_NAMES
+
+_SENT_UNASKED = ("", "text/plain", "application/x-www-form-urlencoded", "multipart/form-data")
+
+
+def require_key(key: str | None) -> None:
+    if key is None:
+        return
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    # Digests have one length, so not even the key's can be timed. WSGI hands over a header's bytes as Latin-1.
+    matches = compare_digest(sha256(given.encode("latin-1").strip()).digest(), sha256(key.encode()).digest())
+    if not (matches and scheme.lower() == "bearer"):
+        raise Unauthorized("This server needs the header `Authorization: Bearer KEY`, with its API_KEY")
+
+
+def allow_origins(app: Flask, origins: tuple[str, ...] | None) -> None:
+    listed = origins or ()
+    if listed:
+        CORS(app, origins=list(listed), methods=["GET", "POST"], expose_headers=HEADER_NAMES, send_wildcard=True)
+    if "*" not in listed:
+        app.before_request(partial(_refuse_other_origins, {each.lower() for each in listed}))
+
+
+def _refuse_other_origins(listed: set[str]) -> None:
+    """Refuse the POSTs that a browser sends without asking first. The page gets no answer, but the model would run."""
+    origin = request.headers.get("Origin", "").lower()
+    if request.method != "POST" or not origin or request.mimetype not in _SENT_UNASKED:
+        return
+    own = origin.partition("://")[2] == request.host.lower() or request.headers.get("Sec-Fetch-Site") == "same-origin"
+    if not own and origin not in listed:
+        raise Forbidden("A page may call this server only from an origin that CORS_ALLOW_ORIGIN lists")

@@ -1,0 +1,72 @@
+"""The handler's entry point: one gunicorn worker, on a socket that the supervisor has already bound."""
+
+import logging
+import resource
+import signal
+import socket
+from typing import Any
+
+from gunicorn import glogging
+from gunicorn.config import Config
+
+from handler.app import create_app
+from handler.http.request_buffer import MAX_HEAD_BYTES
+from handler.http.worker import Worker
+from handler.observability.metric_files import count_in
+from handler.protocol.config import HandlerConfig
+from handler.protocol.run_dir import FINISH_SIGNAL, RunDir
+from handler.protocol.supervision import Supervision
+from handler.worker_state import WorkerState
+
+# Each place can hold a thread for minutes. These are left for `/ping`, refusals and the routes that take no place.
+SPARE_THREADS = 64
+SPARE_CONNECTIONS = 4096
+SPARE_FILES = 64
+
+
+class Logger(glogging.Logger):  # type: ignore[misc]
+    def setup(self, cfg: Any) -> None:
+        """Hand gunicorn's warnings to the process's own logging."""
+        super().setup(cfg)
+        self.error_log.handlers.clear()
+        self.error_log.setLevel(logging.WARNING)
+        self.error_log.propagate = True
+
+
+def _allow_files(wanted: int) -> int:
+    """The usual limit of 1,024 would end a worker in a flood. Gives how many of them may be open."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
+    return allowed
+
+
+def _config(settings: HandlerConfig) -> Config:
+    threads = settings.max_concurrent_requests + SPARE_THREADS
+    config = Config()
+    for name, value in {
+        "workers": settings.validation_workers,
+        "threads": threads,
+        "worker_connections": _allow_files(threads + SPARE_CONNECTIONS + SPARE_FILES) - SPARE_FILES,
+        # The lobby limits the head as a whole, and these are to refuse nothing that it lets by.
+        "limit_request_line": 0,
+        "limit_request_fields": MAX_HEAD_BYTES,
+        "limit_request_field_size": MAX_HEAD_BYTES,
+    }.items():
+        config.set(name, value)
+    return config
+
+
+def serve(folder: RunDir, settings: HandlerConfig, listener: int, seat: int, supervision: Supervision) -> None:
+    """Serve until `FINISH_SIGNAL`, and then until every reply has been read."""
+    count_in(folder.metrics[seat])
+    service = WorkerState(folder, settings, supervision)
+    service.metrics.count_lost(folder.metrics[seat])
+    config = _config(settings)
+    worker = Worker(create_app(service), socket.socket(fileno=listener), config, Logger(config), settings.payload_limit)
+    signal.signal(FINISH_SIGNAL, worker.handle_exit)
+    # By way of the courier and then the worker's loop, so that the beats stop if either is stuck.
+    service.courier.rounds.add(lambda: worker.method_queue.defer(supervision.beat))
+    supervision.show_serving(True)
+    worker.run()
+    supervision.show_serving(False)

@@ -1,0 +1,62 @@
+"""Collects one request's bytes, and says when enough have come that gunicorn can parse them without waiting.
+
+It judges nothing: whatever is malformed counts as complete, and gunicorn's parser refuses it.
+"""
+
+import re
+
+MAX_HEAD_BYTES = 64 << 10
+
+_HEAD_END = re.compile(rb"\n\r?\n")
+_LENGTH = re.compile(rb"\ncontent-length:[ \t]*(\d{1,30})\s", re.IGNORECASE)
+_CHUNKED = re.compile(rb"\ntransfer-encoding:[^\n]*chunked", re.IGNORECASE)
+_EXPECTS = re.compile(rb" HTTP/1\.1\r\n(?:.*\n)*?expect:[ \t]*100-continue", re.IGNORECASE)
+# Fifteen digits keep every position within an index.
+_CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,15})(?:[ \t;][^\n]{0,256})?\r\n")
+_CHUNK_SIZE_SO_FAR = re.compile(rb"(?:[0-9a-fA-F]{1,15}(?:[ \t;][^\n]{0,256})?\r?)?")
+
+
+class RequestBuffer:
+    def __init__(self, payload_limit: int) -> None:
+        self.data = bytearray()
+        self.complete = False
+        self.oversized = False  # the rest of it is not waited for
+        self.awaits_continue = False
+        self._limit = payload_limit
+        self._head_bytes = 0
+        self._chunked = False
+        self._end = 0  # of the body, or of its latest chunk
+        self._body_bytes = 0
+
+    @property
+    def head_too_large(self) -> bool:
+        return not self._head_bytes and len(self.data) > MAX_HEAD_BYTES
+
+    def add(self, data: bytes) -> None:
+        searched = max(len(self.data) - 2, 0)
+        self.data += data
+        if not self._head_bytes:
+            if not (found := _HEAD_END.search(self.data, searched, MAX_HEAD_BYTES)):
+                return
+            self._read_head(bytes(self.data[: found.end()]))
+        self.complete = self._chunks_ended() if self._chunked else self.oversized or len(self.data) >= self._end
+
+    def _read_head(self, head: bytes) -> None:
+        self._head_bytes = self._end = len(head)
+        self._chunked = bool(_CHUNKED.search(head))
+        self.awaits_continue = b"100-continue" in head.lower() and bool(_EXPECTS.match(head, head.find(b" HTTP/")))
+        if not self._chunked and (length := _LENGTH.search(head)):
+            self._end += int(length[1])
+            self.oversized = int(length[1]) > self._limit
+
+    def _chunks_ended(self) -> bool:
+        data = self.data
+        while (line := _CHUNK_SIZE.match(data, self._end)) and (size := int(line[1], 16)):
+            self._end = line.end() + size + 2
+            self._body_bytes += size
+        arrived = self._body_bytes - max(self._end - 2 - len(data), 0)
+        enough = self._limit + MAX_HEAD_BYTES  # gunicorn reads a little ahead
+        self.oversized = arrived > enough or len(data) > 2 * enough  # the chunks' own lines and trailers count too
+        if line:
+            return self.oversized or bool(_HEAD_END.search(data, line.end() - 1))
+        return self.oversized or not _CHUNK_SIZE_SO_FAR.fullmatch(data, self._end)

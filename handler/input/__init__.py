@@ -1,0 +1,1 @@
+"""From a request's body to token ids: chat templates, tokenizing, structured output and validation."""

@@ -1,0 +1,50 @@
+"""Tells callers apart, and so decides with whom a request may share cached prompts.
+
+A hit in the prefix cache shows in `cached_tokens` and in the timings, so whoever shares a page can test guesses at it.
+"""
+
+from collections.abc import Mapping
+from hashlib import blake2b
+from typing import NamedTuple
+
+import msgspec
+
+from engine.protocol.messages import Scope
+from handler.input.request import ValidRequest
+from handler.protocol.config import HandlerConfig
+
+SESSION_HEADER = "x-amzn-sagemaker-session-id"
+# A client can write these too. So they count whole and beside the address, and can only narrow what it shares.
+_PROXY_HEADERS = ("x-forwarded-for", "forwarded", "x-real-ip")
+
+
+class Caller(NamedTuple):
+    credential: str = ""
+    address: str = ""
+    session: str = ""
+    hidden: bool = False  # behind SageMaker, where all callers have its address and no credential
+    forwarded: tuple[str, ...] = ()  # what proxies say of the client
+
+
+def identify(route: str, headers: Mapping[str, str], address: str, settings: HandlerConfig) -> Caller:
+    credential, session = headers.get("authorization", ""), headers.get(SESSION_HEADER, "")
+    if session == "NEW_SESSION":  # which asks for an id, and is none
+        session = ""
+    if settings.behind_sagemaker or route == "/invocations":
+        return Caller(credential, address, session, hidden=True)
+    return Caller(credential, address, session, forwarded=tuple(headers.get(name, "") for name in _PROXY_HEADERS))
+
+
+def scope(caller: Caller, job: ValidRequest, call_key: int, single_tenant: bool) -> Scope:
+    """Return the salts of a request's pages. The answers of one call share theirs."""
+    ask = job.ask
+    if single_tenant:
+        return Scope(own=_salt(ask.cache_salt))
+    tenant = (caller.credential, caller.address, caller.forwarded, caller.hidden, ask.cache_salt)
+    anonymous = caller.hidden and not (ask.user or caller.session or ask.cache_salt)
+    own = _salt(call_key) if anonymous else _salt(ask.user, caller.session)
+    return Scope(_salt(*tenant), job.shared_tokens, own, anonymous)
+
+
+def _salt(*names: object) -> bytes:
+    return blake2b(msgspec.json.encode(names), digest_size=16).digest()

@@ -1,0 +1,1 @@
+"""Metrics, timings, traces and each request's log line."""

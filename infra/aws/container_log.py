@@ -1,0 +1,117 @@
+"""Reads what the containers wrote, from CloudWatch Logs."""
+
+import json
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from heapq import merge
+from typing import NamedTuple
+
+from botocore.exceptions import ClientError
+
+from infra.aws import errors
+from infra.aws.session import Aws
+from infra.errors import CommandError
+from infra.planning.spec import Json
+
+LAST_LINES = 20
+MAX_PAGES = 20
+# For machines: TGI's copies of the timings, and the description of the metrics.
+_UNSHOWN = ("timestamp", "level", "message", "target", "span", "spans", "_aws", "EndpointName", "Release")
+
+
+class Line(NamedTuple):
+    milliseconds: int
+    stream: str
+    text: str
+    id: str = ""
+
+    @property
+    def time(self) -> str:
+        return datetime.fromtimestamp(self.milliseconds / 1000, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+    @property
+    def instance(self) -> str:
+        return self.stream.rpartition("/")[2]
+
+    @property
+    def record(self) -> Json:
+        """TGI, and SageMaker itself, also write lines that are not JSON."""
+        try:
+            record = json.loads(self.text)
+        except (ValueError, RecursionError):
+            record = None
+        return record if isinstance(record, dict) and "message" in record else {"message": self.text.rstrip()}
+
+    def for_person(self) -> str:
+        record = self.record
+        metrics = {
+            each["Name"] for part in record.get("_aws", {}).get("CloudWatchMetrics", []) for each in part["Metrics"]
+        }
+        hidden = {*_UNSHOWN, *(metrics if record["message"] != "Metrics" else ())}
+        fields = {name: value for name, value in record.items() if name not in hidden}
+        blocks = [str(fields.pop(name)) for name in ("exception", "stacks") if fields.get(name)]
+        pairs = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in fields.items())
+        head = " ".join(
+            filter(None, [self.time, self.instance, str(record.get("level", "")), str(record["message"]), *pairs])
+        )
+        # Indented, so that a line break in a caller's text cannot pass for a line of the log.
+        return "\n".join([head, *(block.rstrip() for block in blocks)]).replace("\n", "\n    ")
+
+
+def group(name: str, component: bool) -> str:
+    return f"/aws/sagemaker/{'InferenceComponents' if component else 'Endpoints'}/{name}"
+
+
+def groups(aws: Aws, name: str) -> list[str]:
+    """Found without asking SageMaker, because a log outlasts its endpoint."""
+    candidates = (group(name, component) for component in (False, True))
+    found = [each for each in candidates if aws.find("logs", "describe_log_streams", logGroupName=each, limit=1)]
+    if not found:
+        raise CommandError(
+            f"{name} has no log in {aws.region}: check the name and the region, that a container has started, and that"
+            " its role may write logs"
+        )
+    return found
+
+
+def search(aws: Aws, log_groups: list[str], since: float, pattern: str = "") -> Iterator[Line]:
+    """Oldest first."""
+
+    def lines(log_group: str) -> Iterator[Line]:
+        query = {"logGroupName": log_group, "startTime": max(int(since * 1000), 0), "filterPattern": pattern}
+        for page in aws.client("logs").get_paginator("filter_log_events").paginate(**query):
+            for event in page["events"]:
+                yield Line(event["timestamp"], event["logStreamName"], event["message"], event["eventId"])
+
+    return merge(*map(lines, log_groups), key=lambda line: line.milliseconds)
+
+
+def last_lines(aws: Aws, log_group: str, since: float) -> list[str]:
+    """Of the newest container that started after `since`. The old ones are still serving, and would drown it."""
+    try:
+        query = {"logGroupName": log_group, "orderBy": "LastEventTime", "descending": True}
+        # That order may lag by an hour, so in a large fleet a new stream need not be on the first page of 50.
+        query["PaginationConfig"] = {"MaxItems": 50 * MAX_PAGES}
+        streams = aws.every("logs", "describe_log_streams", "logStreams", **query)
+        new = [each for each in streams if each["creationTime"] >= since * 1000]
+        if new:
+            stream = max(new, key=lambda each: each["creationTime"])["logStreamName"]
+            if events := _tail(aws, log_group, stream):
+                return [Line(event["timestamp"], stream, event["message"]).for_person() for event in events]
+    except ClientError as error:
+        if not errors.is_missing(error):
+            return [f"(they could not be read: {errors.message(error)})"]
+    return ["(none: no container started, the AMI does not suit its CUDA, or the role may not write logs)"]
+
+
+def _tail(aws: Aws, log_group: str, stream: str) -> list[Json]:
+    """A page may be short, or empty, though more lies before it. botocore has no paginator for this call."""
+    query = {"logGroupName": log_group, "logStreamName": stream, "limit": LAST_LINES, "startFromHead": False}
+    events: list[Json] = []
+    for _ in range(MAX_PAGES):
+        page = aws.call("logs", "get_log_events", **query)
+        events = page["events"] + events
+        if len(events) >= LAST_LINES or page["nextBackwardToken"] == query.get("nextToken"):
+            break
+        query["nextToken"] = page["nextBackwardToken"]
+    return events[-LAST_LINES:]

@@ -1,0 +1,115 @@
+"""Carries out a plan, or prints it."""
+
+import time
+from collections.abc import Sequence
+
+from botocore.exceptions import ClientError
+
+from infra import console
+from infra.aws import container_log, errors, observe, uploads, waiting
+from infra.aws.session import Aws
+from infra.errors import CommandError
+from infra.planning import moves, scaling, steps
+from infra.planning.live import copies_of
+from infra.planning.spec import Json
+from infra.planning.steps import NEW_ENDPOINT_ARN, WAKE_POLICY_ARN, Call, Plan, Step, Upload, Wait, Watch
+
+# Log streams are stamped by AWS's clock, and the start of a rollout by this machine's.
+CLOCK_SLACK_SECONDS = 60
+# These name a config, a scalable target or a secret that the call before made, and that AWS may not see yet.
+_FOLLOW_A_WRITE = (
+    "create_endpoint",
+    "update_endpoint",
+    "put_scaling_policy",
+    "put_scheduled_action",
+    "put_resource_policy",
+)
+RETRIES = 3
+
+
+def print_steps(plan: Sequence[Step]) -> None:
+    for step in plan:
+        console.show(steps.as_text(step))
+
+
+def run(aws: Aws, plan: Sequence[Step]) -> None:
+    since = time.time() - CLOCK_SLACK_SECONDS
+    arns: dict[str, str] = {}
+    for step in plan:
+        if isinstance(step, Wait):
+            waiting.wait(aws, step, since)
+        elif isinstance(step, Watch):
+            _bake(aws, step, since)
+        elif isinstance(step, Upload):
+            uploads.send(aws, step)
+        else:
+            step = _for_live_copies(aws, step) if moves.goes_by_copies(step) else _filled_in(step, arns)
+            console.say(steps.summary(step))
+            reply = _send(aws, step)
+            if step.operation == "create_endpoint":
+                arns[NEW_ENDPOINT_ARN] = reply["EndpointArn"]
+            if step.operation == "put_scaling_policy" and step.parameters["PolicyName"] == scaling.WAKE:
+                arns[WAKE_POLICY_ARN] = reply["PolicyARN"]
+
+
+def _for_live_copies(aws: Aws, step: Call) -> Call:
+    """Return a component's update for the copies that it has now. Scaling goes on during the steps before it."""
+    name = step.parameters["InferenceComponentName"]
+    found = waiting.until_settled(lambda: observe.describe_component(aws, name), "the component")
+    return moves.for_copies(step, copies_of(found)) if found else step
+
+
+def _bake(aws: Aws, step: Watch, since: float) -> None:
+    if alarm := waiting.for_alarm(aws, step):
+        console.say(f"  {alarm} fired")
+        log = container_log.last_lines(aws, container_log.group(step.name, True), since)
+        run(aws, step.undo)
+        raise CommandError(
+            f"the component {step.name} was rolled back, and still serves {step.former}: {alarm} fired", log
+        )
+
+
+def _send(aws: Aws, step: Call) -> Json:
+    """botocore does not retry these refusals, since it takes them for the caller's mistake."""
+    for _ in range(RETRIES if step.operation in _FOLLOW_A_WRITE else 0):
+        try:
+            return aws.call(step.service, step.operation, **step.parameters)
+        except ClientError as error:
+            if not (errors.is_missing(error) or errors.code(error) == "ObjectNotFoundException"):
+                raise
+            console.say(f"  {errors.message(error)}; trying again")
+        time.sleep(waiting.POLL_SECONDS)
+    return aws.call(step.service, step.operation, **step.parameters)
+
+
+def _filled_in(step: Call, arns: dict[str, str]) -> Call:
+    parameters = dict(step.parameters)
+    if parameters.get("ResourceArn") == NEW_ENDPOINT_ARN:
+        parameters["ResourceArn"] = arns[NEW_ENDPOINT_ARN]
+    if parameters.get("AlarmActions") == [WAKE_POLICY_ARN]:
+        parameters["AlarmActions"] = [arns[WAKE_POLICY_ARN]]
+    return step._replace(parameters=parameters)
+
+
+def roll_out(aws: Aws, plan: Plan) -> None:
+    try:
+        run(aws, plan.steps)
+    except (CommandError, ClientError):
+        _recover(aws, plan)
+        raise
+
+
+def judge_earlier(aws: Aws, plan: Plan, step: Wait, found: Json | None, since: float) -> None:
+    """Report the failure of the rollout that an interrupted run began, as that run would have."""
+    try:
+        waiting.judge(aws, step, found, since)
+    except CommandError:
+        _recover(aws, plan)
+        raise
+
+
+def _recover(aws: Aws, plan: Plan) -> None:
+    try:
+        run(aws, plan.recovery)
+    except ClientError as error:  # the first failure is the one to report
+        console.say(f"Scaling could not be put back ({errors.explain(error)}). The next deploy or rollback does that.")

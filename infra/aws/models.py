@@ -1,0 +1,249 @@
+"""Shows a model to the server's own reading, from a folder, S3 or the Hub, without fetching its weights.
+
+A remote model gets a stand-in: a temporary folder with its small files, and with hollow files for its weights.
+"""
+
+import os
+import tarfile
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+import huggingface_hub
+from botocore.exceptions import ClientError
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from container.config import arguments
+from container.config.arguments import model_source
+from container.config.settings import Settings
+from engine.checkpoint import hub, model_files, s3
+from engine.checkpoint.source import ModelLocation, ModelSource
+from engine.protocol.errors import StartError
+from infra import console
+from infra.aws import errors
+from infra.aws.session import Aws
+from infra.errors import CommandError
+from infra.planning import variables
+from infra.planning.instances import GIB, MIB
+from infra.planning.sizing import ModelSize
+from infra.planning.spec import Spec
+
+_LFS_POINTER_BYTES = 128
+# Twice what a GGUF header takes with the largest vocabulary that is served.
+_HEAD_BYTES = 32 * MIB
+# An archive has no index, so all of it must be downloaded to see any of it.
+_LARGEST_ARCHIVE_BYTES = 2 * GIB
+_UNCHECKED = "--skip-checks deploys it unchecked"
+
+# Gives a file by its name: all of it, or with a number only that many of its first bytes.
+Reader = Callable[[str, int | None], bytes]
+
+
+def _read(source: ModelLocation, settings: Settings) -> ModelSize:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it would warn that there is no torch
+    from engine.checkpoint import description  # transformers takes seconds to import
+
+    model = description.read(source, settings.quantize)
+    size = sum(Path(file).stat().st_size for file in description.whole_weights(source))
+    return ModelSize(size, model.model_config, model.quantization)
+
+
+def in_folder(given: Path, settings: Settings, checked: bool) -> tuple[list[Path], ModelSize]:
+    """Return the files that the server needs of a folder or a GGUF file, and what is known of the weights.
+
+    Folders often hold the weights twice, and a trainer's state besides.
+    """
+    settings = replace(settings, model_id=str(given))
+    source = hub.locate(model_source(settings))
+    if not source.gguf:  # even unchecked, since the upload would leave an adapter's weights behind
+        model_files.require_config(source.folder)
+    weights = _read(source, settings) if checked else ModelSize()
+    files = [Path(file) for file in hub.weight_files(source)]
+    if not source.gguf:
+        if strays := [file for file in files if file.parent != source.folder]:
+            raise CommandError(f"the shard {strays[0]} is not beside its {model_files.INDEX}: move it there")
+        files = model_files.small_files(source.folder) + files
+    return files, weights._replace(size_bytes=sum(file.stat().st_size for file in files))
+
+
+def split_uri(uri: str) -> tuple[str, str]:
+    bucket, _, key = uri.partition("://")[2].partition("/")
+    return bucket, key
+
+
+def remote(aws: Aws | None, spec: Spec, settings: Settings) -> ModelSize:
+    """Read the model that the container would load. Without `aws`, only the Hub can be asked."""
+    model = settings.model_id
+    uri, inside, mounted = model, "", (model + "/").startswith(variables.MOUNT + "/")
+    if mounted:
+        if not spec.data_uri:
+            raise CommandError(f"the model is to be in {model}, but nothing is put there: pass --model")
+        inside = model.removeprefix(variables.MOUNT).strip("/")
+        uri = spec.data_uri + inside if spec.data_uri.endswith("/") else spec.data_uri
+    elif not model.startswith(("s3://", "/")):
+        return _on_hub(spec, settings)._replace(container_fetches=True)
+    if not (aws and uri.startswith("s3://")):
+        console.say(f"{uri} cannot be read from here, so whether the model fits is not checked.")
+        return ModelSize()
+    try:
+        packed = uri.endswith(model_files.ARCHIVES)
+        weights = _in_archive(aws, uri, inside, settings) if packed else _in_s3(aws, uri, mounted, settings)
+    except ClientError as error:
+        raise CommandError(f"{uri} cannot be read ({errors.message(error)}); {_UNCHECKED}") from error
+    return weights._replace(container_fetches=not mounted)
+
+
+@contextmanager
+def _stand_in(model: str) -> Iterator[Path]:
+    """Yield an empty folder. A refusal that names it is made to name the model."""
+    with tempfile.TemporaryDirectory(prefix="mainstay-") as scratch:
+        folder = Path(scratch).resolve()
+        try:
+            yield folder
+        except StartError as error:
+            raise StartError(str(error).replace(str(folder), model.rstrip("/"))) from error
+
+
+def _read_listed(
+    model: str, sizes: Mapping[str, int], gguf: Sequence[str], read: Reader, settings: Settings
+) -> ModelSize:
+    """Read a model whose files have these names and sizes."""
+
+    def fetch(patterns: list[str]) -> None:
+        for name, size in sizes.items():
+            file = folder / name
+            if not model_files.matches(name, patterns) or ".." in PurePosixPath(name).parts or file.exists():
+                continue
+            file.parent.mkdir(parents=True, exist_ok=True)
+            if model_files.matches(name, model_files.SMALL):
+                file.write_bytes(read(name, None))
+            else:
+                file.write_bytes(_header(name, read) if size else b"")
+                os.truncate(file, size)
+
+    with _stand_in(model) as folder:
+        if not gguf:
+            fetch(model_files.SMALL)
+        return _read(ModelLocation(folder, fetch=fetch, gguf=gguf), settings)
+
+
+def _header(name: str, read: Reader) -> bytes:
+    """Return the start of a weight file, as far as it describes the tensors."""
+    if model_files.matches(name, [model_files.GGUF]):
+        return read(name, _HEAD_BYTES)
+    start = read(name, _LFS_POINTER_BYTES)
+    end = 8 + int.from_bytes(start[:8], "little")  # of safetensors' header, which follows its length
+    return read(name, end) if len(start) < end <= _HEAD_BYTES else start
+
+
+def _in_archive(aws: Aws, uri: str, inside: str, settings: Settings) -> ModelSize:
+    """`inside` is the path in the archive that the container is told to load."""
+    bucket, key = split_uri(uri)
+    size = aws.call("s3", "head_object", Bucket=bucket, Key=key)["ContentLength"]
+    if size > _LARGEST_ARCHIVE_BYTES:
+        console.say(
+            f"{uri} is an archive of more than {_LARGEST_ARCHIVE_BYTES // GIB} GiB, so its model is not checked before"
+            " the container starts. A folder or an S3 prefix would be."
+        )
+        return ModelSize(size)
+    console.say(f"{uri} is an archive, so all {size // MIB} MiB of it are read to check it.")
+    with _stand_in(uri) as folder:
+        try:
+            s3.extract(aws.call("s3", "get_object", Bucket=bucket, Key=key)["Body"], folder)
+        except tarfile.TarError as error:
+            raise CommandError(f"{uri} is not a whole tar archive: {error}") from error
+        if not (folder / inside).exists():
+            raise CommandError(f"{uri} holds no model in {inside}")
+        weights = _read(hub.locate(ModelSource(str(folder / inside))), settings)
+    return weights._replace(size_bytes=size)
+
+
+def _in_s3(aws: Aws, uri: str, mounted: bool, settings: Settings) -> ModelSize:
+    bucket, key = split_uri(uri)
+    prefix, named_gguf = model_files.split_key(key)
+    listed = aws.every("s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix)
+    sizes: Mapping[str, int] = {each["Key"].removeprefix(prefix): each["Size"] for each in listed}
+    copies_all = mounted and not named_gguf
+    if copies_all and (markers := [name for name in sizes if name.endswith("/") or not name]):
+        raise CommandError(
+            f"SageMaker fails on the empty folder object s3://{bucket}/{prefix}{markers[0]}: delete that one"
+        )
+    paths, gguf = model_files.select(uri, sizes, named_gguf)
+    if mounted and named_gguf and len(gguf) > 1:
+        raise CommandError(
+            f"{uri} is one part of a model, and SageMaker would copy no other: name a prefix that has all"
+        )
+
+    def read(name: str, most: int | None) -> bytes:
+        part = {"Range": f"bytes=0-{most - 1}"} if most else {}
+        return bytes(aws.call("s3", "get_object", Bucket=bucket, Key=prefix + paths[name], **part)["Body"].read())
+
+    weights = _read_listed(uri, {name: sizes[path] for name, path in paths.items()}, gguf, read, settings)
+    return weights._replace(size_bytes=sum(sizes.values())) if copies_all else weights
+
+
+def _on_hub(spec: Spec, settings: Settings) -> ModelSize:
+    if spec.model.get("EnableNetworkIsolation"):
+        raise CommandError(
+            f"the container has no network, so it cannot fetch {settings.model_id}: pass a folder or s3:// as --model"
+        )
+    model, _, wanted = settings.model_id.partition(":")
+    # With the container's token and not the user's, so that what passes here will pass there.
+    token = arguments.hub_token(spec.environment) or False
+
+    def read(name: str, most: int | None) -> bytes:
+        with _hub_explained(model, settings.revision):
+            if not most:
+                return Path(huggingface_hub.hf_hub_download(model, name, revision=info.sha, token=token)).read_bytes()
+            return _head(huggingface_hub.hf_hub_url(model, name, revision=info.sha), token, most)
+
+    def size_of(name: str) -> int:
+        with _hub_explained(model, settings.revision):
+            url = huggingface_hub.hf_hub_url(model, name, revision=info.sha)
+            return huggingface_hub.get_hf_file_metadata(url, token=token).size or 0
+
+    with _hub_explained(model, settings.revision):
+        info = huggingface_hub.model_info(
+            model, revision=settings.revision, token=token, timeout=30, files_metadata=True
+        )
+        if info.gated:  # a copy in this machine's cache would hide a refusal
+            huggingface_hub.auth_check(model, token=token)
+    sizes = {each.rfilename: each.size or 0 for each in info.siblings or []}
+    gguf = hub.gguf_in_repository(model, sizes, wanted)
+    if any(each.size is None for each in info.siblings or []):  # as a mirror may do
+        sizes |= {name: size_of(name) for name in sizes if name in gguf or name.endswith(".safetensors")}
+    return _read_listed(model, sizes, gguf, read, settings)._replace(commit=info.sha)
+
+
+def _head(url: str, token: str | bool, most: int) -> bytes:
+    """Return a file's first bytes, also from a server that sends it all."""
+    headers = build_hf_headers(token=token) | {"Range": f"bytes=0-{most - 1}"}
+    with huggingface_hub.get_session().stream("GET", url, headers=headers, timeout=30) as reply:
+        huggingface_hub.hf_raise_for_status(reply)
+        return next(reply.iter_bytes(most), b"")
+
+
+@contextmanager
+def _hub_explained(model: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except hub_errors.HFValidationError:
+        raise CommandError(
+            f"the model {model!r} is not a folder, an s3:// address or a Hub id such as owner/name"
+        ) from None
+    except hub_errors.GatedRepoError:
+        raise CommandError(f"{model} is gated: accept its terms on the Hub, and pass --env HF_TOKEN") from None
+    except hub_errors.RevisionNotFoundError:
+        raise CommandError(f"{model} has no revision {revision!r}") from None
+    except hub_errors.RepositoryNotFoundError:
+        raise CommandError(
+            f"{model} is not a folder and is not on the Hub; if it is private, pass --env HF_TOKEN"
+        ) from None
+    except Exception as error:  # the network, the disk, or the Hub itself
+        cause = " ".join(str(error).split())
+        raise CommandError(
+            f"{model} is not a folder and could not be read on the Hub ({cause}); {_UNCHECKED}"
+        ) from error

@@ -1,0 +1,112 @@
+"""Looks at the image and the role before anything is created. What the user may not read is noted and passed over."""
+
+import json
+import re
+import urllib.request
+
+from botocore.exceptions import ClientError
+
+from infra import console
+from infra.aws import errors
+from infra.aws.session import Aws
+from infra.errors import CommandError
+from infra.planning.names import EndpointId
+from infra.planning.sizing import CUDA_LABEL, Image
+from infra.planning.spec import Json
+
+_ECR = re.compile(
+    r"(?P<repository>(?P<account>\d{12})\.dkr[.-]ecr(-fips)?\.(?P<region>[a-z0-9-]+)\.[a-z.]+/(?P<name>[^:@]+))"
+    r"(:(?P<tag>[^@]+))?(@(?P<digest>.+))?"
+)
+_DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
+
+
+def image(aws: Aws, uri: str) -> Image:
+    """Pinned to its digest: a tag that was pushed again is then a change, and a rollback gets the old image."""
+    if not (parts := _ECR.fullmatch(uri)):
+        raise CommandError(
+            f"--image must be in ECR, as ACCOUNT.dkr.ecr.{aws.region}.amazonaws.com/NAME:TAG. Given: {uri}"
+        )
+    if parts["region"] != aws.region:
+        raise CommandError(f"the image is in {parts['region']}, and SageMaker needs it in the endpoint's {aws.region}")
+    try:
+        found = _look_up(aws, parts)
+    except ClientError as error:
+        if errors.is_denied(error):
+            console.say(f"The image is not checked, and not pinned to its digest: {errors.message(error)}.")
+            return Image(uri)
+        if errors.code(error) != "RepositoryNotFoundException":
+            raise
+        found = []
+    if not found:
+        raise CommandError(f"ECR has no image {uri}: push it first, as docs/deploy.md shows")
+    pinned, manifest = (
+        f"{parts['repository']}@{found[0]['imageId']['imageDigest']}",
+        json.loads(found[0]["imageManifest"]),
+    )
+    if manifest.get("mediaType") != _DOCKER_MANIFEST:
+        console.say("The image is not in Docker's own format, so SageMaker may refuse it: see docs/deploy.md.")
+    config = _image_config(aws, parts, manifest)
+    cuda = _labels(config).get(CUDA_LABEL)
+    if cuda is None:
+        console.say(f"The image's label {CUDA_LABEL} could not be read, so it is taken to suit this endpoint.")
+    return Image(pinned, cuda, config.get("architecture"))
+
+
+def labels(aws: Aws, uri: str) -> dict[str, str] | None:
+    """Return the labels of an image that `image` has passed, or None if they cannot be read."""
+    if not (parts := _ECR.fullmatch(uri)):
+        return None
+    try:
+        (found, *_) = _look_up(aws, parts)
+    except ClientError:
+        return None
+    config = _image_config(aws, parts, json.loads(found["imageManifest"]))
+    return _labels(config) if config else None
+
+
+def _labels(config: Json) -> dict[str, str]:
+    return (config.get("config") or {}).get("Labels") or {}
+
+
+def _repository(parts: re.Match[str]) -> Json:
+    return {"registryId": parts["account"], "repositoryName": parts["name"]}
+
+
+def _look_up(aws: Aws, parts: re.Match[str]) -> list[Json]:
+    wanted = {"imageDigest": parts["digest"]} if parts["digest"] else {"imageTag": parts["tag"] or "latest"}
+    return list(aws.call("ecr", "batch_get_image", **_repository(parts), imageIds=[wanted])["images"])
+
+
+def _image_config(aws: Aws, parts: re.Match[str], manifest: Json) -> Json:
+    try:
+        digest = manifest["config"]["digest"]
+        link = aws.call("ecr", "get_download_url_for_layer", **_repository(parts), layerDigest=digest)
+        with urllib.request.urlopen(link["downloadUrl"], timeout=30) as response:
+            config: Json = json.load(response)
+    except (ClientError, KeyError, OSError, ValueError):
+        return {}
+    return config
+
+
+def role_arn(place: EndpointId, role: str) -> str:
+    return role if role.startswith("arn:") else f"arn:{place.partition}:iam::{place.account}:role/{role}"
+
+
+def role(aws: Aws, place: EndpointId, given: str) -> str:
+    """Its ARN. Only IAM knows that of a role with a path, as those made in the console have."""
+    arn, name = role_arn(place, given), given.rpartition("/")[2]
+    if f"::{place.account}:" not in arn:
+        raise CommandError(f"the role {arn} is not in the account {place.account}: check --role and --profile")
+    try:
+        found = aws.find("iam", "get_role", RoleName=name)
+    except ClientError as error:
+        if not errors.is_denied(error):
+            raise
+        console.say(f"The role is not checked: {errors.message(error)}.")
+        return arn
+    if not found:
+        raise CommandError(f"there is no role {name} in the account {place.account}: create it as docs/deploy.md shows")
+    if "sagemaker.amazonaws.com" not in json.dumps(found["Role"]["AssumeRolePolicyDocument"]):
+        raise CommandError(f"SageMaker may not assume the role {name}: add sagemaker.amazonaws.com to its trust policy")
+    return str(found["Role"]["Arn"])

@@ -1,0 +1,106 @@
+"""Calls an endpoint through SageMaker's runtime API."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from urllib.parse import urlsplit
+
+import urllib3
+from botocore.config import Config
+from botocore.exceptions import ClientError, EventStreamError
+
+from infra.aws import errors, observe
+from infra.aws.session import Aws
+from infra.errors import CommandError
+from infra.planning.spec import Json
+
+# By default boto3 gives up just before SageMaker does, and then has the answer generated twice more.
+_ONCE = Config(read_timeout=70, retries={"total_max_attempts": 1})
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+
+class Runtime:
+    def __init__(
+        self, name: str, component: str | None, profile: str | None, region: str | None, url: str | None
+    ) -> None:
+        aws = Aws(profile, region)
+        self.can_stream = True
+        self.request_id: str | None = None
+        self._target = {"EndpointName": name, "ContentType": "application/json"}
+        if url and urlsplit(url).hostname in _LOOPBACK:  # a rehearsal needs no account
+            identity = {"region_name": "us-east-1", "aws_access_key_id": "local", "aws_secret_access_key": "local"}
+        else:
+            identity = {"region_name": aws.region}
+        self._client = aws.session.client("sagemaker-runtime", endpoint_url=url, config=_ONCE, **identity)
+        if not url and not component:
+            component = self._look(aws, name)
+        if component:
+            self._target["InferenceComponentName"] = component
+
+    def _look(self, aws: Aws, name: str) -> str | None:
+        with suppress(ClientError):  # a caller may be allowed to invoke and nothing else
+            variants = (observe.describe_endpoint(aws, name) or {}).get("ProductionVariants", [])
+            self.can_stream = not any("CurrentServerlessConfig" in variant for variant in variants)
+            if any("ManagedInstanceScaling" in variant for variant in variants):
+                components = observe.components_on(aws, name)
+                return components[0] if len(components) == 1 else None
+        return None
+
+    def reply(self, body: Json) -> Json:
+        """With its timings, where a stream's last event has them."""
+        with _explained():
+            response = self._client.invoke_endpoint(**self._target, Body=json.dumps(body | {"stream": False}))
+            reply = _decode(response["Body"].read())
+        attributes = self._attributes(response)
+        numbers = {name: value for name, value in attributes.items() if name not in ("request_id", "compute_type")}
+        with suppress(ValueError):  # another server's attributes
+            return {"timings": {name: json.loads(value) for name, value in numbers.items()}} | reply
+        return reply
+
+    def events(self, body: Json) -> Iterator[Json]:
+        with _explained():
+            call = self._client.invoke_endpoint_with_response_stream
+            response = call(**self._target, Body=json.dumps(body | {"stream": True}))
+            self._attributes(response)
+            unread = b""
+            for part in response["Body"]:  # a part may end anywhere, even inside a character
+                *lines, unread = (unread + part.get("PayloadPart", {}).get("Bytes", b"")).split(b"\n")
+                data = (line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:"))
+                yield from (_decode(each) for each in data if each != b"[DONE]")
+
+    def _attributes(self, response: Json) -> dict[str, str]:
+        pairs = (each.partition("=") for each in response.get("CustomAttributes", "").split(";") if each)
+        attributes = {name: value for name, _, value in pairs}
+        self.request_id = attributes.get("request_id")
+        return attributes
+
+
+def _decode(data: bytes) -> Json:
+    with suppress(ValueError):
+        found = json.loads(data)
+        found = found[0] if isinstance(found, list) and found else found
+        if isinstance(found, dict):
+            return found
+    raise CommandError(f"the endpoint's reply is not TGI's or OpenAI's: {data[:200]!r}")
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except EventStreamError as error:
+        raise CommandError(f"SageMaker ended the stream: {errors.message(error)}") from error
+    except urllib3.exceptions.HTTPError as error:
+        raise CommandError(f"the stream was cut: {error}") from error
+    except ClientError as error:
+        if "no capacity" in errors.message(error).lower():
+            raise CommandError(
+                "the endpoint has scaled to zero, and this call wakes it: try again in some minutes"
+            ) from error
+        if not error.response.get("OriginalMessage"):
+            raise
+        said = error.response["OriginalMessage"]
+        with suppress(ValueError, LookupError, TypeError):
+            said = json.loads(said)["error"]
+            said = said["message"]
+        raise CommandError(f"the server answered {error.response.get('OriginalStatusCode')}: {said}") from error

@@ -1,0 +1,76 @@
+"""The AWS session, and the two ways of reading that every caller needs."""
+
+import os
+from functools import cached_property
+from typing import Any
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import ClientError, NoRegionError
+
+from infra.aws import errors, unknown_fields
+from infra.planning.names import EndpointId
+from infra.planning.spec import Json
+
+
+class Aws:
+    def __init__(self, profile: str | None, region: str | None) -> None:
+        # The AWS CLI reads AWS_REGION, so people set it; boto3 does not.
+        self.session = boto3.Session(profile_name=profile, region_name=region or os.environ.get("AWS_REGION") or None)
+        self._clients: dict[str, Any] = {}
+
+    @property
+    def region(self) -> str:
+        if not self.session.region_name:
+            raise NoRegionError
+        return str(self.session.region_name)
+
+    @cached_property
+    def account(self) -> str:
+        return str(self.call("sts", "get_caller_identity")["Account"])
+
+    def place(self, name: str, account: str | None = None) -> EndpointId:
+        return EndpointId(
+            self.session.get_partition_for_region(self.region), self.region, account or self.account, name
+        )
+
+    def client(self, service: str) -> Any:
+        if service not in self._clients:
+            # SageMaker throttles its control plane to a few calls a second.
+            retries = {"mode": "standard", "total_max_attempts": 8 if service == "sagemaker" else 3}
+            self._clients[service] = self.session.client(service, self.region, config=Config(retries=retries))
+        return self._clients[service]
+
+    def call(self, service: str, operation: str, **parameters: Any) -> Json:
+        client = self.client(service)
+        with unknown_fields.kept(client, operation, parameters) as (known, complete):
+            return complete(getattr(client, operation)(**known))
+
+    def find(self, service: str, operation: str, **parameters: Any) -> Json | None:
+        """None if there is no such resource."""
+        try:
+            return self.call(service, operation, **parameters)
+        except ClientError as error:
+            if errors.is_missing(error):
+                return None
+            raise
+
+    def every(self, service: str, operation: str, key: str, **parameters: Any) -> list[Json]:
+        client = self.client(service)
+        with unknown_fields.kept(client, operation, parameters) as (known, complete):
+            pages = client.get_paginator(operation).paginate(**known)
+            return [item for page in pages for item in complete(page).get(key, [])]
+
+    def arguments_of(self, resource: str, description: Json) -> Json:
+        """Return the arguments that make a SageMaker `resource`, such as a Model, again from its description.
+
+        A field that this botocore does not know is taken to be one.
+        """
+        model = self.client("sagemaker").meta.service_model
+        taken = model.operation_model(f"Create{resource}").input_shape.members
+        described = {*model.operation_model(f"Describe{resource}").output_shape.members, "ResponseMetadata"}
+        return {
+            key: value
+            for key, value in description.items()
+            if key not in described or (key in taken and value not in ({}, [], False))
+        }

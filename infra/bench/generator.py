@@ -1,0 +1,83 @@
+"""Sends a workload and records when each token comes.
+
+A request has a thread that sleeps in `recv`, which costs less CPU than an event loop and suits boto3. All sums wait
+until the run is over.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from threading import Event, Semaphore, Thread
+
+from msgspec import ValidationError
+
+from infra.bench.apis import Api, failure_in
+from infra.bench.targets import Target
+from infra.bench.trace import Failure, Trace
+from infra.bench.workload import Request, Workload
+
+RETRY_SECONDS = 1.0
+
+
+class Generator:
+    """With `patience_seconds`, a request that is refused as one too many is sent again for that long."""
+
+    def __init__(self, target: Target, api: Api, patience_seconds: float = 0.0) -> None:
+        self._target, self._api, self._patience_seconds = target, api, patience_seconds
+        self._stopped = Event()
+        self.traces: list[Trace] = []
+
+    def one(self, request: Request) -> Trace:
+        trace = Trace(request.output_tokens, time.monotonic())
+        self._send(request, trace)
+        return trace
+
+    def run(self, workload: Workload, on_end: Callable[[Trace], object] = lambda _: None) -> list[Trace]:
+        """After Ctrl-C, `traces` has what came until then."""
+        places = workload.clients or workload.requests
+        free, began = Semaphore(places), time.monotonic()
+
+        def send(request: Request, trace: Trace) -> None:
+            try:
+                self._send(request, trace)
+                on_end(trace)
+            finally:
+                free.release()
+
+        try:
+            for request, seconds in zip(workload.draw(), workload.start_seconds(), strict=True):
+                free.acquire()
+                time.sleep(max(began + seconds - time.monotonic(), 0))
+                # An arrival is timed from when it was due, so that a generator that falls behind hides no wait.
+                self.traces.append(Trace(request.output_tokens, began + seconds if workload.rate else time.monotonic()))
+                Thread(target=send, args=(request, self.traces[-1]), daemon=True).start()
+            for _ in range(places):
+                free.acquire()
+        except BaseException:
+            self._stopped.set()
+            raise
+        return self.traces
+
+    def _send(self, request: Request, trace: Trace) -> None:
+        while (failure := self._attempt(request, trace)) and failure.status == 429 and not trace.arrivals:
+            trace.refusals += 1
+            waited = time.monotonic() - trace.sent
+            if waited + RETRY_SECONDS > self._patience_seconds or self._stopped.wait(RETRY_SECONDS):
+                break
+        if not self._stopped.is_set():
+            trace.failure, trace.ended = failure, time.monotonic()
+
+    def _attempt(self, request: Request, trace: Trace) -> Failure | None:
+        try:
+            with closing(self._target.events(self._api.path, self._api.body(request))) as events:
+                for event in events:
+                    if self._stopped.is_set():
+                        break
+                    if event.get("error") or event.get("object") == "error":
+                        return failure_in(event)
+                    self._api.record(event, time.monotonic(), trace)
+        except Failure as failure:
+            return failure
+        except ValidationError as error:
+            return Failure(f"an event is not of the {self._api.name} API: {error}")
+        return None if trace.finished else Failure("the stream ended before the answer did")

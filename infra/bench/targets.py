@@ -1,0 +1,112 @@
+"""Where requests go: a URL or a SageMaker endpoint. Each yields a stream's events or raises `Failure`."""
+
+import http.client
+import ssl
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from typing import Protocol
+from urllib.parse import urlsplit
+
+from botocore.exceptions import BotoCoreError, ClientError
+from msgspec import json
+
+from infra.aws import errors
+from infra.aws.runtime import Runtime
+from infra.bench.apis import failure_in
+from infra.bench.trace import Failure
+from infra.errors import CommandError
+from infra.planning.spec import Json
+
+_READ_BYTES = 1 << 16
+
+
+class Target(Protocol):
+    def events(self, path: str, body: Json) -> Generator[Json, None, None]: ...
+
+    def model(self) -> str | None:
+        """The name that it serves its model under, if it tells."""
+
+
+class Url:
+    """A connection for each request: a kept one that the server has just closed would count as its failure."""
+
+    def __init__(self, url: str, key: str | None = None, timeout_seconds: float = 300.0) -> None:
+        parts = urlsplit(url)
+        tls = (
+            partial(http.client.HTTPSConnection, context=ssl.create_default_context())
+            if parts.scheme == "https"
+            else None
+        )
+        self._connect = partial(tls or http.client.HTTPConnection, parts.netloc, timeout=timeout_seconds)
+        self._base = parts.path
+        self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._timeout_seconds = timeout_seconds
+
+    def model(self) -> str | None:
+        with suppress(ValueError, LookupError, TypeError):
+            try:
+                with self._call("GET", "/v1/models") as response:
+                    return str(json.decode(response.read())["data"][0]["id"])
+            except Failure as failure:
+                if failure.status is None:
+                    raise
+        return None
+
+    def events(self, path: str, body: Json) -> Generator[Json, None, None]:
+        with self._call("POST", path, json.encode(body)) as response:
+            unread = b""
+            while part := response.read1(_READ_BYTES):
+                *lines, unread = (unread + part).split(b"\n")
+                for line in lines:
+                    name, _, data = line.partition(b":")
+                    if name == b"error":  # older versions of llama.cpp
+                        raise failure_in(_document(data))
+                    if name == b"data" and data.strip() not in (b"", b"[DONE]"):
+                        if not isinstance(event := _document(data), dict):
+                            raise Failure(f"an event is not a JSON object: {event}")
+                        yield event
+
+    @contextmanager
+    def _call(self, method: str, path: str, body: bytes | None = None) -> Iterator[http.client.HTTPResponse]:
+        try:
+            with closing(self._connect()) as connection:
+                connection.request(method, self._base + path, body, self._headers)
+                with connection.getresponse() as response:
+                    if response.status != 200:
+                        raise failure_in(_document(response.read(_READ_BYTES)), response.status)
+                    yield response
+        except TimeoutError:
+            raise Failure(f"nothing came for {self._timeout_seconds:g} s") from None
+        except http.client.IncompleteRead:
+            raise Failure("the stream was cut") from None
+        except (OSError, http.client.HTTPException) as error:
+            raise Failure(f"the connection failed: {error}") from None
+
+
+class Endpoint:
+    """SageMaker has one route, and the server tells the APIs apart by the body."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        if not runtime.can_stream:
+            raise CommandError("a serverless endpoint cannot stream, so its tokens cannot be timed")
+        self._runtime = runtime
+
+    def model(self) -> str | None:
+        return None
+
+    def events(self, path: str, body: Json) -> Generator[Json, None, None]:
+        try:
+            yield from self._runtime.events(body)
+        except CommandError as problem:
+            raise Failure(str(problem), getattr(problem.__cause__, "response", {}).get("OriginalStatusCode")) from None
+        except (BotoCoreError, ClientError) as error:
+            throttled = isinstance(error, ClientError) and errors.code(error) == "ThrottlingException"
+            raise Failure(errors.explain(error), 429 if throttled else None) from None
+
+
+def _document(data: bytes) -> object:
+    try:
+        return json.decode(data)
+    except ValueError:
+        return data.decode(errors="replace").strip()

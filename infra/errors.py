@@ -1,0 +1,11 @@
+"""The one error of these commands."""
+
+from collections.abc import Sequence
+
+
+class CommandError(Exception):
+    """One line that says what is wrong and what to do, and the container's last log lines if they bear on it."""
+
+    def __init__(self, message: str, log: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.log = list(log)

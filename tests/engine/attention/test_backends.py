@@ -1,0 +1,56 @@
+import pytest
+import torch
+from transformers import Gemma2Config
+from transformers.masking_utils import sliding_window_causal_mask_function
+from transformers.models.gemma2.modeling_gemma2 import Gemma2Attention, Gemma2RotaryEmbedding
+
+from engine.attention import grouped
+from engine.attention.base import Span
+from engine.attention.gather import GatherAttention
+from engine.attention.in_place import InPlaceAttention
+from engine.attention.reference import ReferenceAttention
+from engine.device.hardware import Hardware
+from engine.layers import rotary
+from tests.engine.attention.ragged import PAGE, assert_equals_reference, shape_of
+
+CPU = Hardware(torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.parametrize("back_end", [InPlaceAttention, GatherAttention])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        shape_of(9, 3, 64),
+        shape_of(4, 4, 24, windows=(PAGE + 3,)),
+        shape_of(8, 1, 128, score_cap=1.5),
+        shape_of(6, 2, 32, windows=(1,), score_cap=3.0),
+    ],
+)
+def test_ragged_steps_across_page_edges_equal_the_reference(back_end, shape):
+    assert_equals_reference(back_end, shape, CPU, [1, PAGE - 1, PAGE, PAGE + 1, 2 * PAGE, 700], steps=8)
+
+
+@torch.inference_mode()
+def test_the_reference_s_window_and_soft_cap_are_those_of_transformers():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    config = Gemma2Config(**sizes, query_pre_attn_scalar=16, attn_logit_softcapping=1.5, attn_implementation="eager")
+    layer, x, positions = Gemma2Attention(config, 0), 3 * torch.randn(1, 30, 64), torch.arange(30)
+    visible = sliding_window_causal_mask_function(7)(0, 0, positions[:, None], positions)
+    wanted, _ = layer(x, Gemma2RotaryEmbedding(config)(x, positions[None]), torch.where(visible, 0, -torch.inf))
+
+    shape = shape_of(4, 2, 16, windows=(7,), score_cap=1.5)
+    qkv = torch.cat([layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)], -1).view(30, -1, 16)
+    angles = rotary.angles(positions, rotary.frequencies(shape.rotary, 16), torch.float32)
+    attended = ReferenceAttention(shape, CPU, 2, PAGE).prepare([Span(0, 30, [1, 0])])(0, qkv, angles, None)
+    torch.testing.assert_close(layer.o_proj(attended), wanted[0])
+
+
+def test_one_long_context_does_not_pad_the_short_ones():
+    spans = [Span(length - 1, length, []) for length in [*range(100, 163), 3000]]
+    assert [len(group) for group in grouped.groups(spans)] == [63, 1]
+
+
+def test_a_group_is_bounded():
+    spans = [Span(8191, 8192, [])] * 20
+    assert [len(group) for group in grouped.groups(spans)] == [8, 8, 4]

@@ -1,0 +1,81 @@
+"""Our calls into torch's paged flash attention. Without a GPU a plain function stands behind torch's real operator."""
+
+import pytest
+import torch
+from torch.nn.attention import varlen
+
+from engine.attention import torch_flash
+from engine.attention.base import Span
+from engine.attention.torch_flash import TorchFlashAttention
+from engine.device.hardware import Hardware
+from engine.kernels import selfcheck
+from tests.engine.attention.ragged import assert_equals_reference, shape_of
+from tests.engine.checkpoints import Oracle, load, real_engine, save_tiny
+from tests.engine.fakes import ids, run, submit
+
+pytestmark = pytest.mark.skipif(not torch_flash.reads_pages(), reason="this torch's operator reads no pages")
+
+CPU = Hardware(torch.device("cpu"), torch.float32)
+PAGE = 256
+
+
+def attend(q, k, v, q_bounds, k_bounds, most_q, most_k, dropout, causal, debug, *, seqused_k, block_table, **more):
+    """What the operator's documentation says, with the demands that its CUDA code makes."""
+    assert k_bounds is not None
+    assert {each.dtype for each in (q_bounds, k_bounds, seqused_k, block_table)} == {torch.int32}
+    assert all(each.is_contiguous() for each in (q_bounds, k_bounds, seqused_k))
+    assert all(each.stride(-1) == 1 for each in (q, k, v, block_table))
+    assert (k.shape[1] % 256, len(block_table), len(seqused_k)) == (0, len(q_bounds) - 1, len(q_bounds) - 1)
+    assert q_bounds.diff().max() <= most_q
+    assert seqused_k.max() <= most_k <= block_table.shape[1] * k.shape[1]
+    before, after = more["window_size_left"], 0 if causal else more["window_size_right"]
+    outs = []
+    for own, pages, length in zip(q.split(q_bounds.diff().tolist()), block_table, seqused_k.tolist(), strict=True):
+        keys, values = (each[pages].flatten(0, 1)[:length].transpose(0, 1) for each in (k, v))
+        ahead = torch.arange(length) - torch.arange(length - len(own), length)[:, None]
+        visible = ((ahead >= -before) | (before < 0)) & ((ahead <= after) | (after < 0))
+        attention = torch.nn.functional.scaled_dot_product_attention
+        outs.append(attention(own.transpose(0, 1), keys, values, visible, scale=more["scale"], enable_gqa=True))
+    return torch.cat(outs, 1).transpose(0, 1), *(torch.empty(0) for _ in range(4))
+
+
+@pytest.fixture(autouse=True)
+def calls():
+    made = []
+
+    def noting(*given, **options):
+        made.append((given, options))
+        return attend(*given, **options)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", noting, "CPU")
+        yield made
+
+
+@pytest.mark.parametrize(
+    "shape", [shape_of(8, 2, 64), shape_of(4, 4, 24, windows=(PAGE + 3,)), shape_of(2, 1, 8, windows=(1,))]
+)
+def test_ragged_steps_equal_the_reference_and_the_self_check_passes(shape):
+    assert_equals_reference(TorchFlashAttention, shape, CPU, [1, PAGE - 1, PAGE, PAGE + 1, 700], steps=6, page=PAGE)
+    assert selfcheck.error_of("torch-flash", shape, CPU) < selfcheck.tolerance(torch.float32)
+
+
+def test_a_model_on_static_buffers_gives_transformers_tokens(tmp_path):
+    folder, prompts = save_tiny(tmp_path, family="mistral", sliding_window=20), [list(range(250)), [7, 8]]
+    engine = real_engine(load(folder), 4, PAGE, 100, "torch-flash", overlap=True, graph_rows=(4,))
+    answers = run(engine, *(submit(prompt, 12) for prompt in prompts))
+    assert list(map(ids, answers)) == [Oracle(folder).greedy(prompt, 12) for prompt in prompts]
+
+
+@pytest.mark.parametrize(("start", "window", "public"), [(290, 0, (-1, 0)), (290, 9, (8, 0)), (299, 0, (-1, -1))])
+def test_the_operator_gets_what_torch_s_public_function_would_give_it(calls, start, window, public):
+    shape = shape_of(4, 2, 8, windows=(window,))
+    attention, q = TorchFlashAttention(shape, CPU, 2, PAGE), torch.randn(300 - start, 4, 8)
+    attention.memory.normal_()
+    [(_, part)] = attention.parts([Span(start, 300, [1, 0])])
+    ours = part(0, q)
+    [(given, options)] = calls
+    paged = {name: options[name] for name in ("seqused_k", "block_table", "scale")}
+    theirs = varlen.varlen_attn(*given[:7], window_size=public, enable_gqa=True, **paged)
+    assert torch.equal(ours, theirs.flatten(1))
+    assert (calls[1][0][7:], calls[1][1].keys()) == (given[7:], options.keys())

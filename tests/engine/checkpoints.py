@@ -1,0 +1,92 @@
+"""Checkpoints written by transformers, and transformers' own answers to compare ours with."""
+
+import copy
+import time
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from engine.checkpoint import hf_config, quantization_config
+from engine.core.engine import Engine
+from engine.core.scheduler import Scheduler, SpeculativeConfig
+from engine.device.hardware import Hardware
+from engine.distributed.collectives import TensorParallelGroup
+from engine.distributed.tensor_parallel import TensorParallelRank
+from engine.kv_cache.page_pool import PagePool
+from engine.layers import linear
+from engine.loader import readers, slices
+from engine.models import decoder as model
+from engine.protocol.config import RestartState
+from engine.protocol.heartbeat import Heartbeat
+from engine.worker.model_runner import ModelRunner
+from engine.worker.worker import Worker, WorkerConfig
+
+
+def save_tiny(folder, max_shard_size="1GB", family="llama", **changes):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"num_hidden_layers": 2, "vocab_size": 300} | changes
+    if family == "phi3":  # whose own ids lie past this vocabulary
+        sizes = {"pad_token_id": None, "eos_token_id": 2} | sizes
+    if family == "gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+        sizes = {"text_config": sizes, "vision_config": vision | {"image_size": 32}, "mm_tokens_per_image": 4}
+    torch.manual_seed(0)
+    net = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(sizes)))
+    for name, parameter in net.named_parameters():  # norms of 1 and biases of 0 would hide a mistake
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    net.save_pretrained(folder, max_shard_size=max_shard_size)
+    return folder
+
+
+class Oracle:
+    def __init__(self, folder):
+        self.net = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        if self.net.config.model_type == "gemma2":  # the default leaves out the cap on scores
+            self.net.set_attn_implementation("eager")
+
+    def greedy(self, prompt, tokens, **options):
+        ids = torch.tensor([prompt])
+        options = {"do_sample": False, "max_new_tokens": tokens, "eos_token_id": None} | options
+        return self.net.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
+
+    @torch.inference_mode()
+    def logprobs(self, ids):
+        return self.net(torch.tensor([ids])).logits[0].log_softmax(-1)
+
+    def scores(self, ids):
+        return self.logprobs(ids)[range(len(ids) - 1), ids[1:]].tolist()
+
+
+def source(folder, quantize=None):
+    form = quantization_config.choose(quantize, quantization_config.read(folder))
+    return readers.open_files([str(file) for file in folder.glob("*.safetensors")], form)
+
+
+def load(folder, dtype=torch.float32, pack=linear.packed, quantize=None):
+    shape = hf_config.describe(hf_config.read_config(folder))
+    weights = source(folder, quantize)
+    return model.to_device(
+        slices.read(shape, weights, TensorParallelRank()), Hardware(torch.device("cpu"), dtype), pack=pack
+    )
+
+
+def real_engine(
+    decoder, pages=64, page_tokens=32, step_tokens=256, back_end=None, overlap=False, speculate=0, **layout
+):
+    back_end = back_end or ("native" if decoder.hardware.has_native and page_tokens == 32 else "in-place")
+    shard = Worker(decoder, TensorParallelGroup(), 64, lambda: None)
+    shard.open(WorkerConfig(back_end, page_tokens, pages, pages * page_tokens, **layout))
+    with torch.inference_mode():
+        shard.attention.memory.fill_(torch.nan)  # so that reading a slot that was never written cannot go unseen
+    runner = ModelRunner(shard, decoder.shape.vocab_size)
+    scheduler = Scheduler(
+        PagePool(pages, page_tokens),
+        step_tokens,
+        64,
+        True,
+        decoder.shape.short_tokens,
+        SpeculativeConfig(speculate, 16),
+    )
+    engine = Engine(scheduler, runner, Heartbeat(Heartbeat.blank(64)), RestartState(), time.monotonic, overlap=overlap)
+    engine.connect(0)
+    return engine

@@ -1,0 +1,148 @@
+"""A model without torch whose answers depend on what the pages really hold, and helpers that drive an engine."""
+
+from collections import Counter
+from itertools import count
+
+from engine.core.engine import Engine, SampledToken, StepOutput
+from engine.core.scheduler import Scheduler, SpeculativeConfig
+from engine.kv_cache.page_pool import PagePool
+from engine.protocol.config import RestartState
+from engine.protocol.heartbeat import Heartbeat
+from engine.protocol.messages import Sampling, Submit, Token
+
+TOKEN_IDS = 50
+NAN = "nan"
+ECHOING = 2  # under this seed the model mostly repeats itself
+_tickets = count(1)
+
+
+def _next_token(context, seed):
+    drawn = hash((tuple(context), seed))
+    if seed == ECHOING and len(context) > 3 and drawn % 7:
+        return context[-4]
+    return drawn % TOKEN_IDS
+
+
+def expected(request):
+    tokens = request.tokens[: request.prompt_length]
+    while len(tokens) < request.max_length:
+        tokens.append(_next_token(tokens, request.sampling.seed))
+        if tokens[-1] in request.stop_ids:
+            break
+    return tokens[request.prompt_length :]
+
+
+class FakeRunner:
+    token_ids = TOKEN_IDS
+
+    def __init__(self, page_tokens):
+        self.page_tokens = page_tokens
+        self.slots = {}
+        self.steps = []
+        self.chosen = {}
+        self.before_step = lambda rows: None
+        self.before_sample = lambda rows: None
+
+    def work(self, rows):
+        return sum(row.size for row in rows)
+
+    def forward(self, rows):
+        self.steps.append(rows)
+        self.before_step(rows)
+        for sequence, start, end in rows:
+            tokens = sequence.tokens if end <= len(sequence.tokens) else [*sequence.tokens, self.chosen[sequence]]
+            for position, token in enumerate([*tokens[start:end], *sequence.guesses], start):
+                self.slots[self.slot(sequence, position)] = token
+        return [
+            [self.slots[self.slot(sequence, position)] for position in range(end + len(sequence.guesses))]
+            for sequence, _, end in rows
+        ]
+
+    def sample(self, rows, contexts):
+        self.before_sample(rows)
+        outcomes = [self._outcome(row, context) for row, context in zip(rows, contexts, strict=True)]
+        self.chosen = {
+            row.sequence: outcome.picks[0].id if outcome.picks else 0
+            for row, outcome in zip(rows, outcomes, strict=True)
+            if row.samples
+        }
+        return lambda: outcomes
+
+    def clear(self, pages):
+        self.slots = {slot: token for slot, token in self.slots.items() if slot[0] not in pages}
+
+    def slot(self, sequence, position):
+        return sequence.pages[position // self.page_tokens], position % self.page_tokens
+
+    def _outcome(self, row, context):
+        if not row.samples:
+            return StepOutput()
+        if NAN in context:
+            return StepOutput(finite=False)
+        outcome = StepOutput()
+        for length in range(row.end, len(context) + 1):
+            outcome.picks.append(SampledToken(_next_token(context[:length], row.sequence.request.sampling.seed)))
+            if context[length : length + 1] != [outcome.picks[-1].id]:
+                break
+        return outcome
+
+
+def fake_engine(
+    pages=32,
+    page_tokens=4,
+    step_tokens=16,
+    max_rows=16,
+    orders=None,
+    heartbeat=None,
+    clock=lambda: 0.0,
+    overlap=False,
+    speculate=0,
+):
+    scheduler = Scheduler(
+        PagePool(pages, page_tokens), step_tokens, max_rows, speculation=SpeculativeConfig(speculate, 12)
+    )
+    return Engine(
+        scheduler,
+        FakeRunner(page_tokens),
+        heartbeat or Heartbeat(Heartbeat.blank(max_rows, suspects=8)),
+        orders or RestartState(),
+        clock,
+        overlap=overlap,
+    )
+
+
+def submit(prompt, new_tokens, sampling=None, **options):
+    ticket = next(_tickets)
+    length = len(prompt) + new_tokens
+    return Submit(ticket, ticket, ticket, list(prompt), len(prompt), length, sampling=sampling or Sampling(), **options)
+
+
+def drain(engine, client=0):
+    events = []
+    for _ in range(100_000):
+        events += engine.step().get(client, [])
+        audit(engine)
+        if not (engine.scheduler.running or engine.scheduler.waiting):
+            return events
+    raise AssertionError("the engine never finished")
+
+
+def run(engine, *requests):
+    """Each request's events."""
+    engine.receive(0, list(requests))
+    events = drain(engine)
+    return [[event for event in events if getattr(event, "ticket", None) == request.ticket] for request in requests]
+
+
+def ids(events):
+    return [event.id for event in events if isinstance(event, Token)]
+
+
+def audit(engine):
+    """Pages are conserved, and every reference count is that of the page's real holders."""
+    scheduler = engine.scheduler
+    pool = scheduler.pool
+    held = Counter(page for sequence in scheduler.running for page in sequence.pages)
+    assert [held[page] for page in range(pool.pages)] == pool.holders
+    assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.pages))
+    assert not any(sequence.pages for sequence in scheduler.waiting)

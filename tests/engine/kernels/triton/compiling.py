@@ -1,0 +1,144 @@
+"""Compiles every kernel for a card that is not there: `python -m tests.engine.kernels.triton.compiling CAPABILITY`.
+
+The engine's own calls go through Triton's own launcher, which stops short of the launch. So each kernel is
+specialised exactly as it would be when serving.
+"""
+
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+
+from engine.attention.base import Span
+from engine.attention.triton import TritonAttention
+from engine.kernels import selfcheck
+from engine.layers import rotary
+from engine.layers.linear import QuantizedLinear
+from engine.layers.ops import HeadNorms, Operators, with_fused
+from engine.models.decoder import residual_dtype
+from engine.protocol.model_config import ModelConfig, RopeConfig
+from engine.quantization.weight import Kind
+from engine.worker.cuda_graphs import DecodeGraphs, as_graphs
+from tests.engine.attention.ragged import LikeAGpu
+from tests.engine.quantization.matrices import random_codes
+
+GEMMA = {"gelu": True, "post_norms": True, "head_norms": True}
+MODELS = [
+    ModelConfig(1, 2048, 8192, 32, 8, 64, 1, 1, 1e-5, RopeConfig(1e4)),
+    ModelConfig(
+        1,
+        3072,
+        8192,
+        4,
+        4,
+        96,
+        1,
+        1,
+        1e-5,
+        RopeConfig(1e4, partial_rotary_factor=0.75),
+        windows=(2047,),
+        score_cap=30.0,
+    ),
+    ModelConfig(1, 8192, 3584, 8, 1, 128, 1, 1, 1e-5, RopeConfig(1e4)),
+    ModelConfig(2, 3584, 14336, 4, 2, 256, 1, 1, 1e-5, RopeConfig(1e4), windows=(4096, 0), score_cap=50.0, **GEMMA),
+]
+
+
+def traffic(shape, card):
+    """Steps with the sizes and offsets that Triton likes to specialise on."""
+    operators = with_fused(Operators._fields)
+    attention = TritonAttention(shape, card, 20, TritonAttention.best_page_tokens, operators)
+
+    def forward(tokens, positions, attend):
+        def empty(*size):
+            return torch.empty(len(tokens), *size, dtype=card.dtype)
+
+        hidden = empty(shape.hidden_size)
+        residual = hidden.to(residual_dtype(shape, card))
+        weight = torch.empty_like(residual[0])
+        for delta_weight in (None, weight)[: 1 + shape.post_norms]:
+            operators.add_norm(residual, hidden, weight, shape.norm_eps, delta_weight)
+        operators.gated(empty(2 * shape.mlp_size), shape.gelu)
+        turned = int(shape.head_size * shape.rotary.partial_rotary_factor)
+        angles = rotary.Angles(empty(1, turned), empty(1, turned))
+        norms = HeadNorms(torch.empty(2, shape.head_size), shape.norm_eps) if shape.head_norms else None
+        qkv = empty(shape.heads + 2 * shape.kv_heads, shape.head_size)
+        return [attend(layer, qkv, angles, norms) for layer in (0, -1)]
+
+    graphs = DecodeGraphs([1, 3, 17], attention, 512, as_graphs(forward, on_gpu=False), lambda: None)
+    for rows in (1, 3, 16):
+        for end in (2, 512):
+            decodes = [Span(end - 1, end, list(range(16)))] * rows
+            graphs.run([0] * rows, decodes)
+            for spans in (decodes, [*decodes, Span(end - 2, end, list(range(16)))], [Span(0, 16, [0])]):
+                forward([0] * sum(span.size for span in spans), None, attention.prepare(spans))
+
+
+def products(card):
+    """One matrix of each kind, among them the least and the largest group, and a bias."""
+    forms = [(Kind.UINT4, 128), (Kind.TABLE4, 64), (Kind.UINT8, 16), (Kind.FP8, 256)]
+    bias = torch.zeros(96, dtype=card.dtype)
+    return [
+        QuantizedLinear(random_codes(kind, 96, 4096, group).compact(), bias if group == 128 else None, card, fused=True)
+        for kind, group in forms
+    ]
+
+
+def spilled_bytes(built):
+    """What a thread keeps in slow memory for want of registers."""
+    from triton import knobs
+
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(built.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def main(capability):
+    os.environ.pop("TRITON_INTERPRET", None)
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import JITFunction, driver
+
+    driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+    run, used = JITFunction.run, set()
+    JITFunction.run = lambda kernel, *given, warmup, **more: used.add(run(kernel, *given, warmup=True, **more))
+    for dtype in [torch.float16, torch.bfloat16][: 1 + (capability >= 80)]:
+        card = LikeAGpu(torch.device("cpu"), dtype, capability=capability, processors=40)
+        for shape in MODELS:
+            used.clear()
+            for kernel in (*Operators._fields, "triton"):
+                selfcheck.error_of(kernel, shape, card, Operators._fields)
+            # They are slow to compile, so the cards share the two dtypes between them.
+            linears = (
+                products(card) if shape is MODELS[0] and (dtype == torch.bfloat16) == (capability % 10 == 0) else []
+            )
+            if linears:
+                selfcheck.error_of_products(linears)
+            at_start = set(used)
+            traffic(shape, card)
+            for linear, rows in itertools.product(linears, (1, 16, 32, 64, 80)):
+                linear(torch.empty(rows, linear.weight.columns, dtype=card.dtype))
+            for built in used:
+                record = {"kernel": built.name, "dtype": card.dtype_name, "head_size": shape.head_size}
+                facts = {"shared": built.metadata.shared, "tensor_cores": "mma" in built.asm["ptx"]}
+                print(
+                    json.dumps(record | facts | {"spilled": spilled_bytes(built), "at_start": built in at_start}),
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

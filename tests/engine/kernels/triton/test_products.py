@@ -1,0 +1,74 @@
+"""The Triton kernels for quantized matrices, against the weights' definition in float64."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine.device.hardware import Hardware
+from engine.distributed.collectives import TensorParallelGroup
+from engine.distributed.tensor_parallel import TensorParallelRank
+from engine.kernels import selection
+from engine.kernels.triton import quantized
+from engine.layers import linear
+from engine.loader import slices
+from engine.loader.safetensors import WHOLE, SafetensorsReader
+from engine.models import decoder as model
+from engine.protocol.config import EngineConfig
+from engine.quantization.weight import Codes, Kind
+from engine.worker.worker import Worker
+from tests.engine.checkpoints import load, real_engine, save_tiny
+from tests.engine.fakes import ids, run, submit
+from tests.engine.quantization.matrices import defined, error, random_codes
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "group", "scattered", "capability"),
+    [
+        (Kind.UINT4, 640, 128, False, 86),
+        (Kind.UINT4, 200, 64, True, 75),
+        (Kind.TABLE4, 192, 64, False, 90),
+        (Kind.UINT8, 144, 16, False, 86),
+        (Kind.FP8, 512, 512, False, 80),
+    ],
+    ids=str,
+)
+def test_products_with_few_rows_and_many(card, kind, inputs, group, scattered, capability):
+    card = card if card.is_gpu else replace(card, capability=capability)
+    codes = random_codes(kind, 70, inputs, group, scattered)
+    weight, bias = codes.compact().to(card.device), torch.randn(70).to(card.device, card.dtype)
+    for rows, added in ((1, None), (17, bias), (65, bias)):
+        x = torch.randn(rows, inputs).to(card.device, card.dtype)
+        allowed = max(2 * torch.finfo(card.dtype).eps, 1e-5)
+        assert error(quantized.multiply(x, weight, added, card), x, defined(codes), added) < allowed
+
+
+class Rounded(SafetensorsReader):
+    def matrix(self, module, outputs, inputs, rows=WHOLE, columns=WHOLE):
+        weight = super().matrix(module, outputs, inputs, rows, columns)
+        codes, ones = (weight * 10 + 8).round().clamp(0, 15).byte(), torch.ones(len(weight), 1)
+        return Codes(Kind.UINT4, codes, ones / 10, ones * -0.8, torch.zeros(weight.shape[1], dtype=torch.int64))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this runs the interpreter; a GPU has bench.gpu")
+def test_a_model_takes_the_kernel_only_if_it_passes_its_check(tmp_path, monkeypatch):
+    shape = load(save_tiny(tmp_path, num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1)).shape
+    saved = slices.read(shape, Rounded([str(tmp_path / "model.safetensors")]), TensorParallelRank())
+    decoder = model.to_device(saved, Hardware(torch.device("cpu"), torch.float32), pack=linear.plain)
+    settings = EngineConfig(shape, [], 300, 8, 0, 1, attention="triton", graph_rows=())
+    monkeypatch.setattr(selection, "candidates", lambda *given: ["gather", "triton"])
+
+    def fused():
+        return selection.select(
+            Worker(decoder, TensorParallelGroup(), 8, lambda: None), settings, tmp_path
+        ).layout.fused_kernels
+
+    assert linear.FUSED_PRODUCT in fused()
+    calls, multiply = [], quantized.multiply
+    monkeypatch.setattr(quantized, "multiply", lambda *given: (calls.append(1), multiply(*given))[1])
+    [wanted] = run(real_engine(decoder), submit([5, 6, 7], 3))
+    assert not calls
+    [got] = run(real_engine(decoder, fused_kernels=(linear.FUSED_PRODUCT,)), submit([5, 6, 7], 3))
+    assert (ids(got), len(calls)) == (ids(wanted), 3 * 5)
+    monkeypatch.setattr(quantized, "multiply", lambda x, *rest: multiply(x, *rest) * (1 + (len(x) > 64)))
+    assert linear.FUSED_PRODUCT not in fused()

@@ -1,0 +1,94 @@
+"""Every way to multiply by a matrix on a CPU, against float64."""
+
+import pytest
+import torch
+
+from engine.device.hardware import Hardware
+from engine.kernels.cpu.linear import NativeLinear
+from engine.layers import linear
+from engine.quantization.weight import Kind, joined
+from tests.engine.quantization.matrices import defined, error, random_codes
+
+CPU = torch.device("cpu")
+# Inputs, their group, whether groups are scattered, and the inputs that one rank holds.
+GROUPINGS = {
+    "whole": (384, 128, False, slice(None)),
+    "smallest": (288, 16, False, slice(None)),
+    "by-row": (768, 768, False, slice(None)),
+    "ragged": (300, 128, False, slice(None)),
+    "scattered": (384, 64, True, slice(None)),
+    "cut-inside-a-group": (768, 128, False, slice(192, 384)),
+    "scattered-and-cut": (512, 128, True, slice(256, 512)),
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (64, 256), (100, 530)])
+def test_compiled_dense_products(build, dtype, outputs, inputs):
+    weight, bias = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs) + 5
+    multiply = NativeLinear([weight], bias, dtype, pairs=False)
+    x = torch.randn(600, inputs)
+    together = multiply(x)
+    assert error(together, x, weight, bias) < 1e-5
+    for rows in range(1, 27):
+        assert multiply(x[-rows:]).equal(together[-rows:])
+
+
+@pytest.mark.parametrize("inputs", [2, 64, 530, 1024, 2066])
+def test_compiled_products_of_bfloat16_pairs(build, inputs):
+    weight, x = torch.randn(70, inputs).bfloat16(), torch.randn(300, inputs)
+    multiply = NativeLinear([weight], None, torch.bfloat16, pairs=True)
+    assert error(multiply(x), x.bfloat16(), weight) < 1e-5
+    x[3, 1] = torch.nan
+    assert multiply(x).isnan().all(1).nonzero().tolist() == [[3]]
+
+
+@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("grouping", GROUPINGS)
+def test_compiled_quantized_products(build, kind, grouping):
+    inputs, group, scattered, own = GROUPINGS[grouping]
+    codes = random_codes(kind, 70, inputs, group, scattered)[:, own]
+    multiply, x = NativeLinear([codes.compact()], None, torch.float32, False), torch.randn(30, codes.codes.shape[1])
+    together = multiply(x)
+    assert error(together, x, defined(codes)) < 1e-5
+    for rows in range(1, 6):
+        assert multiply(x[:rows]).equal(together[:rows])
+
+
+def test_compiled_fp8_reads_every_code_exactly(build):
+    codes = random_codes(Kind.FP8, 1, 256, 256)
+    codes.codes[0], codes.scales[:], codes.offsets[:] = torch.arange(256), 1, 0
+    got, wanted = NativeLinear([codes.compact()], None, torch.float32, False)(torch.eye(256)).T, defined(codes)
+    assert got[~wanted.isnan()].tolist() == wanted[~wanted.isnan()].tolist()
+
+
+@pytest.mark.parametrize(("dtype", "allowed"), [(torch.float32, 1e-5), (torch.float16, 0.02)])
+@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("grouping", GROUPINGS)
+def test_quantized_products_by_torch_alone(dtype, allowed, kind, grouping):
+    inputs, group, scattered, own = GROUPINGS[grouping]
+    codes, bias = random_codes(kind, 48, inputs, group, scattered)[:, own], torch.randn(48)
+    x = torch.randn(3, codes.codes.shape[1])
+    multiply = linear.packed([codes.compact()], bias, Hardware(CPU, dtype, custom_kernels=False))
+    assert error(multiply(x), x, defined(codes), bias) < allowed
+
+
+@pytest.mark.parametrize("custom_kernels", [True, False])
+def test_matrices_in_unlike_formats_share_an_input(custom_kernels):
+    pieces = [random_codes(Kind.UINT4, 20, 64, 32, seed=seed) for seed in range(2)]
+    pieces += [random_codes(Kind.UINT4, 9, 64, 32, True), torch.randn(40, 64), random_codes(Kind.UINT8, 5, 64, 16)]
+    parts, bias, x = joined(pieces), torch.randn(94), torch.randn(7, 64)
+    assert [len(part) for part in parts] == [40, 9, 40, 5]
+    whole = torch.cat([each if torch.is_tensor(each) else defined(each) for each in pieces])
+    multiply = linear.packed(parts, bias, Hardware(CPU, torch.float32, custom_kernels=custom_kernels))
+    assert error(multiply(x), x, whole, bias) < 1e-5
+
+
+def test_four_bit_weights_stay_four_bits():
+    weight = random_codes(Kind.UINT4, 64, 1024, 128).compact()
+    assert 8 * (weight.codes.nbytes + weight.scales.nbytes + weight.offsets.nbytes) / (64 * 1024) == 4.5

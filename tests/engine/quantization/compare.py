@@ -1,0 +1,46 @@
+import random
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from engine.checkpoint import hf_config
+from engine.distributed.tensor_parallel import TensorParallelRank
+from engine.loader import slices
+from engine.protocol.messages import PromptScores
+from engine.quantization.weight import Quantized, arranged
+from tests.engine.checkpoints import Oracle, load, real_engine, source
+from tests.engine.fakes import ids, run, submit
+
+
+def matrices(folder, share, quantize=None):
+    layers = slices.read(hf_config.describe(hf_config.read_config(folder)), source(folder, quantize), share).layers
+    return [matrix for layer in layers for matrix in (layer.qkv, layer.out, layer.gate_up, layer.down)]
+
+
+def widened(matrix, inputs):
+    each = (
+        arranged(torch.eye(inputs), part.order) @ part.widen().T if isinstance(part, Quantized) else part.T
+        for part in matrix.parts
+    )
+    return torch.cat(list(each), 1).T
+
+
+def assert_same_weights(folder, plain, quantize=None, ranks=(1, 2, 4)):
+    """On every rank, and still quantized."""
+    for share in (TensorParallelRank(rank, count) for count in ranks for rank in range(count)):
+        ours = matrices(folder, share, quantize)
+        assert any(isinstance(part, Quantized) for matrix in ours for part in matrix.parts)
+        order, saved = slices._mlp_order, source(folder, quantize)
+        with patch.object(slices, "_mlp_order", lambda _, *given: order(saved, *given)):  # noqa: B023
+            wanted = matrices(plain, share)
+        for matrix, ([theirs], _) in zip(ours, wanted, strict=True):
+            torch.testing.assert_close(widened(matrix, theirs.shape[1]), theirs, rtol=1e-6, atol=2e-7)
+
+
+def assert_same_answers(folder, plain, quantize=None):
+    prompt, oracle = random.Random(0).choices(range(300), k=60), Oracle(plain)
+    [events] = run(real_engine(load(folder, quantize=quantize), step_tokens=40), submit(prompt, 4, score_prompt=True))
+    [scores] = [event.logprobs for event in events if isinstance(event, PromptScores)]
+    assert scores == pytest.approx(oracle.scores(prompt), abs=1e-3)
+    assert ids(events) == oracle.greedy(prompt, 4)

@@ -1,0 +1,115 @@
+"""Conversations with tools, through small templates that have the habits of the real ones."""
+
+import pytest
+from tokenizers import Tokenizer, models
+
+from engine.protocol.model_info import ModelInfo
+from handler.api.base import convert
+from handler.api.openai.chat import ChatBody, render
+from handler.errors import TemplateFailed
+from handler.input.chat_template import Template
+from handler.input.control_tokens import ControlTokens
+
+PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+NO_SYSTEM = "{{ raise_exception('no system') if messages[0].role == 'system' }}" + PLAIN
+NATIVE = """{{ tools | map(attribute='function.name') | join(',') if tools }}\
+{% for m in messages %}[{{ m.role }}]{{ m.content }}{% if 'tool_calls' in m %}{% for c in m.tool_calls %}\
+({{ c.id }} {{ c.function.name }} {{ c.function.arguments.port }}){% endfor %}{% endif %}\
+{% if m.role == 'tool' %}({{ m.tool_call_id }} {{ m.name }}){% endif %}{% endfor %}"""
+
+TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}]
+CALLS = [
+    {"id": "call_one", "type": "function", "function": {"name": "tide", "arguments": '{"port": "Brest"}'}},
+    {"id": "a1B2c3D4e", "type": "function", "function": {"name": "tide", "arguments": {"port": "Cork"}}},
+]
+HISTORY = [
+    {"role": "user", "content": "When?", "tool_calls": []},
+    {"role": "assistant", "content": None, "tool_calls": CALLS},
+    {"role": "tool", "tool_call_id": "a1B2c3D4e", "content": "noon"},
+    {"role": "tool", "tool_call_id": "call_one", "content": [{"type": "text", "text": "dawn"}]},
+]
+
+
+def template(text, setting="auto", for_tools=None):
+    return Template(ModelInfo(None, None, 1, frozenset(), text, {}, for_tools), setting)
+
+
+def prompt(chosen, **body):
+    tokens = ControlTokens(Tokenizer(models.BPE()), ModelInfo(None, None, 1, frozenset(), None, {}))
+    return render(convert({"messages": HISTORY, "tools": TOOLS} | body, ChatBody), chosen, tokens).text
+
+
+@pytest.mark.parametrize(
+    ("text", "setting", "wanted"),
+    [
+        (NATIVE + "<tool_call>", "auto", ("hermes", True)),
+        (NATIVE + "<tool_call><function=", "auto", ("qwen3-coder", True)),
+        (NATIVE + "[TOOL_CALLS]", "auto", ("mistral-array", True)),
+        (NATIVE + "[TOOL_CALLS][ARGS]", "auto", ("mistral", True)),
+        (NATIVE + "ipython parameters", "auto", ("llama3", True)),
+        (NATIVE + "<tool_call>", "llama3", ("llama3", True)),
+        (NATIVE, "auto", ("smollm2", False)),
+        (PLAIN + "<tool_call>", "auto", ("smollm2", False)),
+        (PLAIN, "hermes", ("hermes", False)),
+        (None, "auto", ("smollm2", False)),
+    ],
+)
+def test_the_format_follows_the_template_unless_it_is_set(text, setting, wanted):
+    chosen = template(text, setting)
+    assert (chosen.format_name, chosen.knows_tools) == wanted
+
+
+def test_history_reaches_a_template_with_its_arguments_parsed():
+    chosen = template(PLAIN, for_tools=NATIVE + "{# <tool_call> #}")
+    assert prompt(chosen) == (
+        "tide[user]When?[assistant](call_one tide Brest)(a1B2c3D4e tide Cork)"
+        "[tool]noon(a1B2c3D4e tide)[tool]dawn(call_one tide)"
+    )
+    assert prompt(chosen, tools=[], messages=HISTORY[:1]) == "[user]When?"
+
+
+def test_mistral_gets_ids_of_nine_characters_alike_on_both_sides():
+    text = prompt(template(NATIVE, "mistral"))
+    short = text.partition("[assistant](")[2][:10]
+    assert (short[:9].isalnum(), short[9], text.count(short), text.count("a1B2c3D4e")) == (True, " ", 2, 2)
+
+
+def test_llama_gets_one_call_a_turn_each_with_its_result():
+    assert prompt(template(NATIVE, "llama3")) == (
+        "tide[user]When?[assistant](a1B2c3D4e tide Cork)[tool]noon(a1B2c3D4e tide)"
+        "[assistant](call_one tide Brest)[tool]dawn(call_one tide)"
+    )
+
+
+@pytest.mark.parametrize(("text", "first"), [(PLAIN, "[system]You have"), (NO_SYSTEM, "[user]You have")])
+def test_a_template_that_knows_no_tools_gets_them_as_text(text, first):
+    written = prompt(template(text), tool_prompt="Be brief.")
+    assert written.startswith(first)
+    assert '<tools>[{"type": "function", "function": {"name": "tide"' in written
+    assert written.endswith(
+        'When?\n---\nBe brief.[assistant]<tool_call>[{"name": "tide", "arguments": {"port": "Brest"}}, '
+        '{"name": "tide", "arguments": {"port": "Cork"}}]</tool_call>'
+        "[user]<tool_response>noon</tool_response>\n<tool_response>dawn</tool_response>"
+    )
+
+
+def test_variables_and_earlier_reasoning_reach_the_template():
+    chosen = template("{{ enable_thinking }} {{ mood }} {{ messages[0].reasoning_content }}")
+    body = {"tools": None, "messages": [{"role": "assistant", "reasoning": "Hm"}, {"role": "user", "content": ""}]}
+    assert prompt(chosen, **body, reasoning_effort="none", chat_template_kwargs={"mood": "calm"}) == "False calm Hm"
+
+
+def test_tools_that_the_template_cannot_write_go_as_text_and_bad_messages_still_fail():
+    loop = "{% for t in tools %}{{ t.function.name + t.function.parameters.get('title', '') }}{% endfor %}"
+    picky = "{{ raise_exception('no tool first') if messages[0].role == 'tool' }}"
+    chosen = template(PLAIN, "hermes", for_tools=picky + loop + PLAIN)
+    odd = [{"function": {"name": "tide", "parameters": {"title": 1}}}]
+    assert "<tool_response>noon" in prompt(chosen, tools=None)
+    assert prompt(chosen, tools=odd).startswith("[system]You have")
+    with pytest.raises(TemplateFailed, match="no tool first"):
+        prompt(chosen, messages=HISTORY[2:])
+
+
+def test_system_messages_become_one_with_the_tools_in_it():
+    messages = [{"role": "system", "content": "One."}, {"role": "developer", "content": "Two."}, HISTORY[0]]
+    assert prompt(template(PLAIN), messages=messages).startswith("[system]One.\n\nTwo.\n\nYou have")

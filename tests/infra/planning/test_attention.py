@@ -1,0 +1,50 @@
+"""`deploy` refuses an attention back end that the engine would, in the engine's words."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from engine.attention import flash, torch_flash
+from engine.device import hardware
+from engine.kernels import selection
+from engine.protocol.errors import StartError
+from infra.planning import attention, instances, variables
+from tests.infra.cloud import CPU_IMAGE
+
+CAPABILITIES = {"ml.m5.xlarge": 0, "ml.g4dn.xlarge": 75, "ml.g5.xlarge": 86, "ml.p5.4xlarge": 90}
+
+
+def refusal(check, *arguments):
+    try:
+        check(*arguments)
+    except StartError as error:
+        return str(error)
+    return None
+
+
+def test_deploy_and_the_engine_have_the_same_objections(monkeypatch):
+    for module in (flash, hardware):  # as in an image that has every package
+        monkeypatch.setattr(module, "find_spec", lambda _: True)
+    monkeypatch.setattr(torch_flash, "reads_pages", lambda: True)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    back_ends, dtypes = ("flash-attn", "torch-flash", "triton", "gather"), ("", "float16", "bfloat16", "float32")
+    for case in itertools.product(back_ends, CAPABILITIES, dtypes, (64, 100, 512), (None, 50.0)):
+        asked, instance_type, dtype, head_size, score_cap = case
+        environment = {"HF_MODEL_ID": "a/b", "MAINSTAY_ATTENTION_BACKEND": asked, "DTYPE": dtype}
+        settings, _ = variables.server_settings(environment)
+        shape, capability = SimpleNamespace(head_size=head_size, score_cap=score_cap), CAPABILITIES[instance_type]
+        device = torch.device("cuda" if capability else "cpu")
+        found = hardware.Hardware(device, getattr(torch, dtype or "float16"), capability=capability)
+        served = refusal(selection.candidates, SimpleNamespace(attention=asked, custom_kernels=True), shape, found)
+        assert refusal(attention.check, settings, instances.machine(instance_type), shape, environment) == served, case
+
+
+@pytest.mark.slow
+def test_nothing_is_made_for_a_back_end_that_the_instance_cannot_run(cloud):
+    on_cpus = ("--image", CPU_IMAGE, "--instance-type", "m5.xlarge")
+    for asked, where in [("flash-attn", on_cpus), ("torch-flash", ("--instance-type", "g4dn.xlarge"))]:
+        line = cloud.refused(*cloud.new(), *where, "--env", f"MAINSTAY_ATTENTION_BACKEND={asked}")
+        assert "compute capability 8.0 or more. To do without, pass --unset MAINSTAY_ATTENTION_BACKEND" in line
+    cloud.ok(*cloud.new(), "--env", "MAINSTAY_ATTENTION_BACKEND=torch-flash", "--dry-run")

@@ -1,0 +1,129 @@
+"""Whether a model fits. deploy repeats some facts of the image's and of AWS's, and each is held to its source here."""
+
+import re
+import tempfile
+from pathlib import Path
+
+import botocore.session
+import pytest
+from moto.ec2.models.instance_types import INSTANCE_TYPES
+from safetensors import safe_open
+
+from container.config.settings import Settings
+from engine.device.gpus import LEAST_DRIVER
+from engine.protocol.errors import StartError
+from infra.aws import models
+from infra.errors import CommandError
+from infra.planning import fit, instances, sizing, variables
+from infra.planning.instances import GIB, MIB, machine
+from tests import ROOT
+from tests.engine.checkpoints import save_tiny
+from tests.infra.cloud import LLAMA_8B, LLAMA_70B, SMALL, checkpoint
+
+
+def verdict_on(config, instance, environment):
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            settings, _ = variables.server_settings(environment)
+            _, weights = models.in_folder(checkpoint(Path(folder), config), settings, checked=True)
+        return fit.check(weights.shape, weights.quantization, machine(f"ml.{instance}"), settings)
+    except (CommandError, StartError) as refusal:
+        return str(refusal)
+
+
+@pytest.mark.parametrize("change", [{}, {"tie_word_embeddings": True, "head_dim": 24}])
+def test_weights_are_counted_as_a_real_checkpoint_has_them(tmp_path, change):
+    with safe_open(save_tiny(checkpoint(tmp_path), **change) / "model.safetensors", "pt") as file:
+        real = sum(file.get_tensor(name).numel() for name in file.keys() if "norm" not in name)  # noqa: SIM118
+    shape = models.in_folder(tmp_path, Settings(), checked=True)[1].shape
+    assert fit.estimate(shape, None, machine("ml.g5.xlarge"), Settings(), 1).weight_bytes == 2 * real
+
+
+def test_a_sharded_checkpoint_uploads_its_shards_and_no_other_weights(tmp_path):
+    (checkpoint(tmp_path) / "model.safetensors").unlink()
+    wanted = sorted(save_tiny(tmp_path, max_shard_size="100KB").iterdir())
+    (tmp_path / "consolidated.safetensors").touch()
+    assert sorted(models.in_folder(tmp_path, Settings(), checked=True)[0]) == wanted
+
+
+def test_the_images_are_labelled_with_the_cuda_that_deploy_expects():
+    dockerfile = (ROOT / "Dockerfile").read_text()
+    cpu, *gpus = re.findall(rf'LABEL {sizing.CUDA_LABEL}="(.*)"', dockerfile)
+    assert (cpu, gpus[-1]) == (sizing.NO_CUDA, sizing.DEFAULT_CUDA)  # the last target is the default
+    assert [cuda.partition(".")[0] for cuda in gpus] == list(sizing.AMIS) == list(LEAST_DRIVER)
+
+
+def test_instance_types_agree_with_ec2s_catalogue():
+    model = botocore.session.get_session().get_service_model("sagemaker")
+    types = model.shape_for("ProductionVariantInstanceType").enum
+    assert set(instances.GPU_MACHINES) <= set(types)
+    assert set(sizing.AMIS.values()) <= set(model.shape_for("ProductionVariantInferenceAmiVersion").enum)
+    for name in types:
+        if name.startswith(("ml.inf", "ml.trn", "ml.dl1", "ml.p2", "ml.p3", "ml.p6e")):
+            with pytest.raises(CommandError, match="does not run on"):
+                machine(name)
+            continue
+        ours, theirs = machine(name), INSTANCE_TYPES[name.removeprefix("ml.")]
+        (gpu,) = theirs.get("GpuInfo", {}).get("Gpus", [{"Count": 0, "MemoryInfo": {"SizeInMiB": 0}}])
+        assert ours.memory_bytes == theirs["MemoryInfo"]["SizeInMiB"] * MIB, name
+        assert (ours.gpus, instances.has_local_disk(name)) == (gpu["Count"], theirs["InstanceStorageSupported"]), name
+        assert (ours.architecture == "arm64") == ("arm64" in theirs["ProcessorInfo"]["SupportedArchitectures"]), name
+        # The catalogue gives a T4's memory before what ECC takes.
+        assert ours.gpu_bytes == (gpu["MemoryInfo"]["SizeInMiB"] - 1024 * ("g4dn" in name)) * MIB, name
+
+
+@pytest.mark.parametrize(
+    ("config", "instance", "environment", "verdict"),
+    [
+        (LLAMA_8B, "g5.xlarge", {}, "The model fits ml.g5.xlarge: its weights take 15.0 of the 19.6 GiB usable"),
+        (LLAMA_8B, "g5.xlarge", {"MAX_TOTAL_TOKENS": " 32768 ", "SM_NUM_GPUS": ""}, "about 38,169 tokens"),
+        (
+            LLAMA_8B,
+            "g5.xlarge",
+            {"MAX_TOTAL_TOKENS": "65536"},
+            "MAX_TOTAL_TOKENS asks for 65,536. It would fit ml.g7.2x",
+        ),
+        (LLAMA_8B, "g5.xlarge", {"MAX_INPUT_LENGTH": "65535"}, "MAX_INPUT_TOKENS asks for 65,536"),
+        (LLAMA_8B, "g5.xlarge", {"DTYPE": "FP32"}, "does not fit"),
+        (LLAMA_8B, "g5.xlarge", {"CUDA_MEMORY_FRACTION": "0.5"}, "does not fit"),
+        (LLAMA_8B, "g4dn.xlarge", {}, "does not fit"),
+        (LLAMA_8B, "m5.2xlarge", {}, "The model fits"),
+        (LLAMA_8B, "m5.xlarge", {}, "does not fit"),
+        (
+            LLAMA_70B,
+            "g5.48xlarge",
+            {},
+            "The model fits ml.g5.48xlarge: its weights take 16.4 of the 19.6 GiB usable on each",
+        ),
+        (LLAMA_70B, "g5.48xlarge", {"NUM_SHARD": "4"}, "does not fit"),
+        (LLAMA_70B, "g5.48xlarge", {"SHARDED": "false"}, "does not fit"),
+        (LLAMA_70B | {"num_hidden_layers": 8000}, "p5.48xlarge", {}, "No instance type would hold it"),
+        (SMALL, "g5.12xlarge", {}, "It uses only 3 of the 4 GPUs."),
+        (SMALL, "g5.xlarge", {"SM_NUM_GPUS": "4"}, "is 4, but only 1 of the GPUs"),
+        (SMALL, "g5.xlarge", {"MAX_TOTAL_TOKENS": "9000"}, "the model's context is 8192"),
+        (SMALL, "g5.xlarge", {"MAX_TOTAL_TOKENS": "4k"}, "MAX_TOTAL_TOKENS must be a whole number"),
+        (
+            SMALL,
+            "g5.xlarge",
+            {"MAX_TOTAL_TOKENS": "100", "MAX_INPUT_TOKENS": "100"},
+            "must be below --max-total-tokens",
+        ),
+        (SMALL, "g5.xlarge", {"MAX_TOTAL_TOKENS": "100", "MAX_BATCH_TOTAL_TOKENS": "50"}, "Given: 100 and 50"),
+        (SMALL | {"num_attention_heads": 0}, "g5.xlarge", {}, "cannot be read"),
+        (SMALL | {"hidden_size": "big"}, "g5.xlarge", {}, "cannot be read"),
+    ],
+)
+def test_what_fits(config, instance, environment, verdict):
+    assert verdict in verdict_on(config, instance, environment)
+
+
+def test_kv_heads_are_repeated_over_more_shards(tmp_path):
+    _, weights = models.in_folder(checkpoint(tmp_path, LLAMA_8B | {"num_key_value_heads": 2}), Settings(), checked=True)
+    found = fit.estimate(weights.shape, None, machine("ml.g5.48xlarge"), Settings(), 8)
+    assert found.pool_tokens == (found.usable_bytes - found.weight_bytes) // (2 * 32 * 128 * 2)
+
+
+def test_time_outs_grow_with_the_model_up_to_sagemakers_limit():
+    assert [fit.startup_seconds(gib * GIB, container_fetches=True) for gib in (1, 15, 131)] == [660, 1260, 3600]
+    assert [fit.startup_seconds(gib * GIB, container_fetches=False) for gib in (15, 131)] == [780, 1980]
+    assert [fit.download_seconds(gib * GIB) for gib in (15, 131, 750)] == [960, 3300, 3600]
