@@ -58,7 +58,7 @@ RUN torch="$(grep '^torch==' constraints.txt)+cpu" \
 COPY --from=wheel /usr/src/wheel wheel
 # An install goes on without the kernels if they fail to compile, but an image should not.
 RUN pip install --no-cache-dir --no-deps wheel/*.whl \
-    && { [ "$(uname -m)" != x86_64 ] || ls /opt/mainstay/lib/python3*/site-packages/engine/kernels/cpu/_avx2*.so; }
+    && { [ "$(uname -m)" != x86_64 ] || ls /opt/mainstay/lib/python3*/site-packages/mainstay/engine/kernels/cpu/_avx2*.so; }
 LABEL mainstay.cuda="none"
 
 

@@ -72,4 +72,4 @@ handler-bench: $(READY)
 	$(BIN)/python -m bench.handler
 
 settings-doc: $(READY)
-	$(BIN)/python -m container.config.settings_doc > docs/settings.md
+	$(BIN)/python -m mainstay.container.config.settings_doc > docs/settings.md

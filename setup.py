@@ -14,7 +14,7 @@ FLAGS = ["-std=c++17", "-O2", "-g0", "-fopenmp", "-fvisibility=hidden", "-ffp-co
 setup(
     ext_modules=[
         Extension(
-            f"engine.kernels.cpu._{name}",
+            f"mainstay.engine.kernels.cpu._{name}",
             sources=[str(SOURCE / "program.cpp")],
             depends=[str(header) for header in SOURCE.glob("*.h")],
             extra_compile_args=[*FLAGS, f"-march={target}"],

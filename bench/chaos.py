@@ -15,7 +15,7 @@ from bench import workloads
 from bench.report import report
 from bench.server import MODEL, Server
 from bench.workloads import WARM_UP, WORKLOADS, complete, varied
-from infra.bench.workload import ORDINARY_IDS, Request
+from mainstay.infra.bench.workload import ORDINARY_IDS, Request
 
 FAULTS = {"crash": signal.SIGKILL, "hang": signal.SIGSTOP}
 FOUR_STREAMS = varied(clients=4, requests=4, prompt_tokens=32, output_tokens=256)

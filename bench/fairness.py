@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 
 from bench.report import report
 from bench.server import MODEL, Json, Server
-from infra.bench.workload import ORDINARY_IDS
+from mainstay.infra.bench.workload import ORDINARY_IDS
 
 MOST_STEPS = 10
 SAMPLES, SECONDS_BETWEEN = 8, 0.25

@@ -17,16 +17,26 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from bench.server import MODEL, Server
-from container import linux
-from container.processes import forking, launch
-from container.processes.forking import ProcessFiles
-from container.processes.launch import Launch
-from engine.protocol.config import EngineConfig
-from engine.protocol.heartbeat import Heartbeat
-from engine.protocol.messages import ActiveRequests, Capacity, Command, Event, Frames, Started, Submit, Token, frame
-from engine.protocol.model_config import ModelConfig, RopeConfig
-from engine.protocol.model_info import ModelInfo
-from handler.protocol.run_dir import RunDir, read, write
+from mainstay.container import linux
+from mainstay.container.processes import forking, launch
+from mainstay.container.processes.forking import ProcessFiles
+from mainstay.container.processes.launch import Launch
+from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.protocol.heartbeat import Heartbeat
+from mainstay.engine.protocol.messages import (
+    ActiveRequests,
+    Capacity,
+    Command,
+    Event,
+    Frames,
+    Started,
+    Submit,
+    Token,
+    frame,
+)
+from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
+from mainstay.engine.protocol.model_info import ModelInfo
+from mainstay.handler.protocol.run_dir import RunDir, read, write
 
 ROOT = Path(__file__).parents[1]
 COMMAND = (sys.executable, "-m", "bench.free_engine")
@@ -136,7 +146,7 @@ def main(command: tuple[str, ...] = COMMAND) -> None:
     """Be the supervisor, or whichever child it asks for."""
     role, *arguments = sys.argv[1:]
     if role == "serve":
-        from container import serve
+        from mainstay.container import serve
 
         sys.exit(serve.main(arguments, command))
     elif role == "fetch":

@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 
 from bench.report import report
 from bench.server import MODEL, Server
-from engine.checkpoint.quantization_config import AT_LOAD
+from mainstay.engine.checkpoint.quantization_config import AT_LOAD
 
 TOPICS = ("objects", "execmodel", "exceptions", "import", "function", "class", "comparisons", "calls")
 TOKENS = 512

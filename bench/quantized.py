@@ -21,10 +21,10 @@ def make(model_id: str, out: Path) -> None:
     from transformers import AutoModelForCausalLM
 
     from bench.rounding import round_to_nearest
-    from container.config.arguments import model_source
-    from container.config.settings import Settings
-    from container.quantize import autoawq, command, output
-    from engine.checkpoint import hf_config, hub
+    from mainstay.container.config.arguments import model_source
+    from mainstay.container.config.settings import Settings
+    from mainstay.container.quantize import autoawq, command, output
+    from mainstay.engine.checkpoint import hf_config, hub
 
     settings = Settings(model_id=model_id)
     source = hub.locate(model_source(settings))

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from statistics import median
 
 from bench.report import report
-from engine.core.engine import Engine, SampledToken, StepOutput
-from engine.core.scheduler import Priority, ScheduledChunk, Scheduler, Sequence
-from engine.kv_cache.page_pool import PagePool
-from engine.protocol.config import RestartState
-from engine.protocol.heartbeat import Heartbeat
-from engine.protocol.messages import Submit
+from mainstay.engine.core.engine import Engine, SampledToken, StepOutput
+from mainstay.engine.core.scheduler import Priority, ScheduledChunk, Scheduler, Sequence
+from mainstay.engine.kv_cache.page_pool import PagePool
+from mainstay.engine.protocol.config import RestartState
+from mainstay.engine.protocol.heartbeat import Heartbeat
+from mainstay.engine.protocol.messages import Submit
 
 RUNNING, PROMPT_TOKENS, PAGE_TOKENS, STEPS = 256, 128, 32, 320
 # Requests queued, and pages.

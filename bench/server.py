@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 import psutil
 
 if TYPE_CHECKING:  # the tests of clients run where the server's libraries are not installed
-    from container.processes.launch import Launch
+    from mainstay.container.processes.launch import Launch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAINSTAY = (str(Path(sys.executable).with_name("mainstay")),)
@@ -156,14 +156,14 @@ class Server(Client):
 
     def workers(self) -> list[psutil.Process]:
         """Found without a request, since they may be frozen."""
-        from handler.protocol.run_dir import Status, read
+        from mainstay.handler.protocol.run_dir import Status, read
 
         return [psutil.Process(pid) for pid in read(self.launch().folder.status, Status).worker_pids]
 
     def launch(self) -> "Launch":
         """What the supervisor tells its children. Their arguments say where it is."""
-        from container.processes.launch import Launch
-        from handler.protocol.run_dir import read
+        from mainstay.container.processes.launch import Launch
+        from mainstay.handler.protocol.run_dir import read
 
         for child in psutil.Process(self.process.pid).children():
             with suppress(psutil.Error):

@@ -13,8 +13,8 @@ from bench import upkeep, workloads
 from bench.report import report
 from bench.server import MODEL, Server
 from bench.workloads import WARM_UP, WORKLOADS
-from infra.bench.summary import summarize
-from infra.bench.workload import ORDINARY_IDS, Workload
+from mainstay.infra.bench.summary import summarize
+from mainstay.infra.bench.workload import ORDINARY_IDS, Workload
 
 _TIDE = {
     "type": "object",

@@ -12,9 +12,9 @@ import psutil
 
 from bench import scheduling, workloads
 from bench.server import Server
-from handler.observability.metric_files import count_in
-from handler.observability.metrics import StepMetrics
-from infra.bench.workload import Workload
+from mainstay.handler.observability.metric_files import count_in
+from mainstay.handler.observability.metrics import StepMetrics
+from mainstay.infra.bench.workload import Workload
 
 # A worker logs and counts for each request, never for each token.
 SHORTEST = Workload(clients=1, requests=200, prompt_tokens=1, output_tokens=1)

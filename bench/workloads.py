@@ -6,11 +6,11 @@ Here an answer that fails or has another length than was asked for is an error, 
 from functools import partial
 
 from bench.server import Client
-from infra.bench.apis import OpenAi
-from infra.bench.generator import Generator
-from infra.bench.targets import Url
-from infra.bench.trace import Trace
-from infra.bench.workload import Request, Workload
+from mainstay.infra.bench.apis import OpenAi
+from mainstay.infra.bench.generator import Generator
+from mainstay.infra.bench.targets import Url
+from mainstay.infra.bench.trace import Trace
+from mainstay.infra.bench.workload import Request, Workload
 
 varied = partial(Workload, spread=0.25)
 

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import Distribution, requires
 
-import infra.cli
-from handler.version import VERSION
+from mainstay import VERSION
+from mainstay.infra import cli as infra_cli
 
-# -P, or a user's own `engine/` or `infra/` in the working directory would be imported in place of ours.
-CHILD_COMMAND = (sys.executable, "-P", "-m", "container.processes")
+# -P, or a folder named `mainstay` in the working directory would be imported in place of the install.
+CHILD_COMMAND = (sys.executable, "-P", "-m", "mainstay.container.processes")
 
 
 def main(child_command: Sequence[str] = CHILD_COMMAND) -> int:
@@ -20,15 +20,15 @@ def main(child_command: Sequence[str] = CHILD_COMMAND) -> int:
         return _serve(argv[1:], child_command)
     if argv[:1] == ["quantize"]:
         return _quantize(argv[1:])
-    if argv and argv[0] in infra.cli.COMMANDS:
-        return infra.cli.main(argv)
+    if argv and argv[0] in infra_cli.COMMANDS:
+        return infra_cli.main(argv)
     parser = argparse.ArgumentParser("mainstay", description="An LLM endpoint that heals itself.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"mainstay {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, help in {
         "serve": "serve a model",
         "quantize": "make a 4-bit AWQ checkpoint",
-        **infra.cli.COMMANDS,
+        **infra_cli.COMMANDS,
     }.items():
         commands.add_parser(name, help=help)
     parser.parse_args(argv[:1])  # what is left is the help, the version or a mistake, and each of them exits
@@ -48,8 +48,8 @@ def _lacks(command: str, *extras: str) -> bool:
 def _serve(argv: list[str], child_command: Sequence[str]) -> int:
     if _lacks("serve", "serve"):
         return 2
-    from container import serve
-    from container.config import arguments
+    from mainstay.container import serve
+    from mainstay.container.config import arguments
 
     arguments.drop_placeholders(os.environ)
     return serve.main(argv, child_command)
@@ -58,6 +58,6 @@ def _serve(argv: list[str], child_command: Sequence[str]) -> int:
 def _quantize(argv: list[str]) -> int:
     if _lacks("quantize", "quantize", "serve"):
         return 2
-    from container.quantize import command
+    from mainstay.container.quantize import command
 
     return command.main(argv)

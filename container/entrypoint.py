@@ -13,8 +13,8 @@ TGI_PORT = "80"
 def main() -> int:
     # The kernel drops a signal that PID 1 has no handler for, and the supervisor's come only after the imports.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    from container import cli, serve
-    from container.config import arguments
+    from mainstay.container import cli, serve
+    from mainstay.container.config import arguments
 
     argv, environment = sys.argv[1:], os.environ
     arguments.drop_placeholders(environment)

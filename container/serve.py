@@ -6,11 +6,11 @@ from pathlib import Path
 
 import structlog
 
-from container.config import arguments, secrets
-from container.logs import cloudwatch, json_logs
-from container.logs.relay import Relay
-from container.supervisor.supervisor import Supervisor
-from engine.protocol.errors import StartError
+from mainstay.container.config import arguments, secrets
+from mainstay.container.logs import cloudwatch, json_logs
+from mainstay.container.logs.relay import Relay
+from mainstay.container.supervisor.supervisor import Supervisor
+from mainstay.engine.protocol.errors import StartError
 
 log = structlog.get_logger(target="supervisor")
 

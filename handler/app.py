@@ -8,19 +8,19 @@ from msgspec import Raw, structs
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from werkzeug.exceptions import HTTPException
 
-from engine.protocol.messages import Capacity
-from handler.api import openapi, tgi
-from handler.api.base import Dialect
-from handler.api.openai import base
-from handler.api.openai.chat import Chat, ChatBody, prompt_for
-from handler.api.openai.completion import Completion
-from handler.api.respond import generate, json_response, read_body
-from handler.errors import STILL_LOADING, RequestError, Unavailable
-from handler.http import auth
-from handler.observability import metrics
-from handler.protocol.run_dir import Incident, Status, read
-from handler.version import VERSION
-from handler.worker_state import WorkerState
+from mainstay import VERSION
+from mainstay.engine.protocol.messages import Capacity
+from mainstay.handler.api import openapi, tgi
+from mainstay.handler.api.base import Dialect
+from mainstay.handler.api.openai import base
+from mainstay.handler.api.openai.chat import Chat, ChatBody, prompt_for
+from mainstay.handler.api.openai.completion import Completion
+from mainstay.handler.api.respond import generate, json_response, read_body
+from mainstay.handler.errors import STILL_LOADING, RequestError, Unavailable
+from mainstay.handler.http import auth
+from mainstay.handler.observability import metrics
+from mainstay.handler.protocol.run_dir import Incident, Status, read
+from mainstay.handler.worker_state import WorkerState
 
 _GENERATION: dict[str, type[Dialect] | None] = {
     "/invocations": None,

@@ -10,21 +10,21 @@ import structlog
 from msgspec import structs
 from tokenizers import Tokenizer
 
-from engine.protocol.messages import Capacity
-from engine.protocol.model_info import ModelInfo
-from handler.generation.dispatcher import Dispatcher
-from handler.generation.engine_client import EngineClient
-from handler.generation.request_tracker import RequestTracker
-from handler.input.chat_template import Template
-from handler.input.tokenizer import Vocabulary
-from handler.observability.metrics import RequestMetrics
-from handler.protocol.concurrency import ConcurrencyLimiter
-from handler.protocol.config import HandlerConfig
-from handler.protocol.run_dir import RunDir, Status, read
-from handler.protocol.supervision import Pulse, Supervision
+from mainstay.engine.protocol.messages import Capacity
+from mainstay.engine.protocol.model_info import ModelInfo
+from mainstay.handler.generation.dispatcher import Dispatcher
+from mainstay.handler.generation.engine_client import EngineClient
+from mainstay.handler.generation.request_tracker import RequestTracker
+from mainstay.handler.input.chat_template import Template
+from mainstay.handler.input.tokenizer import Vocabulary
+from mainstay.handler.observability.metrics import RequestMetrics
+from mainstay.handler.protocol.concurrency import ConcurrencyLimiter
+from mainstay.handler.protocol.config import HandlerConfig
+from mainstay.handler.protocol.run_dir import RunDir, Status, read
+from mainstay.handler.protocol.supervision import Pulse, Supervision
 
 if TYPE_CHECKING:
-    from handler.observability.traces import Traces
+    from mainstay.handler.observability.traces import Traces
 
 log = structlog.get_logger(target="handler")
 
@@ -35,7 +35,7 @@ def _traces(settings: HandlerConfig) -> "Traces | None":
     if not settings.otlp_endpoint:
         return None
     try:
-        from handler.observability.traces import Traces
+        from mainstay.handler.observability.traces import Traces
     except ImportError:
         log.warning("OTLP_ENDPOINT has no effect without the `otlp` extra")
         return None

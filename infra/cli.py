@@ -6,7 +6,7 @@ import os
 import sys
 from typing import NoReturn
 
-from infra.errors import CommandError
+from mainstay.infra.errors import CommandError
 
 COMMANDS = {
     "deploy": "create a SageMaker endpoint, or update it",
@@ -19,7 +19,7 @@ COMMANDS = {
     "local": "put the SageMaker runtime API in front of a running server",
     "bench": "put load on a server or an endpoint, and measure its speed",
 }
-_MODULES = {"local": "infra.local.command", "bench": "infra.bench.command"}
+_MODULES = {"local": "mainstay.infra.local.command", "bench": "mainstay.infra.bench.command"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,11 +29,11 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: list[str]) -> int:
     """`argv` starts with the command's name. The status is 1 for a failure, 2 for bad usage and 130 after Ctrl-C."""
-    from infra import console
-    from infra.aws.errors import explained
+    from mainstay.infra import console
+    from mainstay.infra.aws.errors import explained
 
     name, *rest = argv
-    command = importlib.import_module(_MODULES.get(name, f"infra.commands.{name}"))
+    command = importlib.import_module(_MODULES.get(name, f"mainstay.infra.commands.{name}"))
     parser = _Parser(prog=f"mainstay {name}", description=f"{COMMANDS[name][0].upper()}{COMMANDS[name][1:]}.")
     parser.allow_abbrev = False
     command.add_arguments(parser)

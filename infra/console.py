@@ -8,8 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from infra.errors import CommandError
-from infra.planning.variables import HIDDEN, is_secret
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning.variables import HIDDEN, is_secret
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")

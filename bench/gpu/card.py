@@ -11,8 +11,8 @@ import torch
 
 from bench.gpu.job import Job
 from bench.report import report
-from engine.device import driver, gpus
-from engine.protocol.errors import StartError
+from mainstay.engine.device import driver, gpus
+from mainstay.engine.protocol.errors import StartError
 
 
 def seconds(job: Job, work: Callable[[], object], repeats: int = 10) -> float:

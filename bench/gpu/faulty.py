@@ -18,7 +18,7 @@ CYCLES_PER_SECOND = 1.5e9
 def install() -> None:
     import torch
 
-    from engine.worker.worker import Batch, Worker
+    from mainstay.engine.worker.worker import Batch, Worker
 
     forward, order, seen = Worker.forward, Path(os.environ[VARIABLE]), 0
 
@@ -45,8 +45,8 @@ def install() -> None:
 
 
 if __name__ == "__main__":
-    from container import serve
-    from container.processes import launch
+    from mainstay.container import serve
+    from mainstay.container.processes import launch
 
     if sys.argv[1] == "serve":
         sys.exit(serve.main(sys.argv[2:], COMMAND))

@@ -8,8 +8,8 @@ from bench.gpu.job import Job, attempt
 from bench.gpu.server import BenchServer
 from bench.report import report
 from bench.server import Json
-from container.supervisor import shm
-from infra.bench.workload import Workload
+from mainstay.container.supervisor import shm
+from mainstay.infra.bench.workload import Workload
 
 # The answers are long enough that the first is still running when the last prompt has been read.
 LOADED_PROMPT_TOKENS, LOADED_NEW_TOKENS = 2000, 160

@@ -10,14 +10,14 @@ from msgspec import structs
 from bench.gpu import weights
 from bench.gpu.job import Job, attempt
 from bench.report import report
-from engine.attention import BACK_ENDS
-from engine.device import gpus, hardware
-from engine.distributed import tensor_parallel
-from engine.kernels import selfcheck
-from engine.layers.linear import FUSED_PRODUCT, QuantizedLinear
-from engine.layers.ops import Operators
-from engine.protocol.config import EngineConfig
-from engine.quantization.weight import Codes, Kind
+from mainstay.engine.attention import BACK_ENDS
+from mainstay.engine.device import gpus, hardware
+from mainstay.engine.distributed import tensor_parallel
+from mainstay.engine.kernels import selfcheck
+from mainstay.engine.layers.linear import FUSED_PRODUCT, QuantizedLinear
+from mainstay.engine.layers.ops import Operators
+from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.quantization.weight import Codes, Kind
 
 
 def _product_error(kind: Kind, size: int, found: hardware.Hardware) -> float:

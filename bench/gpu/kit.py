@@ -9,7 +9,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-SOURCE = ("bench", "container", "engine", "handler", "infra")
+SOURCE = ("bench", "mainstay")  # the links in `mainstay` are copied as folders
 MOST_BYTES = 60 * 10**6
 # What torch and transformers bring with them, and what the benchmark never imports.
 _THERE = {"huggingface-hub", "jinja2", "numpy", "safetensors", "tokenizers", "torch", "tqdm", "transformers"}

@@ -9,7 +9,7 @@ from bench.gpu.server import BenchServer
 from bench.gpu.session import Session
 from bench.report import report
 from bench.server import Json
-from infra.bench.workload import ORDINARY_IDS
+from mainstay.infra.bench.workload import ORDINARY_IDS
 
 PROMPT_TOKENS, NEW_TOKENS = 300, 48
 

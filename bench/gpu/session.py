@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from engine.protocol.messages import Event, Failure, Frames, Sampling, Submit, Token, frame
-from infra.bench.workload import ORDINARY_IDS
+from mainstay.engine.protocol.messages import Event, Failure, Frames, Sampling, Submit, Token, frame
+from mainstay.infra.bench.workload import ORDINARY_IDS
 
 GREEDY = Sampling()
 

@@ -3,7 +3,7 @@
 from bench.gpu.server import BenchServer
 from bench.gpu.session import GREEDY, Session
 from bench.server import Json
-from engine.protocol.messages import Sampling
+from mainstay.engine.protocol.messages import Sampling
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 96
 PREFILL_TOKENS, PREFILLS = 2048, 4

@@ -17,7 +17,7 @@ from bench.gpu.server import BenchServer
 from bench.gpu.session import GREEDY, Session, Stream
 from bench.report import report
 from bench.server import Json
-from engine.protocol.messages import Sampling
+from mainstay.engine.protocol.messages import Sampling
 
 TOP_P = Sampling(temperature=0.7, top_p=0.9)
 PENALIZED = structs.replace(TOP_P, repetition_penalty=1.1, presence_penalty=0.5, frequency_penalty=0.5)

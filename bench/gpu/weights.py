@@ -17,8 +17,8 @@ from bench.gpu.job import Job
 from bench.gpu.parts import LARGE, SMALL, TINY
 from bench.report import report
 from bench.server import Json
-from engine.checkpoint import hf_config
-from engine.protocol.model_config import ModelConfig
+from mainstay.engine.checkpoint import hf_config
+from mainstay.engine.protocol.model_config import ModelConfig
 
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 # Llama 3.1 8B and Llama 3.2 1B.

@@ -16,7 +16,7 @@ from bench.peers.results import Results, table
 from bench.peers.servers import Contender
 from bench.server import MODEL
 from bench.workloads import WORKLOADS
-from infra.commands import options
+from mainstay.infra.commands import options
 
 
 def parse() -> tuple[argparse.Namespace, dict[str, Contender], Results]:

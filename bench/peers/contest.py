@@ -17,9 +17,9 @@ from bench.peers.servers import Contender
 from bench.report import report
 from bench.server import Client
 from bench.workloads import WARM_UP, WORKLOADS
-from infra.bench.summary import summarize
-from infra.bench.targets import Url
-from infra.bench.trace import Failure
+from mainstay.infra.bench.summary import summarize
+from mainstay.infra.bench.targets import Url
+from mainstay.infra.bench.trace import Failure
 
 # A virtual machine's host can take its cores for minutes, which slows a server several times over.
 MOST_STOLEN = 0.03

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 from safetensors import safe_open
 
-from infra.bench.workload import Workload
+from mainstay.infra.bench.workload import Workload
 
 VALUE_BYTES = 2  # of a weight, a key or a value
 

@@ -9,7 +9,7 @@ from msgspec import Struct, json, to_builtins
 from bench.peers.limits import Limits, Work
 from bench.peers.servers import is_ours
 from bench.server import Json
-from infra import console
+from mainstay.infra import console
 
 
 class Measurement(Struct):

@@ -7,11 +7,11 @@ from collections.abc import Mapping, MutableMapping
 from dataclasses import fields
 from typing import Any, NoReturn
 
-from container.config import secrets, values
-from container.config.settings import UNSUPPORTED, WITHOUT_EFFECT, Settings, Spec
-from engine.checkpoint.source import ModelSource
-from engine.protocol.errors import StartError
-from handler.version import VERSION
+from mainstay import VERSION
+from mainstay.container.config import secrets, values
+from mainstay.container.config.settings import UNSUPPORTED, WITHOUT_EFFECT, Settings, Spec
+from mainstay.engine.checkpoint.source import ModelSource
+from mainstay.engine.protocol.errors import StartError
 
 SPECS: dict[str, Spec] = {each.name: each.metadata["spec"] for each in fields(Settings)}
 HUB_TOKEN_VARIABLES = ("HF_TOKEN", "HF_API_TOKEN", "HUGGING_FACE_HUB_TOKEN")

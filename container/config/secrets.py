@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import MutableMapping
 
-from engine.protocol.errors import StartError
+from mainstay.engine.protocol.errors import StartError
 
 VARIABLE = "MAINSTAY_SECRETS_ARN"
 

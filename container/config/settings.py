@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from container.config import values
-from container.config.values import number, switch, whole
+from mainstay.container.config import values
+from mainstay.container.config.values import number, switch, whole
 
 
 class Spec(NamedTuple):

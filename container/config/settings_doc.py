@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from container.config.arguments import SPECS, flag, variables
-from container.config.settings import UNSUPPORTED, WITHOUT_EFFECT, Settings
+from mainstay.container.config.arguments import SPECS, flag, variables
+from mainstay.container.config.settings import UNSUPPORTED, WITHOUT_EFFECT, Settings
 
 _PAGE = """\
 # Settings
 
-<!-- Made from container/settings.py by `make settings-doc`. -->
+<!-- Made from container/config/settings.py by `make settings-doc`. -->
 
 `mainstay serve` takes each setting as a flag or a variable. A flag wins over its variables, and a variable over those
 listed after it; a variable's old spelling must agree with its new one. An empty variable counts as unset, as does

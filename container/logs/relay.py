@@ -18,7 +18,7 @@ from typing import Any
 import msgspec
 from structlog.dev import ConsoleRenderer
 
-from container.logs.json_logs import ENDS, OPENS, Joiner, render, write_all
+from mainstay.container.logs.json_logs import ENDS, OPENS, Joiner, render, write_all
 
 MAX_WAITING_BYTES = 16 << 20
 PROGRESS_EVERY_SECONDS = 5.0

@@ -1,3 +1,3 @@
-from container.processes.launch import main
+from mainstay.container.processes.launch import main
 
 main()

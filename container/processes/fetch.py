@@ -2,15 +2,15 @@
 
 from msgspec import structs
 
-from container import linux
-from container.config.arguments import model_source
-from container.processes.launch import Launch
-from engine.checkpoint import description, hub, identity
-from engine.device import gpus
-from engine.distributed import tensor_parallel
-from engine.loader import readers
-from engine.protocol.config import EngineConfig
-from handler.protocol.run_dir import RunDir, write
+from mainstay.container import linux
+from mainstay.container.config.arguments import model_source
+from mainstay.container.processes.launch import Launch
+from mainstay.engine.checkpoint import description, hub, identity
+from mainstay.engine.device import gpus
+from mainstay.engine.distributed import tensor_parallel
+from mainstay.engine.loader import readers
+from mainstay.engine.protocol.config import EngineConfig
+from mainstay.handler.protocol.run_dir import RunDir, write
 
 
 def run(folder: RunDir, launch: Launch) -> None:

@@ -15,8 +15,8 @@ from typing import TextIO
 import msgspec
 from msgspec import Struct
 
-from container import linux
-from engine.protocol.heartbeat import Heartbeat, Phase
+from mainstay.container import linux
+from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
 
 IDLE_TURN_SECONDS = 0.25
 

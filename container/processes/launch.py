@@ -1,4 +1,4 @@
-"""The first moments of every child: `python -m container.processes ROLE LAUNCH [ARGUMENT...]`."""
+"""The first moments of every child: `python -m mainstay.container.processes ROLE LAUNCH [ARGUMENT...]`."""
 
 import gc
 import importlib
@@ -10,11 +10,11 @@ from pathlib import Path
 import structlog
 from msgspec import Struct
 
-from container import linux
-from container.config.settings import Settings
-from container.logs import json_logs
-from engine.protocol.errors import StartError
-from handler.protocol.run_dir import RunDir, read
+from mainstay.container import linux
+from mainstay.container.config.settings import Settings
+from mainstay.container.logs import json_logs
+from mainstay.engine.protocol.errors import StartError
+from mainstay.handler.protocol.run_dir import RunDir, read
 
 # A child that exits with this has said why in one line, and would fail in the same way again.
 REFUSED = 78
@@ -52,7 +52,7 @@ def main() -> None:
     _name_temporary_folder()
     try:
         gc.disable()  # imports make many objects and no garbage
-        module = importlib.import_module(f"container.processes.{role}")
+        module = importlib.import_module(f"mainstay.container.processes.{role}")
         gc.freeze()
         gc.enable()
         module.run(launch.folder, launch, *rest)

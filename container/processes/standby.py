@@ -16,25 +16,25 @@ from typing import Any, NoReturn, TextIO
 
 import structlog
 
-from container import linux
-from container.processes import forking
-from container.processes.forking import ProcessFiles
-from container.processes.launch import Launch
-from engine.core.server import Server
-from engine.device.hardware import is_device_fault
-from engine.distributed.collectives import PeerLost
-from engine.distributed.rpc import RankContext
-from engine.loader import load
-from engine.loader.load import Prepared
-from engine.protocol.config import EngineConfig, RestartState
-from engine.protocol.crash_notes import FileNotes
-from engine.protocol.errors import StartError
-from engine.protocol.heartbeat import Heartbeat
-from engine.sampling.grammar import GrammarCompiler, compiler_for
-from engine.worker import startup
-from handler.observability.metric_files import count_in
-from handler.observability.metrics import StepMetrics
-from handler.protocol.run_dir import RunDir, read, write
+from mainstay.container import linux
+from mainstay.container.processes import forking
+from mainstay.container.processes.forking import ProcessFiles
+from mainstay.container.processes.launch import Launch
+from mainstay.engine.core.server import Server
+from mainstay.engine.device.hardware import is_device_fault
+from mainstay.engine.distributed.collectives import PeerLost
+from mainstay.engine.distributed.rpc import RankContext
+from mainstay.engine.loader import load
+from mainstay.engine.loader.load import Prepared
+from mainstay.engine.protocol.config import EngineConfig, RestartState
+from mainstay.engine.protocol.crash_notes import FileNotes
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.heartbeat import Heartbeat
+from mainstay.engine.sampling.grammar import GrammarCompiler, compiler_for
+from mainstay.engine.worker import startup
+from mainstay.handler.observability.metric_files import count_in
+from mainstay.handler.observability.metrics import StepMetrics
+from mainstay.handler.protocol.run_dir import RunDir, read, write
 
 log = structlog.get_logger(target="engine")
 

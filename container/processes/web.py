@@ -13,15 +13,15 @@ from dataclasses import asdict
 import msgspec
 import structlog
 
-from container.logs import cloudwatch, json_logs
-from container.processes import forking
-from container.processes.forking import ProcessFiles
-from container.processes.launch import Launch
-from container.processes.witness import Witness
-from engine.protocol.heartbeat import Heartbeat, Phase
-from handler.http import gunicorn_app
-from handler.protocol.config import HandlerConfig
-from handler.protocol.run_dir import RunDir
+from mainstay.container.logs import cloudwatch, json_logs
+from mainstay.container.processes import forking
+from mainstay.container.processes.forking import ProcessFiles
+from mainstay.container.processes.launch import Launch
+from mainstay.container.processes.witness import Witness
+from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
+from mainstay.handler.http import gunicorn_app
+from mainstay.handler.protocol.config import HandlerConfig
+from mainstay.handler.protocol.run_dir import RunDir
 
 MAX_WAITING_LINES = 10_000
 UNSUPERVISED = "The supervisor is not running: nothing heals, and /ping answers 503"

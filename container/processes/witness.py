@@ -5,12 +5,12 @@ import signal
 import time
 from functools import partial
 
-from container import linux
-from container.logs import json_logs
-from container.processes.launch import Launch
-from container.watchdog.incidents import log_incident, outside_engine
-from container.watchdog.monitor import Fault
-from handler.protocol.supervision import Pulse
+from mainstay.container import linux
+from mainstay.container.logs import json_logs
+from mainstay.container.processes.launch import Launch
+from mainstay.container.watchdog.incidents import log_incident, outside_engine
+from mainstay.container.watchdog.monitor import Fault
+from mainstay.handler.protocol.supervision import Pulse
 
 LAST_WORDS_SECONDS = 2  # nobody may be reading the output, and this process holds the port
 

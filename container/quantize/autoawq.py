@@ -12,8 +12,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from engine.checkpoint import model_files, quantization_config
-from engine.protocol.errors import StartError
+from mainstay.engine.checkpoint import model_files, quantization_config
+from mainstay.engine.protocol.errors import StartError
 
 with warnings.catch_warnings(record=True):  # it announces its retirement, past any filter
     from awq.models.auto import AWQ_CAUSAL_LM_MODEL_MAP

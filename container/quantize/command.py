@@ -6,13 +6,13 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from container.config import values
-from container.config.arguments import model_source
-from container.config.settings import Settings
-from container.quantize import output
-from engine.checkpoint import hub
-from engine.protocol.errors import StartError
-from engine.protocol.model_config import ModelConfig
+from mainstay.container.config import values
+from mainstay.container.config.arguments import model_source
+from mainstay.container.config.settings import Settings
+from mainstay.container.quantize import output
+from mainstay.engine.checkpoint import hub
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_config import ModelConfig
 
 GROUP_SIZES = (128, 64, 32)
 
@@ -60,8 +60,8 @@ def main(argv: list[str]) -> int:
 def _quantize(arguments: argparse.Namespace) -> None:
     text = _calibration_text(arguments.calibration)
     with output.whole_or_absent(arguments.out.expanduser()) as staging:
-        from container.quantize import autoawq
-        from engine.checkpoint import hf_config  # these take seconds to import
+        from mainstay.container.quantize import autoawq
+        from mainstay.engine.checkpoint import hf_config  # these take seconds to import
 
         settings = Settings(model_id=arguments.model, revision=arguments.revision)
         source = hub.locate(model_source(settings))

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from engine.protocol.errors import StartError
-from engine.protocol.model_config import ModelConfig
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_config import ModelConfig
 
 
 @contextmanager

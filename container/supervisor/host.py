@@ -8,17 +8,17 @@ from contextlib import suppress
 
 import structlog
 
-from container.logs.relay import Relay
-from container.processes.launch import Launch
-from container.supervisor import nvml, shm
-from container.supervisor.kernel_cache import KernelCache
-from container.supervisor.process import Children
-from container.supervisor.watched import Child, Forker
-from engine.checkpoint import identity
-from engine.protocol.config import EngineConfig, RestartState
-from engine.protocol.heartbeat import Heartbeat
-from engine.protocol.messages import Event, Failure, Frames, Submit, Token, frame
-from handler.protocol.run_dir import Gpu, RunDir, write
+from mainstay.container.logs.relay import Relay
+from mainstay.container.processes.launch import Launch
+from mainstay.container.supervisor import nvml, shm
+from mainstay.container.supervisor.kernel_cache import KernelCache
+from mainstay.container.supervisor.process import Children
+from mainstay.container.supervisor.watched import Child, Forker
+from mainstay.engine.checkpoint import identity
+from mainstay.engine.protocol.config import EngineConfig, RestartState
+from mainstay.engine.protocol.heartbeat import Heartbeat
+from mainstay.engine.protocol.messages import Event, Failure, Frames, Submit, Token, frame
+from mainstay.handler.protocol.run_dir import Gpu, RunDir, write
 
 
 class _Probe:

@@ -10,7 +10,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from container import linux
+from mainstay.container import linux
 
 # Tried after TMPDIR. /dev/shm would not do: NCCL needs its room, and Triton may not load code from it.
 OTHER_PARENTS = ("/tmp", "/var/tmp")

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from container import linux
+from mainstay.container import linux
 
 # Only the supervisor acts on these, so that one sent to every process, as systemd sends it, is still a drain.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import msgspec
 
-from container.watchdog.http_workers import HttpWatchdog
-from container.watchdog.incidents import Incidents
-from container.watchdog.policy import Watchdog
-from handler.protocol.run_dir import RunDir, Status, write
+from mainstay.container.watchdog.http_workers import HttpWatchdog
+from mainstay.container.watchdog.incidents import Incidents
+from mainstay.container.watchdog.policy import Watchdog
+from mainstay.handler.protocol.run_dir import RunDir, Status, write
 
 
 class Publisher:

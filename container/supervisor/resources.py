@@ -5,12 +5,12 @@ import resource
 import socket
 from contextlib import ExitStack
 
-from container import linux
-from container.config.settings import Settings
-from container.logs.relay import Relay
-from container.processes.launch import Launch
-from engine.protocol.errors import StartError
-from handler.protocol.run_dir import RunDir, write
+from mainstay.container import linux
+from mainstay.container.config.settings import Settings
+from mainstay.container.logs.relay import Relay
+from mainstay.container.processes.launch import Launch
+from mainstay.engine.protocol.errors import StartError
+from mainstay.handler.protocol.run_dir import RunDir, write
 
 # The supervisor holds a few descriptors for each process, and a worker needs some that are not connections.
 LEAST_FILES, FILES_A_WORKER = 96, 4

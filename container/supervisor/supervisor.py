@@ -12,23 +12,23 @@ from queue import Empty, SimpleQueue
 import msgspec
 import structlog
 
-from container import linux
-from container.config.settings import Settings
-from container.logs import cloudwatch
-from container.logs.relay import Relay
-from container.processes.launch import REFUSED, Launch
-from container.supervisor import resources
-from container.supervisor.host import RealHost, RealWebHost
-from container.supervisor.kernel_cache import KernelCache
-from container.supervisor.process import STOP_SIGNALS, Children, describe_exit
-from container.supervisor.publisher import Publisher
-from container.watchdog.http_workers import HttpWatchdog
-from container.watchdog.incidents import Incidents
-from container.watchdog.policy import Watchdog
-from engine.protocol.config import EngineConfig
-from engine.protocol.errors import StartError
-from handler.protocol.concurrency import ConcurrencyLimiter
-from handler.protocol.run_dir import FINISH_SIGNAL, read
+from mainstay.container import linux
+from mainstay.container.config.settings import Settings
+from mainstay.container.logs import cloudwatch
+from mainstay.container.logs.relay import Relay
+from mainstay.container.processes.launch import REFUSED, Launch
+from mainstay.container.supervisor import resources
+from mainstay.container.supervisor.host import RealHost, RealWebHost
+from mainstay.container.supervisor.kernel_cache import KernelCache
+from mainstay.container.supervisor.process import STOP_SIGNALS, Children, describe_exit
+from mainstay.container.supervisor.publisher import Publisher
+from mainstay.container.watchdog.http_workers import HttpWatchdog
+from mainstay.container.watchdog.incidents import Incidents
+from mainstay.container.watchdog.policy import Watchdog
+from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.protocol.errors import StartError
+from mainstay.handler.protocol.concurrency import ConcurrencyLimiter
+from mainstay.handler.protocol.run_dir import FINISH_SIGNAL, read
 
 log = structlog.get_logger(target="supervisor")
 

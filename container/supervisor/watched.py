@@ -8,13 +8,13 @@ from pathlib import Path
 
 import msgspec
 
-from container import linux
-from container.processes.forking import ProcessFiles
-from container.processes.launch import Launch
-from container.supervisor.process import Children, Process, describe_exit
-from engine.protocol.heartbeat import Heartbeat
-from engine.protocol.messages import Capacity
-from handler.protocol.run_dir import read
+from mainstay.container import linux
+from mainstay.container.processes.forking import ProcessFiles
+from mainstay.container.processes.launch import Launch
+from mainstay.container.supervisor.process import Children, Process, describe_exit
+from mainstay.engine.protocol.heartbeat import Heartbeat
+from mainstay.engine.protocol.messages import Capacity
+from mainstay.handler.protocol.run_dir import read
 
 MAX_STACKS_CHARACTERS = 6000
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from handler.protocol.run_dir import Gpu, Incident
+from mainstay.handler.protocol.run_dir import Gpu, Incident
 
 # By NVML's account the card cannot be used until this is done. Drivers before 570 give no such account.
 _UNUSABLE_UNTIL = ("gpu_reset", "bus_reset", "node_reboot", "system_reboot")

@@ -1,8 +1,8 @@
 """Proves an engine that takes no steps. Its loop may turn, and so look alive, while it can no longer serve."""
 
-from container.watchdog.monitor import Fault
-from container.watchdog.ports import Host, Probe
-from engine.protocol.heartbeat import Progress
+from mainstay.container.watchdog.monitor import Fault
+from mainstay.container.watchdog.ports import Host, Probe
+from mainstay.engine.protocol.heartbeat import Progress
 
 # When requests have come and no step has followed, there is no waiting for the usual interval.
 UNANSWERED_SECONDS = 1.0

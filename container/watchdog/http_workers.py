@@ -6,13 +6,13 @@ from functools import partial
 
 import structlog
 
-from container.config.settings import Settings
-from container.watchdog.incidents import Incidents, of_process, outside_engine
-from container.watchdog.monitor import Fault
-from container.watchdog.policy import MAX_TICK_SECONDS, MIN_KILL_SECONDS, STACKS_SECONDS, backoff_seconds
-from container.watchdog.ports import WebHost, WebProcess
-from engine.protocol.errors import StartError
-from handler.protocol.run_dir import UNSUPERVISED_ROUNDS, Incident
+from mainstay.container.config.settings import Settings
+from mainstay.container.watchdog.incidents import Incidents, of_process, outside_engine
+from mainstay.container.watchdog.monitor import Fault
+from mainstay.container.watchdog.policy import MAX_TICK_SECONDS, MIN_KILL_SECONDS, STACKS_SECONDS, backoff_seconds
+from mainstay.container.watchdog.ports import WebHost, WebProcess
+from mainstay.engine.protocol.errors import StartError
+from mainstay.handler.protocol.run_dir import UNSUPERVISED_ROUNDS, Incident
 
 log = structlog.get_logger(target="watchdog")
 

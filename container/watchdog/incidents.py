@@ -5,11 +5,11 @@ from collections import deque
 import structlog
 from msgspec import to_builtins
 
-from container.logs.json_logs import timestamp
-from container.watchdog.monitor import Fault
-from container.watchdog.ports import Watched
-from engine.protocol.heartbeat import Phase
-from handler.protocol.run_dir import Incident
+from mainstay.container.logs.json_logs import timestamp
+from mainstay.container.watchdog.monitor import Fault
+from mainstay.container.watchdog.ports import Watched
+from mainstay.engine.protocol.heartbeat import Phase
+from mainstay.handler.protocol.run_dir import Incident
 
 log = structlog.get_logger(target="watchdog")
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from container.watchdog.ports import Watched
-from container.watchdog.timeouts import Timeouts
-from engine.protocol.heartbeat import Phase, Progress
+from mainstay.container.watchdog.ports import Watched
+from mainstay.container.watchdog.timeouts import Timeouts
+from mainstay.engine.protocol.heartbeat import Phase, Progress
 
 
 class Fault(NamedTuple):

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 
 import structlog
 
-from container.config.settings import Settings
-from container.logs.json_logs import timestamp
-from container.watchdog import gpu_health
-from container.watchdog.health_probe import HealthProbe
-from container.watchdog.incidents import Incidents, of_process
-from container.watchdog.monitor import Fault, ProcessMonitor
-from container.watchdog.ports import Host, Watched
-from container.watchdog.quarantine import Quarantine
-from container.watchdog.timeouts import Timeouts
-from engine.protocol.config import RestartState
-from engine.protocol.heartbeat import Phase
-from engine.protocol.messages import Capacity
-from handler.protocol.run_dir import Gpu, Incident, State
+from mainstay.container.config.settings import Settings
+from mainstay.container.logs.json_logs import timestamp
+from mainstay.container.watchdog import gpu_health
+from mainstay.container.watchdog.health_probe import HealthProbe
+from mainstay.container.watchdog.incidents import Incidents, of_process
+from mainstay.container.watchdog.monitor import Fault, ProcessMonitor
+from mainstay.container.watchdog.ports import Host, Watched
+from mainstay.container.watchdog.quarantine import Quarantine
+from mainstay.container.watchdog.timeouts import Timeouts
+from mainstay.engine.protocol.config import RestartState
+from mainstay.engine.protocol.heartbeat import Phase
+from mainstay.engine.protocol.messages import Capacity
+from mainstay.handler.protocol.run_dir import Gpu, Incident, State
 
 log = structlog.get_logger(target="watchdog")
 

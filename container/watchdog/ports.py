@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from engine.protocol.config import RestartState
-from engine.protocol.heartbeat import Heartbeat
-from engine.protocol.messages import Capacity
-from handler.protocol.run_dir import Gpu
+from mainstay.engine.protocol.config import RestartState
+from mainstay.engine.protocol.heartbeat import Heartbeat
+from mainstay.engine.protocol.messages import Capacity
+from mainstay.handler.protocol.run_dir import Gpu
 
 
 class Watched(Protocol):

@@ -10,8 +10,8 @@ process whose step takes too much memory.
 
 from typing import NamedTuple
 
-from engine.protocol.config import Suspect
-from engine.protocol.heartbeat import BatchMember
+from mainstay.engine.protocol.config import Suspect
+from mainstay.engine.protocol.heartbeat import BatchMember
 
 REMEMBER_SECONDS = 600.0
 OWN_FAULT_STRIKES = 3

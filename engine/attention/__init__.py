@@ -1,13 +1,13 @@
 """Attention over the paged KV pool: one interface, several back ends, and a reference."""
 
-from engine.attention.base import AttentionBackend
-from engine.attention.cpu import CpuAttention
-from engine.attention.flash import FlashAttention
-from engine.attention.gather import GatherAttention
-from engine.attention.in_place import InPlaceAttention
-from engine.attention.reference import ReferenceAttention
-from engine.attention.torch_flash import TorchFlashAttention
-from engine.attention.triton import TritonAttention
+from mainstay.engine.attention.base import AttentionBackend
+from mainstay.engine.attention.cpu import CpuAttention
+from mainstay.engine.attention.flash import FlashAttention
+from mainstay.engine.attention.gather import GatherAttention
+from mainstay.engine.attention.in_place import InPlaceAttention
+from mainstay.engine.attention.reference import ReferenceAttention
+from mainstay.engine.attention.torch_flash import TorchFlashAttention
+from mainstay.engine.attention.triton import TritonAttention
 
 BACK_ENDS: dict[str, type[AttentionBackend]] = {
     each.name: each

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.device.hardware import Hardware
-from engine.device.transfers import upload
-from engine.layers.ops import PLAIN, HeadNorms, Operators
-from engine.layers.rotary import Angles
-from engine.protocol.model_config import ModelConfig
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.device.transfers import upload
+from mainstay.engine.layers.ops import PLAIN, HeadNorms, Operators
+from mainstay.engine.layers.rotary import Angles
+from mainstay.engine.protocol.model_config import ModelConfig
 
 # (layer, [tokens, query and key and value heads, head size], angles, norms). Norms and rotates, stores the keys and
 # values, and returns [tokens, heads * head size].

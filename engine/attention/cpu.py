@@ -6,16 +6,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from engine.attention.base import Attend, AttendPart, Span
-from engine.attention.paged import PagedAttention
-from engine.device.hardware import Hardware
-from engine.device.transfers import upload
-from engine.kernels.cpu import library, memory
-from engine.kernels.cpu import ops as compiled
-from engine.kernels.cpu.library import Code
-from engine.layers.ops import PLAIN, HeadNorms, Operators
-from engine.layers.rotary import Angles
-from engine.protocol.model_config import ModelConfig
+from mainstay.engine.attention.base import Attend, AttendPart, Span
+from mainstay.engine.attention.paged import PagedAttention
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.device.transfers import upload
+from mainstay.engine.kernels.cpu import library, memory
+from mainstay.engine.kernels.cpu import ops as compiled
+from mainstay.engine.kernels.cpu.library import Code
+from mainstay.engine.layers.ops import PLAIN, HeadNorms, Operators
+from mainstay.engine.layers.rotary import Angles
+from mainstay.engine.protocol.model_config import ModelConfig
 
 # A run's queries share each block of the context while it is in the cache, and a run is one thread's work.
 _RUN_QUERIES = 96

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from engine.attention.base import AttendPart, AttentionBackend, Span
-from engine.protocol.model_config import ModelConfig
+from mainstay.engine.attention.base import AttendPart, AttentionBackend, Span
+from mainstay.engine.protocol.model_config import ModelConfig
 
 
 def capped(scores: Tensor, cap: float) -> Tensor:

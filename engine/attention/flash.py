@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.attention.base import AttendPart, Span
-from engine.attention.paged import PagedAttention
-from engine.device.hardware import Hardware
-from engine.device.transfers import upload
-from engine.protocol.model_config import ModelConfig
+from mainstay.engine.attention.base import AttendPart, Span
+from mainstay.engine.attention.paged import PagedAttention
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.device.transfers import upload
+from mainstay.engine.protocol.model_config import ModelConfig
 
 PAGE_TOKENS = 256  # the least that it takes
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from engine.attention.base import AttendPart
-from engine.attention.dense import dense
-from engine.attention.grouped import GroupedAttention
+from mainstay.engine.attention.base import AttendPart
+from mainstay.engine.attention.dense import dense
+from mainstay.engine.attention.grouped import GroupedAttention
 
 
 class GatherAttention(GroupedAttention):

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from engine.attention import dense
-from engine.attention.base import AttendPart, AttentionBackend, Span
-from engine.device.transfers import upload
+from mainstay.engine.attention import dense
+from mainstay.engine.attention.base import AttendPart, AttentionBackend, Span
+from mainstay.engine.device.transfers import upload
 
 # Bounds the padded context of one group, and with it the memory that a step needs beside the pool.
 GROUP_TOKENS = 1 << 16

@@ -10,11 +10,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from engine.attention.base import Attend, AttendPart
-from engine.attention.dense import capped
-from engine.attention.grouped import GroupedAttention
-from engine.layers.ops import HeadNorms, rotated
-from engine.layers.rotary import Angles
+from mainstay.engine.attention.base import Attend, AttendPart
+from mainstay.engine.attention.dense import capped
+from mainstay.engine.attention.grouped import GroupedAttention
+from mainstay.engine.layers.ops import HeadNorms, rotated
+from mainstay.engine.layers.rotary import Angles
 
 
 def _weighted_sums(table: Tensor, rows: Tensor, bounds: Tensor, weights: Tensor) -> Tensor:

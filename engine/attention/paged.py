@@ -7,8 +7,8 @@ from abc import abstractmethod
 
 from torch import Tensor
 
-from engine.attention.base import AttendPart, AttentionBackend, Span
-from engine.device.transfers import upload
+from mainstay.engine.attention.base import AttendPart, AttentionBackend, Span
+from mainstay.engine.device.transfers import upload
 
 
 class PagedAttention(AttentionBackend):

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.attention.base import AttendPart, AttentionBackend, Span
+from mainstay.engine.attention.base import AttendPart, AttentionBackend, Span
 
 
 class ReferenceAttention(AttentionBackend):

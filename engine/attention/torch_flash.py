@@ -5,12 +5,12 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from engine.attention import flash
-from engine.attention.base import AttendPart, Span
-from engine.attention.paged import PagedAttention
-from engine.device.hardware import Hardware
-from engine.device.transfers import upload
-from engine.protocol.model_config import ModelConfig
+from mainstay.engine.attention import flash
+from mainstay.engine.attention.base import AttendPart, Span
+from mainstay.engine.attention.paged import PagedAttention
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.device.transfers import upload
+from mainstay.engine.protocol.model_config import ModelConfig
 
 # What `torch.nn.attention.varlen.varlen_attn` calls. That wrapper would import torch's compiler into every process.
 _OPERATOR = torch.ops.aten._flash_attention_forward.default

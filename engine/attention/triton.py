@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.attention import dense
-from engine.attention.base import AttendPart, Span
-from engine.attention.paged import PagedAttention
-from engine.device.hardware import Hardware
-from engine.device.transfers import upload
-from engine.protocol.model_config import ModelConfig
+from mainstay.engine.attention import dense
+from mainstay.engine.attention.base import AttendPart, Span
+from mainstay.engine.attention.paged import PagedAttention
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.device.transfers import upload
+from mainstay.engine.protocol.model_config import ModelConfig
 
 MAX_HEAD_SIZE = 256
 # Enough programs that a multiprocessor has another to run while one waits for memory.
@@ -38,7 +38,7 @@ class TritonAttention(PagedAttention):
 
     @cached_property
     def _kernels(self) -> Any:
-        return import_module("engine.kernels.triton.attention")
+        return import_module("mainstay.engine.kernels.triton.attention")
 
     @cached_property
     def _scorings(self) -> list[Any]:

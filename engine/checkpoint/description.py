@@ -6,11 +6,11 @@ from typing import NamedTuple
 from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
-from engine.checkpoint import footprint, hf_config, hub, quantization_config
-from engine.checkpoint.source import ModelLocation
-from engine.protocol.errors import StartError
-from engine.protocol.model_config import GgufLayout, ModelConfig, Quantization
-from engine.protocol.model_info import ModelInfo
+from mainstay.engine.checkpoint import footprint, hf_config, hub, quantization_config
+from mainstay.engine.checkpoint.source import ModelLocation
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_config import GgufLayout, ModelConfig, Quantization
+from mainstay.engine.protocol.model_info import ModelInfo
 
 
 class ModelDescription(NamedTuple):
@@ -47,7 +47,7 @@ def whole_weights(source: ModelLocation) -> list[str]:
 
 
 def _read_gguf(source: ModelLocation, quantize: str | None) -> ModelDescription:
-    from engine.checkpoint.gguf import model  # its libraries would slow every other start
+    from mainstay.engine.checkpoint.gguf import model  # its libraries would slow every other start
 
     found = model.read(source, hub.weight_files(source))
     form = quantization_config.choose(quantize, footprint.of_gguf(found.layout))

@@ -2,7 +2,7 @@
 
 from math import gcd, prod
 
-from engine.protocol.model_config import GgufLayout, GgufTensor, Quantization
+from mainstay.engine.protocol.model_config import GgufLayout, GgufTensor, Quantization
 
 # The fewest inputs that may share a scale in memory: a tensor core's depth.
 LEAST_GROUP = 16

@@ -12,8 +12,8 @@ from msgspec import Meta, Struct, structs
 from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from engine.protocol.errors import StartError
-from engine.protocol.model_info import ModelInfo
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_info import ModelInfo
 
 log = structlog.get_logger(target="fetch")
 

@@ -7,12 +7,12 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, TokenizersBackend
 
-from engine.checkpoint import generation_config, model_files
-from engine.checkpoint.source import ModelLocation
-from engine.models import families
-from engine.protocol.errors import StartError
-from engine.protocol.model_config import ModelConfig
-from engine.protocol.model_info import ModelInfo
+from mainstay.engine.checkpoint import generation_config, model_files
+from mainstay.engine.checkpoint.source import ModelLocation
+from mainstay.engine.models import families
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_config import ModelConfig
+from mainstay.engine.protocol.model_info import ModelInfo
 
 
 def _unreadable(what: str, error: Exception) -> StartError:

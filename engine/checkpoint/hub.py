@@ -14,11 +14,11 @@ import structlog
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import http_backoff, httpx  # type: ignore[attr-defined]
 
-from engine.checkpoint import model_files
-from engine.checkpoint.model_files import ANY_WEIGHTS, INDEX, SINGLE, SMALL
-from engine.checkpoint.progress import Meter
-from engine.checkpoint.source import ModelLocation, ModelSource
-from engine.protocol.errors import StartError
+from mainstay.engine.checkpoint import model_files
+from mainstay.engine.checkpoint.model_files import ANY_WEIGHTS, INDEX, SINGLE, SMALL
+from mainstay.engine.checkpoint.progress import Meter
+from mainstay.engine.checkpoint.source import ModelLocation, ModelSource
+from mainstay.engine.protocol.errors import StartError
 
 log = structlog.get_logger(target="fetch")
 
@@ -122,7 +122,7 @@ def _in_folder(folder: Path, model_id: str, advice: str = "name the file of one"
 
 
 def _from_s3(settings: ModelSource) -> ModelLocation:
-    from engine.checkpoint.s3 import Copy  # boto3 would slow every other start
+    from mainstay.engine.checkpoint.s3 import Copy  # boto3 would slow every other start
 
     copy = Copy(settings.model_id, Path(settings.cache_dir or constants.HF_HUB_CACHE).expanduser())
     if copy.packed:

@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
-from engine.protocol.config import FileIdentity, Stamp
-from engine.protocol.errors import StartError
+from mainstay.engine.protocol.config import FileIdentity, Stamp
+from mainstay.engine.protocol.errors import StartError
 
 _CHUNK_BYTES = 64 << 20
 _READ_BYTES = 1 << 20

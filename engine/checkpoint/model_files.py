@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
 
-from engine.protocol.errors import StartError
+from mainstay.engine.protocol.errors import StartError
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Struct
 
-from engine.protocol.errors import StartError
-from engine.protocol.model_config import Quantization
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_config import Quantization
 
 Fields = dict[str, Any]
 Positive = Annotated[int, msgspec.Meta(gt=0)]

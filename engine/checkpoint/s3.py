@@ -19,9 +19,9 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 from s3transfer.exceptions import S3DownloadFailedError
 from s3transfer.utils import S3_RETRYABLE_DOWNLOAD_ERRORS
 
-from engine.checkpoint import model_files
-from engine.checkpoint.progress import Meter
-from engine.protocol.errors import StartError
+from mainstay.engine.checkpoint import model_files
+from mainstay.engine.checkpoint.progress import Meter
+from mainstay.engine.protocol.errors import StartError
 
 CONNECTIONS = 32
 ATTEMPTS = 5  # in a row that bring nothing

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, Protocol
 
 import structlog
 
-from engine.core.scheduler import GrammarMatcher, Priority, ScheduledChunk, Scheduler, Sequence
-from engine.core.starvation import Starvation
-from engine.protocol.config import RestartState
-from engine.protocol.heartbeat import BatchMember, Heartbeat, Phase
-from engine.protocol.messages import (
+from mainstay.engine.core.scheduler import GrammarMatcher, Priority, ScheduledChunk, Scheduler, Sequence
+from mainstay.engine.core.starvation import Starvation
+from mainstay.engine.protocol.config import RestartState
+from mainstay.engine.protocol.heartbeat import BatchMember, Heartbeat, Phase
+from mainstay.engine.protocol.messages import (
     ActiveRequests,
     Cancel,
     Command,

@@ -18,11 +18,11 @@ from heapq import merge
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
-from engine.core import token_budget
-from engine.core.ngram_proposer import NgramProposer
-from engine.kv_cache.page_pool import PagePool
-from engine.kv_cache.prefix_hash import Salts, Scopes, prefix_hash
-from engine.protocol.messages import Submit
+from mainstay.engine.core import token_budget
+from mainstay.engine.core.ngram_proposer import NgramProposer
+from mainstay.engine.kv_cache.page_pool import PagePool
+from mainstay.engine.kv_cache.prefix_hash import Salts, Scopes, prefix_hash
+from mainstay.engine.protocol.messages import Submit
 
 _PRIORITY = attrgetter("priority")
 

@@ -10,8 +10,8 @@ from typing import NoReturn
 import msgspec
 import structlog
 
-from engine.core.engine import Engine
-from engine.protocol.messages import Command, Frames, frame
+from mainstay.engine.core.engine import Engine
+from mainstay.engine.protocol.messages import Command, Frames, frame
 
 log = structlog.get_logger(target="engine")
 

@@ -8,8 +8,8 @@ or while suspects are being tried.
 import sys
 from collections.abc import Iterable, Iterator
 
-from engine.core.scheduler import Priority, ScheduledChunk, Sequence
-from engine.kv_cache.page_pool import PagePool
+from mainstay.engine.core.scheduler import Priority, ScheduledChunk, Sequence
+from mainstay.engine.kv_cache.page_pool import PagePool
 
 PATIENCE_ROLL_CALLS = 3
 _LAST = Priority(sys.maxsize)

@@ -10,7 +10,7 @@ from uuid import UUID
 
 import pynvml
 
-from engine.distributed.transport import Links
+from mainstay.engine.distributed.transport import Links
 
 KERNEL_MODULE = Path("/proc/driver/nvidia/version")
 PCI_DEVICES = Path("/sys/bus/pci/devices")

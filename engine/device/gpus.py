@@ -5,8 +5,8 @@ import os
 import structlog
 import torch
 
-from engine.device import driver
-from engine.protocol.errors import StartError
+from mainstay.engine.device import driver
+from mainstay.engine.protocol.errors import StartError
 
 log = structlog.get_logger(target="engine")
 

@@ -7,9 +7,9 @@ from uuid import UUID
 
 import torch
 
-from engine.device import driver
-from engine.kernels.cpu import library
-from engine.protocol.config import EngineConfig
+from mainstay.engine.device import driver
+from mainstay.engine.kernels.cpu import library
+from mainstay.engine.protocol.config import EngineConfig
 
 _ALLOCATOR_VARIABLES = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
 

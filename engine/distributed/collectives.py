@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, distributed
 
-from engine.device.hardware import Hardware
-from engine.distributed.transport import NCCL
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.distributed.transport import NCCL
 
 
 class PeerLost(Exception):

@@ -13,14 +13,14 @@ import torch
 from torch import distributed
 from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
 
-from engine.device import driver
-from engine.device.hardware import Hardware
-from engine.distributed import transport
-from engine.distributed.collectives import DistributedGroup, TensorParallelGroup, as_peer_lost
-from engine.distributed.rpc import RankContext
-from engine.distributed.tensor_parallel import TensorParallelRank
-from engine.distributed.transport import GLOO, NCCL, Transport
-from engine.protocol.crash_notes import CrashNotes
+from mainstay.engine.device import driver
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.distributed import transport
+from mainstay.engine.distributed.collectives import DistributedGroup, TensorParallelGroup, as_peer_lost
+from mainstay.engine.distributed.rpc import RankContext
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.distributed.transport import GLOO, NCCL, Transport
+from mainstay.engine.protocol.crash_notes import CrashNotes
 
 log = structlog.get_logger(target="engine")
 

@@ -5,10 +5,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, cast
 
-from engine.core.server import IDLE_TURN_SECONDS
-from engine.distributed.collectives import as_peer_lost
-from engine.protocol.crash_notes import CrashNotes
-from engine.worker.worker import Worker
+from mainstay.engine.core.server import IDLE_TURN_SECONDS
+from mainstay.engine.distributed.collectives import as_peer_lost
+from mainstay.engine.protocol.crash_notes import CrashNotes
+from mainstay.engine.worker.worker import Worker
 
 
 class RankContext(NamedTuple):

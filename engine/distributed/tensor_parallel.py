@@ -5,9 +5,9 @@ from typing import NamedTuple
 import structlog
 from msgspec import structs
 
-from engine.checkpoint.footprint import bytes_per_weight
-from engine.protocol.errors import StartError
-from engine.protocol.model_config import ModelConfig, Quantization
+from mainstay.engine.checkpoint.footprint import bytes_per_weight
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_config import ModelConfig, Quantization
 
 log = structlog.get_logger(target="engine")
 

@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 import structlog
 
-from engine.attention import BACK_ENDS
-from engine.attention.base import Span
-from engine.attention.paged import PagedAttention
-from engine.device.hardware import Hardware
-from engine.kernels import selfcheck
-from engine.layers.linear import FUSED_PRODUCT, quantized_in
-from engine.layers.ops import Operators
-from engine.protocol.config import EngineConfig
-from engine.protocol.crash_notes import CrashNotes
-from engine.protocol.errors import StartError
-from engine.protocol.model_config import ModelConfig
-from engine.worker.cuda_graphs import useful_rows
-from engine.worker.worker import Batch, Worker, WorkerConfig
+from mainstay.engine.attention import BACK_ENDS
+from mainstay.engine.attention.base import Span
+from mainstay.engine.attention.paged import PagedAttention
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.kernels import selfcheck
+from mainstay.engine.layers.linear import FUSED_PRODUCT, quantized_in
+from mainstay.engine.layers.ops import Operators
+from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.protocol.crash_notes import CrashNotes
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_config import ModelConfig
+from mainstay.engine.worker.cuda_graphs import useful_rows
+from mainstay.engine.worker.worker import Batch, Worker, WorkerConfig
 
 log = structlog.get_logger(target="engine")
 

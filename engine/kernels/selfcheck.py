@@ -12,15 +12,15 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
-from engine.attention import BACK_ENDS
-from engine.attention.base import Span
-from engine.attention.reference import ReferenceAttention
-from engine.device.hardware import Hardware
-from engine.layers import rotary
-from engine.layers.linear import FUSED_PRODUCT, QuantizedLinear, quantized_in
-from engine.layers.ops import PLAIN, HeadNorms, Operators, with_fused
-from engine.models.decoder import Decoder, residual_dtype
-from engine.protocol.model_config import ModelConfig
+from mainstay.engine.attention import BACK_ENDS
+from mainstay.engine.attention.base import Span
+from mainstay.engine.attention.reference import ReferenceAttention
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.layers import rotary
+from mainstay.engine.layers.linear import FUSED_PRODUCT, QuantizedLinear, quantized_in
+from mainstay.engine.layers.ops import PLAIN, HeadNorms, Operators, with_fused
+from mainstay.engine.models.decoder import Decoder, residual_dtype
+from mainstay.engine.protocol.model_config import ModelConfig
 
 log = structlog.get_logger(target="engine")
 

@@ -2,9 +2,9 @@
 
 import structlog
 
-from engine.protocol.config import EngineConfig
-from engine.protocol.errors import StartError
-from engine.protocol.messages import Capacity
+from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.messages import Capacity
 
 log = structlog.get_logger(target="engine")
 

@@ -8,7 +8,7 @@ from array import array
 from collections import OrderedDict
 from hashlib import blake2b
 
-from engine.protocol.messages import Submit
+from mainstay.engine.protocol.messages import Submit
 
 # For each index of a page at which one begins.
 Salts = dict[int, bytes]

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.device.hardware import Hardware, has_fbgemm
-from engine.kernels.cpu import library
-from engine.kernels.cpu.linear import NativeLinear
-from engine.quantization.weight import Kind, Quantized, Weight, arranged
+from mainstay.engine.device.hardware import Hardware, has_fbgemm
+from mainstay.engine.kernels.cpu import library
+from mainstay.engine.kernels.cpu.linear import NativeLinear
+from mainstay.engine.quantization.weight import Kind, Quantized, Weight, arranged
 
 Linear = Callable[[Tensor], Tensor]
 Packer = Callable[[list[Weight], Tensor | None, Hardware], Linear]
@@ -34,7 +34,9 @@ class QuantizedLinear:
     def __call__(self, x: Tensor) -> Tensor:
         weight = self.weight
         if self.fused:
-            out: Tensor = import_module("engine.kernels.triton.quantized").multiply(x, weight, self.bias, self.hardware)
+            out: Tensor = import_module("mainstay.engine.kernels.triton.quantized").multiply(
+                x, weight, self.bias, self.hardware
+            )
             return out
         x, step = arranged(x, weight.order), max(_WIDENED_AT_ONCE // weight.columns, 1)
         out = torch.cat([x @ weight.widen(slice(at, at + step)).to(x.dtype).T for at in range(0, len(weight), step)], 1)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import gelu as gelu_of
 from torch.nn.functional import silu
 
-from engine.layers.rotary import Angles, rotate
+from mainstay.engine.layers.rotary import Angles, rotate
 
 
 class HeadNorms(NamedTuple):
@@ -62,4 +62,4 @@ PLAIN = Operators()
 
 def with_fused(names: Iterable[str]) -> Operators:
     wanted = [name for name in names if name in Operators._fields]
-    return Operators(**{name: getattr(import_module("engine.kernels.triton.fused"), name) for name in wanted})
+    return Operators(**{name: getattr(import_module("mainstay.engine.kernels.triton.fused"), name) for name in wanted})

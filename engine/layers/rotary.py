@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.protocol.model_config import RopeConfig
+from mainstay.engine.protocol.model_config import RopeConfig
 
 
 class Angles(NamedTuple):

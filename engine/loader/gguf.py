@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.loader.safetensors import WHOLE
-from engine.protocol.errors import StartError
-from engine.protocol.model_config import GgufLayout, GgufTensor
-from engine.quantization.gguf_blocks import BLOCK_TYPES
-from engine.quantization.weight import Codes
+from mainstay.engine.loader.safetensors import WHOLE
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_config import GgufLayout, GgufTensor
+from mainstay.engine.quantization.gguf_blocks import BLOCK_TYPES
+from mainstay.engine.quantization.weight import Codes
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _OUTER = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}

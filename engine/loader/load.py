@@ -8,20 +8,20 @@ from importlib import import_module
 import structlog
 import torch
 
-from engine.checkpoint.identity import Originals
-from engine.device import hardware
-from engine.device.hardware import Hardware
-from engine.distributed import tensor_parallel
-from engine.distributed.collectives import TensorParallelGroup
-from engine.distributed.tensor_parallel import TensorParallelRank
-from engine.loader import readers, slices
-from engine.loader.slices import LayerSlice, Slice
-from engine.models import decoder
-from engine.models.decoder import Decoder
-from engine.protocol.config import EngineConfig
-from engine.protocol.errors import StartError
-from engine.protocol.heartbeat import Heartbeat, Phase
-from engine.worker.model_runner import as_memory_error
+from mainstay.engine.checkpoint.identity import Originals
+from mainstay.engine.device import hardware
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.distributed import tensor_parallel
+from mainstay.engine.distributed.collectives import TensorParallelGroup
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.loader import readers, slices
+from mainstay.engine.loader.slices import LayerSlice, Slice
+from mainstay.engine.models import decoder
+from mainstay.engine.models.decoder import Decoder
+from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
+from mainstay.engine.worker.model_runner import as_memory_error
 
 log = structlog.get_logger(target="engine")
 
@@ -43,7 +43,7 @@ def prepare(settings: EngineConfig, heartbeat: Heartbeat, spare_bytes: int, firs
     value_bytes = 2 if gpu and settings.saved_dtype in ("float16", "bfloat16") else 4
     if gpu and settings.custom_kernels:
         with suppress(ImportError):  # the engine will say what is missing
-            import_module("engine.kernels.triton.attention")
+            import_module("mainstay.engine.kernels.triton.attention")
             import_module("triton.runtime.cache").triton_key()  # hashes Triton's library, which takes a second
     if host_bytes(settings, value_bytes) > spare_bytes and (gpu or not first):
         return [None] * len(shares)

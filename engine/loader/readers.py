@@ -2,13 +2,13 @@
 
 from msgspec import structs
 
-from engine.checkpoint.identity import Originals
-from engine.loader.gguf import GgufReader
-from engine.loader.safetensors import CheckpointReader, SafetensorsReader
-from engine.protocol.config import EngineConfig
-from engine.protocol.model_config import ModelConfig, Quantization
-from engine.quantization.online import QuantizingReader
-from engine.quantization.reader import QuantizedReader
+from mainstay.engine.checkpoint.identity import Originals
+from mainstay.engine.loader.gguf import GgufReader
+from mainstay.engine.loader.safetensors import CheckpointReader, SafetensorsReader
+from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.protocol.model_config import ModelConfig, Quantization
+from mainstay.engine.quantization.online import QuantizingReader
+from mainstay.engine.quantization.reader import QuantizedReader
 
 
 def open_reader(settings: EngineConfig, originals: Originals) -> CheckpointReader:

@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from engine.protocol.errors import StartError
-from engine.quantization.weight import Codes
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.quantization.weight import Codes
 
 WHOLE = slice(None)
 # Old checkpoints saved the rotary frequencies, which follow from the config. Gemma 3 is served without its vision.

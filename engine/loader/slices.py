@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.distributed.tensor_parallel import TensorParallelRank, local
-from engine.loader.safetensors import WHOLE, CheckpointReader
-from engine.protocol.model_config import ModelConfig
-from engine.quantization.weight import Codes, Weight, joined
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank, local
+from mainstay.engine.loader.safetensors import WHOLE, CheckpointReader
+from mainstay.engine.protocol.model_config import ModelConfig
+from mainstay.engine.quantization.weight import Codes, Weight, joined
 
 # Beside a vision tower, the decoder and its head have had two pairs of names.
 _NESTED = {"language_model.model": "language_model.lm_head", "model.language_model": "lm_head"}

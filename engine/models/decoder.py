@@ -7,17 +7,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.attention.base import Attend
-from engine.attention.dense import capped
-from engine.device.hardware import Hardware
-from engine.distributed.collectives import TensorParallelGroup
-from engine.distributed.tensor_parallel import TensorParallelRank
-from engine.layers import rotary
-from engine.layers.linear import Linear, Packer, packed
-from engine.layers.ops import HeadNorms, Operators, gated
-from engine.loader.slices import Slice
-from engine.protocol.model_config import ModelConfig
-from engine.quantization.weight import Weight
+from mainstay.engine.attention.base import Attend
+from mainstay.engine.attention.dense import capped
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.distributed.collectives import TensorParallelGroup
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.layers import rotary
+from mainstay.engine.layers.linear import Linear, Packer, packed
+from mainstay.engine.layers.ops import HeadNorms, Operators, gated
+from mainstay.engine.loader.slices import Slice
+from mainstay.engine.protocol.model_config import ModelConfig
+from mainstay.engine.quantization.weight import Weight
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from engine.protocol.errors import StartError
-from engine.protocol.model_config import ModelConfig, RopeConfig
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
 
 _GELU = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
 _SCALINGS = ("default", "linear", "llama3", "yarn", "longrope")

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from engine.protocol.messages import Capacity
-from engine.protocol.model_config import GgufLayout, ModelConfig, Quantization
+from mainstay.engine.protocol.messages import Capacity
+from mainstay.engine.protocol.model_config import GgufLayout, ModelConfig, Quantization
 
 
 class Stamp(NamedTuple):

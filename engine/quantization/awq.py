@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from engine.loader.safetensors import WHOLE
-from engine.protocol.model_config import Quantization
-from engine.quantization.packing import MatrixPart, covering, integers
-from engine.quantization.weight import Codes
+from mainstay.engine.loader.safetensors import WHOLE
+from mainstay.engine.protocol.model_config import Quantization
+from mainstay.engine.quantization.packing import MatrixPart, covering, integers
+from mainstay.engine.quantization.weight import Codes
 
 _NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's outputs lies
 

@@ -7,11 +7,11 @@ import msgspec
 import torch
 from torch import Tensor
 
-from engine.loader.safetensors import FLOATS
-from engine.protocol.errors import StartError
-from engine.protocol.model_config import Quantization
-from engine.quantization.packing import MatrixPart, levels, signed
-from engine.quantization.weight import Codes
+from mainstay.engine.loader.safetensors import FLOATS
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_config import Quantization
+from mainstay.engine.quantization.packing import MatrixPart, levels, signed
+from mainstay.engine.quantization.weight import Codes
 
 _STATES = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4")
 _BYTES = (torch.uint8,)

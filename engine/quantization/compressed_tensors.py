@@ -3,10 +3,19 @@
 import torch
 from torch import Tensor
 
-from engine.protocol.errors import StartError
-from engine.protocol.model_config import Quantization
-from engine.quantization.packing import SCALES, MatrixPart, count_words, covering, integers, levels, signed, unpack
-from engine.quantization.weight import Codes
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_config import Quantization
+from mainstay.engine.quantization.packing import (
+    SCALES,
+    MatrixPart,
+    count_words,
+    covering,
+    integers,
+    levels,
+    signed,
+    unpack,
+)
+from mainstay.engine.quantization.weight import Codes
 
 
 def read_packed(cut: MatrixPart, quantization: Quantization) -> Codes:

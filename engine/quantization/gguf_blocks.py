@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.quantization.weight import Codes, Kind
+from mainstay.engine.quantization.weight import Codes, Kind
 
 # Codes [blocks, weights], and scales and offsets [blocks, groups].
 Parts = tuple[Tensor, Tensor, Tensor]

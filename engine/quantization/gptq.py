@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from engine.loader.safetensors import WHOLE
-from engine.protocol.model_config import Quantization
-from engine.quantization.packing import MatrixPart, count_words, covering, integers, unpack
-from engine.quantization.weight import Codes
+from mainstay.engine.loader.safetensors import WHOLE
+from mainstay.engine.protocol.model_config import Quantization
+from mainstay.engine.quantization.packing import MatrixPart, count_words, covering, integers, unpack
+from mainstay.engine.quantization.weight import Codes
 
 
 def read(cut: MatrixPart, quantization: Quantization) -> Codes:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.loader.safetensors import WHOLE, SafetensorsReader
-from engine.protocol.errors import StartError
-from engine.quantization.packing import levels, signed
-from engine.quantization.weight import Codes
+from mainstay.engine.loader.safetensors import WHOLE, SafetensorsReader
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.quantization.packing import levels, signed
+from mainstay.engine.quantization.weight import Codes
 
 _BLOCK = 64
 _WEIGHTS_AT_ONCE = 1 << 20  # so that the float32 copies stay in the cache

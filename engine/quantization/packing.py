@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.loader.safetensors import FLOATS, WHOLE, SafetensorsReader
-from engine.protocol.errors import StartError
-from engine.quantization.weight import Codes, Kind
+from mainstay.engine.loader.safetensors import FLOATS, WHOLE, SafetensorsReader
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.quantization.weight import Codes, Kind
 
 SCALES = (*FLOATS, torch.float8_e8m0fnu)
 

@@ -6,11 +6,11 @@ from math import prod
 
 from torch import Tensor
 
-from engine.loader.safetensors import WHOLE, SafetensorsReader
-from engine.protocol.model_config import Quantization
-from engine.quantization import awq, bitsandbytes, compressed_tensors, gptq
-from engine.quantization.packing import MatrixPart
-from engine.quantization.weight import Codes
+from mainstay.engine.loader.safetensors import WHOLE, SafetensorsReader
+from mainstay.engine.protocol.model_config import Quantization
+from mainstay.engine.quantization import awq, bitsandbytes, compressed_tensors, gptq
+from mainstay.engine.quantization.packing import MatrixPart
+from mainstay.engine.quantization.weight import Codes
 
 Reader = Callable[[MatrixPart, Quantization], Codes]
 

@@ -11,7 +11,7 @@ from math import gcd
 import torch
 from torch import Tensor
 
-from engine.checkpoint.footprint import LEAST_GROUP, MOST_GROUP, SCATTERED_GROUP
+from mainstay.engine.checkpoint.footprint import LEAST_GROUP, MOST_GROUP, SCATTERED_GROUP
 
 _PADDED_WIDTHS = 512  # are multiples of this, since a GPU compiles its kernels for each width
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from engine.device.transfers import upload
+from mainstay.engine.device.transfers import upload
 
 BLOCK = 256
 

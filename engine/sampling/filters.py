@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from engine.device.transfers import upload
-from engine.kernels.cpu.ops import weigh
-from engine.protocol.messages import Sampling
+from mainstay.engine.device.transfers import upload
+from mainstay.engine.kernels.cpu.ops import weigh
+from mainstay.engine.protocol.messages import Sampling
 
 # On a CPU, sorting a whole vocabulary costs more than a small model's step, and the nucleus is nearly always narrow.
 # A GPU sorts it all, since to ask whether that was needed would make the host wait.

@@ -10,9 +10,9 @@ from threading import Lock
 import structlog
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from engine.core.scheduler import GrammarMatcher
-from engine.protocol.config import EngineConfig
-from engine.protocol.messages import MAX_PARSER_ROW_ITEMS, Submit
+from mainstay.engine.core.scheduler import GrammarMatcher
+from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.protocol.messages import MAX_PARSER_ROW_ITEMS, Submit
 
 log = structlog.get_logger(target="engine")
 

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.core.scheduler import Sequence
-from engine.device.transfers import upload
+from mainstay.engine.core.scheduler import Sequence
+from mainstay.engine.device.transfers import upload
 
 
 def add_biases(logits: Tensor, sequences: list[Sequence]) -> None:

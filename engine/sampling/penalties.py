@@ -5,8 +5,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.core.scheduler import Sequence
-from engine.device.transfers import upload
+from mainstay.engine.core.scheduler import Sequence
+from mainstay.engine.device.transfers import upload
 
 # Past this a penalty changes no choice, and could overflow float32.
 _REPETITION_LIMIT = 1e15

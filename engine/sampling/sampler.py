@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.core.engine import SampledToken
-from engine.core.scheduler import Sequence
-from engine.device.transfers import upload
-from engine.protocol.messages import Sampling
-from engine.sampling.draw import draw
-from engine.sampling.filters import filtered
-from engine.sampling.masks import add_biases, forbid
-from engine.sampling.penalties import penalize
+from mainstay.engine.core.engine import SampledToken
+from mainstay.engine.core.scheduler import Sequence
+from mainstay.engine.device.transfers import upload
+from mainstay.engine.protocol.messages import Sampling
+from mainstay.engine.sampling.draw import draw
+from mainstay.engine.sampling.filters import filtered
+from mainstay.engine.sampling.masks import add_biases, forbid
+from mainstay.engine.sampling.penalties import penalize
 
 # Colder than this the draw is the best token in all but name, and the division could overflow.
 GREEDY_BELOW = 1e-5

@@ -5,12 +5,12 @@ from functools import cache
 
 from torch import Tensor
 
-from engine.attention.base import Attend
-from engine.distributed.collectives import TensorParallelGroup
-from engine.kernels.cpu import library
-from engine.kernels.cpu.linear import NativeLinear
-from engine.layers.ops import Operators
-from engine.models.decoder import Decoder, Start
+from mainstay.engine.attention.base import Attend
+from mainstay.engine.distributed.collectives import TensorParallelGroup
+from mainstay.engine.kernels.cpu import library
+from mainstay.engine.kernels.cpu.linear import NativeLinear
+from mainstay.engine.layers.ops import Operators
+from mainstay.engine.models.decoder import Decoder, Start
 
 # Past this, Python's part of a step is too small to be worth the scratch memory.
 MOST_ROWS = 32

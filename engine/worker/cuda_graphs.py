@@ -12,9 +12,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.attention.base import Attend, Span
-from engine.attention.paged import PagedAttention
-from engine.device.transfers import upload
+from mainstay.engine.attention.base import Attend, Span
+from mainstay.engine.attention.paged import PagedAttention
+from mainstay.engine.device.transfers import upload
 
 USUAL_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16))
 

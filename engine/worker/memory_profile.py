@@ -2,12 +2,12 @@
 
 import structlog
 
-from engine.core.scheduler import ScheduledChunk, Sequence
-from engine.protocol.config import EngineConfig
-from engine.protocol.errors import StartError
-from engine.protocol.messages import Capacity, Sampling, Submit
-from engine.worker.model_runner import HEAD_ROWS, ModelRunner, as_memory_error
-from engine.worker.worker import Worker, WorkerConfig
+from mainstay.engine.core.scheduler import ScheduledChunk, Sequence
+from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.messages import Capacity, Sampling, Submit
+from mainstay.engine.worker.model_runner import HEAD_ROWS, ModelRunner, as_memory_error
+from mainstay.engine.worker.worker import Worker, WorkerConfig
 
 log = structlog.get_logger(target="engine")
 

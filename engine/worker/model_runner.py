@@ -9,13 +9,13 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from engine.attention.base import Span
-from engine.core.engine import SampledToken, StepOutput
-from engine.core.scheduler import ScheduledChunk, Sequence
-from engine.device.hardware import is_out_of_memory
-from engine.device.transfers import download, upload
-from engine.sampling.sampler import Chosen, choose, picks
-from engine.worker.worker import Batch, Worker
+from mainstay.engine.attention.base import Span
+from mainstay.engine.core.engine import SampledToken, StepOutput
+from mainstay.engine.core.scheduler import ScheduledChunk, Sequence
+from mainstay.engine.device.hardware import is_out_of_memory
+from mainstay.engine.device.transfers import download, upload
+from mainstay.engine.sampling.sampler import Chosen, choose, picks
+from mainstay.engine.worker.worker import Batch, Worker
 
 # Logits are as wide as the vocabulary, and the filters need ten times their memory. So the head, whose weights are read
 # at each call, takes this many rows, and its result is widened and used in slices of this many values.

@@ -7,25 +7,25 @@ import structlog
 import torch
 from msgspec import structs
 
-from engine.attention import BACK_ENDS
-from engine.core.engine import Engine
-from engine.core.scheduler import Scheduler, SpeculativeConfig
-from engine.device import hardware
-from engine.distributed import rendezvous, rpc, tensor_parallel, transport
-from engine.distributed.rpc import RankContext
-from engine.kernels import selection
-from engine.kv_cache import capacity as limits
-from engine.kv_cache.page_pool import PagePool
-from engine.loader import load
-from engine.loader.load import Prepared
-from engine.protocol.config import EngineConfig, RestartState
-from engine.protocol.errors import StartError
-from engine.protocol.heartbeat import Heartbeat, Phase
-from engine.protocol.messages import Capacity, Failure, Sampling, Submit
-from engine.sampling.grammar import GrammarCompiler
-from engine.worker import memory_profile
-from engine.worker.model_runner import ModelRunner
-from engine.worker.worker import Worker, WorkerConfig
+from mainstay.engine.attention import BACK_ENDS
+from mainstay.engine.core.engine import Engine
+from mainstay.engine.core.scheduler import Scheduler, SpeculativeConfig
+from mainstay.engine.device import hardware
+from mainstay.engine.distributed import rendezvous, rpc, tensor_parallel, transport
+from mainstay.engine.distributed.rpc import RankContext
+from mainstay.engine.kernels import selection
+from mainstay.engine.kv_cache import capacity as limits
+from mainstay.engine.kv_cache.page_pool import PagePool
+from mainstay.engine.loader import load
+from mainstay.engine.loader.load import Prepared
+from mainstay.engine.protocol.config import EngineConfig, RestartState
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
+from mainstay.engine.protocol.messages import Capacity, Failure, Sampling, Submit
+from mainstay.engine.sampling.grammar import GrammarCompiler
+from mainstay.engine.worker import memory_profile
+from mainstay.engine.worker.model_runner import ModelRunner
+from mainstay.engine.worker.worker import Worker, WorkerConfig
 
 log = structlog.get_logger(target="engine")
 

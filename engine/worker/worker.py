@@ -8,18 +8,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.attention import BACK_ENDS
-from engine.attention.base import Attend, AttentionBackend, Span
-from engine.attention.cpu import CpuAttention
-from engine.attention.paged import PagedAttention
-from engine.device.transfers import upload
-from engine.distributed.collectives import TensorParallelGroup
-from engine.kernels import selfcheck
-from engine.layers.linear import FUSED_PRODUCT, quantized_in
-from engine.layers.ops import with_fused
-from engine.models.decoder import Decoder, Start
-from engine.worker import cpu_graphs
-from engine.worker.cuda_graphs import DecodeGraphs, Run, as_graphs
+from mainstay.engine.attention import BACK_ENDS
+from mainstay.engine.attention.base import Attend, AttentionBackend, Span
+from mainstay.engine.attention.cpu import CpuAttention
+from mainstay.engine.attention.paged import PagedAttention
+from mainstay.engine.device.transfers import upload
+from mainstay.engine.distributed.collectives import TensorParallelGroup
+from mainstay.engine.kernels import selfcheck
+from mainstay.engine.layers.linear import FUSED_PRODUCT, quantized_in
+from mainstay.engine.layers.ops import with_fused
+from mainstay.engine.models.decoder import Decoder, Start
+from mainstay.engine.worker import cpu_graphs
+from mainstay.engine.worker.cuda_graphs import DecodeGraphs, Run, as_graphs
 
 
 class WorkerConfig(NamedTuple):

@@ -6,14 +6,14 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
-from engine.protocol.messages import Sampling
-from handler.errors import Invalid, Malformed, RequestError, SchemaError
-from handler.generation.context import Choice, RequestContext
-from handler.input.limits import decode_json
-from handler.input.request import GenerateRequest
-from handler.input.structured_output import Constraint
-from handler.output.processor import TokenOutput
-from handler.tools.grammar import Grammar
+from mainstay.engine.protocol.messages import Sampling
+from mainstay.handler.errors import Invalid, Malformed, RequestError, SchemaError
+from mainstay.handler.generation.context import Choice, RequestContext
+from mainstay.handler.input.limits import decode_json
+from mainstay.handler.input.request import GenerateRequest
+from mainstay.handler.input.structured_output import Constraint
+from mainstay.handler.output.processor import TokenOutput
+from mainstay.handler.tools.grammar import Grammar
 
 Json = dict[str, Any]
 Shape = TypeVar("Shape")

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from handler.api.cache_keys import Names, end_user
-from handler.errors import Invalid
-from handler.input import structured_output
-from handler.input.structured_output import Constraint, ResponseFormat, Schema, StructuredOutputs
+from mainstay.handler.api.cache_keys import Names, end_user
+from mainstay.handler.errors import Invalid
+from mainstay.handler.input import structured_output
+from mainstay.handler.input.structured_output import Constraint, ResponseFormat, Schema, StructuredOutputs
 
 MAX_BIAS = 100.0
 

@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from handler.api import replies
-from handler.api.base import Json
-from handler.api.openai.chat import ChatBody
-from handler.api.openai.completion import CompletionBody
-from handler.api.replies import ChatChunk, ChatCompletion, Completion, Error, Generated, TokenEvent
-from handler.api.tgi import GenerateBody
-from handler.input.tokenizer import TokenSpan
+from mainstay.handler.api import replies
+from mainstay.handler.api.base import Json
+from mainstay.handler.api.openai.chat import ChatBody
+from mainstay.handler.api.openai.completion import CompletionBody
+from mainstay.handler.api.replies import ChatChunk, ChatCompletion, Completion, Error, Generated, TokenEvent
+from mainstay.handler.api.tgi import GenerateBody
+from mainstay.handler.input.tokenizer import TokenSpan
 
 
 class _Operation(NamedTuple):

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator
 
 import msgspec
 
-from handler.api.base import Json
-from handler.api.cache_keys import LABELS, joined
-from handler.errors import Invalid, SchemaError, Unsupported
+from mainstay.handler.api.base import Json
+from mainstay.handler.api.cache_keys import LABELS, joined
+from mainstay.handler.errors import Invalid, SchemaError, Unsupported
 
 # Names for one thing. A dialect reads it under the first that is a field of its own.
 _SYNONYMS = (

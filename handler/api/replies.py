@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from handler.input.tokenizer import TokenSpan
-from handler.observability.timing import Timings
-from handler.output.processor import Finish
-from handler.protocol.run_dir import Incident, State
+from mainstay.handler.input.tokenizer import TokenSpan
+from mainstay.handler.observability.timing import Timings
+from mainstay.handler.output.processor import Finish
+from mainstay.handler.protocol.run_dir import Incident, State
 
 
 class _Reply(Struct, kw_only=True, forbid_unknown_fields=True):

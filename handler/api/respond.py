@@ -8,16 +8,16 @@ import structlog
 from flask import Response, request
 from gunicorn.http.errors import ParseException
 
-from handler.api.base import Dialect, Json, parse, sse
-from handler.api.openai.chat import Chat
-from handler.api.openai.completion import Completion
-from handler.api.tgi import Compatible
-from handler.errors import Dropped, Invalid, Malformed, RequestError, SchemaError, TooLarge, Unsupported
-from handler.generation.context import Choice, RequestContext
-from handler.http.auth import require_key
-from handler.observability.timing import CUSTOM_ATTRIBUTES
-from handler.output.processor import TokenOutput
-from handler.worker_state import WorkerState
+from mainstay.handler.api.base import Dialect, Json, parse, sse
+from mainstay.handler.api.openai.chat import Chat
+from mainstay.handler.api.openai.completion import Completion
+from mainstay.handler.api.tgi import Compatible
+from mainstay.handler.errors import Dropped, Invalid, Malformed, RequestError, SchemaError, TooLarge, Unsupported
+from mainstay.handler.generation.context import Choice, RequestContext
+from mainstay.handler.http.auth import require_key
+from mainstay.handler.observability.timing import CUSTOM_ATTRIBUTES
+from mainstay.handler.output.processor import TokenOutput
+from mainstay.handler.worker_state import WorkerState
 
 log = structlog.get_logger(target="handler")
 

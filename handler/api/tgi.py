@@ -4,16 +4,16 @@ from statistics import fmean
 
 from msgspec import UNSET, UnsetType
 
-from handler.api import parameter_aliases
-from handler.api.base import Dialect, Json, convert, plain_grammar, sampling
-from handler.api.cache_keys import Names
-from handler.api.common_parameters import CommonParameters
-from handler.errors import Invalid, RequestError
-from handler.generation.context import Choice, RequestContext
-from handler.input.request import GenerateRequest
-from handler.input.tokenizer import Vocabulary
-from handler.input.validation import check_ids, require
-from handler.output.processor import TokenOutput
+from mainstay.handler.api import parameter_aliases
+from mainstay.handler.api.base import Dialect, Json, convert, plain_grammar, sampling
+from mainstay.handler.api.cache_keys import Names
+from mainstay.handler.api.common_parameters import CommonParameters
+from mainstay.handler.errors import Invalid, RequestError
+from mainstay.handler.generation.context import Choice, RequestContext
+from mainstay.handler.input.request import GenerateRequest
+from mainstay.handler.input.tokenizer import Vocabulary
+from mainstay.handler.input.validation import check_ids, require
+from mainstay.handler.output.processor import TokenOutput
 
 
 class Parameters(CommonParameters):

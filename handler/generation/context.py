@@ -16,18 +16,18 @@ from typing import Protocol
 
 import structlog
 
-from engine.protocol.messages import Capacity, Token
-from handler.errors import STILL_LOADING, Dropped, Overloaded, RequestError, Unavailable
-from handler.generation import deadlines
-from handler.generation.request_tracker import TrackedRequest
-from handler.input import cache_scope
-from handler.input.request import GenerateRequest, ValidRequest
-from handler.input.validation import validate
-from handler.observability import request_log, timing
-from handler.observability.timing import Timings, milliseconds
-from handler.output.processor import OutputProcessor, TokenOutput
-from handler.protocol.run_dir import Status
-from handler.worker_state import WorkerState
+from mainstay.engine.protocol.messages import Capacity, Token
+from mainstay.handler.errors import STILL_LOADING, Dropped, Overloaded, RequestError, Unavailable
+from mainstay.handler.generation import deadlines
+from mainstay.handler.generation.request_tracker import TrackedRequest
+from mainstay.handler.input import cache_scope
+from mainstay.handler.input.request import GenerateRequest, ValidRequest
+from mainstay.handler.input.validation import validate
+from mainstay.handler.observability import request_log, timing
+from mainstay.handler.observability.timing import Timings, milliseconds
+from mainstay.handler.output.processor import OutputProcessor, TokenOutput
+from mainstay.handler.protocol.run_dir import Status
+from mainstay.handler.worker_state import WorkerState
 
 log = structlog.get_logger(target="handler")
 

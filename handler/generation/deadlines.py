@@ -4,8 +4,8 @@ SageMaker cuts a call at 60 s and a stream at 8 minutes. botocore gives up after
 again, which doubles the load on a server that is already late.
 """
 
-from handler.errors import PastDeadline
-from handler.protocol.config import HandlerConfig
+from mainstay.handler.errors import PastDeadline
+from mainstay.handler.protocol.config import HandlerConfig
 
 
 def check(settings: HandlerConfig, *, stream: bool, age: float, silence: float, tokens: int, healing: bool) -> None:

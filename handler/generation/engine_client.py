@@ -11,8 +11,8 @@ from contextlib import suppress
 
 import structlog
 
-from engine.protocol.messages import Command, Event, Frames, frame
-from handler.generation.request_tracker import RequestTracker, TrackedRequest
+from mainstay.engine.protocol.messages import Command, Event, Frames, frame
+from mainstay.handler.generation.request_tracker import RequestTracker, TrackedRequest
 
 log = structlog.get_logger(target="handler")
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import msgspec
 import structlog
 
-from engine.protocol.messages import (
+from mainstay.engine.protocol.messages import (
     ActiveRequests,
     Cancel,
     Command,
@@ -21,7 +21,7 @@ from engine.protocol.messages import (
     Submit,
     Token,
 )
-from handler.errors import ConstraintMissed, GenerationFailed, Incomplete, RequestError
+from mainstay.handler.errors import ConstraintMissed, GenerationFailed, Incomplete, RequestError
 
 log = structlog.get_logger(target="handler")
 

@@ -7,8 +7,8 @@ from hmac import compare_digest
 from flask import Flask, request
 from flask_cors import CORS
 
-from handler.errors import Forbidden, Unauthorized
-from handler.observability.timing import HEADER_NAMES
+from mainstay.handler.errors import Forbidden, Unauthorized
+from mainstay.handler.observability.timing import HEADER_NAMES
 
 _SENT_UNASKED = ("", "text/plain", "application/x-www-form-urlencoded", "multipart/form-data")
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from handler.http.request_buffer import RequestBuffer
+from mainstay.handler.http.request_buffer import RequestBuffer
 
 IDLE_SECONDS = 75.0  # longer than a load balancer's 60 s, so that it never reuses a connection that we are closing
 SENDING_SECONDS = 10.0

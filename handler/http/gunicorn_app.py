@@ -9,14 +9,14 @@ from typing import Any
 from gunicorn import glogging
 from gunicorn.config import Config
 
-from handler.app import create_app
-from handler.http.request_buffer import MAX_HEAD_BYTES
-from handler.http.worker import Worker
-from handler.observability.metric_files import count_in
-from handler.protocol.config import HandlerConfig
-from handler.protocol.run_dir import FINISH_SIGNAL, RunDir
-from handler.protocol.supervision import Supervision
-from handler.worker_state import WorkerState
+from mainstay.handler.app import create_app
+from mainstay.handler.http.request_buffer import MAX_HEAD_BYTES
+from mainstay.handler.http.worker import Worker
+from mainstay.handler.observability.metric_files import count_in
+from mainstay.handler.protocol.config import HandlerConfig
+from mainstay.handler.protocol.run_dir import FINISH_SIGNAL, RunDir
+from mainstay.handler.protocol.supervision import Supervision
+from mainstay.handler.worker_state import WorkerState
 
 # Each place can hold a thread for minutes. These are left for `/ping`, refusals and the routes that take no place.
 SPARE_THREADS = 64

@@ -13,8 +13,8 @@ from operator import attrgetter
 
 import structlog
 
-from handler.http.connection import IDLE_SECONDS, SENDING_SECONDS, Connection
-from handler.http.request_buffer import MAX_HEAD_BYTES
+from mainstay.handler.http.connection import IDLE_SECONDS, SENDING_SECONDS, Connection
+from mainstay.handler.http.request_buffer import MAX_HEAD_BYTES
 
 log = structlog.get_logger(target="handler")
 

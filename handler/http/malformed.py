@@ -6,7 +6,7 @@ from http import HTTPStatus
 import structlog
 from gunicorn.http import errors
 
-from handler.http.connection import Connection
+from mainstay.handler.http.connection import Connection
 
 log = structlog.get_logger(target="handler")
 

@@ -20,9 +20,9 @@ from gunicorn.http import RequestParser
 from gunicorn.http.errors import NoMoreData
 from gunicorn.workers.gthread import PollableMethodQueue, ThreadWorker
 
-from handler.http import malformed
-from handler.http.connection import Connection
-from handler.http.idle_connections import IdleConnections
+from mainstay.handler.http import malformed
+from mainstay.handler.http.connection import Connection
+from mainstay.handler.http.idle_connections import IdleConnections
 
 HELD_BYTES = 128 << 20  # of requests and replies that have no thread
 # Threads that all want the interpreter at once would slow the streams and `/ping`, and finish no sooner. So only a few

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from engine.protocol.messages import Scope
-from handler.input.request import ValidRequest
-from handler.protocol.config import HandlerConfig
+from mainstay.engine.protocol.messages import Scope
+from mainstay.handler.input.request import ValidRequest
+from mainstay.handler.protocol.config import HandlerConfig
 
 SESSION_HEADER = "x-amzn-sagemaker-session-id"
 # A client can write these too. So they count whole and beside the address, and can only narrow what it shares.

@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from handler.errors import Invalid, Unsupported
-from handler.input import limits
-from handler.tools import history
+from mainstay.handler.errors import Invalid, Unsupported
+from mainstay.handler.input import limits
+from mainstay.handler.tools import history
 
 
 class ContentPart(Struct):

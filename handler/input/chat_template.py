@@ -7,13 +7,13 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from engine.protocol.model_info import ModelInfo
-from handler.errors import Invalid, TemplateFailed
-from handler.input.control_tokens import unmarked
-from handler.tools import history
-from handler.tools.formats import FORMATS, PROMPTED, format_of
-from handler.tools.history import Message
-from handler.tools.parser import END_THINK
+from mainstay.engine.protocol.model_info import ModelInfo
+from mainstay.handler.errors import Invalid, TemplateFailed
+from mainstay.handler.input.control_tokens import unmarked
+from mainstay.handler.tools import history
+from mainstay.handler.tools.formats import FORMATS, PROMPTED, format_of
+from mainstay.handler.tools.history import Message
+from mainstay.handler.tools.parser import END_THINK
 
 # These are the renderer's own arguments, and not a caller's to set.
 _RESERVED = {

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
 
-from engine.protocol.model_info import ModelInfo
-from handler.tools.formats import FORMATS
-from handler.tools.history import Message
-from handler.tools.parser import END_THINK, THINK
+from mainstay.engine.protocol.model_info import ModelInfo
+from mainstay.handler.tools.formats import FORMATS
+from mainstay.handler.tools.history import Message
+from mainstay.handler.tools.parser import END_THINK, THINK
 
 Span = tuple[int, int]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from handler.errors import Dropped
+from mainstay.handler.errors import Dropped
 
 Result = TypeVar("Result")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from handler.errors import Invalid
+from mainstay.handler.errors import Invalid
 
 MAX_NESTING = 128
 MAX_MESSAGES = 10_000

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from engine.protocol.messages import Sampling, Scope, Submit
-from handler.input.control_tokens import Controls
-from handler.input.structured_output import Constraint
-from handler.tools.parser import ParserConfig
+from mainstay.engine.protocol.messages import Sampling, Scope, Submit
+from mainstay.handler.input.control_tokens import Controls
+from mainstay.handler.input.structured_output import Constraint
+from mainstay.handler.tools.parser import ParserConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
-from handler.errors import BadConstraint
-from handler.input import limits
+from mainstay.handler.errors import BadConstraint
+from mainstay.handler.input import limits
 
 _EXACT = 2**53  # a float holds every integer up to this
 _INT64 = 2**63

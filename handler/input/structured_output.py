@@ -10,8 +10,8 @@ import msgspec
 from llguidance import regex_to_lark
 from msgspec import Struct
 
-from handler.errors import Invalid, Unsupported
-from handler.input import limits, schema_numbers
+from mainstay.handler.errors import Invalid, Unsupported
+from mainstay.handler.input import limits, schema_numbers
 
 Schema = dict[str, Any] | str
 

@@ -11,11 +11,11 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from msgspec import Struct, json
 from tokenizers import Encoding, Tokenizer
 
-from engine.protocol.messages import MAX_PARSER_ROW_ITEMS
-from engine.protocol.model_info import ModelInfo
-from handler.errors import BadConstraint, Overloaded
-from handler.input.control_tokens import Controls, ControlTokens, Span
-from handler.input.lanes import Lanes, Result
+from mainstay.engine.protocol.messages import MAX_PARSER_ROW_ITEMS
+from mainstay.engine.protocol.model_info import ModelInfo
+from mainstay.handler.errors import BadConstraint, Overloaded
+from mainstay.handler.input.control_tokens import Controls, ControlTokens, Span
+from mainstay.handler.input.lanes import Lanes, Result
 
 # Tokenizing takes some hundred bytes a character, so texts longer than this take turns.
 LARGE_CHARACTERS = 100_000

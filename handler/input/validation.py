@@ -8,12 +8,12 @@ from itertools import takewhile
 
 import msgspec
 
-from engine.protocol.messages import Capacity
-from handler.errors import Invalid, TooLong
-from handler.input import limits
-from handler.input.request import GenerateRequest, ValidRequest
-from handler.input.tokenizer import Vocabulary
-from handler.protocol.config import HandlerConfig
+from mainstay.engine.protocol.messages import Capacity
+from mainstay.handler.errors import Invalid, TooLong
+from mainstay.handler.input import limits
+from mainstay.handler.input.request import GenerateRequest, ValidRequest
+from mainstay.handler.input.tokenizer import Vocabulary
+from mainstay.handler.protocol.config import HandlerConfig
 
 OPENAI_TOP_TOKENS = 20
 

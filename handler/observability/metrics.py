@@ -9,12 +9,12 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from engine.protocol.messages import Capacity
-from handler.errors import RequestError
-from handler.observability.metric_files import FileCollector
-from handler.observability.request_log import LOST
-from handler.observability.timing import Timings
-from handler.protocol.run_dir import Status
+from mainstay.engine.protocol.messages import Capacity
+from mainstay.handler.errors import RequestError
+from mainstay.handler.observability.metric_files import FileCollector
+from mainstay.handler.observability.request_log import LOST
+from mainstay.handler.observability.timing import Timings
+from mainstay.handler.protocol.run_dir import Status
 
 _SECONDS = [0.0001 * 1.5**power for power in range(1, 36)]
 _DURATIONS = {

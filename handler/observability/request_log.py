@@ -5,9 +5,9 @@ from typing import Any
 import structlog
 from msgspec import structs
 
-from handler.errors import Dropped, Incomplete, RequestError
-from handler.input.request import ValidRequest
-from handler.observability.timing import Timings
+from mainstay.handler.errors import Dropped, Incomplete, RequestError
+from mainstay.handler.input.request import ValidRequest
+from mainstay.handler.observability.timing import Timings
 
 TARGET = "text_generation_router::server"
 LOST = Incomplete("the worker that held this request ended, and its connection was cut")

@@ -11,8 +11,8 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from handler.errors import RequestError
-from handler.observability.timing import Timings
+from mainstay.handler.errors import RequestError
+from mainstay.handler.observability.timing import Timings
 
 
 class Traces:

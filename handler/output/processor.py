@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from engine.protocol.messages import Token
-from handler.input.request import ValidRequest
-from handler.input.tokenizer import Vocabulary
-from handler.output.detokenizer import Detokenizer, StopStrings
-from handler.output.repeated_keys import check_keys
-from handler.output.repetition import REPEATED_TOKENS, LoopDetector, may_end
-from handler.tools.output import Kind, Part
-from handler.tools.parser import OutputParser
+from mainstay.engine.protocol.messages import Token
+from mainstay.handler.input.request import ValidRequest
+from mainstay.handler.input.tokenizer import Vocabulary
+from mainstay.handler.output.detokenizer import Detokenizer, StopStrings
+from mainstay.handler.output.repeated_keys import check_keys
+from mainstay.handler.output.repetition import REPEATED_TOKENS, LoopDetector, may_end
+from mainstay.handler.tools.output import Kind, Part
+from mainstay.handler.tools.parser import OutputParser
 
 Finish = Literal["length", "eos_token", "stop_sequence"]
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 
-from handler.errors import ConstraintMissed
-from handler.input.request import GenerateRequest
-from handler.input.structured_output import fewest_keys
-from handler.tools.output import Part
+from mainstay.handler.errors import ConstraintMissed
+from mainstay.handler.input.request import GenerateRequest
+from mainstay.handler.input.structured_output import fewest_keys
+from mainstay.handler.tools.output import Part
 
 
 def check_keys(ask: GenerateRequest, parts: Iterable[Part]) -> None:

@@ -14,7 +14,7 @@ from typing import Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from engine.protocol.messages import Capacity
+from mainstay.engine.protocol.messages import Capacity
 
 State = Literal["starting", "ready", "healing", "draining", "failed", "unsupervised"]
 Record = TypeVar("Record")

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from handler.protocol.run_dir import UNSUPERVISED_ROUNDS, read
+from mainstay.handler.protocol.run_dir import UNSUPERVISED_ROUNDS, read
 
 
 class Supervision(Protocol):

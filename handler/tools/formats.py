@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
-from handler.tools import json_calls, qwen_coder
-from handler.tools.cursor import Cursor, Scan
-from handler.tools.json_calls import ARGS, CALL_ID, CLOSE, OPEN, PYTHON_TAG, TOOL_CALLS
-from handler.tools.output import Output
+from mainstay.handler.tools import json_calls, qwen_coder
+from mainstay.handler.tools.cursor import Cursor, Scan
+from mainstay.handler.tools.json_calls import ARGS, CALL_ID, CLOSE, OPEN, PYTHON_TAG, TOOL_CALLS
+from mainstay.handler.tools.output import Output
 
 
 class Slot(Enum):

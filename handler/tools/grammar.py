@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from handler.input.structured_output import Constraint, json_rule, literal
-from handler.tools.formats import Format, Slot
-from handler.tools.json_calls import PYTHON_TAG
-from handler.tools.parser import END_THINK, THINK, Thinking
+from mainstay.handler.input.structured_output import Constraint, json_rule, literal
+from mainstay.handler.tools.formats import Format, Slot
+from mainstay.handler.tools.json_calls import PYTHON_TAG
+from mainstay.handler.tools.parser import END_THINK, THINK, Thinking
 
 
 class Grammar:

@@ -7,7 +7,7 @@ from hashlib import blake2b
 from itertools import groupby
 from typing import Any
 
-from handler.tools.formats import Format
+from mainstay.handler.tools.formats import Format
 
 Message = dict[str, Any]
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from handler.tools.cursor import SPACES, Cursor, Scan
-from handler.tools.output import Output
+from mainstay.handler.tools.cursor import SPACES, Cursor, Scan
+from mainstay.handler.tools.output import Output
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 TOOL_CALLS, ARGS, CALL_ID = "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from handler.tools.cursor import SPACES
+from mainstay.handler.tools.cursor import SPACES
 
 Kind = Literal["reasoning", "content", "name", "arguments"]
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from handler.tools.cursor import Cursor, Scan
-from handler.tools.formats import Format
-from handler.tools.output import Output, Part
+from mainstay.handler.tools.cursor import Cursor, Scan
+from mainstay.handler.tools.formats import Format
+from mainstay.handler.tools.output import Output, Part
 
 THINK, END_THINK = "<think>", "</think>"
 

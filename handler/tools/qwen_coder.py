@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from handler.tools.cursor import SPACES, Cursor, Scan
-from handler.tools.json_calls import CLOSE, OPEN, close, read_calls
-from handler.tools.output import Output
+from mainstay.handler.tools.cursor import SPACES, Cursor, Scan
+from mainstay.handler.tools.json_calls import CLOSE, OPEN, close, read_calls
+from mainstay.handler.tools.output import Output
 
 FUNCTION, END_FUNCTION = "<function=", "</function>"
 PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"

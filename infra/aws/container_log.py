@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from botocore.exceptions import ClientError
 
-from infra.aws import errors
-from infra.aws.session import Aws
-from infra.errors import CommandError
-from infra.planning.spec import Json
+from mainstay.infra.aws import errors
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning.spec import Json
 
 LAST_LINES = 20
 MAX_PAGES = 20

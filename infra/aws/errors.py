@@ -7,8 +7,8 @@ from boto3.exceptions import Boto3Error, S3UploadFailedError
 from botocore import exceptions
 from botocore.exceptions import BotoCoreError, ClientError
 
-from infra.errors import CommandError
-from infra.planning import secrets
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import secrets
 
 _DENIED = ("AccessDenied", "AccessDeniedException", "UnauthorizedOperation", "403")
 _BAD_CREDENTIALS = (

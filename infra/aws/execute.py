@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from botocore.exceptions import ClientError
 
-from infra import console
-from infra.aws import container_log, errors, observe, uploads, waiting
-from infra.aws.session import Aws
-from infra.errors import CommandError
-from infra.planning import moves, scaling, steps
-from infra.planning.live import copies_of
-from infra.planning.spec import Json
-from infra.planning.steps import NEW_ENDPOINT_ARN, WAKE_POLICY_ARN, Call, Plan, Step, Upload, Wait, Watch
+from mainstay.infra import console
+from mainstay.infra.aws import container_log, errors, observe, uploads, waiting
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import moves, scaling, steps
+from mainstay.infra.planning.live import copies_of
+from mainstay.infra.planning.spec import Json
+from mainstay.infra.planning.steps import NEW_ENDPOINT_ARN, WAKE_POLICY_ARN, Call, Plan, Step, Upload, Wait, Watch
 
 # Log streams are stamped by AWS's clock, and the start of a rollout by this machine's.
 CLOCK_SLACK_SECONDS = 60

@@ -16,20 +16,20 @@ from botocore.exceptions import ClientError
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from container.config import arguments
-from container.config.arguments import model_source
-from container.config.settings import Settings
-from engine.checkpoint import hub, model_files, s3
-from engine.checkpoint.source import ModelLocation, ModelSource
-from engine.protocol.errors import StartError
-from infra import console
-from infra.aws import errors
-from infra.aws.session import Aws
-from infra.errors import CommandError
-from infra.planning import variables
-from infra.planning.instances import GIB, MIB
-from infra.planning.sizing import ModelSize
-from infra.planning.spec import Spec
+from mainstay.container.config import arguments
+from mainstay.container.config.arguments import model_source
+from mainstay.container.config.settings import Settings
+from mainstay.engine.checkpoint import hub, model_files, s3
+from mainstay.engine.checkpoint.source import ModelLocation, ModelSource
+from mainstay.engine.protocol.errors import StartError
+from mainstay.infra import console
+from mainstay.infra.aws import errors
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import variables
+from mainstay.infra.planning.instances import GIB, MIB
+from mainstay.infra.planning.sizing import ModelSize
+from mainstay.infra.planning.spec import Spec
 
 _LFS_POINTER_BYTES = 128
 # Twice what a GGUF header takes with the largest vocabulary that is served.
@@ -44,7 +44,7 @@ Reader = Callable[[str, int | None], bytes]
 
 def _read(source: ModelLocation, settings: Settings) -> ModelSize:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it would warn that there is no torch
-    from engine.checkpoint import description  # transformers takes seconds to import
+    from mainstay.engine.checkpoint import description  # transformers takes seconds to import
 
     model = description.read(source, settings.quantize)
     size = sum(Path(file).stat().st_size for file in description.whole_weights(source))

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable
 from datetime import datetime
 
-from infra import console
-from infra.aws.session import Aws
-from infra.errors import CommandError
-from infra.planning import instances, monitoring, names, records, scaling, variables
-from infra.planning.live import Endpoint, Live
-from infra.planning.names import EndpointId
-from infra.planning.spec import SHARED, Json, Kind, Scaling, Spec
+from mainstay.infra import console
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import instances, monitoring, names, records, scaling, variables
+from mainstay.infra.planning.live import Endpoint, Live
+from mainstay.infra.planning.names import EndpointId
+from mainstay.infra.planning.spec import SHARED, Json, Kind, Scaling, Spec
 
 _AUTOSCALING = "application-autoscaling"
 _POLICY = ("PolicyType", "TargetTrackingScalingPolicyConfiguration", "StepScalingPolicyConfiguration")

@@ -6,13 +6,13 @@ import urllib.request
 
 from botocore.exceptions import ClientError
 
-from infra import console
-from infra.aws import errors
-from infra.aws.session import Aws
-from infra.errors import CommandError
-from infra.planning.names import EndpointId
-from infra.planning.sizing import CUDA_LABEL, Image
-from infra.planning.spec import Json
+from mainstay.infra import console
+from mainstay.infra.aws import errors
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning.names import EndpointId
+from mainstay.infra.planning.sizing import CUDA_LABEL, Image
+from mainstay.infra.planning.spec import Json
 
 _ECR = re.compile(
     r"(?P<repository>(?P<account>\d{12})\.dkr[.-]ecr(-fips)?\.(?P<region>[a-z0-9-]+)\.[a-z.]+/(?P<name>[^:@]+))"

@@ -9,10 +9,10 @@ import urllib3
 from botocore.config import Config
 from botocore.exceptions import ClientError, EventStreamError
 
-from infra.aws import errors, observe
-from infra.aws.session import Aws
-from infra.errors import CommandError
-from infra.planning.spec import Json
+from mainstay.infra.aws import errors, observe
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning.spec import Json
 
 # By default boto3 gives up just before SageMaker does, and then has the answer generated twice more.
 _ONCE = Config(read_timeout=70, retries={"total_max_attempts": 1})

@@ -2,12 +2,12 @@
 
 from botocore.exceptions import ClientError
 
-from infra import console
-from infra.aws import errors, preflight
-from infra.aws.session import Aws
-from infra.errors import CommandError
-from infra.planning import secrets
-from infra.planning.spec import Json, Spec
+from mainstay.infra import console
+from mainstay.infra.aws import errors, preflight
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import secrets
+from mainstay.infra.planning.spec import Json, Spec
 
 _HTTPS = 443
 # A container has no public address, so an internet gateway is no way out for it.

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from botocore.exceptions import ClientError
 
-from infra import console
-from infra.aws import errors
-from infra.aws.session import Aws
-from infra.errors import CommandError
-from infra.planning import names, secrets
-from infra.planning.names import EndpointId
-from infra.planning.secrets import SERVICE
-from infra.planning.spec import Json, Spec
-from infra.planning.steps import Step
+from mainstay.infra import console
+from mainstay.infra.aws import errors
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import names, secrets
+from mainstay.infra.planning.names import EndpointId
+from mainstay.infra.planning.secrets import SERVICE
+from mainstay.infra.planning.spec import Json, Spec
+from mainstay.infra.planning.steps import Step
 
 
 class Stored(NamedTuple):

@@ -8,9 +8,9 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import ClientError, NoRegionError
 
-from infra.aws import errors, unknown_fields
-from infra.planning.names import EndpointId
-from infra.planning.spec import Json
+from mainstay.infra.aws import errors, unknown_fields
+from mainstay.infra.planning.names import EndpointId
+from mainstay.infra.planning.spec import Json
 
 
 class Aws:

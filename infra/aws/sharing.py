@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from infra.aws import observe
-from infra.aws.session import Aws
-from infra.errors import CommandError
-from infra.planning import secrets
-from infra.planning.live import Live
+from mainstay.infra.aws import observe
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import secrets
+from mainstay.infra.planning.live import Live
 
 
 def check_unshared(aws: Aws, live: Live, endpoint_stays: bool) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from botocore.model import Shape
 
-from infra.planning.spec import Json
+from mainstay.infra.planning.spec import Json
 
 # Those whose descriptions are sent back to them.
 SERVICES = ("sagemaker", "application-autoscaling")

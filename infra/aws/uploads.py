@@ -9,14 +9,14 @@ from urllib.parse import urlencode
 from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import ClientError
 
-from engine.checkpoint.model_files import own_name
-from infra import console
-from infra.aws import errors
-from infra.aws.session import Aws
-from infra.errors import CommandError
-from infra.planning import names
-from infra.planning.names import EndpointId
-from infra.planning.steps import Step, Upload, call
+from mainstay.engine.checkpoint.model_files import own_name
+from mainstay.infra import console
+from mainstay.infra.aws import errors
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import names
+from mainstay.infra.planning.names import EndpointId
+from mainstay.infra.planning.steps import Step, Upload, call
 
 _ARCHIVE = "model.tar.gz"
 _PART_BYTES = 64 << 20

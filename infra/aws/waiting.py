@@ -4,13 +4,13 @@ import math
 import time
 from collections.abc import Callable
 
-from infra import console
-from infra.aws import container_log, observe
-from infra.aws.session import Aws
-from infra.errors import CommandError
-from infra.planning import names
-from infra.planning.spec import Json
-from infra.planning.steps import Wait, Watch
+from mainstay.infra import console
+from mainstay.infra.aws import container_log, observe
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import names
+from mainstay.infra.planning.spec import Json
+from mainstay.infra.planning.steps import Wait, Watch
 
 POLL_SECONDS = 15.0
 _POLLS_A_MINUTE = 60 / POLL_SECONDS

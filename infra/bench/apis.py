@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from msgspec import Struct, convert
 
-from infra.bench.trace import Failure, Trace
-from infra.bench.workload import Request
-from infra.planning.spec import Json
+from mainstay.infra.bench.trace import Failure, Trace
+from mainstay.infra.bench.workload import Request
+from mainstay.infra.planning.spec import Json
 
 # After a space, each is one token in any vocabulary that was made for English.
 _TEXT = """

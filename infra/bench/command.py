@@ -8,17 +8,17 @@ from threading import Lock
 
 from tqdm import tqdm
 
-from infra import console
-from infra.aws.runtime import Runtime
-from infra.bench import options
-from infra.bench.apis import APIS, Api
-from infra.bench.generator import Generator
-from infra.bench.summary import summarize
-from infra.bench.targets import Endpoint, Target, Url
-from infra.bench.trace import Failure, Trace
-from infra.bench.workload import Workload
-from infra.errors import CommandError
-from infra.planning.spec import Json
+from mainstay.infra import console
+from mainstay.infra.aws.runtime import Runtime
+from mainstay.infra.bench import options
+from mainstay.infra.bench.apis import APIS, Api
+from mainstay.infra.bench.generator import Generator
+from mainstay.infra.bench.summary import summarize
+from mainstay.infra.bench.targets import Endpoint, Target, Url
+from mainstay.infra.bench.trace import Failure, Trace
+from mainstay.infra.bench.workload import Workload
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning.spec import Json
 
 add_arguments = options.add_arguments
 
@@ -55,7 +55,7 @@ def run(given: argparse.Namespace) -> int:
     else:
         console.show(_table(dict(zip(loads, results, strict=True))))
     if given.plot:
-        from infra.bench import plot
+        from mainstay.infra.bench import plot
 
         plot.draw(loads, f"{given.target}: {given.prompt_tokens} tokens in, {given.output_tokens} out", given.plot)
     return 130 if interrupted else int(any(result["completed"] < result["sent"] for result in results))

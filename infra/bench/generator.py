@@ -11,10 +11,10 @@ from threading import Event, Semaphore, Thread
 
 from msgspec import ValidationError
 
-from infra.bench.apis import Api, failure_in
-from infra.bench.targets import Target
-from infra.bench.trace import Failure, Trace
-from infra.bench.workload import Request, Workload
+from mainstay.infra.bench.apis import Api, failure_in
+from mainstay.infra.bench.targets import Target
+from mainstay.infra.bench.trace import Failure, Trace
+from mainstay.infra.bench.workload import Request, Workload
 
 RETRY_SECONDS = 1.0
 

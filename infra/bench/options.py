@@ -10,11 +10,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from infra import console
-from infra.bench.apis import APIS
-from infra.bench.workload import Workload
-from infra.commands import options
-from infra.planning.spec import Json
+from mainstay.infra import console
+from mainstay.infra.bench.apis import APIS
+from mainstay.infra.bench.workload import Workload
+from mainstay.infra.commands import options
+from mainstay.infra.planning.spec import Json
 
 _ROUTE = re.compile(r"(/v1(/models|(/chat)?/completions)?|/generate(_stream)?|/invocations)?/*$")
 _RATE_SECONDS = 60

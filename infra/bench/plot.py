@@ -6,8 +6,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
-from infra.bench.summary import percentiles, spans_ms, summarize
-from infra.bench.trace import Trace
+from mainstay.infra.bench.summary import percentiles, spans_ms, summarize
+from mainstay.infra.bench.trace import Trace
 
 
 def draw(loads: Mapping[str, Sequence[Trace]], title: str, path: Path) -> None:

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean, quantiles
 
-from infra.bench.trace import Trace
-from infra.planning.spec import Json
+from mainstay.infra.bench.trace import Trace
+from mainstay.infra.planning.spec import Json
 
 
 def percentiles(values: Sequence[float]) -> list[float]:

@@ -11,12 +11,12 @@ from urllib.parse import urlsplit
 from botocore.exceptions import BotoCoreError, ClientError
 from msgspec import json
 
-from infra.aws import errors
-from infra.aws.runtime import Runtime
-from infra.bench.apis import failure_in
-from infra.bench.trace import Failure
-from infra.errors import CommandError
-from infra.planning.spec import Json
+from mainstay.infra.aws import errors
+from mainstay.infra.aws.runtime import Runtime
+from mainstay.infra.bench.apis import failure_in
+from mainstay.infra.bench.trace import Failure
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning.spec import Json
 
 _READ_BYTES = 1 << 16
 

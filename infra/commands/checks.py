@@ -8,20 +8,20 @@ from pathlib import Path
 
 from structlog.testing import capture_logs
 
-from container.config.arguments import SPECS, flag
-from container.config.arguments import variables as variables_of
-from container.config.settings import UNSUPPORTED
-from engine.checkpoint.model_files import GGUF
-from engine.protocol.errors import StartError
-from infra import console
-from infra.aws import models
-from infra.aws.session import Aws
-from infra.errors import CommandError
-from infra.planning import attention, fit, overrides, pins, variables
-from infra.planning.names import EndpointId
-from infra.planning.sizing import ModelSize
-from infra.planning.spec import Spec
-from infra.planning.variables import Environment
+from mainstay.container.config.arguments import SPECS, flag
+from mainstay.container.config.arguments import variables as variables_of
+from mainstay.container.config.settings import UNSUPPORTED
+from mainstay.engine.checkpoint.model_files import GGUF
+from mainstay.engine.protocol.errors import StartError
+from mainstay.infra import console
+from mainstay.infra.aws import models
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import attention, fit, overrides, pins, variables
+from mainstay.infra.planning.names import EndpointId
+from mainstay.infra.planning.sizing import ModelSize
+from mainstay.infra.planning.spec import Spec
+from mainstay.infra.planning.variables import Environment
 
 
 def local_model(model: str | None) -> Path | None:

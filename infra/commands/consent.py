@@ -2,13 +2,13 @@
 
 import argparse
 
-from infra import console
-from infra.aws import observe
-from infra.aws.session import Aws
-from infra.planning import remake, steps
-from infra.planning.live import Live
-from infra.planning.spec import Spec
-from infra.planning.steps import Plan
+from mainstay.infra import console
+from mainstay.infra.aws import observe
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.planning import remake, steps
+from mainstay.infra.planning.live import Live
+from mainstay.infra.planning.spec import Spec
+from mainstay.infra.planning.steps import Plan
 
 
 def to_replace(aws: Aws, live: Live, spec: Spec, plan: Plan, arguments: argparse.Namespace) -> None:

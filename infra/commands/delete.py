@@ -4,15 +4,15 @@ import argparse
 
 from botocore.exceptions import ClientError
 
-from infra import console
-from infra.aws import errors, execute, observe, secrets, sharing, uploads, waiting
-from infra.aws.session import Aws
-from infra.commands import options
-from infra.errors import CommandError
-from infra.planning import names, removal, scaling, steps
-from infra.planning.live import Live
-from infra.planning.spec import Json
-from infra.planning.steps import Call, Step
+from mainstay.infra import console
+from mainstay.infra.aws import errors, execute, observe, secrets, sharing, uploads, waiting
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.commands import options
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import names, removal, scaling, steps
+from mainstay.infra.planning.live import Live
+from mainstay.infra.planning.spec import Json
+from mainstay.infra.planning.steps import Call, Step
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

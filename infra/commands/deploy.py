@@ -3,13 +3,13 @@
 import argparse
 from dataclasses import fields, replace
 
-from infra import console
-from infra.aws import execute, observe, preflight, uploads, waiting
-from infra.aws.session import Aws
-from infra.commands import checks, consent, secret_variables
-from infra.commands.deploy_options import add_arguments
-from infra.errors import CommandError
-from infra.planning import (
+from mainstay.infra import console
+from mainstay.infra.aws import execute, observe, preflight, uploads, waiting
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.commands import checks, consent, secret_variables
+from mainstay.infra.commands.deploy_options import add_arguments
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import (
     deployment,
     instances,
     monitoring,
@@ -21,12 +21,12 @@ from infra.planning import (
     steps,
     variables,
 )
-from infra.planning.deployment import RolloutPolicy
-from infra.planning.live import Endpoint, Live
-from infra.planning.names import EndpointId
-from infra.planning.sizing import Image
-from infra.planning.spec import Json, Spec, differences
-from infra.planning.steps import Plan, Step
+from mainstay.infra.planning.deployment import RolloutPolicy
+from mainstay.infra.planning.live import Endpoint, Live
+from mainstay.infra.planning.names import EndpointId
+from mainstay.infra.planning.sizing import Image
+from mainstay.infra.planning.spec import Json, Spec, differences
+from mainstay.infra.planning.steps import Plan, Step
 
 __all__ = ["add_arguments", "run"]
 

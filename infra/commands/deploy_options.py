@@ -4,12 +4,12 @@ import argparse
 
 import botocore.session
 
-from infra.commands import options
-from infra.commands.options import matching, number, whole
-from infra.planning import scaling
-from infra.planning.deployment import BAKE_SECONDS
-from infra.planning.overrides import ROUTINGS
-from infra.planning.spec import GPU_COPY_MEMORY_MB, Alerts
+from mainstay.infra.commands import options
+from mainstay.infra.commands.options import matching, number, whole
+from mainstay.infra.planning import scaling
+from mainstay.infra.planning.deployment import BAKE_SECONDS
+from mainstay.infra.planning.overrides import ROUTINGS
+from mainstay.infra.planning.spec import GPU_COPY_MEMORY_MB, Alerts
 
 
 def _instance_type(text: str) -> str:

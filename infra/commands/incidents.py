@@ -2,12 +2,12 @@
 
 import argparse
 
-from infra import console
-from infra.aws import container_log
-from infra.aws.container_log import Line
-from infra.aws.session import Aws
-from infra.commands import options
-from infra.planning.spec import Json
+from mainstay.infra import console
+from mainstay.infra.aws import container_log
+from mainstay.infra.aws.container_log import Line
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.commands import options
+from mainstay.infra.planning.spec import Json
 
 _PATTERN = '{ ($.message = "Incident") || ($.message = "Giving up*") }'
 _FOR_CLOUDWATCH = ("_aws", "EndpointName", "EngineRestarts", "ProcessIncidents", "Release")

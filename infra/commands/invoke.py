@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from infra import console
-from infra.aws.runtime import Runtime
-from infra.commands import options
-from infra.errors import CommandError
-from infra.planning.spec import Json
+from mainstay.infra import console
+from mainstay.infra.aws.runtime import Runtime
+from mainstay.infra.commands import options
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning.spec import Json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

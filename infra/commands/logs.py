@@ -3,10 +3,10 @@
 import argparse
 import time
 
-from infra import console
-from infra.aws import container_log
-from infra.aws.session import Aws
-from infra.commands import options
+from mainstay.infra import console
+from mainstay.infra.aws import container_log
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.commands import options
 
 POLL_SECONDS = 2.0
 # Lines reach CloudWatch late and out of order, so each poll looks this far behind the last.

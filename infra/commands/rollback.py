@@ -3,15 +3,15 @@
 import argparse
 from dataclasses import replace
 
-from infra import console
-from infra.aws import execute, observe, waiting
-from infra.aws.session import Aws
-from infra.commands import consent, options
-from infra.errors import CommandError
-from infra.planning import names, records, rollout, steps
-from infra.planning.live import Endpoint, Live
-from infra.planning.moves import Target
-from infra.planning.spec import Spec, differences
+from mainstay.infra import console
+from mainstay.infra.aws import execute, observe, waiting
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.commands import consent, options
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import names, records, rollout, steps
+from mainstay.infra.planning.live import Endpoint, Live
+from mainstay.infra.planning.moves import Target
+from mainstay.infra.planning.spec import Spec, differences
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

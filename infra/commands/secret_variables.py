@@ -3,17 +3,17 @@
 import argparse
 import copy
 
-from infra import console
-from infra.aws import secret_checks
-from infra.aws import secrets as store
-from infra.aws.secrets import Stored
-from infra.aws.session import Aws
-from infra.errors import CommandError
-from infra.planning import secrets
-from infra.planning.names import EndpointId
-from infra.planning.secrets import VARIABLE
-from infra.planning.spec import Spec
-from infra.planning.steps import Step
+from mainstay.infra import console
+from mainstay.infra.aws import secret_checks
+from mainstay.infra.aws import secrets as store
+from mainstay.infra.aws.secrets import Stored
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import secrets
+from mainstay.infra.planning.names import EndpointId
+from mainstay.infra.planning.secrets import VARIABLE
+from mainstay.infra.planning.spec import Spec
+from mainstay.infra.planning.steps import Step
 
 
 def read(aws: Aws | None, base: Spec, arguments: argparse.Namespace) -> Stored:

@@ -3,14 +3,14 @@
 import argparse
 from dataclasses import asdict
 
-from infra import console
-from infra.aws import observe
-from infra.aws.session import Aws
-from infra.commands import options
-from infra.errors import CommandError
-from infra.planning import names, sizing, variables
-from infra.planning.live import Endpoint, Live
-from infra.planning.spec import Json
+from mainstay.infra import console
+from mainstay.infra.aws import observe
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.commands import options
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import names, sizing, variables
+from mainstay.infra.planning.live import Endpoint, Live
+from mainstay.infra.planning.spec import Json
 
 RELEASES_SHOWN = 10
 

@@ -11,9 +11,9 @@ import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from infra.local import frames, rules
-from infra.local.errors import ApiError, Invalid, ModelError
-from infra.local.target import Target, read_to
+from mainstay.infra.local import frames, rules
+from mainstay.infra.local.errors import ApiError, Invalid, ModelError
+from mainstay.infra.local.target import Target, read_to
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from infra.commands import options
-from infra.errors import CommandError
-from infra.local.app import Runtime
-from infra.local.rules import NAME, Limits
-from infra.local.target import Target
+from mainstay.infra.commands import options
+from mainstay.infra.errors import CommandError
+from mainstay.infra.local.app import Runtime
+from mainstay.infra.local.rules import NAME, Limits
+from mainstay.infra.local.target import Target
 
 # It checks no signature, so it is never offered to another machine.
 HOST = "127.0.0.1"

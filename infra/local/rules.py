@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from infra.local.errors import Invalid, ModelError
+from mainstay.infra.local.errors import Invalid, ModelError
 
 _PREFIX = "X-Amzn-SageMaker-"
 CUSTOM_ATTRIBUTES = _PREFIX + "Custom-Attributes"

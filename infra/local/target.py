@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 
-from infra.local.errors import MESSAGE_CHARACTERS, ModelError
+from mainstay.infra.local.errors import MESSAGE_CHARACTERS, ModelError
 
 PING_SECONDS = 2.0
 

@@ -6,10 +6,10 @@ settings and the model, and a test holds the two together.
 
 from collections.abc import Mapping
 
-from container.config.settings import Settings
-from engine.protocol.errors import StartError
-from engine.protocol.model_config import ModelConfig
-from infra.planning.instances import Machine
+from mainstay.container.config.settings import Settings
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_config import ModelConfig
+from mainstay.infra.planning.instances import Machine
 
 _MAX_HEAD_SIZE = 256
 _SIXTEEN_BITS = "it needs float16 or bfloat16"

@@ -3,9 +3,9 @@
 import math
 from dataclasses import asdict, dataclass, field, replace
 
-from infra.planning import names
-from infra.planning.live import Endpoint
-from infra.planning.spec import DOWNLOAD, STARTUP, Json, Spec
+from mainstay.infra.planning import names
+from mainstay.infra.planning.live import Endpoint
+from mainstay.infra.planning.spec import DOWNLOAD, STARTUP, Json, Spec
 
 BAKE_SECONDS = 300
 # SageMaker's limit. The old instances stay this long after their last request, so that open streams can end.

@@ -3,13 +3,13 @@
 import math
 from typing import NamedTuple
 
-from container.config.settings import Settings
-from engine.distributed import tensor_parallel
-from engine.kv_cache import capacity
-from engine.protocol.config import EngineConfig
-from engine.protocol.model_config import ModelConfig, Quantization
-from infra.errors import CommandError
-from infra.planning.instances import GIB, GPU_MACHINES, MIB, Machine
+from mainstay.container.config.settings import Settings
+from mainstay.engine.distributed import tensor_parallel
+from mainstay.engine.kv_cache import capacity
+from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.protocol.model_config import ModelConfig, Quantization
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning.instances import GIB, GPU_MACHINES, MIB, Machine
 
 # The engine measures what a step needs. From here that can only be guessed: a tenth of each GPU.
 GPU_SHARE = 0.9

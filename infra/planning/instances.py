@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from infra.errors import CommandError
+from mainstay.infra.errors import CommandError
 
 MIB = 1 << 20
 GIB = 1 << 30

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from infra.planning import names
-from infra.planning.names import EndpointId
-from infra.planning.spec import SHARED, Json, Scaling, Spec
+from mainstay.infra.planning import names
+from mainstay.infra.planning.names import EndpointId
+from mainstay.infra.planning.spec import SHARED, Json, Scaling, Spec
 
 
 def copies_of(component: Json) -> int:

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Mapping
 
-from infra.planning import names
-from infra.planning.names import EndpointId
-from infra.planning.spec import Alerts, Json, Spec
+from mainstay.infra.planning import names
+from mainstay.infra.planning.names import EndpointId
+from mainstay.infra.planning.spec import Alerts, Json, Spec
 
 NAMESPACE = "Mainstay"
 SAGEMAKER = "AWS/SageMaker"

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from infra.planning import deployment, names, records, removal
-from infra.planning.deployment import RolloutPolicy
-from infra.planning.live import Endpoint, Live
-from infra.planning.spec import Scaling, Spec
-from infra.planning.steps import Call, Step, Wait, Watch, call
+from mainstay.infra.planning import deployment, names, records, removal
+from mainstay.infra.planning.deployment import RolloutPolicy
+from mainstay.infra.planning.live import Endpoint, Live
+from mainstay.infra.planning.spec import Scaling, Spec
+from mainstay.infra.planning.steps import Call, Step, Wait, Watch, call
 
 
 class Target(NamedTuple):

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from infra.errors import CommandError
+from mainstay.infra.errors import CommandError
 
 FORMAT = 1
 PREFIX = "mainstay:"

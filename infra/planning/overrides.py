@@ -5,10 +5,10 @@ import json
 import re
 from dataclasses import dataclass, field
 
-from infra.errors import CommandError
-from infra.planning import instances, scaling, variables
-from infra.planning.names import EndpointId
-from infra.planning.spec import MEMORY, NEEDS, Alerts, Json, Kind, Scaling, Spec
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import instances, scaling, variables
+from mainstay.infra.planning.names import EndpointId
+from mainstay.infra.planning.spec import MEMORY, NEEDS, Alerts, Json, Kind, Scaling, Spec
 
 ROUTINGS: dict[str, Json] = {
     "least-outstanding": {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"},

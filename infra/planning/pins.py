@@ -7,8 +7,8 @@ over beside the other, so that a later `--model` follows the same one.
 import re
 from collections.abc import Collection
 
-from infra.planning import variables
-from infra.planning.variables import Environment
+from mainstay.infra.planning import variables
+from mainstay.infra.planning.variables import Environment
 
 PIN, FOLLOWED = variables.REVISION
 _DEFAULT_BRANCH = "main"

@@ -6,10 +6,10 @@ component that each update overwrites. A rollback needs all three.
 
 from dataclasses import replace
 
-from infra.planning import names
-from infra.planning.live import Live
-from infra.planning.spec import Json, Spec
-from infra.planning.steps import Step, call
+from mainstay.infra.planning import names
+from mainstay.infra.planning.live import Live
+from mainstay.infra.planning.spec import Json, Spec
+from mainstay.infra.planning.steps import Step, call
 
 # SageMaker describes a component's container, but that comes from its model.
 _NOT_PLACEMENT = ("ModelName", "StartupParameters", "Container", "InstanceType")

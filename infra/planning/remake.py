@@ -4,11 +4,11 @@ Its tags are its record, and go with it. So the new endpoint's tags wait on a sp
 deletion until the creation, and a run that is cut short between the two is resumed from there.
 """
 
-from infra.planning import moves, names, removal, scaling
-from infra.planning.live import Endpoint, Live
-from infra.planning.moves import Target
-from infra.planning.spec import Spec
-from infra.planning.steps import Step, call
+from mainstay.infra.planning import moves, names, removal, scaling
+from mainstay.infra.planning.live import Endpoint, Live
+from mainstay.infra.planning.moves import Target
+from mainstay.infra.planning.spec import Spec
+from mainstay.infra.planning.steps import Step, call
 
 
 def _has_past(failed: Endpoint) -> bool:

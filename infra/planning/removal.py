@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from infra.planning import secrets
-from infra.planning.live import Live
-from infra.planning.spec import Spec
-from infra.planning.steps import Step, Wait, call
+from mainstay.infra.planning import secrets
+from mainstay.infra.planning.live import Live
+from mainstay.infra.planning.spec import Spec
+from mainstay.infra.planning.steps import Step, Wait, call
 
 
 def component(name: str) -> list[Step]:

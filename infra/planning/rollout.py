@@ -8,13 +8,13 @@ import json
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
-from infra.errors import CommandError
-from infra.planning import deployment, monitoring, moves, names, records, remake, removal, scaling
-from infra.planning.deployment import RolloutPolicy
-from infra.planning.live import Endpoint, Live
-from infra.planning.moves import Target, changes_type
-from infra.planning.spec import Json, Scaling, Spec
-from infra.planning.steps import NEW_ENDPOINT_ARN, WAKE_POLICY_ARN, Call, Plan, Step, Wait, call
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import deployment, monitoring, moves, names, records, remake, removal, scaling
+from mainstay.infra.planning.deployment import RolloutPolicy
+from mainstay.infra.planning.live import Endpoint, Live
+from mainstay.infra.planning.moves import Target, changes_type
+from mainstay.infra.planning.spec import Json, Scaling, Spec
+from mainstay.infra.planning.steps import NEW_ENDPOINT_ARN, WAKE_POLICY_ARN, Call, Plan, Step, Wait, call
 
 
 def _sagemaker(operation: str, **parameters: object) -> Call:

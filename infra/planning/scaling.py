@@ -1,7 +1,7 @@
 """Autoscaling on concurrent requests, and the calls that lead from one registration to another."""
 
-from infra.planning.spec import Json, Kind, Scaling, Spec
-from infra.planning.steps import Call, Step, call
+from mainstay.infra.planning.spec import Json, Kind, Scaling, Spec
+from mainstay.infra.planning.steps import Call, Step, call
 
 TRACKING = "mainstay-concurrency"
 WAKE = "mainstay-wake"

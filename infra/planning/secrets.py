@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from infra.planning import names, variables
-from infra.planning.names import EndpointId
-from infra.planning.spec import Json
-from infra.planning.steps import Call, Step, call
+from mainstay.infra.planning import names, variables
+from mainstay.infra.planning.names import EndpointId
+from mainstay.infra.planning.spec import Json
+from mainstay.infra.planning.steps import Call, Step, call
 
 VARIABLE = "MAINSTAY_SECRETS_ARN"
 IMAGE_LABEL = "mainstay.secrets"

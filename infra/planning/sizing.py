@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-from engine.protocol.model_config import ModelConfig, Quantization
-from infra.errors import CommandError
-from infra.planning import fit
-from infra.planning.instances import GIB, has_local_disk
-from infra.planning.spec import DOWNLOAD, STARTUP, Spec
+from mainstay.engine.protocol.model_config import ModelConfig, Quantization
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import fit
+from mainstay.infra.planning.instances import GIB, has_local_disk
+from mainstay.infra.planning.spec import DOWNLOAD, STARTUP, Spec
 
 CUDA_LABEL = "mainstay.cuda"
 NO_CUDA = "none"

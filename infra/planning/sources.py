@@ -2,9 +2,9 @@
 
 import re
 
-from infra.errors import CommandError
-from infra.planning import variables
-from infra.planning.spec import Spec
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import variables
+from mainstay.infra.planning.spec import Spec
 
 SINGLE_TENANT = "MAINSTAY_SINGLE_TENANT"
 

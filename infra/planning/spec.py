@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from infra.planning import instances, names, variables
-from infra.planning.instances import MIB, Machine
+from mainstay.infra.planning import instances, names, variables
+from mainstay.infra.planning.instances import MIB, Machine
 
 Json = dict[str, Any]
 Kind = Literal["instances", "scale-to-zero", "serverless"]

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from infra.planning import variables
-from infra.planning.spec import Json
+from mainstay.infra.planning import variables
+from mainstay.infra.planning.spec import Json
 
 # These stand for what an earlier call of the plan returns.
 NEW_ENDPOINT_ARN = "<the ARN of the new endpoint>"

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping
 
-from container.config import arguments, values
-from container.config.settings import Settings
-from infra.errors import CommandError
+from mainstay.container.config import arguments, values
+from mainstay.container.config.settings import Settings
+from mainstay.infra.errors import CommandError
 
 Environment = Mapping[str, str]
 

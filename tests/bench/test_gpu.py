@@ -47,7 +47,7 @@ def results(tmp_path_factory):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "bare"], check=True)
     link_packages(["torch", "triton", "transformers"], folder / f"bare/lib/python{version}/site-packages")
     python, env = folder / "bare/bin/python", os.environ | {"PYTHONPATH": ""}
-    assert subprocess.run([python, "-c", "import engine"], cwd=folder, env=env, capture_output=True).returncode
+    assert subprocess.run([python, "-c", "import mainstay"], cwd=folder, env=env, capture_output=True).returncode
     command = [python, "copy", "--rehearse", "--num-shard", "2", "--dtype", "float32", "--overlap"]
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

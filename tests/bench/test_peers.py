@@ -17,7 +17,7 @@ from bench.peers.contest import Contest
 from bench.peers.limits import Limits, Size, Work
 from bench.peers.results import Measurement, Results
 from bench.server import MAINSTAY, wait_for
-from infra.bench.workload import Workload
+from mainstay.infra.bench.workload import Workload
 from tests import ROOT
 
 pytestmark = pytest.mark.slow

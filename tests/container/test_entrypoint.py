@@ -7,7 +7,7 @@ import tempfile
 
 import pytest
 
-from container import entrypoint, serve
+from mainstay.container import entrypoint, serve
 
 
 @pytest.fixture

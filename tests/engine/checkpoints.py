@@ -6,20 +6,20 @@ import time
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from engine.checkpoint import hf_config, quantization_config
-from engine.core.engine import Engine
-from engine.core.scheduler import Scheduler, SpeculativeConfig
-from engine.device.hardware import Hardware
-from engine.distributed.collectives import TensorParallelGroup
-from engine.distributed.tensor_parallel import TensorParallelRank
-from engine.kv_cache.page_pool import PagePool
-from engine.layers import linear
-from engine.loader import readers, slices
-from engine.models import decoder as model
-from engine.protocol.config import RestartState
-from engine.protocol.heartbeat import Heartbeat
-from engine.worker.model_runner import ModelRunner
-from engine.worker.worker import Worker, WorkerConfig
+from mainstay.engine.checkpoint import hf_config, quantization_config
+from mainstay.engine.core.engine import Engine
+from mainstay.engine.core.scheduler import Scheduler, SpeculativeConfig
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.distributed.collectives import TensorParallelGroup
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.kv_cache.page_pool import PagePool
+from mainstay.engine.layers import linear
+from mainstay.engine.loader import readers, slices
+from mainstay.engine.models import decoder as model
+from mainstay.engine.protocol.config import RestartState
+from mainstay.engine.protocol.heartbeat import Heartbeat
+from mainstay.engine.worker.model_runner import ModelRunner
+from mainstay.engine.worker.worker import Worker, WorkerConfig
 
 
 def save_tiny(folder, max_shard_size="1GB", family="llama", **changes):

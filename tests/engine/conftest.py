@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from engine.kernels.cpu import library
+from mainstay.engine.kernels.cpu import library
 
 
 @pytest.fixture(params=["avx2", "avx512", "avx512_bf16"])

@@ -3,12 +3,12 @@
 from collections import Counter
 from itertools import count
 
-from engine.core.engine import Engine, SampledToken, StepOutput
-from engine.core.scheduler import Scheduler, SpeculativeConfig
-from engine.kv_cache.page_pool import PagePool
-from engine.protocol.config import RestartState
-from engine.protocol.heartbeat import Heartbeat
-from engine.protocol.messages import Sampling, Submit, Token
+from mainstay.engine.core.engine import Engine, SampledToken, StepOutput
+from mainstay.engine.core.scheduler import Scheduler, SpeculativeConfig
+from mainstay.engine.kv_cache.page_pool import PagePool
+from mainstay.engine.protocol.config import RestartState
+from mainstay.engine.protocol.heartbeat import Heartbeat
+from mainstay.engine.protocol.messages import Sampling, Submit, Token
 
 TOKEN_IDS = 50
 NAN = "nan"

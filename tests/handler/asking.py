@@ -5,14 +5,14 @@ from types import SimpleNamespace
 from msgspec import structs
 from tokenizers import Tokenizer
 
-from engine.protocol.messages import Capacity
-from engine.protocol.model_info import ModelInfo
-from handler.api.openai.chat import Chat
-from handler.api.openai.completion import Completion
-from handler.api.tgi import Compatible
-from handler.input.chat_template import Template
-from handler.input.tokenizer import Vocabulary
-from handler.input.validation import validate
+from mainstay.engine.protocol.messages import Capacity
+from mainstay.engine.protocol.model_info import ModelInfo
+from mainstay.handler.api.openai.chat import Chat
+from mainstay.handler.api.openai.completion import Completion
+from mainstay.handler.api.tgi import Compatible
+from mainstay.handler.input.chat_template import Template
+from mainstay.handler.input.tokenizer import Vocabulary
+from mainstay.handler.input.validation import validate
 
 CAPACITY = Capacity("cpu", "cpu", "float32", "native", 32, 1024, 512, 32767, 32768)
 SETTINGS = {

@@ -38,12 +38,12 @@ def stuck_in_a_kernel():
 def install():
     import torch
 
-    from engine.core.engine import Engine, SampledToken, StepOutput
-    from engine.device import hardware
-    from engine.kernels import selfcheck
-    from engine.worker import startup
-    from engine.worker.model_runner import ModelRunner, as_memory_error
-    from engine.worker.worker import Worker
+    from mainstay.engine.core.engine import Engine, SampledToken, StepOutput
+    from mainstay.engine.device import hardware
+    from mainstay.engine.kernels import selfcheck
+    from mainstay.engine.worker import startup
+    from mainstay.engine.worker.model_runner import ModelRunner, as_memory_error
+    from mainstay.engine.worker.worker import Worker
 
     forward, sample, extend, begin = ModelRunner.forward, ModelRunner.sample, Engine._extend, startup.start
 
@@ -130,8 +130,8 @@ def install():
 
 
 if __name__ == "__main__":
-    from container import cli
-    from container.processes import launch
+    from mainstay.container import cli
+    from mainstay.container.processes import launch
 
     if sys.argv[1] == "serve":
         sys.exit(cli.main(COMMAND))

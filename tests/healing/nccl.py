@@ -27,10 +27,10 @@ def file_sizes():
 def install():
     from torch import distributed
 
-    from engine.device import driver
-    from engine.device.hardware import Hardware
-    from engine.distributed import rendezvous
-    from engine.distributed.transport import Links
+    from mainstay.engine.device import driver
+    from mainstay.engine.device.hardware import Hardware
+    from mainstay.engine.distributed import rendezvous
+    from mainstay.engine.distributed.transport import Links
 
     class Card(Hardware):
         is_gpu = True
@@ -59,8 +59,8 @@ def install():
 
 
 if __name__ == "__main__":
-    from container import cli
-    from container.processes import launch
+    from mainstay.container import cli
+    from mainstay.container.processes import launch
 
     if sys.argv[1] == "serve":
         sys.exit(cli.main(COMMAND))

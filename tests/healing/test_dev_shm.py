@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from bench.server import Server
-from container.supervisor import shm
+from mainstay.container.supervisor import shm
 from tests import ROOT
 from tests.healing import nccl
 from tests.healing.streams import Stream

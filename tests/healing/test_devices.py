@@ -6,10 +6,10 @@ from uuid import UUID
 
 import pytest
 
-from container.watchdog.monitor import ProcessMonitor
-from container.watchdog.timeouts import Timeouts
-from engine.kernels.cpu import library
-from engine.protocol.heartbeat import Phase
+from mainstay.container.watchdog.monitor import ProcessMonitor
+from mainstay.container.watchdog.timeouts import Timeouts
+from mainstay.engine.kernels.cpu import library
+from mainstay.engine.protocol.heartbeat import Phase
 from tests.healing import faulty as fault
 from tests.healing.streams import Stream
 from tests.healing.world import Process, World

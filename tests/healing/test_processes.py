@@ -19,8 +19,8 @@ import pytest
 
 from bench import free_engine
 from bench.server import MODEL, Client, wait_for, wire
-from container.processes.web import UNSUPERVISED
-from container.watchdog.http_workers import STILL_SECONDS
+from mainstay.container.processes.web import UNSUPERVISED
+from mainstay.container.watchdog.http_workers import STILL_SECONDS
 from tests.container.test_start import free_port
 from tests.healing.streams import Stream
 from tests.healing.test_lifecycle import gone

@@ -6,9 +6,9 @@ from collections import Counter
 import msgspec
 import pytest
 
-from engine.protocol.messages import Sampling, Token
-from handler.errors import GenerationFailed
-from handler.generation.request_tracker import MAX_INCOMPLETE, RequestTracker
+from mainstay.engine.protocol.messages import Sampling, Token
+from mainstay.handler.errors import GenerationFailed
+from mainstay.handler.generation.request_tracker import MAX_INCOMPLETE, RequestTracker
 from tests.engine.fakes import NAN, TOKEN_IDS, expected, ids, submit
 from tests.healing.world import CAPACITY, World
 

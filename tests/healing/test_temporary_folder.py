@@ -11,8 +11,8 @@ from triton.runtime.cache import FileCacheManager
 
 from bench.server import MAINSTAY, Server, wait_for
 from bench.soak_faults import clean, fill, on_small_disk
-from container.supervisor.kernel_cache import KernelCache
-from engine.protocol.crash_notes import FileNotes
+from mainstay.container.supervisor.kernel_cache import KernelCache
+from mainstay.engine.protocol.crash_notes import FileNotes
 from tests import ROOT
 from tests.healing.faulty import COMMAND, SLOW
 from tests.healing.streams import Stream

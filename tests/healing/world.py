@@ -6,12 +6,12 @@ from itertools import count
 
 import msgspec
 
-from container.config.settings import Settings
-from container.watchdog.policy import Watchdog
-from engine.protocol.heartbeat import Heartbeat, Phase
-from engine.protocol.messages import Capacity, Failure, Submit, Token
-from handler.errors import RequestError
-from handler.generation.request_tracker import RequestTracker, TrackedRequest
+from mainstay.container.config.settings import Settings
+from mainstay.container.watchdog.policy import Watchdog
+from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
+from mainstay.engine.protocol.messages import Capacity, Failure, Submit, Token
+from mainstay.handler.errors import RequestError
+from mainstay.handler.generation.request_tracker import RequestTracker, TrackedRequest
 from tests.engine.fakes import audit, fake_engine
 
 TICK = 0.1

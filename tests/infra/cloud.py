@@ -14,8 +14,8 @@ from safetensors.numpy import save
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-from container.config import secrets
-from infra import cli
+from mainstay.container.config import secrets
+from mainstay.infra import cli
 from tests import ROOT
 from tests.infra.gaps import ACCOUNT, REGION, Gaps, copies
 

@@ -6,8 +6,8 @@ import pytest
 from moto.moto_api._internal import moto_api_backend
 from moto.server import ThreadedMotoServer
 
-from infra import console
-from infra.aws import waiting
+from mainstay.infra import console
+from mainstay.infra.aws import waiting
 from tests.infra.cloud import Cloud, documented_actions
 
 # Where IAM's name for a call is not the API's.

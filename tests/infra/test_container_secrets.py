@@ -6,8 +6,8 @@ import uuid
 import boto3
 import pytest
 
-from container.config import secrets
-from engine.protocol.errors import StartError
+from mainstay.container.config import secrets
+from mainstay.engine.protocol.errors import StartError
 from tests.infra.cloud import TOKEN
 
 

@@ -5,11 +5,11 @@ from typing import Any
 from msgspec import structs
 from transformers import AutoConfig
 
-from engine.checkpoint.gguf import windows
-from engine.checkpoint.gguf.header import Header
-from engine.models import families
-from engine.protocol.errors import StartError
-from engine.protocol.model_config import GgufLayout, ModelConfig
+from mainstay.engine.checkpoint.gguf import windows
+from mainstay.engine.checkpoint.gguf.header import Header
+from mainstay.engine.models import families
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_config import GgufLayout, ModelConfig
 
 # Mistral is saved as llama.
 MODEL_TYPES = {name: name for name in ("llama", "qwen2", "qwen3", "phi3", "gemma2")} | {"gemma3": "gemma3_text"}

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
-from engine.protocol.errors import StartError
-from engine.protocol.model_config import GgufTensor
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_config import GgufTensor
 
 # They describe the rotary embedding, and are no weights.
 _FACTORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")

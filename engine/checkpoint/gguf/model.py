@@ -5,10 +5,10 @@ from typing import NamedTuple
 from msgspec import structs
 from tokenizers import Tokenizer
 
-from engine.checkpoint.gguf import config, header, tokenizer
-from engine.checkpoint.source import ModelLocation
-from engine.protocol.model_config import GgufLayout, ModelConfig
-from engine.protocol.model_info import ModelInfo
+from mainstay.engine.checkpoint.gguf import config, header, tokenizer
+from mainstay.engine.checkpoint.source import ModelLocation
+from mainstay.engine.protocol.model_config import GgufLayout, ModelConfig
+from mainstay.engine.protocol.model_info import ModelInfo
 
 
 class GgufModel(NamedTuple):

@@ -12,9 +12,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 from transformers.tokenization_utils_base import generate_merges
 
-from engine.checkpoint import generation_config
-from engine.protocol.errors import StartError
-from engine.protocol.model_info import ModelInfo
+from mainstay.engine.checkpoint import generation_config
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_info import ModelInfo
 
 Fields = dict[str, Any]
 

@@ -6,7 +6,7 @@ from typing import Any
 import structlog
 from msgspec import structs
 
-from engine.protocol.model_config import ModelConfig
+from mainstay.engine.protocol.model_config import ModelConfig
 
 log = structlog.get_logger(target="fetch")
 

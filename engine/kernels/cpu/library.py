@@ -51,7 +51,7 @@ def builds() -> list[Build]:
         "avx512": capability == "AVX512",
         "avx2": capability in ("AVX2", "AVX512"),
     }
-    found = {name: find_spec(f"engine.kernels.cpu._{name}") for name in usable if usable[name]}
+    found = {name: find_spec(f"mainstay.engine.kernels.cpu._{name}") for name in usable if usable[name]}
     # torch has loaded its OpenMP by now, and these take the same one, and so the same threads.
     return [Build(name, 16 if name == "avx2" else 32, ctypes.CDLL(spec.origin)) for name, spec in found.items() if spec]
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from engine.kernels.cpu import library
-from engine.kernels.cpu.library import DEPTH, PAIRED_DEPTH, Code, Format
-from engine.kernels.cpu.memory import Arena
-from engine.quantization.weight import Weight
+from mainstay.engine.kernels.cpu import library
+from mainstay.engine.kernels.cpu.library import DEPTH, PAIRED_DEPTH, Code, Format
+from mainstay.engine.kernels.cpu.memory import Arena
+from mainstay.engine.quantization.weight import Weight
 
 _arena = Arena()
 

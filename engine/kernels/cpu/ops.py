@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from engine.kernels.cpu import library
-from engine.kernels.cpu.library import Code
+from mainstay.engine.kernels.cpu import library
+from mainstay.engine.kernels.cpu.library import Code
 
 
 def add_norm(residual: Tensor, delta: Tensor, weight: Tensor, eps: float, delta_weight: Tensor | None) -> Tensor:

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.layers.ops import HeadNorms
-from engine.layers.rotary import Angles
+from mainstay.engine.layers.ops import HeadNorms
+from mainstay.engine.layers.rotary import Angles
 
 GATED_BLOCK = 1024
 HEADS_AT_ONCE = 8

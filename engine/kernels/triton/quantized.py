@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from engine.device.hardware import Hardware
-from engine.quantization.weight import Quantized, arranged
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.quantization.weight import Quantized, arranged
 
 BLOCK_OUTPUTS, BLOCK_COLUMNS = 64, 128
 SUM_BLOCK = 1024

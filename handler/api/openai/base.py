@@ -6,16 +6,16 @@ from typing import Any, ClassVar, TypeVar
 
 from msgspec import Struct
 
-from engine.protocol.messages import Sampling
-from handler.api import parameter_aliases
-from handler.api.base import Dialect, Json, convert, sampling
-from handler.api.common_parameters import CommonParameters
-from handler.errors import Invalid, RequestError, TooLong, Unsupported
-from handler.generation.context import Choice, RequestContext
-from handler.input.request import GenerateRequest
-from handler.input.validation import require
-from handler.output.processor import TokenOutput
-from handler.version import VERSION
+from mainstay import VERSION
+from mainstay.engine.protocol.messages import Sampling
+from mainstay.handler.api import parameter_aliases
+from mainstay.handler.api.base import Dialect, Json, convert, sampling
+from mainstay.handler.api.common_parameters import CommonParameters
+from mainstay.handler.errors import Invalid, RequestError, TooLong, Unsupported
+from mainstay.handler.generation.context import Choice, RequestContext
+from mainstay.handler.input.request import GenerateRequest
+from mainstay.handler.input.validation import require
+from mainstay.handler.output.processor import TokenOutput
 
 _FINGERPRINT = f"mainstay-{VERSION}"  # TGI's own client requires one
 

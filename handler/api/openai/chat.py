@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw, json
 
-from handler.api.base import Json
-from handler.api.openai.base import Common, OpenAI, read
-from handler.errors import Invalid
-from handler.generation.context import Choice
-from handler.input import chat, limits
-from handler.input.chat import Message, NamedChoice, Tool, ToolChoice
-from handler.input.chat_template import Template
-from handler.input.control_tokens import Controls, ControlTokens
-from handler.input.request import GenerateRequest
-from handler.input.structured_output import Constraint
-from handler.output.processor import TokenOutput
-from handler.tools.grammar import Grammar
-from handler.tools.history import short_id
-from handler.tools.output import Part
-from handler.tools.parser import ParserConfig, Thinking, thinking_after
-from handler.worker_state import WorkerState
+from mainstay.handler.api.base import Json
+from mainstay.handler.api.openai.base import Common, OpenAI, read
+from mainstay.handler.errors import Invalid
+from mainstay.handler.generation.context import Choice
+from mainstay.handler.input import chat, limits
+from mainstay.handler.input.chat import Message, NamedChoice, Tool, ToolChoice
+from mainstay.handler.input.chat_template import Template
+from mainstay.handler.input.control_tokens import Controls, ControlTokens
+from mainstay.handler.input.request import GenerateRequest
+from mainstay.handler.input.structured_output import Constraint
+from mainstay.handler.output.processor import TokenOutput
+from mainstay.handler.tools.grammar import Grammar
+from mainstay.handler.tools.history import short_id
+from mainstay.handler.tools.output import Part
+from mainstay.handler.tools.parser import ParserConfig, Thinking, thinking_after
+from mainstay.handler.worker_state import WorkerState
 
 
 class ChatBody(Common):

@@ -5,14 +5,14 @@ from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
-from handler.api.base import Json, plain_grammar
-from handler.api.openai.base import Common, OpenAI, read
-from handler.errors import Invalid
-from handler.generation.context import Choice
-from handler.input.request import GenerateRequest
-from handler.input.validation import require
-from handler.output.detokenizer import UNFINISHED, Detokenizer
-from handler.output.processor import TokenOutput
+from mainstay.handler.api.base import Json, plain_grammar
+from mainstay.handler.api.openai.base import Common, OpenAI, read
+from mainstay.handler.errors import Invalid
+from mainstay.handler.generation.context import Choice
+from mainstay.handler.input.request import GenerateRequest
+from mainstay.handler.input.validation import require
+from mainstay.handler.output.detokenizer import UNFINISHED, Detokenizer
+from mainstay.handler.output.processor import TokenOutput
 
 DEFAULT_MAX_TOKENS = 16
 

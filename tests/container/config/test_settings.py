@@ -1,9 +1,9 @@
 import pytest
 
-from container.config.arguments import SPECS, drop_placeholders, hub_token, parse, variables
-from container.config.settings import UNSUPPORTED, WITHOUT_EFFECT
-from container.supervisor.resources import count_workers
-from engine.protocol.errors import StartError
+from mainstay.container.config.arguments import SPECS, drop_placeholders, hub_token, parse, variables
+from mainstay.container.config.settings import UNSUPPORTED, WITHOUT_EFFECT
+from mainstay.container.supervisor.resources import count_workers
+from mainstay.engine.protocol.errors import StartError
 
 
 def read(*flags, **variables):

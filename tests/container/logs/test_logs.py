@@ -3,12 +3,12 @@ import os
 import subprocess
 import sys
 
-from container.logs.relay import MAX_WAITING_BYTES
+from mainstay.container.logs.relay import MAX_WAITING_BYTES
 
 WRITERS = """
 import os, structlog
-from container import logs
-from container.relay import Relay
+from mainstay.container import logs
+from mainstay.container.relay import Relay
 
 relay = Relay(json_output=True)
 logs.configure(relay.descriptor, "info")
@@ -41,8 +41,8 @@ def test_a_non_blocking_output_loses_no_line():
 
 FLOOD = """
 import os, sys, structlog
-from container import logs
-from container.relay import Relay
+from mainstay.container import logs
+from mainstay.container.relay import Relay
 
 relay = Relay(json_output=True)
 logs.configure(relay.descriptor, "info")

@@ -10,9 +10,9 @@ from huggingface_hub import AsyncInferenceClient
 from safetensors.torch import load_file
 
 from bench.server import MAINSTAY, Server
-from container.quantize import autoawq, command, output
-from engine.checkpoint import hf_config
-from engine.protocol.errors import StartError
+from mainstay.container.quantize import autoawq, command, output
+from mainstay.engine.checkpoint import hf_config
+from mainstay.engine.protocol.errors import StartError
 from tests import ROOT
 from tests.engine.checkpoints import Oracle, save_tiny
 from tests.engine.quantization.writers import awq_weights, opened, replace_weights, save_pair, save_plain

@@ -2,8 +2,8 @@
 
 import pytest
 
-from container.watchdog.quarantine import REMEMBER_SECONDS
-from handler.errors import GenerationFailed, Incomplete
+from mainstay.container.watchdog.quarantine import REMEMBER_SECONDS
+from mainstay.handler.errors import GenerationFailed, Incomplete
 from tests.engine.fakes import expected, ids, submit
 from tests.healing.world import World
 

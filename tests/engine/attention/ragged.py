@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from engine.attention.base import Span
-from engine.attention.reference import ReferenceAttention
-from engine.device.hardware import Hardware
-from engine.layers import rotary
-from engine.layers.ops import PLAIN
-from engine.protocol.model_config import ModelConfig, RopeConfig
+from mainstay.engine.attention.base import Span
+from mainstay.engine.attention.reference import ReferenceAttention
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.layers import rotary
+from mainstay.engine.layers.ops import PLAIN
+from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
 
 PAGE = 16
 

@@ -4,13 +4,13 @@ from transformers import Gemma2Config
 from transformers.masking_utils import sliding_window_causal_mask_function
 from transformers.models.gemma2.modeling_gemma2 import Gemma2Attention, Gemma2RotaryEmbedding
 
-from engine.attention import grouped
-from engine.attention.base import Span
-from engine.attention.gather import GatherAttention
-from engine.attention.in_place import InPlaceAttention
-from engine.attention.reference import ReferenceAttention
-from engine.device.hardware import Hardware
-from engine.layers import rotary
+from mainstay.engine.attention import grouped
+from mainstay.engine.attention.base import Span
+from mainstay.engine.attention.gather import GatherAttention
+from mainstay.engine.attention.in_place import InPlaceAttention
+from mainstay.engine.attention.reference import ReferenceAttention
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.layers import rotary
 from tests.engine.attention.ragged import PAGE, assert_equals_reference, shape_of
 
 CPU = Hardware(torch.device("cpu"), torch.float32)

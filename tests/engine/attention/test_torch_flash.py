@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.nn.attention import varlen
 
-from engine.attention import torch_flash
-from engine.attention.base import Span
-from engine.attention.torch_flash import TorchFlashAttention
-from engine.device.hardware import Hardware
-from engine.kernels import selfcheck
+from mainstay.engine.attention import torch_flash
+from mainstay.engine.attention.base import Span
+from mainstay.engine.attention.torch_flash import TorchFlashAttention
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.kernels import selfcheck
 from tests.engine.attention.ragged import assert_equals_reference, shape_of
 from tests.engine.checkpoints import Oracle, load, real_engine, save_tiny
 from tests.engine.fakes import ids, run, submit

@@ -2,8 +2,8 @@
 
 import pytest
 
-from engine.checkpoint import model_files
-from engine.protocol.errors import StartError
+from mainstay.engine.checkpoint import model_files
+from mainstay.engine.protocol.errors import StartError
 from tests.engine.checkpoint.test_sources import MODEL, lay, under
 
 ADAPTER = {"adapter_config.json": "{}", "adapter_model.safetensors": "w"}

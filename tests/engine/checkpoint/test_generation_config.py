@@ -5,10 +5,10 @@ import json
 import pytest
 from tokenizers import AddedToken, Tokenizer, models
 
-from engine.checkpoint import hf_config
-from engine.checkpoint.gguf import tokenizer as gguf_tokenizer
-from engine.checkpoint.source import ModelLocation
-from engine.protocol.errors import StartError
+from mainstay.engine.checkpoint import hf_config
+from mainstay.engine.checkpoint.gguf import tokenizer as gguf_tokenizer
+from mainstay.engine.checkpoint.source import ModelLocation
+from mainstay.engine.protocol.errors import StartError
 from tests.engine.checkpoint.test_sources import lay
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|user|>"]

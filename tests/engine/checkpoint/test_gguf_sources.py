@@ -3,9 +3,9 @@
 import pytest
 
 from bench.server import Server
-from engine.checkpoint import model_files
-from engine.checkpoint.gguf import tokenizer as gguf_tokenizer
-from engine.protocol.errors import StartError
+from mainstay.engine.checkpoint import model_files
+from mainstay.engine.checkpoint.gguf import tokenizer as gguf_tokenizer
+from mainstay.engine.protocol.errors import StartError
 from tests.engine.checkpoint.test_sources import (
     COMMIT,
     archive,

@@ -10,15 +10,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from bench.server import Server
-from engine.checkpoint import hf_config, identity
-from engine.checkpoint.gguf import config, header
-from engine.device.hardware import Hardware
-from engine.distributed.collectives import TensorParallelGroup
-from engine.distributed.tensor_parallel import TensorParallelRank
-from engine.loader import load
-from engine.protocol.config import EngineConfig
-from engine.protocol.errors import StartError
-from engine.protocol.heartbeat import Heartbeat
+from mainstay.engine.checkpoint import hf_config, identity
+from mainstay.engine.checkpoint.gguf import config, header
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.distributed.collectives import TensorParallelGroup
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.loader import load
+from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.heartbeat import Heartbeat
 from tests.engine.checkpoints import save_tiny
 from tests.engine.gguf_files import save_gguf
 from tests.healing.streams import Stream

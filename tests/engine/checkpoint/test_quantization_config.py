@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from container.config import values
-from engine.checkpoint import quantization_config
-from engine.protocol.errors import StartError
-from engine.quantization import online
+from mainstay.container.config import values
+from mainstay.engine.checkpoint import quantization_config
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.quantization import online
 from tests.infra.cloud import LLAMA_8B, LLAMA_70B
 from tests.infra.planning.test_fit import verdict_on
 

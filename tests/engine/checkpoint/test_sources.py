@@ -21,10 +21,10 @@ import urllib3
 from botocore.response import StreamingBody
 
 from bench.server import Server
-from container.config.arguments import model_source
-from container.config.settings import Settings
-from engine.checkpoint import hub
-from engine.protocol.errors import StartError
+from mainstay.container.config.arguments import model_source
+from mainstay.container.config.settings import Settings
+from mainstay.engine.checkpoint import hub
+from mainstay.engine.protocol.errors import StartError
 from tests.infra.conftest import moto_url, no_aws  # noqa: F401
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
@@ -46,9 +46,9 @@ def lay(folder, files):
 
 
 IMPORTS = """
-from container.config.arguments import model_source
-from container.config.settings import Settings
-from engine.checkpoint import hub
+from mainstay.container.config.arguments import model_source
+from mainstay.container.config.settings import Settings
+from mainstay.engine.checkpoint import hub
 """
 
 

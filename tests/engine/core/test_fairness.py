@@ -4,8 +4,8 @@ from itertools import count
 
 import pytest
 
-from engine.core import token_budget
-from engine.protocol.messages import ActiveRequests, Token
+from mainstay.engine.core import token_budget
+from mainstay.engine.protocol.messages import ActiveRequests, Token
 from tests.engine.fakes import audit, drain, expected, fake_engine, ids, submit
 
 

@@ -5,10 +5,10 @@ import socket
 import pytest
 import torch
 
-from engine.core import engine as core
-from engine.core import server
-from engine.protocol.messages import ActiveRequests, Event, Failure, Frames, frame
-from engine.worker.model_runner import as_memory_error
+from mainstay.engine.core import engine as core
+from mainstay.engine.core import server
+from mainstay.engine.protocol.messages import ActiveRequests, Event, Failure, Frames, frame
+from mainstay.engine.worker.model_runner import as_memory_error
 from tests.engine.checkpoints import load, real_engine, save_tiny
 from tests.engine.fakes import NAN, drain, expected, fake_engine, ids, run, submit
 

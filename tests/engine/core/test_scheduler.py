@@ -6,9 +6,9 @@ from itertools import count
 
 import pytest
 
-from engine.kv_cache.page_pool import PagePool
-from engine.protocol.config import RestartState, Suspect
-from engine.protocol.messages import ActiveRequests, Cancel, Failure, Sampling, Scope, Started, Token
+from mainstay.engine.kv_cache.page_pool import PagePool
+from mainstay.engine.protocol.config import RestartState, Suspect
+from mainstay.engine.protocol.messages import ActiveRequests, Cancel, Failure, Sampling, Scope, Started, Token
 from tests.engine.fakes import TOKEN_IDS, audit, drain, expected, fake_engine, ids, run, submit
 
 

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from engine.core.ngram_proposer import NgramProposer
-from engine.protocol.messages import Sampling, Started, Token
+from mainstay.engine.core.ngram_proposer import NgramProposer
+from mainstay.engine.protocol.messages import Sampling, Started, Token
 from tests.engine.checkpoints import load, real_engine
 from tests.engine.fakes import ECHOING, expected, fake_engine, ids, run, submit
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
-from engine.device import driver, gpus
-from engine.protocol.errors import StartError
+from mainstay.engine.device import driver, gpus
+from mainstay.engine.protocol.errors import StartError
 
 pytestmark = pytest.mark.skipif(driver.version() is not None, reason="a real driver would answer")
 
@@ -116,7 +116,7 @@ int nvmlDeviceGetP2PStatus(long one, long other, int kind, int *status) {
 """
 ASK = """
 import json, uuid
-from engine import driver
+from mainstay.engine import driver
 print(json.dumps([driver.version(), *driver.links([uuid.UUID(int=number) for number in (1, 2, 3)])[1:]]))
 """
 

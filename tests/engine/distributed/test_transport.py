@@ -5,8 +5,8 @@ The figures are from NCCL 2.29.7's source (`proxy.cc`, `transport/shm.cc`, `misc
 
 import pytest
 
-from engine.distributed import rendezvous
-from engine.distributed.transport import GLOO, NCCL, PLAIN_NCCL, Links, choose, shm_bytes
+from mainstay.engine.distributed import rendezvous
+from mainstay.engine.distributed.transport import GLOO, NCCL, PLAIN_NCCL, Links, choose, shm_bytes
 
 MIB = 1 << 20
 DOCKER = 64 * MIB

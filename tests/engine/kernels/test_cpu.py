@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from engine.attention.cpu import CpuAttention
-from engine.device.hardware import Hardware
-from engine.kernels import selfcheck
-from engine.kernels.cpu import library
-from engine.kernels.cpu import ops as compiled
-from engine.layers import ops
-from engine.protocol.messages import Sampling, Token
+from mainstay.engine.attention.cpu import CpuAttention
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.kernels import selfcheck
+from mainstay.engine.kernels.cpu import library
+from mainstay.engine.kernels.cpu import ops as compiled
+from mainstay.engine.layers import ops
+from mainstay.engine.protocol.messages import Sampling, Token
 from tests.engine.attention.ragged import assert_equals_reference, shape_of
 from tests.engine.checkpoints import load, real_engine, save_tiny
 from tests.engine.fakes import run, submit

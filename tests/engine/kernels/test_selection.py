@@ -6,20 +6,20 @@ import pytest
 import torch
 from msgspec import structs
 
-from engine.attention import flash, torch_flash
-from engine.attention.gather import GatherAttention
-from engine.device import hardware
-from engine.device.hardware import Hardware
-from engine.distributed import collectives, tensor_parallel
-from engine.kernels import selection
-from engine.kernels.cpu import library
-from engine.loader import load as loading
-from engine.protocol.config import EngineConfig
-from engine.protocol.errors import StartError
-from engine.protocol.heartbeat import Heartbeat
-from engine.protocol.model_config import ModelConfig, RopeConfig
-from engine.worker.cuda_graphs import useful_rows
-from engine.worker.worker import Worker, WorkerConfig
+from mainstay.engine.attention import flash, torch_flash
+from mainstay.engine.attention.gather import GatherAttention
+from mainstay.engine.device import hardware
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.distributed import collectives, tensor_parallel
+from mainstay.engine.kernels import selection
+from mainstay.engine.kernels.cpu import library
+from mainstay.engine.loader import load as loading
+from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.heartbeat import Heartbeat
+from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
+from mainstay.engine.worker.cuda_graphs import useful_rows
+from mainstay.engine.worker.worker import Worker, WorkerConfig
 from tests.engine.checkpoints import load, save_tiny
 
 LLAMA = ModelConfig(32, 4096, 14336, 32, 8, 128, 128256, 131072, 1e-5, RopeConfig(5e5))

@@ -1,10 +1,10 @@
 import pytest
 from structlog.testing import capture_logs
 
-from engine.kv_cache.capacity import settle
-from engine.protocol.config import EngineConfig
-from engine.protocol.errors import StartError
-from engine.protocol.model_config import ModelConfig, RopeConfig
+from mainstay.engine.kv_cache.capacity import settle
+from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
 
 SHAPE = ModelConfig(1, 1, 1, 1, 1, 1, 1, 8192, 1e-5, RopeConfig(1e4))
 

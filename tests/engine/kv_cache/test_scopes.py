@@ -4,7 +4,7 @@ from itertools import count
 
 import pytest
 
-from engine.protocol.messages import Scope, Started
+from mainstay.engine.protocol.messages import Scope, Started
 from tests.engine.fakes import expected, fake_engine, ids, run, submit
 
 SYSTEM, SECRET = [1] * 10, [2] * 15

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from engine.device.hardware import Hardware
-from engine.kernels.cpu.linear import NativeLinear
-from engine.layers import linear
-from engine.quantization.weight import Kind, joined
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.kernels.cpu.linear import NativeLinear
+from mainstay.engine.layers import linear
+from mainstay.engine.quantization.weight import Kind, joined
 from tests.engine.quantization.matrices import defined, error, random_codes
 
 CPU = torch.device("cpu")

@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from engine.checkpoint import hf_config
-from engine.checkpoint.source import ModelLocation
-from engine.protocol.errors import StartError
-from engine.protocol.messages import PromptScores
+from mainstay.engine.checkpoint import hf_config
+from mainstay.engine.checkpoint.source import ModelLocation
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.messages import PromptScores
 from tests.engine.checkpoints import Oracle, load, real_engine, save_tiny
 from tests.engine.fakes import ids, run, submit
 

@@ -8,19 +8,19 @@ import numpy as np
 import pytest
 import torch
 
-from engine.checkpoint import footprint
-from engine.checkpoint.gguf import config, header
-from engine.device.hardware import Hardware
-from engine.distributed import tensor_parallel
-from engine.distributed.tensor_parallel import TensorParallelRank
-from engine.loader import slices
-from engine.loader.gguf import GgufReader
-from engine.models import decoder
-from engine.protocol.errors import StartError
-from engine.protocol.messages import PromptScores
-from engine.protocol.model_config import GgufLayout, GgufTensor
-from engine.quantization.gguf_blocks import BLOCK_TYPES
-from engine.quantization.weight import Codes
+from mainstay.engine.checkpoint import footprint
+from mainstay.engine.checkpoint.gguf import config, header
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.distributed import tensor_parallel
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.loader import slices
+from mainstay.engine.loader.gguf import GgufReader
+from mainstay.engine.models import decoder
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.messages import PromptScores
+from mainstay.engine.protocol.model_config import GgufLayout, GgufTensor
+from mainstay.engine.quantization.gguf_blocks import BLOCK_TYPES
+from mainstay.engine.quantization.weight import Codes
 from tests.engine.checkpoints import Oracle, real_engine, save_tiny
 from tests.engine.fakes import ids, run, submit
 from tests.engine.gguf_files import save_gguf

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from engine.layers import linear
-from engine.protocol.messages import PromptScores, Sampling, Started, Token
+from mainstay.engine.layers import linear
+from mainstay.engine.protocol.messages import PromptScores, Sampling, Started, Token
 from tests.engine.checkpoints import load, real_engine
 from tests.engine.fakes import drain, ids, run, submit
 

@@ -10,19 +10,19 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from engine.attention.base import Span
-from engine.checkpoint import hf_config
-from engine.device.hardware import Hardware
-from engine.distributed.collectives import TensorParallelGroup
-from engine.distributed.tensor_parallel import TensorParallelRank
-from engine.layers import linear
-from engine.loader import slices
-from engine.loader.safetensors import SafetensorsReader
-from engine.models import decoder as model
-from engine.models import families
-from engine.protocol.errors import StartError
-from engine.protocol.messages import PromptScores, Started
-from engine.worker.worker import Batch, Worker, WorkerConfig
+from mainstay.engine.attention.base import Span
+from mainstay.engine.checkpoint import hf_config
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.distributed.collectives import TensorParallelGroup
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.layers import linear
+from mainstay.engine.loader import slices
+from mainstay.engine.loader.safetensors import SafetensorsReader
+from mainstay.engine.models import decoder as model
+from mainstay.engine.models import families
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.messages import PromptScores, Started
+from mainstay.engine.worker.worker import Batch, Worker, WorkerConfig
 from tests.engine.attention.ragged import LikeAGpu
 from tests.engine.checkpoints import Oracle, load, real_engine, save_tiny
 from tests.engine.fakes import ids, run, submit

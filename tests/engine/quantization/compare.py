@@ -4,11 +4,11 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from engine.checkpoint import hf_config
-from engine.distributed.tensor_parallel import TensorParallelRank
-from engine.loader import slices
-from engine.protocol.messages import PromptScores
-from engine.quantization.weight import Quantized, arranged
+from mainstay.engine.checkpoint import hf_config
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.loader import slices
+from mainstay.engine.protocol.messages import PromptScores
+from mainstay.engine.quantization.weight import Quantized, arranged
 from tests.engine.checkpoints import Oracle, load, real_engine, source
 from tests.engine.fakes import ids, run, submit
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from engine.quantization.weight import Codes, Kind
+from mainstay.engine.quantization.weight import Codes, Kind
 
 
 def random_codes(kind, outputs, inputs, group, scattered=False, seed=0):

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from bench.rounding import layer_matrices
-from engine.checkpoint import quantization_config
-from engine.models import families
-from engine.protocol.errors import StartError
-from engine.quantization import online
+from mainstay.engine.checkpoint import quantization_config
+from mainstay.engine.models import families
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.quantization import online
 from tests.engine.checkpoints import load, source
 from tests.engine.quantization.compare import assert_same_answers, assert_same_weights
 from tests.engine.quantization.writers import WRITERS, edit_tensors, opened, replace_weights, save_plain

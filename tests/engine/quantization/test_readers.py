@@ -5,13 +5,13 @@ import json
 import pytest
 import torch
 
-from engine.checkpoint import hf_config, quantization_config
-from engine.distributed import tensor_parallel
-from engine.distributed.tensor_parallel import TensorParallelRank
-from engine.loader import readers
-from engine.models import families
-from engine.protocol.errors import StartError
-from engine.quantization.weight import Quantized
+from mainstay.engine.checkpoint import hf_config, quantization_config
+from mainstay.engine.distributed import tensor_parallel
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.loader import readers
+from mainstay.engine.models import families
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.quantization.weight import Quantized
 from tests.engine.checkpoints import load
 from tests.engine.loader.test_checkpoints import edit_config
 from tests.engine.quantization.compare import assert_same_answers, assert_same_weights, matrices

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config
 
 from bench.rounding import layer_matrices, round_to_nearest
-from engine.loader.readers import open_files
-from engine.protocol.model_config import Quantization
+from mainstay.engine.loader.readers import open_files
+from mainstay.engine.protocol.model_config import Quantization
 from tests.engine.checkpoints import save_tiny
 from tests.engine.loader.test_checkpoints import edit_config
 from tests.engine.models.test_families import TINY

@@ -7,9 +7,9 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from bench.server import wait_for
-from engine.protocol.config import EngineConfig
-from engine.protocol.messages import ActiveRequests, Cancel, Failure, Sampling
-from engine.sampling import grammar as guides
+from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.protocol.messages import ActiveRequests, Cancel, Failure, Sampling
+from mainstay.engine.sampling import grammar as guides
 from tests.engine.checkpoints import load, real_engine
 from tests.engine.fakes import drain, expected, fake_engine, ids, run, submit
 

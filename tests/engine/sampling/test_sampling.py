@@ -5,14 +5,14 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from transformers import TypicalLogitsWarper as TypicalWarper
 
-from engine.core.scheduler import Sequence
-from engine.kernels.cpu import library
-from engine.protocol.messages import Sampling
-from engine.sampling import sampler
-from engine.sampling.draw import draw
-from engine.sampling.filters import filtered
-from engine.sampling.masks import add_biases
-from engine.sampling.penalties import penalize
+from mainstay.engine.core.scheduler import Sequence
+from mainstay.engine.kernels.cpu import library
+from mainstay.engine.protocol.messages import Sampling
+from mainstay.engine.sampling import sampler
+from mainstay.engine.sampling.draw import draw
+from mainstay.engine.sampling.filters import filtered
+from mainstay.engine.sampling.masks import add_biases
+from mainstay.engine.sampling.penalties import penalize
 from tests.engine.fakes import submit
 
 SETTINGS = [

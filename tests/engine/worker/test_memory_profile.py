@@ -8,19 +8,19 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
-from engine.device import driver, hardware, transfers
-from engine.device.hardware import Hardware
-from engine.distributed.collectives import TensorParallelGroup
-from engine.distributed.rpc import RankContext
-from engine.distributed.tensor_parallel import TensorParallelRank
-from engine.loader import load as loading
-from engine.protocol.config import EngineConfig, RestartState
-from engine.protocol.errors import StartError
-from engine.protocol.heartbeat import Heartbeat
-from engine.protocol.messages import Capacity
-from engine.protocol.model_config import ModelConfig, RopeConfig
-from engine.worker import memory_profile, startup
-from engine.worker.worker import Worker, WorkerConfig
+from mainstay.engine.device import driver, hardware, transfers
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.distributed.collectives import TensorParallelGroup
+from mainstay.engine.distributed.rpc import RankContext
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.loader import load as loading
+from mainstay.engine.protocol.config import EngineConfig, RestartState
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.heartbeat import Heartbeat
+from mainstay.engine.protocol.messages import Capacity
+from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
+from mainstay.engine.worker import memory_profile, startup
+from mainstay.engine.worker.worker import Worker, WorkerConfig
 from tests.engine.attention.ragged import shape_of
 from tests.engine.checkpoints import load, save_tiny
 

@@ -5,18 +5,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from engine.core.scheduler import ScheduledChunk, Sequence
-from engine.device.hardware import Hardware
-from engine.distributed.collectives import TensorParallelGroup
-from engine.distributed.tensor_parallel import TensorParallelRank
-from engine.layers.ops import Operators
-from engine.loader import slices
-from engine.loader.safetensors import SafetensorsReader
-from engine.models import decoder
-from engine.protocol.messages import Sampling
-from engine.worker import memory_profile
-from engine.worker.model_runner import ModelRunner
-from engine.worker.worker import Worker, WorkerConfig
+from mainstay.engine.core.scheduler import ScheduledChunk, Sequence
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.distributed.collectives import TensorParallelGroup
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.layers.ops import Operators
+from mainstay.engine.loader import slices
+from mainstay.engine.loader.safetensors import SafetensorsReader
+from mainstay.engine.models import decoder
+from mainstay.engine.protocol.messages import Sampling
+from mainstay.engine.worker import memory_profile
+from mainstay.engine.worker.model_runner import ModelRunner
+from mainstay.engine.worker.worker import Worker, WorkerConfig
 from tests.engine.checkpoints import load, save_tiny
 from tests.engine.fakes import submit
 

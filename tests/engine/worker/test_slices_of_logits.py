@@ -4,8 +4,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from engine.protocol.messages import PromptScores, Sampling, Token
-from engine.worker import memory_profile, model_runner
+from mainstay.engine.protocol.messages import PromptScores, Sampling, Token
+from mainstay.engine.worker import memory_profile, model_runner
 from tests.engine.checkpoints import load, real_engine, save_tiny
 from tests.engine.fakes import run, submit
 

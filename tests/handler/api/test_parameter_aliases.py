@@ -6,9 +6,9 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 from transformers import TokenizersBackend
 
-from engine.checkpoint.generation_config import sampling_defaults
-from handler.api.parameter_aliases import HARMLESS
-from handler.errors import Invalid
+from mainstay.engine.checkpoint.generation_config import sampling_defaults
+from mainstay.handler.api.parameter_aliases import HARMLESS
+from mainstay.handler.errors import Invalid
 from tests import ROOT
 from tests.handler.asking import Desk
 from tests.handler.output.test_whole_answers import written

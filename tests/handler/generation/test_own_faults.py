@@ -13,17 +13,17 @@ from structlog.testing import capture_logs
 
 from bench import free_engine
 from bench.server import MODEL, wait_for
-from container.config.settings import Settings
-from container.supervisor import resources
-from engine.protocol.heartbeat import Heartbeat
-from engine.protocol.messages import ActiveRequests, Cancel, Command, Frames, frame
-from handler.api.tgi import Generate
-from handler.app import create_app
-from handler.generation.engine_client import EngineClient
-from handler.generation.request_tracker import RequestTracker, TrackedRequest
-from handler.protocol.config import HandlerConfig
-from handler.protocol.run_dir import Status, write
-from handler.worker_state import WorkerState
+from mainstay.container.config.settings import Settings
+from mainstay.container.supervisor import resources
+from mainstay.engine.protocol.heartbeat import Heartbeat
+from mainstay.engine.protocol.messages import ActiveRequests, Cancel, Command, Frames, frame
+from mainstay.handler.api.tgi import Generate
+from mainstay.handler.app import create_app
+from mainstay.handler.generation.engine_client import EngineClient
+from mainstay.handler.generation.request_tracker import RequestTracker, TrackedRequest
+from mainstay.handler.protocol.config import HandlerConfig
+from mainstay.handler.protocol.run_dir import Status, write
+from mainstay.handler.worker_state import WorkerState
 from tests.engine.fakes import submit
 
 BODY = {"inputs": "Hi", "parameters": {"max_new_tokens": 5}}

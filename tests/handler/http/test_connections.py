@@ -17,12 +17,12 @@ from hypothesis import strategies as st
 
 from bench import free_engine
 from bench.server import wait_for, wire
-from handler.http import connection as connections
-from handler.http.connection import Connection
-from handler.http.gunicorn_app import SPARE_THREADS
-from handler.http.idle_connections import IdleConnections
-from handler.http.request_buffer import RequestBuffer
-from handler.http.worker import HELD_BYTES
+from mainstay.handler.http import connection as connections
+from mainstay.handler.http.connection import Connection
+from mainstay.handler.http.gunicorn_app import SPARE_THREADS
+from mainstay.handler.http.idle_connections import IdleConnections
+from mainstay.handler.http.request_buffer import RequestBuffer
+from mainstay.handler.http.worker import HELD_BYTES
 
 pytestmark = pytest.mark.slow
 

@@ -3,12 +3,12 @@
 import pytest
 from tokenizers import Tokenizer, models
 
-from engine.protocol.model_info import ModelInfo
-from handler.api.base import convert
-from handler.api.openai.chat import ChatBody, render
-from handler.errors import TemplateFailed
-from handler.input.chat_template import Template
-from handler.input.control_tokens import ControlTokens
+from mainstay.engine.protocol.model_info import ModelInfo
+from mainstay.handler.api.base import convert
+from mainstay.handler.api.openai.chat import ChatBody, render
+from mainstay.handler.errors import TemplateFailed
+from mainstay.handler.input.chat_template import Template
+from mainstay.handler.input.control_tokens import ControlTokens
 
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 NO_SYSTEM = "{{ raise_exception('no system') if messages[0].role == 'system' }}" + PLAIN

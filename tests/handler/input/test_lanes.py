@@ -3,8 +3,8 @@ from threading import Event
 
 import pytest
 
-from handler.errors import Dropped, PastDeadline
-from handler.input.lanes import Lanes
+from mainstay.handler.errors import Dropped, PastDeadline
+from mainstay.handler.input.lanes import Lanes
 from tests.handler.asking import Desk
 
 

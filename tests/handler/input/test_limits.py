@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from bench import free_engine
-from handler.input import limits
+from mainstay.handler.input import limits
 from tests import ROOT
 
 USER = {"role": "user", "content": "Hi"}

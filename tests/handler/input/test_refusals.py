@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from handler.api import tgi
-from handler.api.openai import chat, completion
+from mainstay.handler.api import tgi
+from mainstay.handler.api.openai import chat, completion
 
 USER = {"role": "user", "content": "Hi"}
 TOOL = {"type": "function", "function": {"name": "f"}}

@@ -10,8 +10,8 @@ import pytest
 from jsonschema import Draft202012Validator
 from llguidance import LLMatcher, LLTokenizer
 
-from handler.errors import Invalid
-from handler.input.structured_output import json_rule
+from mainstay.handler.errors import Invalid
+from mainstay.handler.input.structured_output import json_rule
 from tests.handler.asking import Desk
 from tests.handler.output.test_whole_answers import CHAT, offered
 

@@ -6,8 +6,8 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel, Field
 
-from handler.errors import Invalid
-from handler.input.structured_output import ResponseFormat, from_format
+from mainstay.handler.errors import Invalid
+from mainstay.handler.input.structured_output import ResponseFormat, from_format
 
 BYTES = LLTokenizer("byte")
 

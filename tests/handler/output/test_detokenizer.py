@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
-from engine.protocol.model_info import ModelInfo
-from handler.errors import BadConstraint, Dropped, Overloaded, TemplateFailed
-from handler.input.chat_template import Template
-from handler.input.tokenizer import CHARACTERS_A_TOKEN, LARGE_CHARACTERS, MAX_LARGE_EXCERPTS, Vocabulary
-from handler.output.detokenizer import Detokenizer, StopStrings
+from mainstay.engine.protocol.model_info import ModelInfo
+from mainstay.handler.errors import BadConstraint, Dropped, Overloaded, TemplateFailed
+from mainstay.handler.input.chat_template import Template
+from mainstay.handler.input.tokenizer import CHARACTERS_A_TOKEN, LARGE_CHARACTERS, MAX_LARGE_EXCERPTS, Vocabulary
+from mainstay.handler.output.detokenizer import Detokenizer, StopStrings
 
 LARGE_IDS = LARGE_CHARACTERS // CHARACTERS_A_TOKEN
 quick = settings(deadline=None, derandomize=True, database=None)

@@ -3,11 +3,11 @@ import random
 import pytest
 from tokenizers import Tokenizer
 
-from engine.protocol.messages import Sampling, Token
-from engine.protocol.model_info import ModelInfo
-from handler.input.request import GenerateRequest, ValidRequest
-from handler.input.tokenizer import Vocabulary
-from handler.output.processor import OutputProcessor
+from mainstay.engine.protocol.messages import Sampling, Token
+from mainstay.engine.protocol.model_info import ModelInfo
+from mainstay.handler.input.request import GenerateRequest, ValidRequest
+from mainstay.handler.input.tokenizer import Vocabulary
+from mainstay.handler.output.processor import OutputProcessor
 
 SENTENCE = " I am sorry, I cannot find that file."
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from engine.protocol.messages import Token
-from handler.errors import ConstraintMissed, Invalid
-from handler.output.processor import OutputProcessor
+from mainstay.engine.protocol.messages import Token
+from mainstay.handler.errors import ConstraintMissed, Invalid
+from mainstay.handler.output.processor import OutputProcessor
 from tests.handler.asking import Desk
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}

@@ -9,14 +9,14 @@ import pytest
 from llguidance import LLMatcher
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from engine.protocol.messages import Sampling, Token
-from engine.protocol.model_info import ModelInfo
-from handler.input.request import GenerateRequest, ValidRequest
-from handler.input.tokenizer import Vocabulary
-from handler.output.processor import OutputProcessor
-from handler.tools.formats import FORMATS
-from handler.tools.grammar import Grammar
-from handler.tools.parser import ParserConfig
+from mainstay.engine.protocol.messages import Sampling, Token
+from mainstay.engine.protocol.model_info import ModelInfo
+from mainstay.handler.input.request import GenerateRequest, ValidRequest
+from mainstay.handler.input.tokenizer import Vocabulary
+from mainstay.handler.output.processor import OutputProcessor
+from mainstay.handler.tools.formats import FORMATS
+from mainstay.handler.tools.grammar import Grammar
+from mainstay.handler.tools.parser import ParserConfig
 from tests.handler.tools.schemas import SCHEMAS, TIDE
 from tests.handler.tools.test_parser import write
 

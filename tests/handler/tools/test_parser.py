@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from handler.tools.formats import FORMATS
-from handler.tools.parser import OutputParser, ParserConfig, thinking_after
+from mainstay.handler.tools.formats import FORMATS
+from mainstay.handler.tools.parser import OutputParser, ParserConfig, thinking_after
 
 TIDE = {"tide": {"properties": {"port": {"type": "string"}, "days": {"type": "integer"}, "a": {"type": "string"}}}}
 MARKERS = [

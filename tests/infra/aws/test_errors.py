@@ -8,14 +8,14 @@ import pytest
 from botocore.stub import Stubber
 
 from bench.server import MAINSTAY
-from infra import console
-from infra.aws import container_log, execute, preflight, waiting
-from infra.aws.errors import explained
-from infra.aws.session import Aws
-from infra.errors import CommandError
-from infra.planning import scaling
-from infra.planning.sizing import Image
-from infra.planning.steps import Plan, Upload, Wait, call
+from mainstay.infra import console
+from mainstay.infra.aws import container_log, execute, preflight, waiting
+from mainstay.infra.aws.errors import explained
+from mainstay.infra.aws.session import Aws
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import scaling
+from mainstay.infra.planning.sizing import Image
+from mainstay.infra.planning.steps import Plan, Upload, Wait, call
 from tests.infra.cloud import GPU_IMAGE, ROLE, TOKEN
 
 UPDATE = call("sagemaker", "update_endpoint", EndpointName="chat", EndpointConfigName="new")

@@ -13,11 +13,11 @@ import numpy
 import pytest
 
 from bench.server import MAINSTAY, Server, wait_for
-from infra import cli, console
-from infra.bench.apis import WORDS
-from infra.bench.summary import summarize
-from infra.bench.trace import Failure, Trace
-from infra.bench.workload import Workload
+from mainstay.infra import cli, console
+from mainstay.infra.bench.apis import WORDS
+from mainstay.infra.bench.summary import summarize
+from mainstay.infra.bench.trace import Failure, Trace
+from mainstay.infra.bench.workload import Workload
 from tests.infra.local.running import local
 
 SMALL = ("--prompt-tokens", "20", "--output-tokens", "6")

@@ -12,11 +12,11 @@ import pytest
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-from container.config import arguments
-from container.processes import fetch
-from engine.kv_cache import capacity
-from engine.protocol.errors import StartError
-from infra.aws import models
+from mainstay.container.config import arguments
+from mainstay.container.processes import fetch
+from mainstay.engine.kv_cache import capacity
+from mainstay.engine.protocol.errors import StartError
+from mainstay.infra.aws import models
 from tests.engine.checkpoint.test_sources import lay, under
 from tests.engine.checkpoints import save_tiny
 from tests.engine.gguf_files import save_gguf
@@ -194,7 +194,8 @@ def test_the_additional_templates_are_uploaded(cloud, tmp_path):
 def test_deploy_reads_a_model_without_the_serve_extra(sound, tmp_path, case):
     folder, _ = make(sound, tmp_path / "model", **case)
     absent = ["flask", "gunicorn", "llguidance", "prometheus_client", "psutil", "torch", "triton"]
-    script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from container import cli; sys.exit(cli.main())"
+    script = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
+    script += "from mainstay.container import cli; sys.exit(cli.main())"
     where = ["--image", CPU_IMAGE, "--role", "serving", "--instance-type", "ml.m5.xlarge"]
     command = [sys.executable, "-c", script, "deploy", "chat", "--model", folder, *where, "--dry-run", "--json"]
     no_account = {name: value for name, value in os.environ.items() if "ACCESS_KEY" not in name}
@@ -204,6 +205,8 @@ def test_deploy_reads_a_model_without_the_serve_extra(sound, tmp_path, case):
 
 
 def test_no_command_imports_transformers_to_start():
-    modules = "infra.commands.deploy, infra.commands.invoke, infra.commands.status, infra.local.command"
-    script = f"import sys, container.cli, {modules}; print(*{{'numpy', 'torch', 'transformers'}} & sys.modules.keys())"
+    commands = ("commands.deploy", "commands.invoke", "commands.status", "local.command")
+    modules = ", ".join(f"mainstay.infra.{each}" for each in commands)
+    script = f"import sys, mainstay.container.cli, {modules}\n"
+    script += "print(*{'numpy', 'torch', 'transformers'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []

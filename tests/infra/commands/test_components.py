@@ -3,7 +3,7 @@
 import pytest
 from moto.cloudwatch.models import cloudwatch_backends
 
-from infra.aws import uploads, waiting
+from mainstay.infra.aws import uploads, waiting
 from tests.infra.cloud import CPU_IMAGE, REGISTRY, ROLE, weights
 from tests.infra.gaps import ACCOUNT, REGION
 

@@ -11,7 +11,7 @@ from botocore.response import StreamingBody
 from botocore.stub import ANY, Stubber
 
 from bench.server import MAINSTAY, Server
-from infra import cli
+from mainstay.infra import cli
 from tests.infra.cloud import CPU_IMAGE, ROLE
 from tests.infra.local.running import local
 

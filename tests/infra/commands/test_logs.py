@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 
 from bench.server import Server
-from engine.kernels.cpu import library
-from infra.commands import logs
-from infra.planning import monitoring
-from infra.planning.names import EndpointId
-from infra.planning.spec import Alerts, Spec
+from mainstay.engine.kernels.cpu import library
+from mainstay.infra.commands import logs
+from mainstay.infra.planning import monitoring
+from mainstay.infra.planning.names import EndpointId
+from mainstay.infra.planning.spec import Alerts, Spec
 from tests.healing import faulty
 from tests.infra.gaps import write_log
 
@@ -80,9 +80,9 @@ def test_every_alarm_and_graph_is_fed_by_the_server(written):
 
 QUIET = """
 import structlog
-from container import cloudwatch, logs
-from container.relay import Relay
-from handler import errors, request_log
+from mainstay.container import cloudwatch, logs
+from mainstay.container.relay import Relay
+from mainstay.handler import errors, request_log
 
 relay = Relay(json_output=True)
 logs.configure(relay.descriptor, "warning")

@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants, hf_api
 
-from container.config import arguments
+from mainstay.container.config import arguments
 from tests.engine.checkpoint.test_sources import serving
 from tests.infra.cloud import ROLE, SMALL
 from tests.infra.commands.test_agreement import (

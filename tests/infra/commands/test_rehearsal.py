@@ -3,7 +3,7 @@
 import pytest
 from moto.moto_api._internal import moto_api_backend
 
-from infra import cli
+from mainstay.infra import cli
 from tests.infra.cloud import GPU_IMAGE, checkpoint
 
 pytestmark = pytest.mark.slow

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from infra.planning import scaling
+from mainstay.infra.planning import scaling
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from infra.commands import checks
+from mainstay.infra.commands import checks
 from tests.infra.cloud import GPU_IMAGE, REGISTRY, ROLE, TOKEN
 
 pytestmark = pytest.mark.slow

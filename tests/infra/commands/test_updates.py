@@ -7,7 +7,7 @@ import botocore.session
 import pytest
 from botocore.loaders import create_loader
 
-from infra.planning.variables import is_secret
+from mainstay.infra.planning.variables import is_secret
 from tests.infra.cloud import CPU_IMAGE, GPU_IMAGE, clients, documented_policy
 
 pytestmark = pytest.mark.slow

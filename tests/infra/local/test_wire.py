@@ -15,7 +15,7 @@ import pytest
 from botocore.exceptions import ClientError, EventStreamError
 
 from bench.server import MAINSTAY, Client
-from infra.local import frames, rules
+from mainstay.infra.local import frames, rules
 from tests.infra.local.running import local, parts, runtime
 
 ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from engine.attention import flash, torch_flash
-from engine.device import hardware
-from engine.kernels import selection
-from engine.protocol.errors import StartError
-from infra.planning import attention, instances, variables
+from mainstay.engine.attention import flash, torch_flash
+from mainstay.engine.device import hardware
+from mainstay.engine.kernels import selection
+from mainstay.engine.protocol.errors import StartError
+from mainstay.infra.planning import attention, instances, variables
 from tests.infra.cloud import CPU_IMAGE
 
 CAPABILITIES = {"ml.m5.xlarge": 0, "ml.g4dn.xlarge": 75, "ml.g5.xlarge": 86, "ml.p5.4xlarge": 90}

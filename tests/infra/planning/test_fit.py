@@ -9,13 +9,13 @@ import pytest
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 from safetensors import safe_open
 
-from container.config.settings import Settings
-from engine.device.gpus import LEAST_DRIVER
-from engine.protocol.errors import StartError
-from infra.aws import models
-from infra.errors import CommandError
-from infra.planning import fit, instances, sizing, variables
-from infra.planning.instances import GIB, MIB, machine
+from mainstay.container.config.settings import Settings
+from mainstay.engine.device.gpus import LEAST_DRIVER
+from mainstay.engine.protocol.errors import StartError
+from mainstay.infra.aws import models
+from mainstay.infra.errors import CommandError
+from mainstay.infra.planning import fit, instances, sizing, variables
+from mainstay.infra.planning.instances import GIB, MIB, machine
 from tests import ROOT
 from tests.engine.checkpoints import save_tiny
 from tests.infra.cloud import LLAMA_8B, LLAMA_70B, SMALL, checkpoint

@@ -15,16 +15,16 @@ from types import SimpleNamespace
 
 import torch
 
-from engine.attention.base import Span
-from engine.attention.triton import TritonAttention
-from engine.kernels import selfcheck
-from engine.layers import rotary
-from engine.layers.linear import QuantizedLinear
-from engine.layers.ops import HeadNorms, Operators, with_fused
-from engine.models.decoder import residual_dtype
-from engine.protocol.model_config import ModelConfig, RopeConfig
-from engine.quantization.weight import Kind
-from engine.worker.cuda_graphs import DecodeGraphs, as_graphs
+from mainstay.engine.attention.base import Span
+from mainstay.engine.attention.triton import TritonAttention
+from mainstay.engine.kernels import selfcheck
+from mainstay.engine.layers import rotary
+from mainstay.engine.layers.linear import QuantizedLinear
+from mainstay.engine.layers.ops import HeadNorms, Operators, with_fused
+from mainstay.engine.models.decoder import residual_dtype
+from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
+from mainstay.engine.quantization.weight import Kind
+from mainstay.engine.worker.cuda_graphs import DecodeGraphs, as_graphs
 from tests.engine.attention.ragged import LikeAGpu
 from tests.engine.quantization.matrices import random_codes
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from engine.device import hardware
-from engine.protocol.config import EngineConfig
+from mainstay.engine.device import hardware
+from mainstay.engine.protocol.config import EngineConfig
 from tests.engine.attention.ragged import LikeAGpu, shape_of
 
 pytest.importorskip("triton")

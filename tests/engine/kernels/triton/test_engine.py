@@ -5,17 +5,17 @@ import torch
 from structlog.testing import capture_logs
 
 from bench.server import Server
-from engine.attention.triton import TritonAttention
-from engine.device.hardware import Hardware
-from engine.distributed.collectives import TensorParallelGroup
-from engine.kernels import selection, selfcheck
-from engine.kernels.cpu import library
-from engine.kernels.triton import attention, fused
-from engine.layers.ops import Operators
-from engine.protocol.config import EngineConfig
-from engine.protocol.messages import Sampling
-from engine.worker.cuda_graphs import DecodeGraphs
-from engine.worker.worker import Worker
+from mainstay.engine.attention.triton import TritonAttention
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.distributed.collectives import TensorParallelGroup
+from mainstay.engine.kernels import selection, selfcheck
+from mainstay.engine.kernels.cpu import library
+from mainstay.engine.kernels.triton import attention, fused
+from mainstay.engine.layers.ops import Operators
+from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.protocol.messages import Sampling
+from mainstay.engine.worker.cuda_graphs import DecodeGraphs
+from mainstay.engine.worker.worker import Worker
 from tests.engine.attention.ragged import shape_of
 from tests.engine.checkpoints import Oracle, load, real_engine, save_tiny
 from tests.engine.fakes import drain, ids, run, submit

@@ -6,12 +6,12 @@ import pytest
 import torch
 from msgspec import structs
 
-from engine.attention.base import Span
-from engine.attention.triton import TritonAttention
-from engine.kernels import selfcheck
-from engine.layers.ops import Operators, with_fused
-from engine.layers.rotary import Angles
-from engine.protocol.model_config import RopeConfig
+from mainstay.engine.attention.base import Span
+from mainstay.engine.attention.triton import TritonAttention
+from mainstay.engine.kernels import selfcheck
+from mainstay.engine.layers.ops import Operators, with_fused
+from mainstay.engine.layers.rotary import Angles
+from mainstay.engine.protocol.model_config import RopeConfig
 from tests.engine.attention.ragged import PAGE, assert_equals_reference, shape_of
 
 pytestmark = pytest.mark.slow

@@ -5,18 +5,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.device.hardware import Hardware
-from engine.distributed.collectives import TensorParallelGroup
-from engine.distributed.tensor_parallel import TensorParallelRank
-from engine.kernels import selection
-from engine.kernels.triton import quantized
-from engine.layers import linear
-from engine.loader import slices
-from engine.loader.safetensors import WHOLE, SafetensorsReader
-from engine.models import decoder as model
-from engine.protocol.config import EngineConfig
-from engine.quantization.weight import Codes, Kind
-from engine.worker.worker import Worker
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.distributed.collectives import TensorParallelGroup
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.kernels import selection
+from mainstay.engine.kernels.triton import quantized
+from mainstay.engine.layers import linear
+from mainstay.engine.loader import slices
+from mainstay.engine.loader.safetensors import WHOLE, SafetensorsReader
+from mainstay.engine.models import decoder as model
+from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.quantization.weight import Codes, Kind
+from mainstay.engine.worker.worker import Worker
 from tests.engine.checkpoints import load, real_engine, save_tiny
 from tests.engine.fakes import ids, run, submit
 from tests.engine.quantization.matrices import defined, error, random_codes
