@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
+from structlog.testing import capture_logs
 from transformers import TokenizersBackend
 
 from bench import free_engine
@@ -56,3 +57,9 @@ def server():
     """The real model, by its Hub id, in exact float32."""
     with Server("--model-id", MODEL, "--dtype", "float32", "--max-batch-total-tokens", "30720") as running:
         yield running
+
+
+@pytest.fixture
+def logs():
+    with capture_logs() as captured:
+        yield captured

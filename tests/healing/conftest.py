@@ -1,15 +1,8 @@
 import pytest
-from structlog.testing import capture_logs
 
 from bench.server import Server
 from tests import ROOT
 from tests.healing.faulty import COMMAND
-
-
-@pytest.fixture
-def logs():
-    with capture_logs() as captured:
-        yield captured
 
 
 @pytest.fixture(scope="session")

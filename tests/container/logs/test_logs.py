@@ -7,11 +7,11 @@ from mainstay.container.logs.relay import MAX_WAITING_BYTES
 
 WRITERS = """
 import os, structlog
-from mainstay.container import logs
-from mainstay.container.relay import Relay
+from mainstay.container.logs import json_logs
+from mainstay.container.logs.relay import Relay
 
 relay = Relay(json_output=True)
-logs.configure(relay.descriptor, "info")
+json_logs.configure(relay.descriptor, "info")
 for letter in "abc":
     if not os.fork():
         for _ in range(40):
@@ -41,11 +41,11 @@ def test_a_non_blocking_output_loses_no_line():
 
 FLOOD = """
 import os, sys, structlog
-from mainstay.container import logs
-from mainstay.container.relay import Relay
+from mainstay.container.logs import json_logs
+from mainstay.container.logs.relay import Relay
 
 relay = Relay(json_output=True)
-logs.configure(relay.descriptor, "info")
+json_logs.configure(relay.descriptor, "info")
 for _ in range(400):
     structlog.get_logger().info("long", text="a" * 100_000)
 os.close(int(sys.argv[1]))

@@ -9,6 +9,7 @@ from mainstay.engine.protocol.errors import StartError
 from tests.engine.checkpoint.test_sources import (
     COMMIT,
     archive,
+    bucket,  # noqa: F401
     contents,
     fetch,
     fetched_offline,
@@ -65,7 +66,7 @@ def test_a_hub_id_names_its_type_after_a_colon(tmp_path):
     assert fetched_offline(tmp_path, "a/b:Q8_0").split() == [str(snapshot / name) for name in SEVERAL[4:6]]
 
 
-def test_only_the_named_model_comes_from_s3(bucket):
+def test_only_the_named_model_comes_from_s3(bucket):  # noqa: F811
     bucket.put(under("a/", dict.fromkeys(SEVERAL, "w")) | {"b/model.tar.gz": archive({"m.gguf": "w"})})
     for key, files in [("/a/m-Q4_K.gguf", SEVERAL[:1]), ("/a/Q8_0", PARTS), ("/b/model.tar.gz", ["m.gguf"])]:
         folder, weights = bucket.fetch(key)

@@ -61,7 +61,7 @@ class Started:
         """Return the weights that an engine would get."""
         cpu, heartbeat = Hardware(torch.device("cpu"), torch.float32), heartbeat or Heartbeat(Heartbeat.blank(1))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(load.model, "place", lambda saved, *_: [each.down.parts[0] for each in saved.layers])
+            patch.setattr(load.decoder, "to_device", lambda saved, *_: [each.down.parts[0] for each in saved.layers])
             return torch.stack(
                 load.load(self.settings, None, TensorParallelRank(), cpu, TensorParallelGroup(), heartbeat)
             )

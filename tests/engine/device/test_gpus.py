@@ -116,7 +116,7 @@ int nvmlDeviceGetP2PStatus(long one, long other, int kind, int *status) {
 """
 ASK = """
 import json, uuid
-from mainstay.engine import driver
+from mainstay.engine.device import driver
 print(json.dumps([driver.version(), *driver.links([uuid.UUID(int=number) for number in (1, 2, 3)])[1:]]))
 """
 

@@ -80,12 +80,13 @@ def test_every_alarm_and_graph_is_fed_by_the_server(written):
 
 QUIET = """
 import structlog
-from mainstay.container import cloudwatch, logs
-from mainstay.container.relay import Relay
-from mainstay.handler import errors, request_log
+from mainstay.container.logs import cloudwatch, json_logs
+from mainstay.container.logs.relay import Relay
+from mainstay.handler import errors
+from mainstay.handler.observability import request_log
 
 relay = Relay(json_output=True)
-logs.configure(relay.descriptor, "warning")
+json_logs.configure(relay.descriptor, "warning")
 cloudwatch.configure("chat", None, "warning")
 structlog.get_logger().info("Loading")
 request_log.write("generate", None, None, None, prompt="private")
