@@ -1,4 +1,8 @@
-"""Fetches the model and writes down all that transformers knows of it, so that no engine or worker waits for it."""
+"""The fetch process, where a load begins: it downloads and describes the model, and writes that to the run directory.
+
+It runs once, so that no engine or HTTP worker has to import transformers or wait for it. Each engine then reads the
+weights themselves with `engine.loader`.
+"""
 
 from msgspec import structs
 
@@ -13,26 +17,30 @@ from mainstay.engine.protocol.config import EngineConfig
 from mainstay.handler.protocol.run_dir import RunDir, write
 
 
-def run(folder: RunDir, launch: Launch) -> None:
+def run(run_dir: RunDir, launch: Launch) -> None:
     settings = launch.settings
-    gpu_count = gpus.count()  # before any download
-    source = hub.locate(model_source(settings))
-    model = description.read(
-        source, settings.quantize
-    )  # whatever can be refused is refused before the weights are downloaded
-    model_config, form, card = model.model_config, model.quantization, model.card
-    shards = tensor_parallel.count_ranks(model_config, settings.asked_shards, gpu_count)
-    files = description.whole_weights(source)
-    engine = EngineConfig(
-        model_config=model_config,
-        weight_files=files,
-        token_ids=card.token_ids,
+
+    # Whatever can be refused is refused here, before the weights are downloaded.
+    gpu_count = gpus.count()
+    location = hub.locate(model_source(settings))
+    model = description.read(location, settings.quantize)
+    shards = tensor_parallel.count_ranks(model.model_config, settings.asked_shards, gpu_count)
+
+    weight_files = description.whole_weights(location)
+    quantization = model.quantization
+    if not model.gguf:  # a GGUF header has already said which layers are quantized
+        quantization = readers.measured(weight_files, quantization, model.model_config)
+
+    engine_config = EngineConfig(
+        model_config=model.model_config,
+        weight_files=weight_files,
+        token_ids=model.info.token_ids,
         max_rows=settings.max_batch_size or settings.max_concurrent_requests,
         memory_bytes=linux.usable_memory_bytes(),
         threads=settings.threads or linux.usable_cores(),
         saved_dtype=model.saved_dtype,
         dtype=settings.dtype,
-        quantization=form if model.gguf else readers.measured(files, form, model_config),
+        quantization=quantization,
         max_input_tokens=settings.max_input_tokens,
         max_total_tokens=settings.max_total_tokens,
         pool_tokens=settings.max_batch_total_tokens,
@@ -40,8 +48,8 @@ def run(folder: RunDir, launch: Launch) -> None:
         cuda_memory_fraction=settings.cuda_memory_fraction,
         prefix_caching=settings.prefix_caching,
         gpus=gpu_count,
-        tokenizer_file=str(folder.tokenizer),
-        eos_ids=card.eos_ids,
+        tokenizer_file=str(run_dir.tokenizer),
+        eos_ids=model.info.eos_ids,
         shards=shards,
         attention=None if settings.attention_backend == "auto" else settings.attention_backend,
         custom_kernels=not settings.disable_custom_kernels,
@@ -49,8 +57,8 @@ def run(folder: RunDir, launch: Launch) -> None:
         overlap=settings.overlap,
         speculate=settings.speculate,
         gguf=model.gguf,
-        identities={file: identity.record(file) for file in files},
+        identities={file: identity.record(file) for file in weight_files},
     )
-    model.tokenizer.save(str(folder.tokenizer))
-    write(folder.model_info, structs.replace(card, quantization=form.method if form else None))
-    write(folder.engine_settings, engine)
+    model.tokenizer.save(str(run_dir.tokenizer))
+    write(run_dir.model_info, structs.replace(model.info, quantization=quantization.method if quantization else None))
+    write(run_dir.engine_settings, engine_config)

@@ -1,8 +1,9 @@
-"""The one reading of a model, which `serve` and `deploy` share. It needs no torch, and none of the weights' values."""
+"""Describes a model from its config, tokenizer and weight headers. `serve` and `deploy` share it."""
 
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import structs
 from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
@@ -14,29 +15,46 @@ from mainstay.engine.protocol.model_info import ModelInfo
 
 
 class ModelDescription(NamedTuple):
-    model_config: ModelConfig
+    """All that is known of a model before its weights are loaded."""
+
+    model_config: ModelConfig  # for the engine
+    info: ModelInfo  # for the handler
+    tokenizer: Tokenizer
     saved_dtype: str | None
     quantization: Quantization | None  # as it will be served
-    tokenizer: Tokenizer
-    card: ModelInfo
     gguf: GgufLayout | None = None
 
 
-def read(source: ModelLocation, quantize: str | None) -> ModelDescription:
+def read(location: ModelLocation, quantize: str | None) -> ModelDescription:
     """Describe the model, or refuse it. Only a GGUF model's weights are fetched for this."""
-    if source.gguf:
-        return _read_gguf(source, quantize)
-    config = hf_config.read_config(source.folder)
+    if location.gguf:
+        return _read_gguf(location, quantize)
+    config = hf_config.read_config(location.folder)
     model_config = hf_config.describe(config)
-    form = quantization_config.choose(quantize, quantization_config.read(source.folder))
-    tokenizer, card = hf_config.read_tokenizer(source, config)
-    return ModelDescription(model_config, hf_config.saved_dtype(config), form, tokenizer, card)
+    quantization = quantization_config.choose(quantize, quantization_config.read(location.folder))
+    tokenizer, info = hf_config.read_tokenizer(location, config)
+    return ModelDescription(model_config, info, tokenizer, hf_config.saved_dtype(config), quantization)
 
 
-def whole_weights(source: ModelLocation) -> list[str]:
-    """Fetch the weight files, and refuse one that is cut or is no safetensors. `read` has done that for GGUF."""
-    files = hub.weight_files(source)
-    if source.gguf:
+def _read_gguf(location: ModelLocation, quantize: str | None) -> ModelDescription:
+    # Their libraries would slow every other start.
+    from mainstay.engine.checkpoint.gguf import config as gguf_config
+    from mainstay.engine.checkpoint.gguf import header as gguf_header
+    from mainstay.engine.checkpoint.gguf import tokenizer as gguf_tokenizer
+
+    header = gguf_header.read(hub.weight_files(location))
+    model_config = gguf_config.describe(header)
+    tokenizer, info = gguf_tokenizer.read(header.metadata, model_config.vocab_size)
+    info = structs.replace(info, sha=location.sha, pipeline_tag=location.pipeline_tag)
+    layout = gguf_config.layout(header, model_config)
+    quantization = quantization_config.choose(quantize, footprint.of_gguf(layout))
+    return ModelDescription(model_config, info, tokenizer, gguf_config.saved_dtype(header), quantization, layout)
+
+
+def whole_weights(location: ModelLocation) -> list[str]:
+    """Fetch the weight files and return their paths. One that is truncated, or is no safetensors, is refused."""
+    files = hub.weight_files(location)
+    if location.gguf:  # `read` has checked these
         return files
     for file in files:
         try:
@@ -44,11 +62,3 @@ def whole_weights(source: ModelLocation) -> list[str]:
         except (SafetensorError, OSError) as error:
             raise StartError(f"{Path(file).name} is not a whole safetensors file: {error}") from error
     return files
-
-
-def _read_gguf(source: ModelLocation, quantize: str | None) -> ModelDescription:
-    from mainstay.engine.checkpoint.gguf import model  # its libraries would slow every other start
-
-    found = model.read(source, hub.weight_files(source))
-    form = quantization_config.choose(quantize, footprint.of_gguf(found.layout))
-    return ModelDescription(found.model_config, found.saved_dtype, form, found.tokenizer, found.card, found.layout)

@@ -1,15 +1,16 @@
 """What quantized weights take in memory, worked out without torch."""
 
+from collections.abc import Iterable
 from math import gcd, prod
 
 from mainstay.engine.protocol.model_config import GgufLayout, GgufTensor, Quantization
 
-# The fewest inputs that may share a scale in memory: a tensor core's depth.
-LEAST_GROUP = 16
-SCATTERED_GROUP = 32
-MOST_GROUP = 256
+# How many inputs share a scale in memory.
+MIN_GROUP = 16  # a tensor core's depth
+MAX_GROUP = 256
+PADDED_GROUP = 32  # where a checkpoint's groups do not divide into runs of MIN_GROUP, and so are padded
 
-# The GGUF types that keep their codes: the bits of one in memory, and the inputs that share a scale.
+# The GGUF types that stay quantized in memory, with the bits of a code there and the size of a group.
 GGUF_CODES = {
     **dict.fromkeys(("Q4_0", "Q4_1", "Q4_K", "IQ4_NL", "IQ4_XS"), (4, 32)),
     **dict.fromkeys(("Q2_K", "Q3_K"), (4, 16)),
@@ -20,26 +21,38 @@ GGUF_CODES = {
 
 def bytes_per_weight(bits: float, group: int, inputs: int) -> float:
     """Return a weight's bytes, with its group's float32 scale and offset. A `group` of 0 is all the inputs."""
-    run = gcd(MOST_GROUP, group, inputs)
-    return bits / 8 + 8 / (run if run >= LEAST_GROUP else SCATTERED_GROUP)
+    group = gcd(MAX_GROUP, group, inputs)
+    if group < MIN_GROUP:
+        group = PADDED_GROUP
+    return bits / 8 + 8 / group
 
 
 def of_gguf(layout: GgufLayout) -> Quantization:
-    """Sum up a GGUF model. Its tensors differ in type, so `bits` is what would give their total in groups of 32."""
-    tensors, group = layout.tensors, 32
-    tables = [tensors["token_embd.weight"], tensors.get("output.weight", tensors["token_embd.weight"])]
-    layers = [each for name, each in tensors.items() if name.startswith("blk.") and len(each.shape) == 2]
+    """Summarize a GGUF model's quantization.
 
-    def weights(among: list[GgufTensor]) -> int:
-        return sum(prod(each.shape) for each in among)
+    Its tensors differ in type, so `bits` is the mean that would give their total size in groups of 32.
+    """
+    group = 32
+    embedding = layout.tensors["token_embd.weight"]
+    tables = [embedding, layout.tensors.get("output.weight", embedding)]
+    layers = [tensor for name, tensor in layout.tensors.items() if name.startswith("blk.") and len(tensor.shape) == 2]
 
-    def kept(among: list[GgufTensor]) -> list[GgufTensor]:
-        return [each for each in among if each.type in GGUF_CODES]
+    quantized = [tensor for tensor in layers + tables if tensor.type in GGUF_CODES]
+    mean_bytes = sum(map(_size_bytes, quantized)) / max(_count_weights(quantized), 1)
+    scale_bytes = bytes_per_weight(bits=0, group=group, inputs=group)
+    bits = max(8 * (mean_bytes - scale_bytes), 0)
+    return Quantization("gguf", bits, group, layer_share=_quantized_share(layers), table_share=_quantized_share(tables))
 
-    def size(tensor: GgufTensor) -> float:
-        return prod(tensor.shape) * bytes_per_weight(*GGUF_CODES[tensor.type], tensor.shape[-1])
 
-    mean = sum(map(size, kept(layers + tables))) / max(weights(kept(layers + tables)), 1)
-    layer_share, table_share = (weights(kept(each)) / max(weights(each), 1) for each in (layers, tables))
-    bits = max(8 * (mean - bytes_per_weight(0, group, group)), 0)
-    return Quantization("gguf", bits, group, layer_share=layer_share, table_share=table_share)
+def _count_weights(tensors: Iterable[GgufTensor]) -> int:
+    return sum(prod(tensor.shape) for tensor in tensors)
+
+
+def _size_bytes(tensor: GgufTensor) -> float:
+    bits, group = GGUF_CODES[tensor.type]
+    return prod(tensor.shape) * bytes_per_weight(bits, group, inputs=tensor.shape[-1])
+
+
+def _quantized_share(tensors: list[GgufTensor]) -> float:
+    quantized = _count_weights(tensor for tensor in tensors if tensor.type in GGUF_CODES)
+    return quantized / max(_count_weights(tensors), 1)

@@ -1,4 +1,4 @@
-"""Describes a checkpoint in our own types. transformers does the reading, because it knows the files' quirks."""
+"""Reads a Hugging Face checkpoint's config and tokenizer into our own types. transformers knows the files' quirks."""
 
 import json
 from pathlib import Path
@@ -15,19 +15,15 @@ from mainstay.engine.protocol.model_config import ModelConfig
 from mainstay.engine.protocol.model_info import ModelInfo
 
 
-def _unreadable(what: str, error: Exception) -> StartError:
-    return StartError(f"the model's {what} cannot be read: {' '.join(str(error).split())}")
-
-
 def read_config(folder: Path) -> Any:
+    """Return transformers' config of the model, or refuse a model type that is not served."""
     model_files.require_config(folder)
     try:
         saved, _ = PreTrainedConfig.get_config_dict(folder)
-        if (kind := saved.get("model_type")) not in families.FAMILIES:
-            code = " and the code that comes with a model is never run" if "auto_map" in saved else ""
-            raise StartError(
-                f"the model type {kind!r} is not supported{code}; these are: {', '.join(families.FAMILIES)}"
-            )
+        if (model_type := saved.get("model_type")) not in families.FAMILIES:
+            remote_code = " and the code that comes with a model is never run" if "auto_map" in saved else ""
+            supported = ", ".join(families.FAMILIES)
+            raise StartError(f"the model type {model_type!r} is not supported{remote_code}; these are: {supported}")
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except StartError:
         raise
@@ -35,73 +31,80 @@ def read_config(folder: Path) -> Any:
         raise _unreadable("config.json", error) from error
 
 
-def saved_dtype(config: Any) -> str | None:
-    return str(config.dtype).removeprefix("torch.") if config.dtype else None
-
-
 def describe(config: Any) -> ModelConfig:
     return families.describe(config)
 
 
-def open_tokenizer(folder: Path) -> Any:
-    """tokenizer.json is taken at its word. transformers' own classes would put their splitting rules in its place."""
-    if not (folder / "tokenizer.json").is_file():
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    tokenizer, config = TokenizersBackend.from_pretrained(folder), folder / "tokenizer_config.json"
-    # R1's distills ask for a BOS only here, which transformers 4 honoured.
-    if config.is_file() and json.loads(config.read_bytes()).get("add_bos_token") and not tokenizer.encode(""):
-        tokenizer.add_bos_token = True
-    return tokenizer
+def saved_dtype(config: Any) -> str | None:
+    return str(config.dtype).removeprefix("torch.") if config.dtype else None
 
 
-def read_tokenizer(source: ModelLocation, config: Any) -> tuple[Tokenizer, ModelInfo]:
-    folder = source.folder
+def read_tokenizer(location: ModelLocation, config: Any) -> tuple[Tokenizer, ModelInfo]:
+    """Return the tokenizer, and with it the model's special tokens, chat templates and sampling defaults."""
+    folder = location.folder
     model_files.require_tokenizer(folder)
     try:
-        tokenizer = open_tokenizer(folder)
+        tokenizer = _open_tokenizer(folder)
         backend: Tokenizer = tokenizer.backend_tokenizer
-        templates = _templates(folder, tokenizer)
-        token_ids = max(backend.get_vocab().values()) + 1
+        templates = _chat_templates(folder, tokenizer)
+        tokenizer_vocab_size = max(backend.get_vocab().values()) + 1
     except Exception as error:
         raise _unreadable("tokenizer", error) from error
-    defaults = _generation(folder, config)
-    card = ModelInfo(
-        sha=source.sha,
-        pipeline_tag=source.pipeline_tag,
-        token_ids=min(token_ids, config.get_text_config().vocab_size),
-        eos_ids=frozenset(_ids(tokenizer.eos_token_id) + _ids(defaults.eos_ids)),
+    defaults = _generation_defaults(folder, config)
+    info = ModelInfo(
+        sha=location.sha,
+        pipeline_tag=location.pipeline_tag,
+        token_ids=min(tokenizer_vocab_size, config.get_text_config().vocab_size),
+        eos_ids=frozenset(_as_list(tokenizer.eos_token_id) + _as_list(defaults.eos_ids)),
         chat_template=templates.get("default"),
         special_tokens={name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
         tool_template=templates.get("tool_use"),
         sampling=defaults.sampling,
         greedy=defaults.greedy,
     )
-    return backend, generation_config.with_end_of_turn(card, backend)
+    return backend, generation_config.with_end_of_turn(info, backend)
 
 
-def _templates(folder: Path, tokenizer: Any) -> dict[str, str]:
+def _open_tokenizer(folder: Path) -> Any:
+    """Load tokenizer.json as it is written. transformers' own classes would put their splitting rules in its place."""
+    if not (folder / "tokenizer.json").is_file():
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer = TokenizersBackend.from_pretrained(folder)
+    # R1's distills ask for a BOS only here, which transformers 4 honoured.
+    if _tokenizer_config(folder).get("add_bos_token") and not tokenizer.encode(""):
+        tokenizer.add_bos_token = True
+    return tokenizer
+
+
+def _tokenizer_config(folder: Path) -> Any:
+    file = folder / "tokenizer_config.json"
+    return json.loads(file.read_bytes()) if file.is_file() else {}
+
+
+def _chat_templates(folder: Path, tokenizer: Any) -> dict[str, str]:
     """Return the chat templates by name. Once it finds one in a file, transformers drops tokenizer_config.json's."""
-    config = folder / "tokenizer_config.json"
-    in_config = json.loads(config.read_bytes()).get("chat_template") if config.is_file() else None
-    return _by_name(in_config) | _by_name(tokenizer.chat_template)
+    return _by_name(_tokenizer_config(folder).get("chat_template")) | _by_name(tokenizer.chat_template)
 
 
 def _by_name(templates: Any) -> dict[str, str]:
     if isinstance(templates, str):
         return {"default": templates}
     if isinstance(templates, list):
-        return {each["name"]: each["template"] for each in templates}
+        return {entry["name"]: entry["template"] for entry in templates}
     return dict(templates or {})
 
 
-def _generation(folder: Path, config: Any) -> generation_config.Defaults:
-    """Return the end tokens and the sampling defaults. Chat models often list their end of turn only in this file."""
+def _generation_defaults(folder: Path, config: Any) -> generation_config.GenerationDefaults:
+    """Return generation_config.json's defaults, or else the config's. Often only that file lists the end of turn."""
     if (file := folder / "generation_config.json").is_file():
         return generation_config.read_file(file)
-    return generation_config.Defaults(
-        getattr(config, "eos_token_id", None) or config.get_text_config().eos_token_id, {}
-    )
+    eos_ids = getattr(config, "eos_token_id", None) or config.get_text_config().eos_token_id
+    return generation_config.GenerationDefaults(eos_ids, sampling={})
 
 
-def _ids(given: int | list[int] | None) -> list[int]:
-    return [given] if isinstance(given, int) else given or []
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else ids or []
+
+
+def _unreadable(what: str, error: Exception) -> StartError:
+    return StartError(f"the model's {what} cannot be read: {' '.join(str(error).split())}")

@@ -4,7 +4,7 @@ import errno
 import glob
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,174 +23,239 @@ from mainstay.engine.protocol.errors import StartError
 log = structlog.get_logger(target="fetch")
 
 _LFS_POINTER = b"version https://git-lfs"
-# Enough for a copy of a Hub cache: models--owner--name/snapshots/COMMIT/config.json.
-_DEPTHS = ("*", "*/*", "*/*/*", "*/*/*/*")
 
 
-class _Client(httpx.Client):
-    """The library asks for commits and listings with no timeout, and asks again for minutes after one."""
-
-    silence = ""  # on the class, since the library makes a new client after a failed connection
-
-    def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
-        if request.extensions["timeout"]["read"]:  # a file, which has the library's own limits
-            return super().send(request, **options)
-        if not _Client.silence:
-            limit = 3 * constants.HF_HUB_ETAG_TIMEOUT
-            request.extensions["timeout"] = httpx.Timeout(limit).as_dict()
-            try:
-                return super().send(request, **options)
-            except httpx.TimeoutException:
-                _Client.silence = f"it did not answer within {limit} s"
-                log.warning("The Hub is silent, so only the cache's listing is used", seconds=limit)
-        raise errors.OfflineModeIsEnabled(_Client.silence)  # the library turns to the cache, with no retry
-
-
-def locate(settings: ModelSource) -> ModelLocation:
-    """The model's folder, with everything in it but the weights."""
-    name = settings.model_id
+def locate(source: ModelSource) -> ModelLocation:
+    """Return the model's local folder, with everything in it but the weights."""
+    name = source.model_id
     try:
         if name.lower().startswith("s3://"):
-            return _from_s3(settings)
+            return _from_s3(source)
         path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for a user who has no home)
         if path.is_dir():
-            return _in_folder(path.resolve(), name)
-        if path.match(model_files.GGUF) and path.exists():
-            return ModelLocation(path.absolute().parent, gguf=model_files.gguf_parts(path.name))
-        if path.match(model_files.GGUF) and ":" not in name and len(path.parts) != 2:
-            raise StartError(f"there is no file {name!r}; one on the Hub is named as owner/name:FILE")
+            return _from_folder(path.resolve(), name, advice="name the file of one")
+        if path.match(model_files.GGUF):
+            if path.exists():
+                return ModelLocation(path.absolute().parent, gguf=model_files.gguf_parts(path.name))
+            may_be_hub_id = ":" in name or len(path.parts) == 2
+            if not may_be_hub_id:
+                raise StartError(f"there is no file {name!r}; one on the Hub is named as owner/name:FILE")
         if path.exists():
             raise StartError(f"the model {name!r} is a file, and no .gguf; name the folder that holds its config.json")
     except OSError as error:
         raise _unreadable(error) from error
-    return _from_hub(settings)
+    return _from_hub(source)
 
 
-def weight_files(source: ModelLocation) -> list[str]:
+def _from_folder(folder: Path, model_id: str, advice: str) -> ModelLocation:
+    """Find the model in a folder or below it. `advice` is for a user whose folder holds several GGUF models."""
+    has_config = any((folder / name).exists() for name in model_files.CONFIGS)
+    safetensors = [path.name for path in folder.glob(ANY_WEIGHTS)]
+    paths = safetensors if has_config and safetensors else model_files.paths_below(folder)
+    if gguf := model_files.find_gguf(model_id, paths, advice):
+        return ModelLocation(folder, gguf=gguf)
+    if has_config:
+        return ModelLocation(folder)
+    subfolder = folder / model_files.find_model(model_id, paths)
+    log.info("Found the model in a subfolder", folder=str(subfolder))
+    return ModelLocation(subfolder)
+
+
+def _from_s3(source: ModelSource) -> ModelLocation:
+    from mainstay.engine.checkpoint.s3 import LocalCopy  # boto3 would slow every other start
+
+    copy = LocalCopy(source.model_id, Path(source.cache_dir or constants.HF_HUB_CACHE).expanduser())
+    if copy.is_archive:
+        copy.unpack()
+        return _from_folder(copy.folder, source.model_id, advice="pack only one")
+    copy.fetch(SMALL)
+    return ModelLocation(copy.folder, fetch=copy.fetch, gguf=copy.gguf)
+
+
+def weight_files(location: ModelLocation) -> list[str]:
+    """Return the paths of the model's weight files, after fetching those that are not there yet."""
     try:
-        names = list(source.gguf) or _indexed(source.folder / INDEX)
-        if source.weights_dir and not source.gguf:
-            source = ModelLocation(Path(source.weights_dir))
-            model_files.refuse_adapter(source.folder)
-        paths = [source.folder / name for name in names or [SINGLE]]
-        if not all(path.is_file() for path in paths):
-            source.fetch([glob.escape(name) for name in names or [SINGLE]])
-        if names and not source.gguf and not any(path.is_file() for path in paths):  # an index from before a merge
-            source.fetch([SINGLE])
-            paths = [source.folder / SINGLE] if (source.folder / SINGLE).is_file() else paths
-        if not names and not paths[0].is_file():
-            source.fetch([ANY_WEIGHTS])
-            loose = model_files.loose_weights(path.name for path in source.folder.iterdir())
-            paths = [source.folder / name for name in loose] or paths
-        for path in paths:
-            if not path.is_file():
-                formats = "" if names else "; weights are read from safetensors or GGUF only, never from a pickle"
-                raise StartError(f"{str(source.folder)!r} has no {path.name}{formats}")
-            with path.open("rb") as file:  # safetensors reports a file that it may not read as missing
-                if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                    raise StartError(f"{path} is only a Git LFS pointer: run `git lfs pull` there")
+        if location.gguf:
+            names = location.gguf
+            _fetch(location, names)
+        else:
+            indexed = _indexed_shards(location.folder / INDEX)
+            if location.weights_dir:
+                location = ModelLocation(Path(location.weights_dir))
+                model_files.refuse_adapter(location.folder)
+            names = _fetch_safetensors(location, indexed)
+        for name in names:
+            _require_weights(location.folder, name)
     except OSError as error:
         raise _unreadable(error) from error
-    return list(map(str, paths))
+    return [str(location.folder / name) for name in names]
 
 
-def _indexed(index: Path) -> list[str]:
+def _fetch_safetensors(location: ModelLocation, indexed: list[str]) -> list[str]:
+    """Fetch the index's shards, or else the single file, or else whatever shards there are. Return their names."""
+    if indexed and _fetch(location, indexed):
+        return indexed
+    if _fetch(location, [SINGLE]):  # an index may be left over from before its shards were merged
+        return [SINGLE]
+    if indexed:  # they are missing, which the caller reports
+        return indexed
+    location.fetch([ANY_WEIGHTS])
+    if shards := model_files.loose_weights(path.name for path in location.folder.iterdir()):
+        return shards
+    raise StartError(
+        f"{str(location.folder)!r} has no {SINGLE}; weights are read from safetensors or GGUF only, never from a pickle"
+    )
+
+
+def _indexed_shards(index: Path) -> list[str]:
+    if not index.exists():
+        return []
     try:
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.exists() else []
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise StartError(f"{INDEX} is not a list of shards: {error!r}") from error
+
+
+def _fetch(location: ModelLocation, names: Sequence[str]) -> bool:
+    """Fetch these files, unless all are there already. Return whether any of them is there afterwards."""
+    paths = [location.folder / name for name in names]
+    if not all(path.is_file() for path in paths):
+        location.fetch([glob.escape(name) for name in names])
+    return any(path.is_file() for path in paths)
+
+
+def _require_weights(folder: Path, name: str) -> None:
+    path = folder / name
+    if not path.is_file():
+        raise StartError(f"{str(folder)!r} has no {path.name}")
+    with path.open("rb") as file:  # safetensors reports a file that it may not read as missing
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise StartError(f"{path} is only a Git LFS pointer: run `git lfs pull` there")
 
 
 def _unreadable(error: OSError) -> StartError:
     return StartError(f"the model cannot be read by user {os.getuid()}: {error}")
 
 
-def _below(folder: Path) -> list[str]:
-    return [path.relative_to(folder).as_posix() for depth in _DEPTHS for path in folder.glob(depth)]
+def _from_hub(source: ModelSource) -> ModelLocation:
+    """Download all of a repository that is needed but its weights, and return its snapshot in the cache.
 
+    owner/name:Q4_K_M names one of a repository's GGUF files, as it does for llama.cpp.
+    """
+    repository, _, wanted_gguf = source.model_id.partition(":")
+    if "://" not in source.model_id:  # a URL stays whole, for the error that refuses it
+        source = source._replace(model_id=repository)
+    _TimeoutClient.install()
+    folder = _download(source, SMALL)
+    commit = folder.name
+    info = _repository_info(source)
+    source = source._replace(revision=commit)  # the branch may move before the weights are fetched
 
-def _in_folder(folder: Path, model_id: str, advice: str = "name the file of one") -> ModelLocation:
-    configured = any((folder / name).exists() for name in model_files.CONFIGS)
-    paths = [path.name for path in folder.glob(ANY_WEIGHTS) if configured] or _below(folder)
-    if gguf := model_files.find_gguf(model_id, paths, advice):
-        return ModelLocation(folder, gguf=gguf)
-    if configured:
-        return ModelLocation(folder)
-    inner = folder / model_files.find_model(model_id, paths)
-    log.info("Found the model in a subfolder", folder=str(inner))
-    return ModelLocation(inner)
+    may_fetch = True
+    if info:
+        paths = [file.rfilename for file in info.siblings or []]
+    else:  # the Hub is out of reach, and the snapshot came from the cache
+        paths = model_files.paths_below(folder)
+        has_weights = any(model_files.matches(path, [ANY_WEIGHTS, model_files.GGUF]) for path in paths)
+        if wanted_gguf or not has_weights:
+            paths = _cached_listing(source) or paths
+        elif INDEX not in paths:  # nothing says that a shard is missing, and the library would retry for minutes
+            may_fetch = False
 
-
-def _from_s3(settings: ModelSource) -> ModelLocation:
-    from mainstay.engine.checkpoint.s3 import Copy  # boto3 would slow every other start
-
-    copy = Copy(settings.model_id, Path(settings.cache_dir or constants.HF_HUB_CACHE).expanduser())
-    if copy.packed:
-        copy.unpack()
-        return _in_folder(copy.folder, settings.model_id, "pack only one")
-    copy.fetch(SMALL)
-    return ModelLocation(copy.folder, fetch=copy.fetch, gguf=copy.gguf)
-
-
-def _from_hub(settings: ModelSource) -> ModelLocation:
-    """owner/name:Q4_K_M names one of a repository's GGUF files, as it does for llama.cpp."""
-    repository, _, wanted = settings.model_id.partition(":")
-    if "://" not in settings.model_id:
-        settings = settings._replace(model_id=repository)
-    hooks, _Client.silence = huggingface_hub.get_session().event_hooks, ""
-    huggingface_hub.set_client_factory(partial(_Client, event_hooks=hooks, follow_redirects=True, timeout=None))
-    folder = _download(settings, settings.revision, SMALL)
-    settled = False
-    try:
-        info = huggingface_hub.model_info(repository, revision=settings.revision, token=settings.read_token())
-        tag, paths = info.pipeline_tag, [each.rfilename for each in info.siblings or []]
-    except Exception:  # offline, and served from the cache: TGI treats the tag as unknown too
-        tag, paths = None, _below(folder)
-        if wanted or not any(model_files.matches(path, [ANY_WEIGHTS, model_files.GGUF]) for path in paths):
-            paths = _listed(settings, folder.name) or paths
-        else:  # with no index to say that a file is missing, asking for more would only wait through minutes of retries
-            settled = INDEX not in paths
-    source = ModelLocation(
-        folder, folder.name, tag, gguf=gguf_in_repository(repository, paths, wanted), weights_dir=settings.weights_dir
+    location = ModelLocation(
+        folder,
+        sha=commit,
+        pipeline_tag=info.pipeline_tag if info else None,  # offline, TGI treats it as unknown too
+        gguf=gguf_in_repository(repository, paths, wanted_gguf),
+        weights_dir=source.weights_dir,
     )
-    return source if settled else source._replace(fetch=partial(_download, settings, folder.name))
+    return location._replace(fetch=partial(_download, source)) if may_fetch else location
 
 
 def gguf_in_repository(repository: str, paths: Iterable[str], wanted: str) -> list[str]:
+    """Return the files of the repository's GGUF model, or none if its safetensors are to be served."""
     advice = f"name one by its type or its file, as in {repository}:Q4_K_M"
     return model_files.find_gguf(repository, paths, advice, wanted)
 
 
-def _listed(settings: ModelSource, commit: str) -> list[str]:
-    """The listing that a download leaves in the cache."""
+def _repository_info(source: ModelSource) -> huggingface_hub.ModelInfo | None:
+    """Return the repository's pipeline tag and files, or None if the Hub does not give them.
+
+    The library's cache cannot replace this call: it keeps no tag, and no listing that has an invalid Xet hash.
+    """
     try:
-        files = huggingface_hub.get_cached_repo_tree(settings.model_id, revision=commit, cache_dir=_cache(settings))
+        return huggingface_hub.model_info(source.model_id, revision=source.revision, token=source.read_token())
+    except Exception:  # the cache may still serve, and a download will say what is wrong if it cannot
+        return None
+
+
+def _cached_listing(source: ModelSource) -> list[str]:
+    """Return the repository's paths from the listing that a download leaves in the cache, if there is one."""
+    try:
+        files = huggingface_hub.get_cached_repo_tree(
+            source.model_id, revision=source.revision, cache_dir=_cache_dir(source)
+        )
     except errors.CachedRepoTreeNotFoundError:
         return []
-    return [each.path for each in files]
+    return [file.path for file in files]
 
 
-def _cache(settings: ModelSource) -> str:
-    """Older TGI images kept models in /data itself, newer ones in /data/hub."""
-    if settings.cache_dir:
-        return settings.cache_dir
-    repository = "--".join(["models", *settings.model_id.split("/")])
-    caches = (constants.HF_HUB_CACHE, constants.HF_HOME)
-    return next((cache for cache in caches if os.path.isdir(f"{cache}/{repository}")), caches[0])  # noqa: PTH112
+def _cache_dir(source: ModelSource) -> str:
+    """Return the cache to use. The library looks only in /data/hub, but older TGI images kept models in /data."""
+    if source.cache_dir:
+        return source.cache_dir
+    repository_folder = "--".join(["models", *source.model_id.split("/")])
+    for cache in (constants.HF_HUB_CACHE, constants.HF_HOME):
+        if os.path.isdir(f"{cache}/{repository_folder}"):  # noqa: PTH112 (pathlib's raises where it may not look)
+            return cache
+    return constants.HF_HUB_CACHE
 
 
-def _patiently(download: Callable[..., str], revision: str) -> Path:
-    """The library retries every call to a busy Hub but the first, which asks for the revision's commit."""
+def _download(source: ModelSource, patterns: list[str]) -> Path:
+    """Download the files that match, and return the snapshot's folder. A failure is told with its remedy."""
+    model = f"the model {source.model_id!r}"
+    download = partial(
+        huggingface_hub.snapshot_download,
+        source.model_id,
+        revision=source.revision,
+        cache_dir=_cache_dir(source),
+        allow_patterns=patterns,
+        ignore_patterns=list(model_files.NOT_SHARDS) if patterns == [ANY_WEIGHTS] else None,
+        token=source.read_token(),
+        tqdm_class=Meter,
+    )
+    try:
+        return _retrying_commit_lookup(download, source.revision or constants.DEFAULT_REVISION)
+    except errors.HFValidationError as error:
+        raise StartError(f"{model} is not an s3:// address, and neither a folder nor a Hub id (owner/name)") from error
+    except errors.GatedRepoError as error:
+        raise StartError(f"{model} is gated: accept its terms on the Hub and set HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise StartError(f"{model} has no revision {source.revision!r}") from error
+    except errors.RepositoryNotFoundError as error:
+        raise StartError(f"{model} is not a folder and was not found on the Hub; if private, set HF_TOKEN") from error
+    except Exception as error:  # the network, the disk, or the Hub itself
+        if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
+            return _from_read_only_cache(download, model, error)
+        cause = " ".join(str(error.__cause__ or error).split())
+        raise StartError(f"{model} is not a folder and could not be fetched from the Hub: {cause}") from error
+
+
+def _retrying_commit_lookup(download: Callable[..., str], revision: str) -> Path:
+    """Download, and retry the lookup of the revision's commit if the Hub is busy and the cache cannot serve.
+
+    The library retries its listings and its files, but makes this first call only once, in `resolve_revision` too.
+    """
     try:
         return Path(download())
-    except errors.LocalEntryNotFoundError as error:  # so the cache cannot serve
-        cause = error.__cause__
-        if not isinstance(cause, errors.HfHubHTTPError):
+    except errors.LocalEntryNotFoundError as error:
+        if not isinstance(error.__cause__, errors.HfHubHTTPError):
             raise
-        asked, status = cause.response.request, cause.response.status_code
-        if (status != 429 and status < 500) or not asked.url.path.endswith(f"/revision/{revision}"):
+        refusal = error.__cause__.response
+        is_busy = refusal.status_code == 429 or refusal.status_code >= 500
+        if not (is_busy and refusal.request.url.path.endswith(f"/revision/{revision}")):
             raise
-    reply = http_backoff("GET", str(asked.url), headers=asked.headers)
+    reply = http_backoff("GET", str(refusal.request.url), headers=refusal.request.headers)
     huggingface_hub.hf_raise_for_status(reply)
     folder = Path(download(revision=reply.json()["sha"]))
     ref = folder.parents[1] / "refs" / revision  # a download by commit leaves none, and an offline start needs it
@@ -199,41 +264,44 @@ def _patiently(download: Callable[..., str], revision: str) -> Path:
     return folder
 
 
-def _download(settings: ModelSource, revision: str | None, patterns: list[str]) -> Path:
-    model, cache = f"the model {settings.model_id!r}", _cache(settings)
-    download = partial(
-        huggingface_hub.snapshot_download,
-        settings.model_id,
-        revision=revision,
-        cache_dir=cache,
-        allow_patterns=patterns,
-        ignore_patterns=list(model_files.NOT_SHARDS) if patterns == [ANY_WEIGHTS] else None,
-        token=settings.read_token(),
-        tqdm_class=Meter,
-    )
-    try:
-        return _patiently(download, revision or constants.DEFAULT_REVISION)
-    except errors.HFValidationError as error:
-        raise StartError(f"{model} is not an s3:// address, and neither a folder nor a Hub id (owner/name)") from error
-    except errors.GatedRepoError as error:
-        raise StartError(f"{model} is gated: accept its terms on the Hub and set HF_TOKEN") from error
-    except errors.RevisionNotFoundError as error:
-        raise StartError(f"{model} has no revision {revision!r}") from error
-    except errors.RepositoryNotFoundError as error:
-        raise StartError(f"{model} is not a folder and was not found on the Hub; if private, set HF_TOKEN") from error
-    except Exception as error:  # the network, the disk, or the Hub itself
-        if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
-            return _as_cached(download, model, error)
-        cause = " ".join(str(error.__cause__ or error).split())
-        raise StartError(f"{model} is not a folder and could not be fetched from the Hub: {cause}") from error
+def _from_read_only_cache(download: Callable[..., str], model: str, write_error: OSError) -> Path:
+    """Return the cached snapshot after a write has failed. A read-only cache may well hold all that is needed.
 
-
-def _as_cached(download: Callable[..., str], model: str, error: OSError) -> Path:
-    """A cache that is another user's, or read-only, may hold all that is needed."""
+    The library falls back on its cache when the Hub fails, but not when the disk does.
+    """
     try:
         folder = download(local_files_only=True)
     except OSError:
         advice = "set HUGGINGFACE_HUB_CACHE to a folder that is writable and has room"
-        raise StartError(f"{model} could not be saved: {error}; {advice}") from error
-    log.warning("The cache cannot be written, so it is used as it is", reason=str(error))
+        raise StartError(f"{model} could not be saved: {write_error}; {advice}") from write_error
+    log.warning("The cache cannot be written, so it is used as it is", reason=str(write_error))
     return Path(folder)
+
+
+class _TimeoutClient(httpx.Client):
+    """An HTTP client that puts a timeout on the Hub's API calls, and makes no more of them once one has timed out.
+
+    The library's own timeouts cover only files. It asks for commits and listings with `timeout=None`, which overrides
+    a client's default, and it would retry a listing that timed out for minutes.
+    """
+
+    _gave_up_reason = ""  # on the class, since the library makes a new client after a failed connection
+
+    @classmethod
+    def install(cls) -> None:
+        cls._gave_up_reason = ""
+        hooks = huggingface_hub.get_session().event_hooks  # they enforce HF_HUB_OFFLINE
+        huggingface_hub.set_client_factory(partial(cls, event_hooks=hooks, follow_redirects=True, timeout=None))
+
+    def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
+        if request.extensions["timeout"]["read"]:  # a file
+            return super().send(request, **options)
+        if not self._gave_up_reason:
+            seconds = 3 * constants.HF_HUB_ETAG_TIMEOUT
+            request.extensions["timeout"] = httpx.Timeout(seconds).as_dict()
+            try:
+                return super().send(request, **options)
+            except httpx.TimeoutException:
+                _TimeoutClient._gave_up_reason = f"it did not answer within {seconds} s"
+                log.warning("The Hub is silent, so only the cache's listing is used", seconds=seconds)
+        raise errors.OfflineModeIsEnabled(self._gave_up_reason)  # the library turns to the cache, with no retry

@@ -1,4 +1,4 @@
-"""How a checkpoint says that it is quantized, and whether that can be served as --quantize asks."""
+"""Reads a checkpoint's quantization_config, and checks it against --quantize."""
 
 import json
 from collections.abc import Callable
@@ -15,12 +15,13 @@ from mainstay.engine.protocol.model_config import Quantization
 Fields = dict[str, Any]
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 
+# The values of --quantize that quantize a plain checkpoint as it loads.
 AT_LOAD = {
-    "eetq": Quantization("eetq", 8, at_load=True),
-    "bitsandbytes": Quantization("bitsandbytes", 8, at_load=True),
-    "bitsandbytes-nf4": Quantization("bitsandbytes-nf4", 4, 64, at_load=True),
-    "bitsandbytes-fp4": Quantization("bitsandbytes-fp4", 4, 64, at_load=True),
-    "fp8": Quantization("fp8", 8, at_load=True),
+    "eetq": Quantization("eetq", bits=8, at_load=True),
+    "bitsandbytes": Quantization("bitsandbytes", bits=8, at_load=True),
+    "bitsandbytes-nf4": Quantization("bitsandbytes-nf4", bits=4, group=64, at_load=True),
+    "bitsandbytes-fp4": Quantization("bitsandbytes-fp4", bits=4, group=64, at_load=True),
+    "fp8": Quantization("fp8", bits=8, at_load=True),
 }
 # The checkpoints that each value of --quantize accepts. In TGI, gptq and marlin name kernels that read AWQ too.
 ACCEPTS = {
@@ -37,21 +38,23 @@ _OLD_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq"}
 _OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size", "format": "checkpoint_format"}
 
 
-def choose(asked: str | None, saved: Quantization | None) -> Quantization | None:
-    if asked is None or (saved and saved.method in ACCEPTS.get(asked, ())):
+def choose(requested: str | None, saved: Quantization | None) -> Quantization | None:
+    """Return the quantization to serve, given the value of --quantize and the checkpoint's own."""
+    if requested is None or (saved and saved.method in ACCEPTS.get(requested, ())):
         return saved
-    flag = f"--quantize (or QUANTIZE or HF_MODEL_QUANTIZE) is {asked}"
+    flag = f"--quantize (or QUANTIZE or HF_MODEL_QUANTIZE) is {requested}"
     if saved:
         raise StartError(f"{flag}, but the checkpoint is already quantized as {saved.method}: remove the setting")
-    if asked not in AT_LOAD:
+    if requested not in AT_LOAD:
         raise StartError(
             f"{flag}, but the checkpoint is not quantized: name one that is (`mainstay quantize` makes AWQ), or"
             f" quantize this one as it loads with {', '.join(AT_LOAD)}"
         )
-    return AT_LOAD[asked]
+    return AT_LOAD[requested]
 
 
 def read(folder: Path) -> Quantization | None:
+    """Return how a checkpoint is quantized, or refuse a format that is not served."""
     if not (saved := saved_config(folder)):
         return None
     method = str(saved.get("quant_method")).lower()
@@ -64,37 +67,43 @@ def read(folder: Path) -> Quantization | None:
 
 
 def saved_config(folder: Path) -> Fields:
-    """config.json's, over that of an old export's own file. A null is a key that was left out."""
-    config = _fields(folder / "config.json")
-    inner = config.get("text_config")
-    places = [config, inner] if isinstance(inner, dict) else [config]
-    saved: Any = next(
-        (each[key] for each in places for key in ("quantization_config", "compression_config") if each.get(key)), {}
-    )
+    """Return config.json's quantization_config, merged over an old export's own file. Nulls are left out."""
+    saved = _find_in_config(_read_json(folder / "config.json"))
     if not isinstance(saved, dict):
         raise StartError("the model's quantization_config cannot be read: it is not an object")
     for name, method in _OLD_FILES.items():
         if (folder / name).is_file() and saved.get("quant_method", method) == method:
-            saved = {"quant_method": method} | _fields(folder / name) | saved
+            saved = {"quant_method": method} | _read_json(folder / name) | saved
     if saved.get("load_in_4bit") or saved.get("load_in_8bit"):
         saved = {"quant_method": "bitsandbytes"} | saved
     return {key: value for key, value in saved.items() if value is not None}
 
 
-def _fields(file: Path) -> Fields:
+def _find_in_config(config: Fields) -> Any:
+    for section in (config, config.get("text_config")):
+        for key in ("quantization_config", "compression_config"):
+            if isinstance(section, dict) and section.get(key):
+                return section[key]
+    return {}
+
+
+def _read_json(file: Path) -> Fields:
     try:
         return msgspec.convert(json.loads(file.read_bytes()), Fields)
     except (OSError, ValueError, msgspec.ValidationError) as error:
         raise StartError(f"the model's {file.name} cannot be read: {error}") from error
 
 
-def _require(what: str, given: object, *supported: object) -> None:
-    if given not in supported:
+def _require(what: str, value: object, *supported: object) -> None:
+    if value not in supported:
         listed = ", ".join(map(str, supported))
-        raise StartError(f"{what} {given!r} is not supported; {listed} {'are' if supported[1:] else 'is'}")
+        verb = "are" if len(supported) > 1 else "is"
+        raise StartError(f"{what} {value!r} is not supported; {listed} {verb}")
 
 
 class _Grouped(Struct):
+    """The fields of AWQ and GPTQ."""
+
     bits: int = 4
     group_size: int = 128
     zero_point: bool = True
@@ -105,7 +114,8 @@ class _Grouped(Struct):
 
 
 def _grouped(saved: Fields) -> _Grouped:
-    return msgspec.convert({new: saved[old] for old, new in _OLD_KEYS.items() if old in saved} | saved, _Grouped)
+    renamed = {new: saved[old] for old, new in _OLD_KEYS.items() if old in saved}
+    return msgspec.convert(renamed | saved, _Grouped)
 
 
 def _awq(saved: Fields) -> Quantization:
@@ -114,7 +124,7 @@ def _awq(saved: Fields) -> Quantization:
     _require("the AWQ version", str(layout).lower(), "gemm")
     _require("AWQ's bits of", config.bits, 4)
     _require("AWQ's zero_point of", config.zero_point, True)
-    return Quantization("awq", 4, max(config.group_size, 0))
+    return Quantization("awq", bits=4, group=max(config.group_size, 0))
 
 
 def _gptq(saved: Fields) -> Quantization:
@@ -123,7 +133,8 @@ def _gptq(saved: Fields) -> Quantization:
     _require("the GPTQ format", layout, "gptq", "gptq_v2")
     _require("GPTQ's bits of", config.bits, 2, 3, 4, 8)
     _require("GPTQ's pack_dtype", config.pack_dtype.removeprefix("torch."), "int32")
-    return Quantization("gptq", max(config.bits, 4), max(config.group_size, 0), zeros_less_one=layout == "gptq")
+    bits = max(config.bits, 4)  # in memory, 2 and 3 bits take 4
+    return Quantization("gptq", bits, group=max(config.group_size, 0), zeros_less_one=layout == "gptq")
 
 
 class _Fp8(Struct):
@@ -133,14 +144,15 @@ class _Fp8(Struct):
 def _fp8(saved: Fields) -> Quantization:
     _require("the FP8 format", saved.get("fmt", "e4m3"), "e4m3")
     block = msgspec.convert(saved, _Fp8).weight_block_size
-    return Quantization("fp8", 8, block[1] if block else 0, block=block)
+    return Quantization("fp8", bits=8, group=block[1] if block else 0, block=block)
 
 
 def _bitsandbytes(saved: Fields) -> Quantization:
     if not (saved.get("load_in_4bit") or saved.get("_load_in_4bit")):
-        return Quantization("bitsandbytes", 8)
-    _require("the bnb_4bit_quant_type", kind := saved.get("bnb_4bit_quant_type", "fp4"), "nf4", "fp4")
-    return Quantization(f"bitsandbytes-{kind}", 4, 64)
+        return Quantization("bitsandbytes", bits=8)
+    quant_type = saved.get("bnb_4bit_quant_type", "fp4")
+    _require("the bnb_4bit_quant_type", quant_type, "nf4", "fp4")
+    return Quantization(f"bitsandbytes-{quant_type}", bits=4, group=64)
 
 
 class _Weights(Struct):
@@ -170,20 +182,23 @@ def _compressed_tensors(saved: Fields) -> Quantization:
         raise StartError(
             "compressed-tensors with a transform_config (rotated weights) is not supported; without, it is"
         )
-    schemes = [(each.format or config.format, each.weights) for each in config.config_groups.values() if each.weights]
+    schemes = [
+        (scheme.format or config.format, scheme.weights) for scheme in config.config_groups.values() if scheme.weights
+    ]
     for layout, weights in schemes:
         formats = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
         _require("the compressed-tensors format", layout, *formats)
         _require("the compressed-tensors type", f"{weights.type}{weights.num_bits}", "int4", "int8", "float8")
         _require("the compressed-tensors strategy", weights.strategy or "group", "tensor", "channel", "group", "block")
     if not schemes:  # only the KV cache was quantized
-        return Quantization("compressed-tensors", 8, layer_share=0)
+        return Quantization("compressed-tensors", bits=8, layer_share=0)
     blocks = {weights.block_structure for _, weights in schemes if weights.block_structure}
     if len(blocks) > 1:
         raise StartError("compressed-tensors with several block sizes is not supported; with one, it is")
     # Where layers differ, memory is reckoned for the costliest.
     bits = max(weights.num_bits if layout == "pack-quantized" else 8 for layout, weights in schemes)
-    group = gcd(*(max(weights.group_size or 0, 0) for _, weights in schemes), *(inputs for _, inputs in blocks))
+    group_sizes = [max(weights.group_size or 0, 0) for _, weights in schemes]
+    group = gcd(*group_sizes, *(inputs for _, inputs in blocks))
     return Quantization("compressed-tensors", bits, group, block=next(iter(blocks), None))
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from hashlib import blake2b
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import boto3
 import urllib3
@@ -23,99 +23,120 @@ from mainstay.engine.checkpoint import model_files
 from mainstay.engine.checkpoint.progress import Meter
 from mainstay.engine.protocol.errors import StartError
 
-CONNECTIONS = 32
-ATTEMPTS = 5  # in a row that bring nothing
+_CONNECTIONS = 32
+_ATTEMPTS = 5  # in a row that bring nothing
 _UNPACKED = [*model_files.SMALL, model_files.ANY_WEIGHTS, model_files.GGUF]
 
 
-class _Resumed:
-    """An object's bytes, asked for again from where they broke off.
+class _S3Object(NamedTuple):
+    key: str
+    etag: str
+    size_bytes: int
+
+
+class _ResumingStream:
+    """Reads an object, and after a broken connection asks for it again from the same byte.
 
     boto3's transfer manager would need a pipe and a thread, and writes a small object into a pipe twice if it retries.
     """
 
-    def __init__(self, get: Callable[..., Any]) -> None:
-        self._get, self._body, self._done = get, get()["Body"], 0
+    def __init__(self, get_object: Callable[..., Any]) -> None:
+        self._get_object = get_object
+        self._body = get_object()["Body"]
+        self._offset = 0
 
     def read(self, size: int | None = None) -> bytes:
-        for attempt in range(ATTEMPTS):
-            if attempt:
+        for attempt in range(_ATTEMPTS):
+            if attempt > 0:
                 self._body.close()
-                self._body = self._get(Range=f"bytes={self._done}-")["Body"]
+                self._body = self._get_object(Range=f"bytes={self._offset}-")["Body"]
             try:
                 chunk: bytes = self._body.read(size)
             except (*S3_RETRYABLE_DOWNLOAD_ERRORS, urllib3.exceptions.SSLError) as error:
                 cause = error
             else:
-                self._done += len(chunk)
+                self._offset += len(chunk)
                 return chunk
-        raise Boto3Error(f"it broke off {ATTEMPTS} times at byte {self._done}: {cause}") from cause
+        raise Boto3Error(f"it broke off {_ATTEMPTS} times at byte {self._offset}: {cause}") from cause
 
 
-class Copy:
-    """`folder` is named after the objects' versions, so that the files of two uploads are never mixed in it."""
+class LocalCopy:
+    """The cache's copy of a model on S3, which `fetch` fills from a prefix, or `unpack` from an archive.
+
+    Its `folder` is named after the objects' ETags, so that the files of two uploads are never mixed in it.
+    """
 
     def __init__(self, uri: str, cache: Path) -> None:
         self._uri = uri
         self._bucket, _, key = uri[len("s3://") :].partition("/")
-        self.gguf: list[str] = []
-        self.packed = key.endswith(model_files.ARCHIVES)
-        with self._explained():
-            self._client = boto3.client("s3", config=Config(max_pool_connections=CONNECTIONS, connect_timeout=10))
-            self._objects = self._archive(key) if self.packed else self._model(key)
-        versions = [self._bucket, *sorted((each["Key"], each["ETag"]) for each in self._objects.values())]
-        if self.packed:  # it is unpacked only once, so a copy that kept fewer files will not do
-            versions += _UNPACKED
-        self.folder = cache / f"s3--{blake2b(repr(versions).encode(), digest_size=12).hexdigest()}" / "files"
+        self.gguf: list[str] = []  # the names of a GGUF model's parts
+        self.is_archive = key.endswith(model_files.ARCHIVES)
+        with self._as_start_errors():
+            self._client = boto3.client("s3", config=Config(max_pool_connections=_CONNECTIONS, connect_timeout=10))
+            if self.is_archive:
+                head = self._client.head_object(Bucket=self._bucket, Key=key)
+                self._objects = {key: _S3Object(key, head["ETag"], head["ContentLength"])}
+            else:
+                prefix, named_gguf = model_files.split_key(key)
+                listing = self._list(prefix)
+                paths, self.gguf = model_files.select(uri, listing, named_gguf)
+                self._objects = {name: listing[path] for name, path in paths.items()}
+        self.folder = cache / f"s3--{self._version_hash()}" / "files"
 
     def fetch(self, patterns: list[str]) -> None:
-        with self._explained():
+        """Download the objects that match and are not in the folder yet."""
+        with self._as_start_errors():
             wanted = [name for name in self._objects if model_files.matches(name, patterns)]
-            if not (missing := [name for name in wanted if not (self.folder / name).is_file()]):
+            missing = [name for name in wanted if not (self.folder / name).is_file()]
+            if not missing:
                 return
-            size = sum(self._objects[name]["Size"] for name in missing)
-            with self._scratch() as scratch, Meter(total=size, unit="B") as progress:
+            size_bytes = sum(self._objects[name].size_bytes for name in missing)
+            with self._scratch() as scratch, Meter(total=size_bytes, unit="B") as progress:
                 for name in missing:
-                    key, version = self._objects[name]["Key"], self._objects[name]["ETag"]
+                    key, etag, _ = self._objects[name]
                     self._client.download_file(
                         self._bucket,
                         key,
                         str(scratch / "object"),
                         Callback=progress.update,
-                        Config=TransferConfig(max_concurrency=CONNECTIONS),
+                        Config=TransferConfig(max_concurrency=_CONNECTIONS),
                     )
                     # download_file takes no IfMatch, and fetches whatever is there by now.
-                    self._client.head_object(Bucket=self._bucket, Key=key, IfMatch=version)
+                    self._client.head_object(Bucket=self._bucket, Key=key, IfMatch=etag)
                     (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                     (scratch / "object").replace(self.folder / name)
 
     def unpack(self) -> None:
-        """While it arrives, so that the disk need not hold it twice."""
+        """Unpack the archive while it arrives, so that the disk need not hold it twice."""
         [archive] = self._objects.values()
-        with self._explained():
+        with self._as_start_errors():
             if self.folder.is_dir():
                 return
             with self._scratch() as scratch:
-                get = partial(self._client.get_object, Bucket=self._bucket, Key=archive["Key"], IfMatch=archive["ETag"])
-                with Meter.wrapattr(_Resumed(get), "read", total=archive["Size"], unit="B") as counted:
-                    extract(counted, scratch)
+                get = partial(self._client.get_object, Bucket=self._bucket, Key=archive.key, IfMatch=archive.etag)
+                with Meter.wrapattr(_ResumingStream(get), "read", total=archive.size_bytes, unit="B") as stream:
+                    extract(stream, scratch)
                 if not self.folder.is_dir():  # another server may have held the lock
                     scratch.rename(self.folder)
 
-    def _archive(self, key: str) -> dict[str, Any]:
-        head = self._client.head_object(Bucket=self._bucket, Key=key)
-        return {key: {"Key": key, "ETag": head["ETag"], "Size": head["ContentLength"]}}
-
-    def _model(self, key: str) -> dict[str, Any]:
-        prefix, named_gguf = model_files.split_key(key)
+    def _list(self, prefix: str) -> dict[str, _S3Object]:
+        """Return the objects under a prefix, by their paths below it."""
         pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
-        found = {each["Key"].removeprefix(prefix): each for page in pages for each in page.get("Contents", [])}
-        paths, self.gguf = model_files.select(self._uri, found, named_gguf)
-        return {name: found[path] for name, path in paths.items()}
+        return {
+            entry["Key"].removeprefix(prefix): _S3Object(entry["Key"], entry["ETag"], entry["Size"])
+            for page in pages
+            for entry in page.get("Contents", [])
+        }
+
+    def _version_hash(self) -> str:
+        versions = [self._bucket, *sorted((key, etag) for key, etag, _ in self._objects.values())]
+        if self.is_archive:  # it is unpacked only once, so a copy that kept fewer files will not do
+            versions += _UNPACKED
+        return blake2b(repr(versions).encode(), digest_size=12).hexdigest()
 
     @contextmanager
     def _scratch(self) -> Iterator[Path]:
-        """An empty folder, held against other servers on this cache. What a killed download left there goes first."""
+        """Yield a folder that is locked against other servers on this cache, and emptied of any killed download."""
         scratch = self.folder.with_name("partial")
         scratch.parent.mkdir(parents=True, exist_ok=True)
         with scratch.with_name("lock").open("w") as lock:
@@ -128,7 +149,8 @@ class Copy:
                 shutil.rmtree(scratch, ignore_errors=True)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_start_errors(self) -> Iterator[None]:
+        """Turn a failure of S3, the archive or the disk into one line that names its remedy."""
         model = f"the model {self._uri!r}"
         changed = f"{model} changed while it was being fetched: start again once its upload has ended"
         try:
@@ -141,10 +163,10 @@ class Copy:
             status = error.response["ResponseMetadata"]["HTTPStatusCode"]
             if status == 412:
                 raise StartError(changed) from error
-            advice = "; the role needs s3:ListBucket and s3:GetObject, and kms:Decrypt under a KMS key" * (
-                status == 403
-            )
-            raise StartError(f"{model} could not be read: {_one_line(error)}{advice}") from error
+            message = f"{model} could not be read: {_one_line(error)}"
+            if status == 403:
+                message += "; the role needs s3:ListBucket and s3:GetObject, and kms:Decrypt under a KMS key"
+            raise StartError(message) from error
         except (BotoCoreError, Boto3Error, ValueError, urllib3.exceptions.SSLError) as error:
             # botocore lets a TLS failure in the middle of a body through as it is.
             raise StartError(f"{model} could not be fetched from S3: {_one_line(error)}") from error

@@ -19,8 +19,8 @@ class ModelLocation(NamedTuple):
     """A model's local folder, which may not have its weights yet."""
 
     folder: Path
-    sha: str | None = None  # None unless it is from the Hub
+    sha: str | None = None  # its commit, if it is from the Hub
     pipeline_tag: str | None = None
-    fetch: Callable[[list[str]], object] = lambda patterns: None  # brings more of its files into the folder
-    gguf: Sequence[str] = ()  # the files of a GGUF model, from the folder down
-    weights_dir: str | None = None
+    fetch: Callable[[list[str]], object] = lambda patterns: None  # downloads the files that match into the folder
+    gguf: Sequence[str] = ()  # the files of a GGUF model, relative to the folder
+    weights_dir: str | None = None  # as in `ModelSource`

@@ -1,4 +1,4 @@
-"""A GGUF model's tensors, under transformers' names. Its header, which is slow to parse, was read at the start."""
+"""Reads a GGUF model's tensors. Its header, which is slow to parse, was read once by the fetch process."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,9 +13,10 @@ from mainstay.engine.protocol.model_config import GgufLayout, GgufTensor
 from mainstay.engine.quantization.gguf_blocks import BLOCK_TYPES
 from mainstay.engine.quantization.weight import Codes
 
-_PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_OUTER = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
-_IN_A_LAYER = {
+_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# GGUF's names, by transformers'.
+_MODEL_NAMES = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
+_LAYER_NAMES = {
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
     "self_attn.k_proj": "attn_k",
@@ -30,7 +31,7 @@ _IN_A_LAYER = {
     "mlp.gate_up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
-_WITH_POST_NORMS = _IN_A_LAYER | {
+_POST_NORM_LAYER_NAMES = _LAYER_NAMES | {
     "post_attention_layernorm": "post_attention_norm",
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
@@ -38,44 +39,48 @@ _WITH_POST_NORMS = _IN_A_LAYER | {
 
 
 class GgufReader:
+    """The `CheckpointReader` of GGUF files. `path_of` says where a file of the layout is to be read."""
+
     def __init__(self, layout: GgufLayout, path_of: Callable[[str], str] = str) -> None:
-        """`path_of` says where a file of the layout is to be read."""
         self._layout = layout
         self._path_of = path_of
-        self._in_a_layer = _WITH_POST_NORMS if "blk.0.post_ffw_norm.weight" in layout.tensors else _IN_A_LAYER
+        has_post_norms = "blk.0.post_ffw_norm.weight" in layout.tensors
+        self._layer_names = _POST_NORM_LAYER_NAMES if has_post_norms else _LAYER_NAMES
         self._taken: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
-        return self._saved_name(name) in self._layout.tensors
+        return self._gguf_name(name) in self._layout.tensors
 
     def take(self, name: str, *shape: int) -> Tensor:
         tensor = self._find(name, shape)
-        values = _widened(self._bytes(tensor, 0, tensor.row_bytes)[None], tensor)[0]
-        return self._in_halves(name, values)
+        [values] = _dequantize(self._read_rows(tensor, start=0, stop=1), tensor)
+        return self._deinterleave(name, values)
 
     def matrix(
         self, module: str, outputs: int, inputs: int, rows: slice = WHOLE, columns: slice = WHOLE
     ) -> Tensor | Codes:
-        tensor, (first, stop, _) = self._find(f"{module}.weight", (outputs, inputs)), rows.indices(outputs)
-        saved = self._bytes(tensor, first * tensor.row_bytes, (stop - first) * tensor.row_bytes)
-        saved = self._in_halves(module, saved.view(-1, tensor.row_bytes))
+        tensor = self._find(f"{module}.weight", (outputs, inputs))
+        start, stop, _ = rows.indices(outputs)
+        saved = self._deinterleave(module, self._read_rows(tensor, start, stop))
         if tensor.type in BLOCK_TYPES:
             return BLOCK_TYPES[tensor.type].read(saved)[WHOLE, columns]
-        return _widened(saved, tensor)[:, columns].contiguous()
+        return _dequantize(saved, tensor)[:, columns].contiguous()
 
     def check_all_taken(self) -> None:
-        if left := sorted(self._layout.tensors.keys() - self._taken):
-            raise StartError(f"the GGUF file has {len(left)} tensors that its metadata leaves no place for: {left[0]}")
+        if unexpected := sorted(self._layout.tensors.keys() - self._taken):
+            raise StartError(
+                f"the GGUF file has {len(unexpected)} tensors that its metadata leaves no place for: {unexpected[0]}"
+            )
 
-    def _saved_name(self, name: str) -> str:
-        module, _, kind = name.rpartition(".")
+    def _gguf_name(self, name: str) -> str:
+        module, _, parameter = name.rpartition(".")
         if module.startswith("model.layers."):
-            _, _, index, inner = module.split(".", 3)
-            return f"blk.{index}.{self._in_a_layer.get(inner, inner)}.{kind}"
-        return f"{_OUTER.get(module, module)}.{kind}"
+            _, _, layer, submodule = module.split(".", 3)
+            return f"blk.{layer}.{self._layer_names.get(submodule, submodule)}.{parameter}"
+        return f"{_MODEL_NAMES.get(module, module)}.{parameter}"
 
     def _find(self, name: str, shape: tuple[int, ...]) -> GgufTensor:
-        name = self._saved_name(name)
+        name = self._gguf_name(name)
         if not (tensor := self._layout.tensors.get(name)):
             raise StartError(f"the GGUF file has no tensor {name}, which its metadata calls for")
         if tensor.shape != shape:
@@ -83,30 +88,34 @@ class GgufReader:
         self._taken.add(name)
         return tensor
 
-    def _bytes(self, tensor: GgufTensor, start: int, size: int) -> Tensor:
-        """Read, and not mapped: a mapping would count as our memory."""
+    def _read_rows(self, tensor: GgufTensor, start: int, stop: int) -> Tensor:
+        """Return uint8 [rows, bytes]. They are read, since a mapping would count as our memory."""
+        offset = tensor.offset + start * tensor.row_bytes
+        size = (stop - start) * tensor.row_bytes
         try:
-            saved = np.fromfile(self._path_of(tensor.file), np.uint8, size, offset=tensor.offset + start)
+            saved = np.fromfile(self._path_of(tensor.file), np.uint8, size, offset=offset)
         except OSError as error:
             raise StartError(f"{Path(tensor.file).name} cannot be read: {error}") from error
         if len(saved) < size:
             raise StartError(f"the model's files changed while they were being loaded: {tensor.file}")
-        return torch.from_numpy(saved)
+        return torch.from_numpy(saved).view(-1, tensor.row_bytes)
 
-    def _in_halves(self, name: str, rows: Tensor) -> Tensor:
-        """Whole heads of queries or keys, with the first elements of all rotary pairs before the second."""
-        if not (self._layout.interleaved_head_size and (".q_proj" in name or ".k_proj" in name)):
+    def _deinterleave(self, name: str, rows: Tensor) -> Tensor:
+        """Reorder whole heads of queries or keys from interleaved rotary pairs to transformers' two halves."""
+        head_size = self._layout.interleaved_head_size
+        is_rotated = ".q_proj" in name or ".k_proj" in name
+        if not (head_size and is_rotated):
             return rows
-        return torch.unflatten(rows, 0, (-1, self._layout.interleaved_head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return torch.unflatten(rows, 0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
-def _widened(rows: Tensor, tensor: GgufTensor) -> Tensor:
-    if tensor.type in _PLAIN:
-        return rows.view(_PLAIN[tensor.type])
+def _dequantize(rows: Tensor, tensor: GgufTensor) -> Tensor:
+    if tensor.type in _FLOAT_TYPES:
+        return rows.view(_FLOAT_TYPES[tensor.type])
     from gguf import GGMLQuantizationType, dequantize
 
     try:
         return torch.from_numpy(dequantize(rows.numpy(), GGMLQuantizationType[tensor.type]))
     except NotImplementedError as error:
-        known = ", ".join([*_PLAIN, *BLOCK_TYPES])
+        known = ", ".join([*_FLOAT_TYPES, *BLOCK_TYPES])
         raise StartError(f"the GGUF type {tensor.type} is not supported; {known} and the other IQ types are") from error

@@ -1,4 +1,4 @@
-"""Checkpoint formats. Each is a `CheckpointReader`, and each quantized one gives its matrices as `Codes`."""
+"""Chooses the `CheckpointReader` for a checkpoint's format. A quantized one gives its matrices as `Codes`."""
 
 from msgspec import structs
 
@@ -11,23 +11,24 @@ from mainstay.engine.quantization.online import QuantizingReader
 from mainstay.engine.quantization.reader import QuantizedReader
 
 
-def open_reader(settings: EngineConfig, originals: Originals) -> CheckpointReader:
-    if settings.gguf:
-        return GgufReader(settings.gguf, originals.path)
-    return open_files([originals.path(file) for file in settings.weight_files], settings.quantization)
+def open_reader(config: EngineConfig, originals: Originals) -> CheckpointReader:
+    if config.gguf:
+        return GgufReader(config.gguf, originals.path)
+    return open_files([originals.path(file) for file in config.weight_files], config.quantization)
 
 
 def open_files(files: list[str], quantization: Quantization | None) -> SafetensorsReader:
     if not quantization:
         return SafetensorsReader(files)
-    return (
-        QuantizingReader(files, quantization.method) if quantization.at_load else QuantizedReader(files, quantization)
-    )
+    if quantization.at_load:
+        return QuantizingReader(files, quantization.method)
+    return QuantizedReader(files, quantization)
 
 
-def measured(files: list[str], quantization: Quantization | None, shape: ModelConfig) -> Quantization | None:
-    """With the share of the layers that the checkpoint really has quantized."""
+def measured(files: list[str], quantization: Quantization | None, model_config: ModelConfig) -> Quantization | None:
+    """Return `quantization` with the share of the layers' weights that the files really have quantized."""
     if not quantization or quantization.at_load:
         return quantization
-    plain = QuantizedReader(files, quantization).plain_layer_weights()
-    return structs.replace(quantization, layer_share=max(1 - plain / (shape.layers * shape.layer_weights), 0))
+    plain_weights = QuantizedReader(files, quantization).plain_layer_weights()
+    all_weights = model_config.layers * model_config.layer_weights
+    return structs.replace(quantization, layer_share=max(1 - plain_weights / all_weights, 0))

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tensors one at a time, and proves that each had a place and the right shape."""
+"""Reads a checkpoint's tensors one at a time, and refuses any that is missing, unexpected or of the wrong shape."""
 
 import re
 from collections.abc import Sequence
@@ -24,19 +24,22 @@ class CheckpointReader(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def take(self, name: str, *shape: int) -> Tensor:
-        """A norm or a bias."""
+        """Return a whole tensor that is never quantized: a norm's weight or a bias."""
 
     def matrix(
         self, module: str, outputs: int, inputs: int, rows: slice = WHOLE, columns: slice = WHOLE
     ) -> Tensor | Codes:
-        """Part of a module's weight. Other parts of it may be asked for later."""
+        """Return part of a module's weight. Other parts of it may be asked for later."""
 
-    def check_all_taken(self) -> None: ...
+    def check_all_taken(self) -> None:
+        """Raise if the checkpoint has a tensor that the model never asked for."""
 
 
 class SafetensorsReader:
+    """The `CheckpointReader` of unquantized safetensors files."""
+
     def __init__(self, files: list[str]) -> None:
-        self._files: dict[str, str] = {}
+        self._files: dict[str, str] = {}  # by the tensor's name
         self._taken: set[str] = set()
         for file in files:
             try:
@@ -65,6 +68,7 @@ class SafetensorsReader:
     def take(
         self, name: str, *shape: int, part: slice | tuple[slice, slice] = WHOLE, dtypes: Sequence[torch.dtype] = FLOATS
     ) -> Tensor:
+        """Return `part` of a tensor, whose whole must have this shape and one of these dtypes."""
         self._taken.add(name)
         # Opened each time and copied, so that no mapping outlives its use: it would count as our memory, and
         # would crash the engine if the file were replaced.
@@ -74,10 +78,16 @@ class SafetensorsReader:
                 raise StartError(f"{name} has shape {saved.get_shape()}, but config.json calls for {list(shape)}")
             tensor: Tensor = saved[part if shape else ...].clone(memory_format=torch.contiguous_format)
         if tensor.dtype not in dtypes:
-            held, *wanted = (str(each).removeprefix("torch.") for each in (tensor.dtype, *dtypes))
-            raise StartError(f"{name} holds {held}, but config.json calls for {' or '.join(wanted)}")
+            expected = " or ".join(map(_dtype_name, dtypes))
+            raise StartError(f"{name} holds {_dtype_name(tensor.dtype)}, but config.json calls for {expected}")
         return tensor
 
     def check_all_taken(self) -> None:
-        if left := sorted(name for name in self._files.keys() - self._taken if not _UNUSED.search(name)):
-            raise StartError(f"the checkpoint has {len(left)} tensors that config.json leaves no place for: {left[0]}")
+        if unexpected := sorted(name for name in self._files.keys() - self._taken if not _UNUSED.search(name)):
+            raise StartError(
+                f"the checkpoint has {len(unexpected)} tensors that config.json leaves no place for: {unexpected[0]}"
+            )
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,4 +1,6 @@
-"""compressed-tensors, and the FP8 formats, which differ from its 8-bit layout only in a name."""
+"""Reads compressed-tensors, and the FP8 formats, which differ from its 8-bit layout only in a name."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -6,72 +8,93 @@ from torch import Tensor
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.model_config import Quantization
 from mainstay.engine.quantization.packing import (
-    SCALES,
+    SCALE_DTYPES,
     MatrixPart,
+    ceil_div,
     count_words,
-    covering,
-    integers,
-    levels,
-    signed,
+    covering_words,
+    from_int8,
+    from_levels,
+    from_unsigned,
+    infer_bits,
     unpack,
 )
 from mainstay.engine.quantization.weight import Codes
 
 
-def read_packed(cut: MatrixPart, quantization: Quantization) -> Codes:
-    _, width = cut.sizes("weight_packed")
-    if not (bits := next((bits for bits in (4, 8) if count_words(cut.inputs, bits) == width), 0)):
-        raise cut.misshapen("weight_packed")
-    if cut.has("weight_shape"):
-        saved = cut.take("weight_shape", 2, dtypes=(torch.int64, torch.int32)).tolist()
-        if saved != [cut.outputs, cut.inputs]:
-            raise StartError(f"{cut.module} has shape {saved}, but config.json calls for {[cut.outputs, cut.inputs]}")
-    needed, within = covering(cut.columns, bits)
-    codes = unpack(cut.words("weight_packed", cut.outputs, width, part=(cut.rows, needed)), bits)[:, within]
-    scales, places, groups = _scales(cut, "weight_scale", quantization)
-    zeros: Tensor | int = 1 << bits - 1
-    if cut.has("weight_zero_point"):
-        if cut.shape("weight_zero_point") == cut.shape("weight_scale"):  # older exports, and tiles, do not pack them
-            zeros = _zeros(cut, scales)[places] + zeros
-        else:
-            words = cut.words("weight_zero_point", count_words(cut.outputs, bits), scales.shape[1])
-            zeros = unpack(words.T, bits).T[cut.rows]
-    return integers(bits, codes, scales[places], zeros, groups)
+class _ScaleGrid(NamedTuple):
+    """A module's scales, which are saved per tensor, per output, per group or per block."""
+
+    scales: Tensor  # float32, in two dimensions
+    rows: Tensor  # each wanted output's row of `scales`
+    groups: Tensor  # each wanted input's column of `scales`
 
 
-def read_bytes(cut: MatrixPart, quantization: Quantization) -> Codes:
-    part, kinds = (cut.rows, cut.columns), (torch.float8_e4m3fn, torch.int8)
-    values = cut.take("weight", cut.outputs, cut.inputs, part=part, dtypes=kinds)
-    name = "weight_scale" if cut.has("weight_scale") else "weight_scale_inv"  # which multiplies all the same
-    scales, places, groups = _scales(cut, name, quantization)
-    zeros = _zeros(cut, scales)[places] if cut.has("weight_zero_point") else 0
+def read_packed(matrix: MatrixPart, quantization: Quantization) -> Codes:
+    """Read 4-bit or 8-bit integers that are packed into int32 words."""
+    _, word_count = matrix.shape_2d("weight_packed")
+    bits = infer_bits(matrix.inputs, word_count, candidates=(4, 8))
+    if bits is None:
+        raise matrix.shape_error("weight_packed")
+    if matrix.has("weight_shape"):
+        saved = matrix.take("weight_shape", 2, dtypes=(torch.int64, torch.int32)).tolist()
+        expected = [matrix.outputs, matrix.inputs]
+        if saved != expected:
+            raise StartError(f"{matrix.module} has shape {saved}, but config.json calls for {expected}")
+
+    needed, within = covering_words(matrix.columns, bits)
+    words = matrix.take_words("weight_packed", matrix.outputs, word_count, part=(matrix.rows, needed))
+    codes = unpack(words, bits)[:, within]
+    grid = _scale_grid(matrix, "weight_scale", quantization)
+    return from_unsigned(bits, codes, grid.scales[grid.rows], _unsigned_zeros(matrix, grid, bits), grid.groups)
+
+
+def read_bytes(matrix: MatrixPart, quantization: Quantization) -> Codes:
+    """Read int8 or FP8 values, one to a byte."""
+    part = (matrix.rows, matrix.columns)
+    values = matrix.take("weight", matrix.outputs, matrix.inputs, part=part, dtypes=(torch.float8_e4m3fn, torch.int8))
+    name = "weight_scale" if matrix.has("weight_scale") else "weight_scale_inv"  # which multiplies all the same
+    grid = _scale_grid(matrix, name, quantization)
+    scales = grid.scales[grid.rows]
+    zeros = _signed_zeros(matrix, grid) if matrix.has("weight_zero_point") else 0
     if values.dtype == torch.int8:
-        return signed(values, scales[places], zeros, groups)
-    codes = levels(values, scales[places], groups)
+        return from_int8(values, scales, grid.groups, zeros)
+    codes = from_levels(values, scales, grid.groups)
     codes.offsets.sub_(codes.scales * zeros)
     return codes
 
 
-def _scales(cut: MatrixPart, name: str, quantization: Quantization) -> tuple[Tensor, Tensor, Tensor]:
-    """The grid of scales, each output's row in it, and each input's column."""
-    shape = cut.shape(name)
-    scales = cut.take(name, *shape).float()
-    scales = scales.view(-1, 1) if len(shape) < 2 else scales
-    outputs = torch.arange(cut.rows.start, cut.rows.stop)
-    if block := quantization.block:
-        height, width = block
-        if scales.shape == (-(-cut.outputs // height), -(-cut.inputs // width)):
-            return scales, outputs // height, cut.runs(width)
+def _scale_grid(matrix: MatrixPart, name: str, quantization: Quantization) -> _ScaleGrid:
+    scales = matrix.take(name, *matrix.shape(name)).float()
+    if scales.dim() < 2:
+        scales = scales.view(-1, 1)
+    outputs = torch.arange(matrix.rows.start, matrix.rows.stop)
+    if quantization.block:
+        height, width = quantization.block
+        if scales.shape == (ceil_div(matrix.outputs, height), ceil_div(matrix.inputs, width)):
+            return _ScaleGrid(scales, outputs // height, matrix.groups_of_size(width))
     if scales.shape == (1, 1):
-        return scales, outputs * 0, cut.runs(cut.inputs)
-    if len(scales) != cut.outputs or scales.dim() != 2 or not scales.numel():
-        raise cut.misshapen(name)
-    return scales, outputs, cut.groups(name, scales.shape[1], "weight_g_idx")
+        return _ScaleGrid(scales, torch.zeros_like(outputs), matrix.groups_of_size(matrix.inputs))
+    if len(scales) != matrix.outputs or scales.dim() != 2 or not scales.numel():
+        raise matrix.shape_error(name)
+    return _ScaleGrid(scales, outputs, matrix.groups(name, scales.shape[1], "weight_g_idx"))
 
 
-def _zeros(cut: MatrixPart, scales: Tensor) -> Tensor:
-    kinds = (torch.int8, torch.float8_e4m3fn, *SCALES)
-    zeros = cut.take("weight_zero_point", *cut.shape("weight_zero_point"), dtypes=kinds)
-    if zeros.numel() != scales.numel():
-        raise cut.misshapen("weight_zero_point")
-    return zeros.float().view_as(scales)
+def _unsigned_zeros(matrix: MatrixPart, grid: _ScaleGrid, bits: int) -> Tensor | int:
+    """Return the zero points of a packed matrix, whose codes are shifted up by half their range."""
+    middle = 1 << (bits - 1)
+    if not matrix.has("weight_zero_point"):
+        return middle
+    if matrix.shape("weight_zero_point") == matrix.shape("weight_scale"):  # older exports, and blocks, do not pack them
+        return _signed_zeros(matrix, grid) + middle
+    words = matrix.take_words("weight_zero_point", count_words(matrix.outputs, bits), grid.scales.shape[1])
+    return unpack(words.T, bits).T[matrix.rows]
+
+
+def _signed_zeros(matrix: MatrixPart, grid: _ScaleGrid) -> Tensor:
+    """Return the wanted outputs' zero points, where they are saved unpacked, one for each scale."""
+    dtypes = (torch.int8, torch.float8_e4m3fn, *SCALE_DTYPES)
+    zeros = matrix.take("weight_zero_point", *matrix.shape("weight_zero_point"), dtypes=dtypes)
+    if zeros.numel() != grid.scales.numel():
+        raise matrix.shape_error("weight_zero_point")
+    return zeros.float().view_as(grid.scales)[grid.rows]

@@ -1,7 +1,6 @@
 """Quantizes a plain checkpoint's layers as they are read. The embedding and the head stay as they are, as in TGI."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,12 +9,12 @@ from torch.nn import functional
 
 from mainstay.engine.loader.safetensors import WHOLE, SafetensorsReader
 from mainstay.engine.protocol.errors import StartError
-from mainstay.engine.quantization.packing import levels, signed
-from mainstay.engine.quantization.weight import Codes
+from mainstay.engine.quantization.packing import ceil_div, from_int8, from_levels
+from mainstay.engine.quantization.weight import Codes, cat_outputs
 
-_BLOCK = 64
+_BLOCK = 64  # the inputs that share a scale in bitsandbytes' 4-bit formats
 _WEIGHTS_AT_ONCE = 1 << 20  # so that the float32 copies stay in the cache
-_FP8_MOST = 448.0
+_FP8_MAX = 448.0
 # The levels of QLoRA's NormalFloat (Dettmers et al., 2023), and of bitsandbytes' own 4-bit float.
 _NF4 = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
@@ -25,45 +24,50 @@ _NF4 = (
 _FP4 = tuple(sorted(sign * level / 12 for sign in (-1, 1) for level in (0, 0.0625, 2, 3, 4, 6, 8, 12)))
 
 
-def _largest(weight: Tensor) -> Tensor:
-    """Along the last dimension. Never 0, which would make NaN of a row of zeros."""
-    largest = weight.abs().amax(-1, keepdim=True)
-    return largest.masked_fill_(largest < 1e-30, 1)
+def _absmax(weight: Tensor) -> Tensor:
+    """Return the largest magnitude along the last dimension. It is never 0, which would make NaN of a row of zeros."""
+    absmax = weight.abs().amax(-1, keepdim=True)
+    return absmax.masked_fill_(absmax < 1e-30, 1)
 
 
 def _one_group(weight: Tensor) -> Tensor:
     return torch.zeros(weight.shape[1], dtype=torch.int64)
 
 
-def _int8(weight: Tensor, steps: int) -> Codes:
-    largest = _largest(weight)
-    values = (weight * (steps / largest)).round_().clamp_(-128, 127).to(torch.int8)
-    return signed(values, largest / steps, 0, _one_group(weight))
+def _to_int8(weight: Tensor, steps: int) -> Codes:
+    absmax = _absmax(weight)
+    values = (weight * (steps / absmax)).round_().clamp_(-128, 127).to(torch.int8)
+    return from_int8(values, absmax / steps, _one_group(weight))
 
 
-def _fp8(weight: Tensor) -> Codes:
-    scales = _largest(weight) / _FP8_MOST
-    return levels((weight / scales).clamp_(-_FP8_MOST, _FP8_MOST).to(torch.float8_e4m3fn), scales, _one_group(weight))
+def _to_fp8(weight: Tensor) -> Codes:
+    scales = _absmax(weight) / _FP8_MAX
+    values = (weight / scales).clamp_(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn)
+    return from_levels(values, scales, _one_group(weight))
 
 
-def _nearest(weight: Tensor, ascending: tuple[float, ...]) -> Codes:
-    table, inputs = torch.tensor(ascending), weight.shape[1]
+def _to_nearest_level(weight: Tensor, sorted_levels: tuple[float, ...]) -> Codes:
+    inputs = weight.shape[1]
+    table = torch.tensor(sorted_levels)
+    midpoints = (table[:-1] + table[1:]) / 2
     blocks = functional.pad(weight, (0, -inputs % _BLOCK)).unflatten(1, (-1, _BLOCK))
-    scales = _largest(blocks)
-    codes = torch.bucketize(blocks / scales, (table[:-1] + table[1:]) / 2, out_int32=True).byte()
-    return levels(codes.flatten(1)[:, :inputs], scales[..., 0], torch.arange(inputs) // _BLOCK, table)
+    scales = _absmax(blocks)
+    codes = torch.bucketize(blocks / scales, midpoints, out_int32=True).byte()
+    return from_levels(codes.flatten(1)[:, :inputs], scales[..., 0], torch.arange(inputs) // _BLOCK, table)
 
 
 METHODS: dict[str, Callable[[Tensor], Codes]] = {
-    "eetq": partial(_int8, steps=128),
-    "bitsandbytes": partial(_int8, steps=127),
-    "bitsandbytes-nf4": partial(_nearest, ascending=_NF4),
-    "bitsandbytes-fp4": partial(_nearest, ascending=_FP4),
-    "fp8": _fp8,
+    "eetq": partial(_to_int8, steps=128),
+    "bitsandbytes": partial(_to_int8, steps=127),
+    "bitsandbytes-nf4": partial(_to_nearest_level, sorted_levels=_NF4),
+    "bitsandbytes-fp4": partial(_to_nearest_level, sorted_levels=_FP4),
+    "fp8": _to_fp8,
 }
 
 
 class QuantizingReader(SafetensorsReader):
+    """Reads a plain checkpoint, and quantizes each layer's matrices with one of `METHODS`."""
+
     def __init__(self, files: list[str], method: str) -> None:
         super().__init__(files)
         self._quantize = METHODS[method]
@@ -74,16 +78,17 @@ class QuantizingReader(SafetensorsReader):
     ) -> Tensor | Codes:
         if ".layers." not in module:
             return super().matrix(module, outputs, inputs, rows, columns)
-        # Whole blocks or whole rows, so that no scale depends on how the ranks divide them.
+        # Whole blocks or whole rows are quantized, so that no scale depends on how the ranks divide them.
         start, stop, _ = columns.indices(inputs)
-        read = slice(start - start % _BLOCK, stop + -stop % _BLOCK) if self._by_blocks else slice(0, inputs)
-        weight = self.take(f"{module}.weight", outputs, inputs, part=(rows, read))
-        own = WHOLE, slice(start - read.start, stop - read.start)
-        pieces = [
-            self._quantize(each.float())[own] for each in weight.split(max(_WEIGHTS_AT_ONCE // weight.shape[1], 1))
-        ]
-        stacked = (torch.cat([getattr(each, name) for each in pieces]) for name in ("codes", "scales", "offsets"))
-        codes = replace(pieces[0], codes=next(stacked), scales=next(stacked), offsets=next(stacked))
+        if self._by_blocks:
+            covering = slice(start // _BLOCK * _BLOCK, ceil_div(stop, _BLOCK) * _BLOCK)
+        else:
+            covering = slice(0, inputs)
+        within = slice(start - covering.start, stop - covering.start)
+
+        weight = self.take(f"{module}.weight", outputs, inputs, part=(rows, covering))
+        rows_at_once = max(_WEIGHTS_AT_ONCE // weight.shape[1], 1)
+        codes = cat_outputs([self._quantize(chunk.float())[WHOLE, within] for chunk in weight.split(rows_at_once)])
         if not codes.scales.isfinite().all():  # or rounding would hide it
             raise StartError(f"{module}.weight holds values that are not finite")
         return codes

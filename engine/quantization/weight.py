@@ -1,22 +1,26 @@
 """The one form that every quantized format is read into: `weight = level(code) * scale + offset`.
 
-A reader makes `Codes`, which are easy to cut and last only while a layer loads. `Quantized` is what stays in memory.
+A reader makes `Codes`, which are easy to slice and last only while a layer loads. `Quantized` is what stays in memory.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from math import gcd
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from mainstay.engine.checkpoint.footprint import LEAST_GROUP, MOST_GROUP, SCATTERED_GROUP
+from mainstay.engine.checkpoint.footprint import MAX_GROUP, MIN_GROUP, PADDED_GROUP
 
-_PADDED_WIDTHS = 512  # are multiples of this, since a GPU compiles its kernels for each width
+# A wide matrix that is padded gets a multiple of this many columns, since a GPU compiles its kernels for each width.
+_WIDTH_MULTIPLE = 512
 
 
 class Kind(Enum):
+    """How a code gives its level."""
+
     UINT4 = "uint4"  # the level is the code
     UINT8 = "uint8"
     TABLE4 = "table4"  # one of 16 levels
@@ -35,13 +39,13 @@ def _levels(codes: Tensor, kind: Kind, table: Tensor | None) -> Tensor:
 
 @dataclass(frozen=True)
 class Quantized:
-    """Inputs are columns here, in runs of equal length that share a scale."""
+    """A packed matrix, as the kernels read it. Its columns are in groups of equal size, which share a scale."""
 
     kind: Kind
     codes: Tensor  # uint8 [outputs, columns * bits / 8]; the earlier of two nibbles is the low one
     scales: Tensor  # float32 [outputs, groups]
     offsets: Tensor  # likewise
-    table: Tensor | None
+    table: Tensor | None  # float32 [16], for TABLE4
     order: Tensor | None  # int32 [columns]: each column's input, or -1 for padding. None: column i is input i
 
     def __len__(self) -> int:
@@ -53,31 +57,38 @@ class Quantized:
 
     @property
     def group(self) -> int:
+        """The number of columns that share a scale."""
         return self.columns // self.scales.shape[1]
 
     @property
     def form(self) -> tuple[Kind, int, int, int]:
+        """The kind and the sizes, for which a GPU compiles its kernels."""
         return self.kind, len(self), self.columns, self.group
 
     def to(self, device: torch.device) -> "Quantized":
-        table, order = (None if each is None else each.to(device) for each in (self.table, self.order))
+        table = None if self.table is None else self.table.to(device)
+        order = None if self.order is None else self.order.to(device)
         return Quantized(
             self.kind, self.codes.to(device), self.scales.to(device), self.offsets.to(device), table, order
         )
 
     def unpacked(self, outputs: slice | Tensor = slice(None)) -> Tensor:
+        """Return the codes of these outputs, one to a byte."""
         codes = self.codes[outputs]
         return torch.stack([codes & 15, codes >> 4], -1).flatten(1) if self.kind.bits == 4 else codes
 
     def widen(self, outputs: slice | Tensor = slice(None)) -> Tensor:
-        """float32 [outputs, columns]."""
-        scales, offsets = self.scales[outputs], self.offsets[outputs]
+        """Dequantize these outputs to float32 [outputs, columns]."""
+        scales = self.scales[outputs]
+        offsets = self.offsets[outputs]
         levels = _levels(self.unpacked(outputs), self.kind, self.table).view(*scales.shape, -1)
         return levels.mul_(scales[..., None]).add_(offsets[..., None]).flatten(1)
 
 
 @dataclass(frozen=True)
 class Codes:
+    """An unpacked matrix, which can be sliced anywhere: each code has a byte, and each input names its group."""
+
     kind: Kind
     codes: Tensor  # uint8 [outputs, inputs], one to a byte
     scales: Tensor  # float32 [outputs, groups]
@@ -87,69 +98,104 @@ class Codes:
 
     def __getitem__(self, part: tuple[slice | Tensor, slice | Tensor]) -> "Codes":
         outputs, inputs = part
-        scales, offsets = self.scales[outputs], self.offsets[outputs]
+        scales = self.scales[outputs]
+        offsets = self.offsets[outputs]
         return Codes(self.kind, self.codes[outputs, inputs], scales, offsets, self.groups[inputs], self.table)
 
     def widen(self) -> Tensor:
+        """Dequantize to float32 [outputs, inputs]."""
         return _levels(self.codes, self.kind, self.table) * self.scales[:, self.groups] + self.offsets[:, self.groups]
 
     def compact(self) -> Quantized:
-        """Groups that a rank's cut has left unequal are divided. Scattered or ragged ones are sorted and padded."""
-        codes, order = self.codes, None
-        present, counts = self.groups.unique(return_counts=True)
-        group = gcd(MOST_GROUP, *counts.tolist())
-        if group < LEAST_GROUP or (self.groups.diff() < 0).any():
-            group = group if group >= LEAST_GROUP else SCATTERED_GROUP
-            padding = -counts % group
-            if padding.any() and len(self.groups) > _PADDED_WIDTHS:
-                padding[-1] += -(counts + padding).sum() % _PADDED_WIDTHS
-            places = torch.arange(len(self.groups)) + (padding.cumsum(0) - padding).repeat_interleave(counts)
-            counts = counts + padding
-            order = torch.full((int(counts.sum()),), -1, dtype=torch.int32)
-            order[places] = self.groups.argsort(stable=True).int()
+        """Pack the matrix into groups of one size.
+
+        Groups that a rank's slice has left unequal are divided. Scattered or ragged ones are sorted and padded.
+        """
+        group_ids, sizes = self.groups.unique(return_counts=True)
+        group_size = gcd(MAX_GROUP, *sizes.tolist())
+        is_ragged = group_size < MIN_GROUP
+        is_scattered = (self.groups.diff() < 0).any()
+        if is_ragged:
+            group_size = PADDED_GROUP
+
+        codes = self.codes
+        order = None
+        if is_ragged or is_scattered:
+            order, sizes = _sort_and_pad(self.groups, sizes, group_size)
             codes = codes[:, order]
         if self.kind.bits == 4:
             codes = codes[:, ::2] | codes[:, 1::2] << 4
-        sources = present.repeat_interleave(counts // group)
-        scales, offsets = (each[:, sources].contiguous() for each in (self.scales, self.offsets))
         codes = codes.clone(memory_format=torch.contiguous_format)  # a view would keep the other ranks' parts alive
+
+        source_groups = group_ids.repeat_interleave(sizes // group_size)
+        scales = self.scales[:, source_groups].contiguous()
+        offsets = self.offsets[:, source_groups].contiguous()
         return Quantized(self.kind, codes, scales, offsets, self.table, order)
 
 
+def _sort_and_pad(groups: Tensor, sizes: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+    """Return the `order` that sorts inputs by group and pads each group to a multiple of `group_size`.
+
+    `sizes` counts the inputs of each group. The padded sizes are returned too.
+    """
+    padding = -sizes % group_size
+    if padding.any() and len(groups) > _WIDTH_MULTIPLE:
+        padding[-1] += -(sizes + padding).sum() % _WIDTH_MULTIPLE
+    padding_before = padding.cumsum(0) - padding
+    columns = torch.arange(len(groups)) + padding_before.repeat_interleave(sizes)
+    padded_sizes = sizes + padding
+    order = torch.full((int(padded_sizes.sum()),), -1, dtype=torch.int32)
+    order[columns] = groups.argsort(stable=True).int()
+    return order, padded_sizes
+
+
 Weight = Tensor | Quantized
+_Matrix = TypeVar("_Matrix", Codes, Quantized)
 
 
 def arranged(x: Tensor, order: Tensor | None) -> Tensor:
-    """Inputs in the order of a matrix's columns."""
+    """Return the inputs in the order of a matrix's columns, with zeros for its padding."""
     return x if order is None else x[:, order].masked_fill_(order < 0, 0)
 
 
-def joined(weights: Sequence[Tensor | Codes]) -> list[Weight]:
-    """Matrices that share an input, in as few parts as their formats allow."""
+def cat_outputs(matrices: Sequence[_Matrix]) -> _Matrix:
+    """Concatenate matrices of one format along their outputs."""
+    return replace(
+        matrices[0],
+        codes=torch.cat([matrix.codes for matrix in matrices]),
+        scales=torch.cat([matrix.scales for matrix in matrices]),
+        offsets=torch.cat([matrix.offsets for matrix in matrices]),
+    )
+
+
+def joined(matrices: Sequence[Tensor | Codes]) -> list[Weight]:
+    """Pack matrices that share an input, such as q, k and v, and fuse them into as few as their formats allow."""
     runs: list[list[Weight]] = []
-    for each in weights:
-        weight = each.compact() if isinstance(each, Codes) else each
-        if runs and _alike(runs[-1][0], weight):
+    for matrix in matrices:
+        weight = matrix.compact() if isinstance(matrix, Codes) else matrix
+        if runs and _can_fuse(runs[-1][0], weight):
             runs[-1].append(weight)
         else:
             runs.append([weight])
-    return [_stacked(run) for run in runs]
+    return [_fuse(run) for run in runs]
 
 
-def _alike(one: Weight, other: Weight) -> bool:
+def _can_fuse(one: Weight, other: Weight) -> bool:
     if isinstance(one, Tensor) or isinstance(other, Tensor):
         return isinstance(one, Tensor) and isinstance(other, Tensor)
-    pairs = (one.table, other.table), (one.order, other.order)
-    same = all(a is b or (a is not None and b is not None and a.equal(b)) for a, b in pairs)
-    return same and (one.kind, one.group) == (other.kind, other.group)
+    same_format = one.kind is other.kind and one.group == other.group
+    return same_format and _equal(one.table, other.table) and _equal(one.order, other.order)
 
 
-def _stacked(run: list[Weight]) -> Weight:
+def _equal(one: Tensor | None, other: Tensor | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    return one.equal(other)
+
+
+def _fuse(run: list[Weight]) -> Weight:
     if len(run) == 1:
         return run[0]
     if isinstance(run[0], Tensor):
-        return torch.cat([each for each in run if isinstance(each, Tensor)])
-    codes, scales, offsets = (
-        torch.cat([getattr(each, name) for each in run]) for name in ("codes", "scales", "offsets")
-    )
-    return replace(run[0], codes=codes, scales=scales, offsets=offsets)
+        return torch.cat([weight for weight in run if isinstance(weight, Tensor)])
+    return cat_outputs([weight for weight in run if isinstance(weight, Quantized)])

@@ -23,7 +23,7 @@ def each_message(text, ending=""):
 CHATML = each_message("<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n")
 
 
-def card_of(folder, template=CHATML, files=()):
+def info_of(folder, template=CHATML, files=()):
     tokenizer = Tokenizer(models.BPE({"a": 0}, []))
     tokenizer.add_tokens([AddedToken(text, special=text in SPECIAL) for text in TOKENS[1:]])
     own = {
@@ -52,7 +52,7 @@ def card_of(folder, template=CHATML, files=()):
     ],
 )
 def test_a_turn_ends_with_the_token_that_the_template_writes(tmp_path, template, added):
-    assert {TOKENS[id] for id in card_of(tmp_path, template).eos_ids} == {"<|endoftext|>", *added}
+    assert {TOKENS[id] for id in info_of(tmp_path, template).eos_ids} == {"<|endoftext|>", *added}
 
 
 @pytest.mark.parametrize(
@@ -68,20 +68,20 @@ def test_a_turn_ends_with_the_token_that_the_template_writes(tmp_path, template,
     ],
 )
 def test_a_marker_that_is_no_token_is_noted(tmp_path, ending, markers):
-    assert card_of(tmp_path, each_message("{{ m.content }}" + ending)).end_markers == markers
+    assert info_of(tmp_path, each_message("{{ m.content }}" + ending)).end_markers == markers
 
 
 def test_a_gguf_has_its_templates_end_and_its_sampling():
     given = {"model": "gpt2", "pre": "gpt-2", "tokens": ["a", "</s>", "<|done|>"], "token_type": [1, 3, 3]}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in (given | {"merges": [], "eos_token_id": 1}).items()}
     metadata |= {"tokenizer.chat_template": each_message("{{ m.content }}<|done|>"), "general.sampling.temp": 0.5}
-    _, card = gguf_tokenizer.read(metadata, 3)
-    assert (card.eos_ids, card.sampling) == ({1, 2}, {"temperature": 0.5})
+    _, info = gguf_tokenizer.read(metadata, 3)
+    assert (info.eos_ids, info.sampling) == ({1, 2}, {"temperature": 0.5})
 
 
 def test_a_template_for_tools_does_not_displace_the_configs_own(tmp_path):
-    card = card_of(tmp_path, files={"additional_chat_templates/tool_use.jinja": "tools"})
-    assert (card.chat_template, card.tool_template) == (CHATML, "tools")
+    info = info_of(tmp_path, files={"additional_chat_templates/tool_use.jinja": "tools"})
+    assert (info.chat_template, info.tool_template) == (CHATML, "tools")
 
 
 @pytest.mark.parametrize(
@@ -98,15 +98,15 @@ def test_a_template_for_tools_does_not_displace_the_configs_own(tmp_path):
     ids=str,
 )
 def test_the_sampling_defaults_are_those_that_can_be_sampled_with(tmp_path, saved, sampling):
-    assert card_of(tmp_path, files={"generation_config.json": json.dumps(saved)}).sampling == sampling
+    assert info_of(tmp_path, files={"generation_config.json": json.dumps(saved)}).sampling == sampling
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"eos_token_id": "</s>"}'])
 def test_a_generation_config_that_cannot_be_read_is_named(tmp_path, text):
     with pytest.raises(StartError, match=r"generation_config\.json cannot be read"):
-        card_of(tmp_path, files={"generation_config.json": text})
+        info_of(tmp_path, files={"generation_config.json": text})
 
 
 @pytest.mark.parametrize(("saved", "greedy"), [({"do_sample": False}, True), ({"do_sample": True}, False), ({}, False)])
 def test_a_checkpoint_is_greedy_only_if_it_says_so(tmp_path, saved, greedy):
-    assert card_of(tmp_path, files={"generation_config.json": json.dumps(saved)}).greedy == greedy
+    assert info_of(tmp_path, files={"generation_config.json": json.dumps(saved)}).greedy == greedy

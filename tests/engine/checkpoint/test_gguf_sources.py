@@ -79,11 +79,11 @@ def test_only_the_named_model_comes_from_s3(bucket):  # noqa: F811
 def test_its_tokenizer_is_the_original_s(tokenizer):
     metadata = vocabulary(tokenizer)
     metadata["tokenizer.ggml.tokens"] += ["[PAD49152]"]
-    ours, card = gguf_tokenizer.read(metadata, 49153)
+    ours, info = gguf_tokenizer.read(metadata, 49153)
     text = "<|im_start|>user\nIt's 12345 km  to Zürich 🙂\n\n\t x=1;<|im_end|>"
     assert ours.encode(text).ids == tokenizer.encode(text)
     assert ours.decode(tokenizer.encode(text), skip_special_tokens=False) == text
-    assert (card.token_ids, card.eos_ids, card.chat_template) == (49152, {0, 2}, tokenizer.chat_template)
+    assert (info.token_ids, info.eos_ids, info.chat_template) == (49152, {0, 2}, tokenizer.chat_template)
     with pytest.raises(StartError, match=r"\(tokenizer\.ggml\.pre\) 'new' is not supported"):
         gguf_tokenizer.read(metadata | {"tokenizer.ggml.pre": "new"}, 49153)
 
@@ -91,9 +91,9 @@ def test_its_tokenizer_is_the_original_s(tokenizer):
 def test_sentencepiece_merges_by_score_and_falls_back_to_bytes():
     tokens = ["<unk>", "<s>", "</s>", "<0x21>", "▁", "a", "b", "▁a", "ab"]
     given = {"model": "llama", "tokens": tokens, "scores": [0] * 7 + [-2, -1], "token_type": [2, 3, 3, 6] + [1] * 5}
-    ours, card = gguf_tokenizer.read({f"tokenizer.ggml.{key}": value for key, value in given.items()}, 9)
+    ours, info = gguf_tokenizer.read({f"tokenizer.ggml.{key}": value for key, value in given.items()}, 9)
     assert ours.encode("ab a!</s>").ids == [1, 4, 8, 7, 3, 2]
-    assert (ours.decode([4, 8, 7, 3]), card.eos_ids) == ("ab a!", {2})
+    assert (ours.decode([4, 8, 7, 3]), info.eos_ids) == ("ab a!", {2})
 
 
 @pytest.mark.slow

@@ -58,8 +58,8 @@ def contents(folder):
 
 def fetch(model_id, **settings):
     settings = Settings(model_id=str(model_id), **settings)
-    source = hub.locate(model_source(settings))
-    return source.folder, [os.path.basename(file) for file in hub.weight_files(source)]  # noqa: PTH119
+    location = hub.locate(model_source(settings))
+    return location.folder, [os.path.basename(file) for file in hub.weight_files(location)]  # noqa: PTH119
 
 
 @pytest.mark.parametrize("inner", ["", "my model/", "a/b/", f"models--a--b/snapshots/{COMMIT}/"])
@@ -220,13 +220,15 @@ def test_the_limit_outlasts_a_refused_connection(tmp_path):
     assert located(env, before, revision=COMMIT).endswith("it did not answer within 3 s")
 
 
-def test_a_gated_model_gets_one_line_that_says_what_to_do(tmp_path):
+@pytest.mark.parametrize("name", ["config.json", "m.gguf"])
+def test_a_gated_model_gets_one_line_that_says_what_to_do(tmp_path, name):
     class Gate(BaseHTTPRequestHandler):
         """As the Hub does, it lists a gated model's files for anyone, and refuses their contents."""
 
         def do_GET(self):
-            listed = [{"type": "file", "path": "config.json", "size": 2, "oid": COMMIT}]
-            info = {"id": "a/b", "sha": COMMIT, "gated": "manual", "siblings": [{"rfilename": "config.json"}]}
+            # The library keeps no listing with such a hash, so the cache cannot tell that there is a GGUF file.
+            listed = [{"type": "file", "path": name, "size": 2, "oid": COMMIT, "xetHash": "*" * 64}]
+            info = {"id": "a/b", "sha": COMMIT, "gated": "manual", "siblings": [{"rfilename": name}]}
             body = json.dumps(listed if "/tree/" in self.path else info).encode()
             self.send_response(401 if "/resolve/" in self.path else 200)
             if "/resolve/" in self.path:
@@ -237,7 +239,7 @@ def test_a_gated_model_gets_one_line_that_says_what_to_do(tmp_path):
 
         do_HEAD = do_GET
 
-    script = IMPORTS + "hub.locate(model_source(Settings('a/b')))"
+    script = IMPORTS + "hub.weight_files(hub.locate(model_source(Settings('a/b'))))"
     with ThreadingHTTPServer(("127.0.0.1", 0), Gate) as gate:
         threading.Thread(target=gate.serve_forever, daemon=True).start()
         env = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{gate.server_port}"}
