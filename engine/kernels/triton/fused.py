@@ -1,4 +1,4 @@
-"""The work between matrix products, each in one pass over memory. `engine.layers.ops` says what they compute."""
+"""Fused kernels for the work between matrix products. `engine.layers.ops` has the reference for each."""
 
 import torch
 import triton
@@ -13,8 +13,8 @@ HEADS_AT_ONCE = 8
 
 
 @triton.jit
-def _normed(x: tl.tensor, weight: tl.tensor, inside: tl.tensor, eps: float, SIZE: tl.constexpr) -> tl.tensor:
-    return x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * tl.load(weight, inside, 0.0).to(tl.float32)
+def _normed(x: tl.tensor, weight: tl.tensor, mask: tl.tensor, eps: float, SIZE: tl.constexpr) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * tl.load(weight, mask, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -29,18 +29,19 @@ def _add_norm(
     BLOCK: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
-    inside = columns < SIZE
-    at = tl.program_id(0).to(tl.int64) * SIZE + columns
-    added = tl.load(delta + at, inside, 0.0).to(tl.float32)
+    mask = columns < SIZE
+    offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
+    added = tl.load(delta + offsets, mask, 0.0).to(tl.float32)
     if delta_weight is not None:
-        added = _normed(added, delta_weight + columns, inside, eps, SIZE)
-    stored = (tl.load(residual + at, inside, 0.0).to(tl.float32) + added).to(residual.dtype.element_ty)
-    tl.store(residual + at, stored, inside)
-    normed = _normed(stored.to(tl.float32), weight + columns, inside, eps, SIZE)
-    tl.store(out + at, normed.to(out.dtype.element_ty), inside)
+        added = _normed(added, delta_weight + columns, mask, eps, SIZE)
+    stored = (tl.load(residual + offsets, mask, 0.0).to(tl.float32) + added).to(residual.dtype.element_ty)
+    tl.store(residual + offsets, stored, mask)
+    normed = _normed(stored.to(tl.float32), weight + columns, mask, eps, SIZE)
+    tl.store(out + offsets, normed.to(out.dtype.element_ty), mask)
 
 
 def add_norm(residual: Tensor, delta: Tensor, weight: Tensor, eps: float, delta_weight: Tensor | None) -> Tensor:
+    """Add `delta` to `residual` in place, and return the sum's RMSNorm. `delta_weight` norms `delta` first."""
     out, (tokens, size) = torch.empty_like(delta), residual.shape
     block = triton.next_power_of_2(size)
     warps = min(max(block // 512, 1), 16)
@@ -52,15 +53,16 @@ def add_norm(residual: Tensor, delta: Tensor, weight: Tensor, eps: float, delta_
 def _gated(gate_up: tl.tensor, out: tl.tensor, GELU: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < SIZE
-    gate = tl.load(gate_up + token * 2 * SIZE + columns, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_up + token * 2 * SIZE + SIZE + columns, inside, 0.0).to(tl.float32)
+    mask = columns < SIZE
+    gate = tl.load(gate_up + token * 2 * SIZE + columns, mask, 0.0).to(tl.float32)
+    up = tl.load(gate_up + token * 2 * SIZE + SIZE + columns, mask, 0.0).to(tl.float32)
     # (1 + tanh(y)) / 2 is sigmoid(2y), and the constant is 2 * sqrt(2 / pi).
-    opening = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
-    tl.store(out + token * SIZE + columns, (gate * tl.sigmoid(opening) * up).to(out.dtype.element_ty), inside)
+    sigmoid_arg = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
+    tl.store(out + token * SIZE + columns, (gate * tl.sigmoid(sigmoid_arg) * up).to(out.dtype.element_ty), mask)
 
 
 def gated(gate_up: Tensor, gelu: bool) -> Tensor:
+    """Return `activation(gate) * up`, with SiLU or with GELU's tanh approximation."""
     tokens, size = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, size)
     _gated[(tokens, triton.cdiv(size, GATED_BLOCK))](gate_up, out, gelu, size, GATED_BLOCK)
@@ -80,43 +82,47 @@ def _rotate_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
-    TURNED: tl.constexpr,
+    ROTARY_HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]  # queries, then keys, then values
     pair = tl.arange(0, BLOCK_HALF)[None, :]
-    inside = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
+    mask = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
     first, second = pair, pair + HALF
-    if TURNED < HALF:  # the elements that are not rotated are paired among themselves, at an angle of 0
-        first, second = tl.where(pair < TURNED, pair, pair + TURNED), tl.where(pair < TURNED, pair + TURNED, second)
+    if ROTARY_HALF < HALF:  # the elements that are not rotated are paired among themselves, at an angle of 0
+        first, second = (
+            tl.where(pair < ROTARY_HALF, pair, pair + ROTARY_HALF),
+            tl.where(pair < ROTARY_HALF, pair + ROTARY_HALF, second),
+        )
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF
-    low, high = tl.load(source + first, inside, 0.0), tl.load(source + second, inside, 0.0)
+    low, high = tl.load(source + first, mask, 0.0), tl.load(source + second, mask, 0.0)
     x, y = low.to(tl.float32), high.to(tl.float32)
     if norms is not None:
         scale = tl.rsqrt(tl.sum(x * x + y * y, 1) / (2 * HALF) + eps)[:, None]
-        own = norms + tl.where(head < HEADS, 0, 2 * HALF)
-        x, y = x * scale * tl.load(own + first, inside, 0.0), y * scale * tl.load(own + second, inside, 0.0)
-    c = tl.load(cos + token * 2 * TURNED + pair, pair < TURNED, 1.0).to(tl.float32)
-    s = tl.load(sin + token * 2 * TURNED + TURNED + pair, pair < TURNED, 0.0).to(tl.float32)
-    turned_low, turned_high = (x * c - y * s).to(low.dtype), (y * c + x * s).to(low.dtype)
+        norm_weight = norms + tl.where(head < HEADS, 0, 2 * HALF)
+        x, y = x * scale * tl.load(norm_weight + first, mask, 0.0), y * scale * tl.load(norm_weight + second, mask, 0.0)
+    cosine = tl.load(cos + token * 2 * ROTARY_HALF + pair, pair < ROTARY_HALF, 1.0).to(tl.float32)
+    sine = tl.load(sin + token * 2 * ROTARY_HALF + ROTARY_HALF + pair, pair < ROTARY_HALF, 0.0).to(tl.float32)
+    rotated_low, rotated_high = (x * cosine - y * sine).to(low.dtype), (y * cosine + x * sine).to(low.dtype)
 
-    is_query, is_value = inside & (head < HEADS), inside & (head >= HEADS + KV_HEADS)
-    is_key = inside & (head >= HEADS) & (head < HEADS + KV_HEADS)
-    tl.store(source + first, turned_low, is_query)
-    tl.store(source + second, turned_high, is_query)
-    at = (tl.load(slots + token).to(tl.int64) * KV_HEADS + head - HEADS) * 2 * HALF
-    tl.store(keys + at + first, turned_low, is_key)
-    tl.store(keys + at + second, turned_high, is_key)
-    at -= KV_HEADS * 2 * HALF
-    tl.store(values + at + first, low, is_value)
-    tl.store(values + at + second, high, is_value)
+    is_query, is_value = mask & (head < HEADS), mask & (head >= HEADS + KV_HEADS)
+    is_key = mask & (head >= HEADS) & (head < HEADS + KV_HEADS)
+    tl.store(source + first, rotated_low, is_query)
+    tl.store(source + second, rotated_high, is_query)
+    offsets = (tl.load(slots + token).to(tl.int64) * KV_HEADS + head - HEADS) * 2 * HALF
+    tl.store(keys + offsets + first, rotated_low, is_key)
+    tl.store(keys + offsets + second, rotated_high, is_key)
+    offsets -= KV_HEADS * 2 * HALF
+    tl.store(values + offsets + first, low, is_value)
+    tl.store(values + offsets + second, high, is_value)
 
 
 def rotate_store(
     qkv: Tensor, angles: Angles, norms: HeadNorms | None, keys: Tensor, values: Tensor, slots: Tensor
 ) -> Tensor:
+    """Apply QK-norm and the rotary embedding, write the keys and values to their slots, and return the queries."""
     (tokens, all_heads, size), kv_heads = qkv.shape, keys.shape[1]
     heads, half = all_heads - 2 * kv_heads, size // 2
     sizes = heads, kv_heads, half, angles.cos.shape[-1] // 2, HEADS_AT_ONCE, triton.next_power_of_2(half)

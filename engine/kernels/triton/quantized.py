@@ -1,7 +1,7 @@
-"""Products with a matrix in `Quantized` form, which is widened in registers and never in memory.
+"""Matrix products with `Quantized` weights.
 
-That is for few rows, where reading the weights is all the cost. For many, one matrix is widened into scratch memory
-and cuBLAS does the rest.
+For few rows, reading the weights is all the cost, so they are dequantized in registers. For many rows, the matrix is
+dequantized into scratch memory and cuBLAS does the rest.
 """
 
 import torch
@@ -15,8 +15,8 @@ from mainstay.engine.quantization.weight import Quantized, arranged
 
 BLOCK_OUTPUTS, BLOCK_COLUMNS = 64, 128
 SUM_BLOCK = 1024
-# Enough programs to keep a card's memory busy. A matrix with too few outputs for that is split along its inputs.
-PROGRAMS_A_PROCESSOR, MOST_PARTS = 4, 8
+# Enough programs to keep a GPU's memory busy. A matrix with too few outputs is split along its inputs (split-K).
+PROGRAMS_PER_SM, MAX_PARTS = 4, 8
 
 
 @triton.jit
@@ -33,24 +33,24 @@ def _tile(
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [output, BLOCK columns from `start`], with zeros past the last column."""
-    IN_A_WORD: tl.constexpr = 32 // BITS
+    """Dequantize a tile to float32 [output, BLOCK columns from `start`], with zeros past the last column."""
+    PER_WORD: tl.constexpr = 32 // BITS
     RUN: tl.constexpr = min(GROUP, BLOCK)
-    word = start // IN_A_WORD + tl.arange(0, BLOCK // IN_A_WORD)[None, :]
-    packed = tl.load(words + output[:, None] * (COLUMNS // IN_A_WORD) + word, word < COLUMNS // IN_A_WORD, 0)
-    codes = (packed[:, :, None] >> (tl.arange(0, IN_A_WORD) * BITS)[None, None, :]) & ((1 << BITS) - 1)
+    word = start // PER_WORD + tl.arange(0, BLOCK // PER_WORD)[None, :]
+    packed = tl.load(words + output[:, None] * (COLUMNS // PER_WORD) + word, word < COLUMNS // PER_WORD, 0)
+    codes = (packed[:, :, None] >> (tl.arange(0, PER_WORD) * BITS)[None, None, :]) & ((1 << BITS) - 1)
     if KIND == "table4":
         levels = tl.load(table + codes)
-    elif KIND == "fp8":  # by its bits, since cards before Ada cannot convert it
+    elif KIND == "fp8":  # by its bits, since GPUs before Ada cannot convert it
         normal = (((codes & 127) << 20) + (120 << 23)).to(tl.float32, bitcast=True)
-        size = tl.minimum(normal, 2 * normal - 0.015625)
-        levels = tl.where(codes > 127, -size, size)
+        magnitude = tl.minimum(normal, 2 * normal - 0.015625)
+        levels = tl.where(codes > 127, -magnitude, magnitude)
     else:  # the bits of 2^23 + code: a conversion would run at a quarter of the rate
         levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
     group = start // GROUP + tl.arange(0, BLOCK // RUN)[None, :]
-    at, inside = output[:, None] * (COLUMNS // GROUP) + group, group < COLUMNS // GROUP
+    index, mask = output[:, None] * (COLUMNS // GROUP) + group, group < COLUMNS // GROUP
     levels = tl.reshape(levels, (output.shape[0], BLOCK // RUN, RUN))
-    weights = levels * tl.load(scales + at, inside, 0.0)[:, :, None] + tl.load(offsets + at, inside, 0.0)[:, :, None]
+    weights = levels * tl.load(scales + index, mask, 0.0)[:, :, None] + tl.load(offsets + index, mask, 0.0)[:, :, None]
     return tl.reshape(weights, (output.shape[0], BLOCK))
 
 
@@ -68,22 +68,22 @@ def _multiply(
     GROUP: tl.constexpr,
     KIND: tl.constexpr,
     BITS: tl.constexpr,
-    BLOCKS_A_PART: tl.constexpr,
+    BLOCKS_PER_PART: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     output = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     row, part = tl.arange(0, BLOCK_ROWS)[None, :], tl.program_id(1)
-    read = tl.minimum(output, OUTPUTS - 1)
-    sums = tl.zeros((BLOCK_OUTPUTS, BLOCK_ROWS), tl.float32)
-    for block in range(BLOCKS_A_PART):
-        start = (part * BLOCKS_A_PART + block) * BLOCK
+    clamped = tl.minimum(output, OUTPUTS - 1)
+    acc = tl.zeros((BLOCK_OUTPUTS, BLOCK_ROWS), tl.float32)
+    for block in range(BLOCKS_PER_PART):
+        start = (part * BLOCKS_PER_PART + block) * BLOCK
         column = start + tl.arange(0, BLOCK)[:, None]
         inputs = tl.load(x + row * COLUMNS + column, (row < rows) & (column < COLUMNS), 0.0)
-        weights = _tile(words, scales, offsets, table, read, start, COLUMNS, GROUP, KIND, BITS, BLOCK)
-        sums = tl.dot(weights.to(inputs.dtype), inputs, sums, input_precision="ieee")
-    tl.store(parts + (part * rows + row) * OUTPUTS + output[:, None], sums, (row < rows) & (output[:, None] < OUTPUTS))
+        weights = _tile(words, scales, offsets, table, clamped, start, COLUMNS, GROUP, KIND, BITS, BLOCK)
+        acc = tl.dot(weights.to(inputs.dtype), inputs, acc, input_precision="ieee")
+    tl.store(parts + (part * rows + row) * OUTPUTS + output[:, None], acc, (row < rows) & (output[:, None] < OUTPUTS))
 
 
 @triton.jit(do_not_specialize=["size"])
@@ -96,14 +96,14 @@ def _sum_parts(
     PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """In a fixed order: atomic adds would give a resumed request other roundings."""
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    """Add up the split-K parts in a fixed order. Atomic adds would give a resumed request other roundings."""
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(PARTS):
-        total += tl.load(parts + part * size + at, at < size, 0.0)
+        total += tl.load(parts + part * size + index, index < size, 0.0)
     if bias is not None:
-        total += tl.load(bias + at % OUTPUTS).to(tl.float32)
-    tl.store(out + at, total.to(out.dtype.element_ty), at < size)
+        total += tl.load(bias + index % OUTPUTS).to(tl.float32)
+    tl.store(out + index, total.to(out.dtype.element_ty), index < size)
 
 
 @triton.jit
@@ -112,7 +112,7 @@ def _widen(
     scales: tl.tensor,
     offsets: tl.tensor,
     table: tl.tensor,
-    wide: tl.tensor,
+    dense: tl.tensor,
     OUTPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -122,31 +122,34 @@ def _widen(
     BLOCK: tl.constexpr,
 ) -> None:
     output = tl.program_id(0).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    start, read = tl.program_id(1) * BLOCK, tl.minimum(output, OUTPUTS - 1)
-    weights = _tile(words, scales, offsets, table, read, start, COLUMNS, GROUP, KIND, BITS, BLOCK)
+    start, clamped = tl.program_id(1) * BLOCK, tl.minimum(output, OUTPUTS - 1)
+    weights = _tile(words, scales, offsets, table, clamped, start, COLUMNS, GROUP, KIND, BITS, BLOCK)
     column = start + tl.arange(0, BLOCK)[None, :]
-    inside = (output[:, None] < OUTPUTS) & (column < COLUMNS)
-    tl.store(wide + output[:, None] * COLUMNS + column, weights.to(wide.dtype.element_ty), inside)
+    mask = (output[:, None] < OUTPUTS) & (column < COLUMNS)
+    tl.store(dense + output[:, None] * COLUMNS + column, weights.to(dense.dtype.element_ty), mask)
 
 
 def multiply(x: Tensor, weight: Quantized, bias: Tensor | None, hardware: Hardware) -> Tensor:
+    """Return `x @ weight.T + bias`."""
     x, rows, outputs = arranged(x, weight.order).contiguous(), len(x), len(weight)
     tensors = weight.codes.view(torch.int32), weight.scales, weight.offsets, weight.table
     sizes = outputs, weight.columns, weight.group, weight.kind.value, weight.kind.bits
     # A T4's tensor cores are out of Triton's reach, so there a tile's sums all pass through registers.
-    tiles, block = ((16, 64), BLOCK_COLUMNS) if hardware.capability != 75 else ((16,), 32)
+    row_tiles, block = ((16, 64), BLOCK_COLUMNS) if hardware.capability != 75 else ((16,), 32)
     if weight.table is not None:  # each look-up holds an address in registers
         block //= 2
-    across, blocks = triton.cdiv(outputs, BLOCK_OUTPUTS), triton.cdiv(weight.columns, block)
-    if rows > tiles[-1]:
-        wide = x.new_empty(outputs, weight.columns)
-        _widen[(across, blocks)](*tensors, wide, *sizes, BLOCK_OUTPUTS, block)
-        return functional.linear(x, wide, bias)
-    each = triton.cdiv(blocks, min(triton.cdiv(PROGRAMS_A_PROCESSOR * hardware.processors, across), MOST_PARTS))
-    parts = x.new_empty(triton.cdiv(blocks, each), rows, outputs, dtype=torch.float32)
-    out, tile = x.new_empty(rows, outputs), next(size for size in tiles if size >= rows)
+    output_blocks, column_blocks = triton.cdiv(outputs, BLOCK_OUTPUTS), triton.cdiv(weight.columns, block)
+    if rows > row_tiles[-1]:
+        dense = x.new_empty(outputs, weight.columns)
+        _widen[(output_blocks, column_blocks)](*tensors, dense, *sizes, BLOCK_OUTPUTS, block)
+        return functional.linear(x, dense, bias)
+    blocks_per_part = triton.cdiv(
+        column_blocks, min(triton.cdiv(PROGRAMS_PER_SM * hardware.processors, output_blocks), MAX_PARTS)
+    )
+    parts = x.new_empty(triton.cdiv(column_blocks, blocks_per_part), rows, outputs, dtype=torch.float32)
+    out, row_tile = x.new_empty(rows, outputs), next(size for size in row_tiles if size >= rows)
     warps = 4 if hardware.capability == 75 else 8  # with fewer, a tile does not fit their registers
-    tiling = each, tile, BLOCK_OUTPUTS, block
-    _multiply[(across, len(parts))](x, *tensors, parts, rows, *sizes, *tiling, num_warps=warps, num_stages=3)
+    tiling = blocks_per_part, row_tile, BLOCK_OUTPUTS, block
+    _multiply[(output_blocks, len(parts))](x, *tensors, parts, rows, *sizes, *tiling, num_warps=warps, num_stages=3)
     _sum_parts[(triton.cdiv(out.numel(), SUM_BLOCK),)](parts, bias, out, out.numel(), outputs, len(parts), SUM_BLOCK)
     return out

@@ -1,6 +1,6 @@
-// Causal attention over the pool in place, with a running softmax. For one KV head a page holds its keys as
-// [head size][token] and its values as [token][head size], so both are panels as they lie. In pairs, a key's
-// neighbouring places share an element, and so do the values of neighbouring tokens.
+// Causal paged attention with an online softmax. For one KV head a page holds its keys as [head size][token] and its
+// values as [token][head size], so tile.h reads both in place. With BFLOAT16_PAIRS, an element holds two neighbouring
+// dimensions of a key, or one dimension of two neighbouring tokens' values.
 #pragma once
 #include "tile.h"
 
@@ -14,9 +14,9 @@ struct Attention {
     Format format;
     const int32_t* table;
     long table_stride;
-    const int32_t* runs;  // of consecutive tokens of one sequence: [first token, tokens, row of the table]
+    const int32_t* runs;  // for each sequence's chunk: [first token, tokens, row of the page table]
     long run_count;
-    const int32_t* lengths;  // of each token's context, with itself
+    const int32_t* lengths;  // each token's context length, counting itself
     long heads, kv_heads, size, window;
     double scale, cap;
 };
@@ -24,7 +24,8 @@ struct Attention {
 constexpr long PAGES_AT_ONCE = DEPTH / PAGE;
 constexpr long QUERIES_AT_ONCE = 96;
 
-// A panel may reach past the head's size. Those sums are never used, and the pool has slack at its end.
+// Reads values across pages. A panel may reach past the head's size: those sums are never used, and the pool has
+// slack at its end.
 template <class Stored> struct Values {
     using Element = Stored;
     static constexpr long ROWS = PAGE / INPUTS_IN<Stored>;
@@ -41,8 +42,9 @@ template <class Stored> struct Values {
     }
 };
 
+// One query's online softmax: `best` is its highest score so far, and `mass` its sum of exponentials.
 struct Query {
-    long from, until;  // the positions that it sees
+    long from, until;  // the positions that it attends to
     float best, mass;
     float* out;
 };
@@ -74,7 +76,7 @@ template <class Stored> void weigh(const Attention& op, Query& query, float* sco
     query.mass += total(mass);
 }
 
-// Some of a run's queries for one KV head, numbered by token and then by head.
+// Computes attention for some of a chunk's queries that share a KV head. They are numbered by token, then by head.
 template <class Stored> void attend(const Attention& op, const int32_t* run, long kv_head, Range numbers) {
     alignas(64) float q[QUERIES_AT_ONCE * STRIDE], sums[QUERIES_AT_ONCE * STRIDE], scores[TILE_ROWS * STRIDE];
     Query queries[QUERIES_AT_ONCE];

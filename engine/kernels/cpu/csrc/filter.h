@@ -1,15 +1,15 @@
 // Temperature, min-p, top-k and top-p, a row at a time and with no sorting. Positive floats are ordered as their bits
-// are, so the least weight to keep is found a bit at a time, each by one pass over a row that lies in the cache.
+// are, so the smallest weight to keep is found a bit at a time, each by one pass over a row that lies in the cache.
 #pragma once
 #include "lanes.h"
 
 struct Filter {
-    float* logits;  // they become weights: 1 for the best, and 0 for those that are filtered out
+    float* logits;  // they become unnormalized probabilities: 1 for the best, and 0 for those that are filtered out
     const struct { float temperature, min_p, top_k, top_p; }* settings;
     long rows, size;
 };
 
-// The count, or the mass, of those that are at least `least`.
+// Returns the count of the weights that are at least `least`, or with MASS their sum.
 template <bool MASS> float at_least(const float* row, long size, float least) {
     Floats sums[4] = {};
     long at = 0;
@@ -24,7 +24,7 @@ template <bool MASS> float at_least(const float* row, long size, float least) {
     return sum;
 }
 
-// The highest cutoff that keeps some, and at least as much as is wanted.
+// Returns the highest cutoff that keeps the `wanted` count or mass, and at least one token.
 template <bool MASS> float highest(const float* row, long size, float wanted) {
     uint32_t found = 0;
     for (uint32_t bit = 1 << 29; bit; bit >>= 1) {  // a weight is below 2

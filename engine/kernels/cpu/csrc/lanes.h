@@ -1,4 +1,4 @@
-// Vectors of the widest size that this build may use, and the number formats that are read into them.
+// SIMD vectors, AVX-512 or AVX2 as the build allows, and the number formats that are loaded into them.
 #pragma once
 #include <immintrin.h>
 #include <omp.h>
@@ -30,7 +30,7 @@ typedef long long RawShorts __attribute__((vector_size(LANES * 2)));
 
 struct Half { uint16_t bits; };
 struct Brain { uint16_t bits; };  // bfloat16
-struct Pair { Brain first, second; };  // of neighbouring inputs, which one instruction multiplies and adds
+struct Pair { Brain first, second; };  // two neighbouring inputs, for the bfloat16 dot-product instruction
 
 template <class Stored> constexpr long INPUTS_IN = std::is_same_v<Stored, Pair> ? 2 : 1;
 
@@ -61,7 +61,7 @@ INLINE void narrow(Brain& to, float value) {
     to.bits = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// Writes x at place `at` of a row, in the form that multiplies `Stored`: floats, or pairs that take half the room.
+// Writes x at index `at` of a row, in the form that multiplies `Stored`: floats, or pairs that take half the room.
 template <class Stored> INLINE void put(float* row, long at, Floats x) {
     if constexpr (INPUTS_IN<Stored> == 1) return write(row + at, x);
 #ifdef __AVX512BF16__
@@ -72,7 +72,7 @@ template <class Stored> INLINE void put(float* row, long at, Floats x) {
 #endif
 }
 
-// The first `count` floats, and zeros after them.
+// Loads the first `count` floats, and zeros after them.
 INLINE Floats load_some(const float* from, long count) {
     if (count >= LANES) return load(from);
     float some[LANES] = {};
@@ -99,7 +99,7 @@ template <class Join> INLINE float fold(Floats vector, Join join) {
 INLINE float total(Floats vector) { return fold(vector, [](Floats a, Floats b) INLINED { return a + b; }); }
 INLINE float largest(Floats vector) { return fold(vector, [](Floats a, Floats b) INLINED { return larger(a, b); }); }
 
-// Within an ulp or two, and NaN stays NaN. 2^n times a Taylor series in what is left.
+// Returns exp(x) within an ulp or two, as 2^n times a Taylor series in the remainder. NaN stays NaN.
 INLINE Floats exponential(Floats x) {
     constexpr float ROUNDER = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest whole number in the low bits
     x = WIDE(min_ps)(all(88.f), x);
@@ -127,5 +127,6 @@ template <class Use> INLINE void with_type(Format format, Use use) {
 struct Range { long start, end; };
 
 INLINE Range part_of(long count, long part, long parts) { return {count * part / parts, count * (part + 1) / parts}; }
+// Returns the calling thread's share of `count` items.
 INLINE Range own_part(long count) { return part_of(count, omp_get_thread_num(), omp_get_num_threads()); }
 INLINE long ceiling(long count, long unit) { return (count + unit - 1) / unit; }

@@ -1,4 +1,4 @@
-// out = x @ weight.T + bias. Weights lie as [block of inputs][panel][input][output], so a thread reads straight on.
+// out = x @ weight.T + bias. Weights lie as [block of inputs][panel][input][output], so a thread reads in sequence.
 #pragma once
 #include "tile.h"
 
@@ -11,20 +11,21 @@ struct Linear {
     Format format;
     long outputs, columns, group;
     const float* table;
-    const int32_t* order;  // each column's input, or -1
+    const int32_t* order;  // each column's input, or -1 for padding
     const float* bias;     // padded to whole panels
 };
 
-constexpr long ROWS_AT_ONCE = 288;  // their block of x stays in the second-level cache
-constexpr long OWN_ROWS = 96;  // the fewest that are worth a thread's reading all the weights
-constexpr int ROWS_READ_PACKED = 4;  // for more, a block is widened once and used by all
-constexpr long NEAR_BYTES = 8192;  // how far ahead to fetch weights that are read only once
-// Pairs are multiplied so fast that moving the sums between blocks would show, and their processors have larger caches.
+constexpr long ROWS_AT_ONCE = 288;  // their block of x stays in the L2 cache
+constexpr long OWN_ROWS = 96;  // from this many rows a thread, threads divide the rows and each reads all weights
+constexpr int ROWS_READ_PACKED = 4;  // for more rows, a block is dequantized once and used by all
+constexpr long NEAR_BYTES = 8192;  // how far ahead to prefetch weights that are read only once
+// Blocks of bfloat16 pairs are deeper. They are multiplied so fast that moving the sums between blocks would show,
+// and the processors that support them have larger caches.
 constexpr long PAIRED_DEPTH = 1024, PAIRED_STRIDE = PAIRED_DEPTH / 2 + 16;
 
 template <Format FORMAT> constexpr int BITS = FORMAT == UINT4 || FORMAT == TABLE4 ? 4 : 8;
 
-// For each group: scales, offsets, then words that each hold one output's next few codes.
+// Dequantizes a panel as it is read. Each group has scales, offsets, then words that each hold one output's next codes.
 template <Format FORMAT> struct Quantized {
     using Element = float;
     const float* weights;
@@ -62,12 +63,13 @@ template <Format FORMAT> struct Quantized {
     }
 };
 
-// Of one panel.
+// Returns the bytes that this many columns of one panel take.
 inline long bytes_of(const Linear& op, long columns) {
     if (op.format < UINT4) return columns * PANEL * (op.format == FLOAT32 ? 4 : 2);
     return PANEL * (columns / op.group * 8 + (op.format == UINT4 || op.format == TABLE4 ? columns / 2 : columns));
 }
 
+// Copies one block of a row of x, in the order and the format that the weights need.
 inline void gather(const Linear& op, const float* from, long start, long depth, float* to) {
     if (op.order) {
         for (long at = 0; at < depth; at++) to[at] = op.order[start + at] < 0 ? 0 : from[op.order[start + at]];
@@ -78,7 +80,7 @@ inline void gather(const Linear& op, const float* from, long start, long depth, 
     }
 }
 
-// One panel's weights for one block of inputs, against all rows.
+// Multiplies all rows by one panel's weights for one block of inputs.
 struct Block {
     const Linear& op;
     const float* x;
@@ -86,7 +88,7 @@ struct Block {
     const char* weights;
     Sums sums;
 
-    // While this block is at work the next one is fetched, each tile asking for its share.
+    // The next block is prefetched meanwhile, a share of it by each tile.
     template <class Reader> INLINE void multiply(Reader reader) const {
         constexpr long APART = INPUTS_IN<typename Reader::Element> == 2 ? PAIRED_STRIDE : STRIDE;
         long tiles = ceiling(rows, TILE_ROWS), bytes = bytes_of(op, depth), share = bytes / tiles;
@@ -127,7 +129,7 @@ struct Block {
     }
 };
 
-// Some rows times some panels.
+// Multiplies a range of rows by a range of panels.
 inline void multiply(const Linear& op, Range rows, Range own) {
     alignas(64) float x[ROWS_AT_ONCE * PAIRED_STRIDE];
     alignas(64) float edge[ROWS_AT_ONCE * PANEL];  // the sums of a last panel that `out` has no room for
@@ -156,7 +158,7 @@ inline void multiply(const Linear& op, Range rows, Range own) {
 
 inline void run(const Linear& op) {
     long panels = ceiling(op.outputs, PANEL);
-    // A thread that has rows enough keeps to them, as in the operators around it, and so finds them in its own cache.
+    // Given enough rows, a thread takes the same ones as in the operators around it, and so finds them in its cache.
     if (op.rows >= OWN_ROWS * omp_get_num_threads()) multiply(op, own_part(op.rows), {0, panels});
     else multiply(op, {0, op.rows}, own_part(panels));
 }

@@ -2,7 +2,7 @@
 #pragma once
 #include "attention.h"
 
-// What a row is multiplied by to give it a mean square of 1.
+// Returns RMSNorm's factor: the reciprocal of the row's root mean square.
 inline float unit(const float* row, long size, double eps) {
     Floats squares = {};
     for (long at = 0; at < size; at += LANES) {
@@ -91,7 +91,7 @@ template <class Stored> INLINE void store(const RotateStore& op, long token, lon
             put<Pair>(narrowed[1], at, load_some(value + at, size - at));
         }
         for (long at = 0; at < size / 2; at++) keys[at * PAGE] = read<Pair>(narrowed[0] + at);
-        // A last token's partner is multiplied too, by 0, so it must not be left as a NaN.
+        // The unused half of a last token's pair is multiplied too, by 0, so it must not be left as a NaN.
         bool last = place % 2 == 0 && (token + 1 == op.tokens || op.slots[token + 1] != slot + 1);
         for (long at = 0; at < size; at++) {
             (place % 2 ? values[at].second : values[at].first) = read<Brain>((const char*)narrowed[1] + 2 * at);
@@ -102,7 +102,7 @@ template <class Stored> INLINE void store(const RotateStore& op, long token, lon
 
 inline void run(const RotateStore& op) {
     long sharers = op.heads / op.kv_heads, size = op.size;
-    // Threads should seldom write to one line of a page's keys. With many tokens each can also keep to its own rows.
+    // Threads should seldom share a cache line of a page's keys. With many tokens, each can also keep to its own rows.
     bool by_token = op.tokens >= PAGE * omp_get_num_threads();
     for (auto [unit, end] = own_part(op.kv_heads * op.tokens); unit < end; unit++) {
         long kv_head = by_token ? unit % op.kv_heads : unit / op.tokens, token = by_token ? unit / op.kv_heads : unit % op.tokens;

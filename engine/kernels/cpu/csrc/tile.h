@@ -1,15 +1,15 @@
-// The one inner loop: a few rows of x times a panel of outputs, summed in registers in the order of the inputs.
-// A reader hands it the panel's weights, one input at a time. Matrix products and attention differ only in their readers.
+// The GEMM micro-kernel: a few rows of x times a panel (two vectors) of outputs, summed in registers in input order.
+// A reader hands it the panel's weights, one input at a time. Matrix products and attention differ only in that.
 #pragma once
 #include "lanes.h"
 
 constexpr long PANEL = 2 * LANES;
 constexpr long TILE_ROWS = LANES == 16 ? 12 : 6;  // their sums fill three quarters of the registers
-constexpr long DEPTH = 256;
+constexpr long DEPTH = 256;  // the inputs in a block
 constexpr long LINE_BYTES = 64;
 constexpr long STRIDE = DEPTH + 16;  // between rows of x; a power of two would put them all in one set of the cache
 
-// Memory that will be needed next is asked for a little with each input, so that reading and arithmetic overlap.
+// Prefetches a little of the next weights with each input, so that reading and arithmetic overlap.
 struct Ahead {
     const char* at;
     long step;
@@ -19,6 +19,7 @@ struct Ahead {
     }
 };
 
+// Reads a panel of unquantized weights.
 template <class Stored> struct Dense {
     using Element = Stored;
     const Stored* weights;
