@@ -14,7 +14,8 @@ from mainstay.engine.distributed.transport import Links
 
 KERNEL_MODULE = Path("/proc/driver/nvidia/version")
 PCI_DEVICES = Path("/sys/bus/pci/devices")
-_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
+_NVIDIA_VENDOR = "0x10de"
+_DISPLAY_CLASS = "0x03"
 # NCCL leaves shared host memory alone on drivers before CUDA 12.6.
 _CUMEM_HOST_FROM = 12060
 
@@ -34,17 +35,18 @@ def version() -> str | None:
     with suppress(pynvml.NVMLError), nvml():
         return str(pynvml.nvmlSystemGetDriverVersion())
     with suppress(OSError):
-        if found := re.search(r"\b\d{3,}\.\d+(\.\d+)?", KERNEL_MODULE.read_text()):
-            return found[0]
+        if match := re.search(r"\b\d{3,}\.\d+(\.\d+)?", KERNEL_MODULE.read_text()):
+            return match[0]
     return None
 
 
-def has_card() -> bool:
+def has_pci_gpu() -> bool:
     """Return whether an NVIDIA GPU is on the PCI bus, with a driver or without."""
     for device in PCI_DEVICES.glob("*"):
         with suppress(OSError):
-            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
-            if vendor.startswith(_NVIDIA_VENDOR) and kind.startswith(_DISPLAY_CLASS):
+            vendor = (device / "vendor").read_text()
+            device_class = (device / "class").read_text()
+            if vendor.startswith(_NVIDIA_VENDOR) and device_class.startswith(_DISPLAY_CLASS):
                 return True
     return False
 
@@ -53,8 +55,9 @@ def has_cumem(index: int) -> bool:
     """Return whether this GPU has the virtual memory API. A virtual GPU may lack it. CUDA must have been started."""
     from cuda.bindings import driver as cuda  # it comes with torch's CUDA build
 
-    asked = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
-    return bool(cuda.cuDeviceGetAttribute(asked, index)[1])
+    attribute = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED
+    _, supported = cuda.cuDeviceGetAttribute(attribute, index)
+    return bool(supported)
 
 
 def links(gpus: list[UUID]) -> Links:
@@ -70,30 +73,34 @@ def links(gpus: list[UUID]) -> Links:
 
 def _all_have_nvlink(gpus: list[UUID]) -> bool:
     with suppress(pynvml.NVMLError), nvml():
-        cards = [pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{each}") for each in gpus]
+        handles = [pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}") for uuid in gpus]
         return all(
             pynvml.nvmlDeviceGetP2PStatus(*pair, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) == pynvml.NVML_P2P_STATUS_OK
-            for pair in combinations(cards, 2)
+            for pair in combinations(handles, 2)
         )
     return False
 
 
 def _shares_host_memory(index: int) -> bool:
-    """Try the allocation, as NCCL will: Docker forbids a system call that it needs, unless SYS_NICE is granted."""
+    """Return whether cuMem can allocate host memory that processes share.
+
+    It is tried, as NCCL will try it: Docker forbids a system call that it needs, unless SYS_NICE is granted.
+    """
     from cuda.bindings import driver as cuda
 
-    if cuda.cuDriverGetVersion()[1] < _CUMEM_HOST_FROM:
+    _, cuda_version = cuda.cuDriverGetVersion()
+    if cuda_version < _CUMEM_HOST_FROM:
         return False
-    _, node = cuda.cuDeviceGetAttribute(cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, index)
-    wanted = cuda.CUmemAllocationProp()
-    wanted.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    wanted.requestedHandleTypes = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-    wanted.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_HOST_NUMA
-    wanted.location.id = max(node or 0, 0)
-    least = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-    status, size = cuda.cuMemGetAllocationGranularity(wanted, least)
+    _, numa_node = cuda.cuDeviceGetAttribute(cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, index)
+    properties = cuda.CUmemAllocationProp()
+    properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.requestedHandleTypes = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+    properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_HOST_NUMA
+    properties.location.id = max(numa_node or 0, 0)
+    minimum = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    status, size = cuda.cuMemGetAllocationGranularity(properties, minimum)
     if status == cuda.CUresult.CUDA_SUCCESS:
-        status, handle = cuda.cuMemCreate(size, wanted, 0)
+        status, handle = cuda.cuMemCreate(size, properties, 0)
     if status != cuda.CUresult.CUDA_SUCCESS:
         return False
     cuda.cuMemRelease(handle)

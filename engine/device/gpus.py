@@ -20,8 +20,8 @@ def count() -> int:
     """Return how many GPUs CUDA can use. Not for the standby: a process that has started CUDA cannot fork an engine."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in _HIDDEN:
         return 0
-    found = driver.version()
-    has_gpu = found is not None or driver.has_card()
+    driver_version = driver.version()
+    has_gpu = driver_version is not None or driver.has_pci_gpu()
     if torch.version.cuda is None:
         if has_gpu:
             log.warning("Serving on the CPU", reason="the machine has a GPU, but this is torch's CPU build")
@@ -30,38 +30,38 @@ def count() -> int:
         torch.cuda.init()
     except RuntimeError as error:
         if has_gpu:
-            raise StartError(_refusal(torch.version.cuda, found, str(error))) from error
+            raise StartError(_unusable_gpu_message(torch.version.cuda, driver_version, str(error))) from error
         log.warning("Serving on the CPU", reason="the machine has no NVIDIA GPU or driver")
         return 0
-    _check_capability(torch.version.cuda, found)
+    _check_capability(torch.version.cuda, driver_version)
     return torch.cuda.device_count()
 
 
-def _refusal(cuda: str, found: str | None, error: str) -> str:
-    major = cuda.partition(".")[0]
+def _unusable_gpu_message(cuda_version: str, driver_version: str | None, error: str) -> str:
+    major = cuda_version.partition(".")[0]
     needed = LEAST_DRIVER[major]
-    if found is None:
+    if driver_version is None:
         remedy = "Install one on the host"
-    elif (branch := int(found.partition(".")[0])) < needed:
+    elif (branch := int(driver_version.partition(".")[0])) < needed:
         other_image = ", or use the CUDA 12 image" if branch >= LEAST_DRIVER["12"] else ""
         remedy = f"Update it (on SageMaker, set InferenceAmiVersion){other_image}"
     else:
-        said = " ".join(error.split()).rstrip(".")
-        remedy = (
-            f"CUDA says: {said}. See that the container is given the GPU (--gpus all) and CUDA_VISIBLE_DEVICES names it"
-        )
+        cause = " ".join(error.split()).rstrip(".")
+        advice = "See that the container is given the GPU (--gpus all) and CUDA_VISIBLE_DEVICES names it"
+        remedy = f"CUDA says: {cause}. {advice}"
     return (
-        f"the machine's GPU cannot be used: the NVIDIA driver found is {found or 'none'}, and CUDA {cuda} needs"
-        f" {needed} or later. {remedy}. {_ON_THE_CPU}"
+        f"the machine's GPU cannot be used: the NVIDIA driver found is {driver_version or 'none'},"
+        f" and CUDA {cuda_version} needs {needed} or later. {remedy}. {_ON_THE_CPU}"
     )
 
 
-def _check_capability(cuda: str, found: str | None) -> None:
-    """torch takes a card that it has no code for, and fails only at its first kernel."""
-    least = min(int(name.partition("_")[2].rstrip("af")) for name in torch.cuda.get_arch_list())
-    card = torch.cuda.get_device_properties(0)
-    if 10 * card.major + card.minor < least:
+def _check_capability(cuda_version: str, driver_version: str | None) -> None:
+    """Refuse a GPU that is too old for this build of torch, which would fail only at its first kernel."""
+    min_capability = min(int(name.partition("_")[2].rstrip("af")) for name in torch.cuda.get_arch_list())
+    gpu = torch.cuda.get_device_properties(0)
+    if 10 * gpu.major + gpu.minor < min_capability:
         raise StartError(
-            f"the {card.name} (driver {found}) cannot be used: it has compute capability {card.major}.{card.minor}, and"
-            f" torch for CUDA {cuda} needs {least / 10} or later. {_ON_THE_CPU}"
+            f"the {gpu.name} (driver {driver_version}) cannot be used: it has compute capability"
+            f" {gpu.major}.{gpu.minor}, and torch for CUDA {cuda_version} needs {min_capability / 10} or later."
+            f" {_ON_THE_CPU}"
         )

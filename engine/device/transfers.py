@@ -1,6 +1,6 @@
-"""Moves numbers between host and device without making the host wait.
+"""Asynchronous copies between host and device.
 
-An ordinary copy, in either direction, first waits for all that the GPU has been handed. One in the middle of a step
+An ordinary copy, in either direction, first waits for all the work queued on the GPU. One in the middle of a step
 would keep the next step from being prepared while this one runs.
 """
 
@@ -15,9 +15,9 @@ _pinned: list[Tensor] = []
 
 
 def _hold(pinned: Tensor) -> Tensor:
-    """Keep a pinned tensor, to free it with others just after the device has been seen to be sound.
+    """Keep a pinned tensor alive, to be freed with others just after a check that no CUDA error is pending.
 
-    To free one calls CUDA from a destructor. After a fault that aborts the process, which would look like a crash.
+    Freeing one calls CUDA from a destructor. After a device fault that would abort the process, and look like a crash.
     """
     if len(_pinned) >= MOST_PINNED:
         torch.cuda.current_stream().query()  # raises the fault, and does not wait
@@ -27,22 +27,27 @@ def _hold(pinned: Tensor) -> Tensor:
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
+    """Start copying values to the device, and return their tensor there."""
     host = torch.as_tensor(values, dtype=dtype)
-    # torch does not reuse pinned memory before a copy from it has ended.
-    return (_hold(host.pin_memory()) if device.type == "cuda" else host).to(device, non_blocking=True)
+    if device.type == "cuda":  # torch does not reuse pinned memory before a copy from it has ended
+        host = _hold(host.pin_memory())
+    return host.to(device, non_blocking=True)
 
 
 def download(tensors: list[Tensor], device: torch.device) -> Callable[[], list[Tensor]]:
-    """Start one copy of them all, as float64. The result waits for it, and so for all the work before it."""
-    host = torch.cat([each.flatten().double() for each in tensors]).to("cpu", non_blocking=True)
-    done = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
-    shapes = [each.shape for each in tensors]
+    """Start one copy of all the tensors to the host, as float64.
+
+    Returns a function that waits for the copy, and so for all the work before it, and gives the tensors.
+    """
+    host = torch.cat([tensor.flatten().double() for tensor in tensors]).to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
+    shapes = [tensor.shape for tensor in tensors]
 
     def wait() -> list[Tensor]:
-        if done is not None:
-            done.synchronize()
+        if copied is not None:
+            copied.synchronize()
             _hold(host)
-        pieces = host.split([shape.numel() for shape in shapes])
-        return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+        parts = host.split([shape.numel() for shape in shapes])
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     return wait

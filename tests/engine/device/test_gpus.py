@@ -22,13 +22,13 @@ TOO_OLD = "The NVIDIA driver on your system is too old (found version 12080)."
 def machine(tmp_path, monkeypatch):
     """Sets up a host, and a build of torch whose start of CUDA gives `error`."""
 
-    def set_up(cuda, version=None, error=None, card=True, capability=(8, 6)):
+    def set_up(cuda, version=None, error=None, has_gpu=True, capability=(8, 6)):
         def init():
             if error:
                 raise RuntimeError(error)
 
         for name, (vendor, kind) in {"gpu": ("0x10de", "0x030200"), "switch": ("0x10de", "0x068000")}.items():
-            if card or name != "gpu":
+            if has_gpu or name != "gpu":
                 (tmp_path / name).mkdir()
                 (tmp_path / name / "vendor").write_text(f"{vendor}\n")
                 (tmp_path / name / "class").write_text(f"{kind}\n")
