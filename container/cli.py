@@ -35,7 +35,7 @@ def main(child_command: Sequence[str] = CHILD_COMMAND) -> int:
     return 2
 
 
-def _lacks(command: str, *extras: str) -> bool:
+def _lacks_extras(command: str, *extras: str) -> bool:
     """Says so, if the command's extra is not installed."""
     marks = tuple(f'extra == "{extra}"' for extra in extras)
     needed = [re.split(r"[^\w.-]", each)[0] for each in requires("mainstay") or [] if each.endswith(marks)]
@@ -46,7 +46,10 @@ def _lacks(command: str, *extras: str) -> bool:
 
 
 def _serve(argv: list[str], child_command: Sequence[str]) -> int:
-    if _lacks("serve", "serve"):
+    if sys.platform != "linux":
+        print("mainstay serve runs only on Linux: on this system, run its image (see docs/image.md)", file=sys.stderr)
+        return 2
+    if _lacks_extras("serve", "serve"):
         return 2
     from mainstay.container import serve
     from mainstay.container.config import arguments
@@ -56,7 +59,7 @@ def _serve(argv: list[str], child_command: Sequence[str]) -> int:
 
 
 def _quantize(argv: list[str]) -> int:
-    if _lacks("quantize", "quantize", "serve"):
+    if _lacks_extras("quantize", "quantize", "serve"):
         return 2
     from mainstay.container.quantize import command
 

@@ -7,8 +7,6 @@ from contextlib import suppress
 
 import psutil
 
-from mainstay.container import linux
-
 # Only the supervisor acts on these, so that one sent to every process, as systemd sends it, is still a drain.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -96,6 +94,4 @@ class Children:
             if process.pid in codes:
                 process.kill_group()  # what it was forking would have nobody to watch it
                 process.exit_code = codes[process.pid]
-            elif not linux.ADOPTS_ORPHANS and process.pid and not psutil.pid_exists(process.pid):
-                process.exit_code = 1
         self.alive = [process for process in self.alive if process.exit_code is None]

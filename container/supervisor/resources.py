@@ -45,7 +45,7 @@ def acquire(settings: Settings, relay: Relay, owner: ExitStack) -> tuple[Launch,
 
 def run_folder(workers: int, engines: socket.socket, owner: ExitStack) -> RunDir:
     """Make the shared files, and have the engines' socket listen."""
-    address = linux.bind_without_file(engines, owner)
+    address = linux.bind_abstract(engines)
     engines.listen(512)
     names = [name for name in RunDir.__struct_fields__ if name not in ("metrics", "engine_socket")]
     metrics = [linux.memory_file("metrics", owner) for _ in range(workers + 1)]

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import signal
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,8 +19,6 @@ def remove_orphans(earlier: set[Path]) -> None:
     Their names do not say whose they are, and with `--ipc host` another container's lie beside ours. But NCCL keeps
     each of its files open, and the kernel grants a write lease only on a file that nobody else has open.
     """
-    if sys.platform != "linux":
-        return
     for path in nccl_files() - earlier:
         with suppress(OSError), os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
             if os.fstat(file.fileno()).st_uid == os.geteuid():

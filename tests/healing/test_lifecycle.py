@@ -4,7 +4,6 @@ import ctypes
 import os
 import signal
 import subprocess
-import sys
 import time
 from datetime import datetime
 
@@ -17,8 +16,6 @@ from tests.healing.faulty import SLOW
 from tests.healing.streams import Stream
 
 pytestmark = pytest.mark.slow
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 STEPPED_CLOCK = """
 #include <stdio.h>
@@ -129,7 +126,6 @@ def test_replacements_go_on_with_the_counts_and_leave_no_more_descriptors(hurrie
     wait_for(lambda: supervisor.num_fds() <= descriptors)
 
 
-@linux_only
 def test_the_wall_clock_steps_both_ways_and_nothing_notices(faulty, tmp_path):
     library, offset = tmp_path / "clock.so", tmp_path / "offset"
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=STEPPED_CLOCK.encode(), check=True)
@@ -184,7 +180,6 @@ def test_replacements_that_keep_failing_end_the_container(faulty):
     assert any(line["message"].startswith("Giving up: the engine failed 5 times") for line in server.logged())
 
 
-@linux_only
 def test_an_engine_that_cannot_be_killed_ends_the_container(faulty):
     seize, all_children = 0x4206, 0x40000000
     with faulty() as server:
