@@ -12,6 +12,7 @@ from mainstay.infra import cli as infra_cli
 
 # -P, or a folder named `mainstay` in the working directory would be imported in place of the install.
 CHILD_COMMAND = (sys.executable, "-P", "-m", "mainstay.container.processes")
+COMMANDS = {"serve": "serve a model", "quantize": "make a 4-bit AWQ checkpoint"}
 
 
 def main(child_command: Sequence[str] = CHILD_COMMAND) -> int:
@@ -25,20 +26,17 @@ def main(child_command: Sequence[str] = CHILD_COMMAND) -> int:
     parser = argparse.ArgumentParser("mainstay", description="An LLM endpoint that heals itself.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"mainstay {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, help in {
-        "serve": "serve a model",
-        "quantize": "make a 4-bit AWQ checkpoint",
-        **infra_cli.COMMANDS,
-    }.items():
-        commands.add_parser(name, help=help)
+    for name, summary in {**COMMANDS, **infra_cli.COMMANDS}.items():
+        commands.add_parser(name, help=summary)
     parser.parse_args(argv[:1])  # what is left is the help, the version or a mistake, and each of them exits
     return 2
 
 
 def _lacks_extras(command: str, *extras: str) -> bool:
-    """Says so, if the command's extra is not installed."""
-    marks = tuple(f'extra == "{extra}"' for extra in extras)
-    needed = [re.split(r"[^\w.-]", each)[0] for each in requires("mainstay") or [] if each.endswith(marks)]
+    """Return whether a package of these extras is missing, and if so print how to install it."""
+    markers = tuple(f'extra == "{extra}"' for extra in extras)
+    requirements = [line for line in requires("mainstay") or [] if line.endswith(markers)]
+    needed = [re.split(r"[^\w.-]", requirement)[0] for requirement in requirements]
     if missing := [name for name in needed if not any(Distribution.discover(name=name))]:
         advice = f"run `pip install '.[{command}]'` in Mainstay's source folder"
         print(f"mainstay {command} needs the `{command}` extra ({', '.join(missing)}): {advice}", file=sys.stderr)

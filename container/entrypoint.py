@@ -8,6 +8,7 @@ from pathlib import Path
 
 DATA = Path("/data")
 TGI_PORT = "80"
+SAGEMAKER_PORT = "8080"
 
 
 def main() -> int:
@@ -16,7 +17,8 @@ def main() -> int:
     from mainstay.container import cli, serve
     from mainstay.container.config import arguments
 
-    argv, environment = sys.argv[1:], os.environ
+    argv = sys.argv[1:]
+    environment = os.environ
     arguments.drop_placeholders(environment)
     from_sagemaker = argv[:1] == ["serve"]
     if argv and not from_sagemaker and not argv[0].startswith("-"):
@@ -25,17 +27,21 @@ def main() -> int:
         if not environment.get(name, "").strip():  # to the Hub's library, an empty name is the working directory
             environment.pop(name, None)
     if "HF_HOME" not in environment:
-        environment["HF_HOME"] = str(_home(from_sagemaker))
-    if from_sagemaker:  # it calls port 8080 whatever PORT says
+        environment["HF_HOME"] = str(_hf_home(from_sagemaker))
+    if from_sagemaker:  # it calls its own port whatever PORT says
         environment["MAINSTAY_BEHIND_SAGEMAKER"] = environment.get("MAINSTAY_BEHIND_SAGEMAKER", "").strip() or "true"
-        passed_over = ["PORT"] * (environment.pop("PORT", "8080").strip() != "8080")
-        return serve.main(argv[1:], cli.CHILD_COMMAND, passed_over)
+        port = environment.pop("PORT", SAGEMAKER_PORT).strip()
+        ignored_variables = [] if port == SAGEMAKER_PORT else ["PORT"]
+        return serve.main(argv[1:], cli.CHILD_COMMAND, ignored_variables)
     environment.setdefault("PORT", TGI_PORT)
     return serve.main(argv, cli.CHILD_COMMAND)
 
 
-def _home(from_sagemaker: bool) -> Path:
-    """On SageMaker /tmp is the large disk, and on a serverless endpoint the only one that can be written."""
+def _hf_home(from_sagemaker: bool) -> Path:
+    """Return the default HF_HOME: TGI's /data where it serves, and otherwise a temporary folder.
+
+    On SageMaker /tmp is the large disk, and on a serverless endpoint the only one that can be written.
+    """
     holds_models = any(any(DATA.glob(pattern)) for pattern in ("models--*", "hub/*--*", "token"))
     if holds_models or (not from_sagemaker and os.access(DATA, os.W_OK)):
         return DATA

@@ -17,8 +17,8 @@ log = structlog.get_logger(target="supervisor")
 SAGEMAKER_MODEL = Path("/opt/ml/model")
 
 
-def main(argv: list[str], child_command: Sequence[str], passed_over: Sequence[str] = ()) -> int:
-    """`passed_over` names the variables that the caller has already found to have no effect."""
+def main(argv: list[str], child_command: Sequence[str], ignored_variables: Sequence[str] = ()) -> int:
+    """Run the server, and return its exit status. `ignored_variables` are known already to have no effect."""
     try:
         secrets.resolve(os.environ)
         settings, without_effect = arguments.parse(argv, os.environ, _mounted_model())
@@ -32,7 +32,7 @@ def main(argv: list[str], child_command: Sequence[str], passed_over: Sequence[st
     json_logs.configure(relay.descriptor, settings.log_level)
     cloudwatch.configure(settings.cloudwatch_endpoint, settings.cloudwatch_release, settings.log_level)
     try:
-        return Supervisor(settings, [*passed_over, *without_effect], child_command, relay).run()
+        return Supervisor(settings, [*ignored_variables, *without_effect], child_command, relay).run()
     except StartError as error:
         log.error(str(error))
     except Exception:
@@ -43,7 +43,7 @@ def main(argv: list[str], child_command: Sequence[str], passed_over: Sequence[st
 
 
 def _mounted_model() -> str:
-    """SageMaker leaves the folder empty where a model has no data."""
+    """Return the folder that SageMaker mounts, or "" if it is empty, as it is where a model has no data."""
     try:
         return str(SAGEMAKER_MODEL) if any(SAGEMAKER_MODEL.iterdir()) else ""
     except PermissionError:  # reading it will say so

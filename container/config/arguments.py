@@ -13,9 +13,9 @@ from mainstay.container.config.settings import UNSUPPORTED, WITHOUT_EFFECT, Sett
 from mainstay.engine.checkpoint.source import ModelSource
 from mainstay.engine.protocol.errors import StartError
 
-SPECS: dict[str, Spec] = {each.name: each.metadata["spec"] for each in fields(Settings)}
+SPECS: dict[str, Spec] = {field.name: field.metadata["spec"] for field in fields(Settings)}
 HUB_TOKEN_VARIABLES = ("HF_TOKEN", "HF_API_TOKEN", "HUGGING_FACE_HUB_TOKEN")
-_SHORT = {"port": ["-p"], "drain_seconds": ["-g"], "ENV": ["-e"]}
+_SHORT_FLAGS = {"port": ["-p"], "drain_seconds": ["-g"], "ENV": ["-e"]}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,24 +28,27 @@ def flag(name: str) -> str:
 
 
 def variables(name: str) -> list[str]:
+    """Return a setting's environment variables. The first that is set wins."""
     spec = SPECS[name]
-    return [*spec.overriding, ("MAINSTAY_" if spec.ours else "") + name.upper(), *spec.older]
+    prefix = "MAINSTAY_" if spec.ours else ""
+    return [*spec.overriding, prefix + name.upper(), *spec.older]
 
 
 def _parser() -> argparse.ArgumentParser:
-    serve = _Parser(prog="mainstay serve", description="Serve a model.", allow_abbrev=False)
-    serve.add_argument("-V", "--version", action="version", version=f"mainstay {VERSION}")
+    parser = _Parser(prog="mainstay serve", description="Serve a model.", allow_abbrev=False)
+    parser.add_argument("-V", "--version", action="version", version=f"mainstay {VERSION}")
     for name, spec in SPECS.items():
         default = getattr(Settings, name)
-        shown = "" if default in (None, "") else f". Default: {default}"
-        bare: dict[str, Any] = {"nargs": "?", "const": "true"} if spec.read is values.switch else {}
-        flags = [flag(name), *map(flag, spec.older), *_SHORT.get(name, [])]
-        serve.add_argument(*flags, metavar="VALUE", help=f"{spec.help}{shown} [{', '.join(variables(name))}]", **bare)
+        default_note = "" if default in (None, "") else f". Default: {default}"
+        optional_value: dict[str, Any] = {"nargs": "?", "const": "true"} if spec.read is values.switch else {}
+        flags = [flag(name), *map(flag, spec.older), *_SHORT_FLAGS.get(name, [])]
+        help = f"{spec.help}{default_note} [{', '.join(variables(name))}]"
+        parser.add_argument(*flags, metavar="VALUE", help=help, **optional_value)
     for name in (*UNSUPPORTED, *WITHOUT_EFFECT, "ENV"):
-        serve.add_argument(
-            flag(name), *_SHORT.get(name, []), dest=name, nargs="?", const="true", help=argparse.SUPPRESS
+        parser.add_argument(
+            flag(name), *_SHORT_FLAGS.get(name, []), dest=name, nargs="?", const="true", help=argparse.SUPPRESS
         )
-    return serve
+    return parser
 
 
 def drop_placeholders(environment: MutableMapping[str, str]) -> None:
@@ -55,12 +58,12 @@ def drop_placeholders(environment: MutableMapping[str, str]) -> None:
 
 
 def hub_token(environment: Mapping[str, str]) -> str | None:
-    given = values.set_variables(environment)
+    environment = values.set_variables(environment)
     for name in HUB_TOKEN_VARIABLES:
-        if name in given:
-            if not re.fullmatch(r"[!-~]+", given[name]):  # or the HTTP library's error would quote it
+        if token := environment.get(name):
+            if not re.fullmatch(r"[!-~]+", token):  # or the HTTP library's error would quote it
                 raise StartError(f"{name} holds a space, a line break or another character that no token has")
-            return given[name]
+            return token
     return None
 
 
@@ -76,42 +79,58 @@ def model_source(settings: Settings) -> ModelSource:
 
 
 def parse(arguments: list[str], environment: Mapping[str, str], mounted_model: str = "") -> tuple[Settings, list[str]]:
-    """The settings, and the names of those that were given but have no effect."""
-    given, strange = _parser().parse_known_args(arguments)
-    if strange:  # named without their values, which may be secrets
-        names = " ".join(each.partition("=")[0] for each in strange if each.startswith("-")) or "a value with no flag"
-        raise StartError(f"unrecognized arguments: {names} (see `mainstay serve --help`)")
-    flags = {name: text.strip() for name, text in vars(given).items() if text}
+    """Return the settings, and the names of those that were given but have no effect."""
+    flags = _parse_flags(arguments)
     environment = values.set_variables(environment)
     for name in UNSUPPORTED:
         if name in flags or name in environment:
             source = flag(name) if name in flags else name
             raise StartError(f"{source} is not supported, and to ignore it would change what is served: remove it")
-    chosen: dict[str, Any] = {"model_id": mounted_model}
+    parsed: dict[str, Any] = {"model_id": mounted_model}
     for name, spec in SPECS.items():
-        source, text = (flag(name), flags[name]) if name in flags else _variable(name, environment)
+        source, text = _find_setting(name, flags, environment)
+        if not text:
+            continue
         try:
-            if text:
-                chosen[name] = spec.read(text)
+            parsed[name] = spec.read(text)
         except ValueError as rule:
             if source != "HOSTNAME":  # Docker puts the container's name there
                 raise StartError(f"{source} must be {rule}. Given: {text!r}") from None
-    settings = Settings(**chosen)
+    settings = Settings(**parsed)
     _check_together(settings)
+    return settings, _without_effect(flags, environment)
+
+
+def _parse_flags(arguments: list[str]) -> dict[str, str]:
+    """Return the text of each flag that was given, by the name of its setting."""
+    namespace, unknown = _parser().parse_known_args(arguments)
+    if unknown:  # named without their values, which may be secrets
+        names = " ".join(word.partition("=")[0] for word in unknown if word.startswith("-")) or "a value with no flag"
+        raise StartError(f"unrecognized arguments: {names} (see `mainstay serve --help`)")
+    return {name: text.strip() for name, text in vars(namespace).items() if text}
+
+
+def _find_setting(name: str, flags: Mapping[str, str], environment: Mapping[str, str]) -> tuple[str, str]:
+    """Return the flag or variable that gives a setting, and its text. Both are empty if none does."""
+    if name in flags:
+        return flag(name), flags[name]
+    present = [variable for variable in variables(name) if variable in environment]
+    if not present:
+        return "", ""
+    if SPECS[name].older and len({environment[variable] for variable in present}) > 1:
+        raise StartError(f"{' and '.join(present)} are one setting, but their values differ: remove {present[-1]}")
+    return present[0], environment[present[0]]
+
+
+def _without_effect(flags: Mapping[str, str], environment: Mapping[str, str]) -> list[str]:
+    ignored = [name for name in WITHOUT_EFFECT if name in flags or name in environment]
     known = {secrets.VARIABLE, *(variable for name in SPECS for variable in variables(name))}
     unknown = [name for name in environment if name.startswith("MAINSTAY_") and name not in known]
-    return settings, [name for name in WITHOUT_EFFECT if name in flags or name in environment] + sorted(unknown)
-
-
-def _variable(name: str, environment: Mapping[str, str]) -> tuple[str, str]:
-    given = [variable for variable in variables(name) if variable in environment]
-    if SPECS[name].older and len({environment[variable] for variable in given}) > 1:
-        raise StartError(f"{' and '.join(given)} are one setting, but their values differ: remove {given[-1]}")
-    return (given[0], environment[given[0]]) if given else (name, "")
+    return ignored + sorted(unknown)
 
 
 def _check_together(settings: Settings) -> None:
-    """What can be told before a download. The engine checks the rest against the model and the memory."""
+    """Refuse settings that contradict each other. The engine checks the rest against the model and the memory."""
     if not settings.model_id:
         raise StartError("no model was named: pass --model-id, set HF_MODEL_ID or MODEL_ID, or fill /opt/ml/model")
     shards = settings.num_shard
@@ -119,7 +138,9 @@ def _check_together(settings: Settings) -> None:
         raise StartError(f"--sharded is {str(settings.sharded).lower()}, but --num-shard is {shards}: remove one")
     if settings.disable_custom_kernels and settings.attention_backend not in ("auto", "gather"):
         raise StartError(f"--disable-custom-kernels rules out --attention-backend {settings.attention_backend}")
-    prompt, total, pool = settings.max_input_tokens, settings.max_total_tokens, settings.max_batch_total_tokens
+    prompt = settings.max_input_tokens
+    total = settings.max_total_tokens
+    pool = settings.max_batch_total_tokens
     if prompt and total and prompt >= total:
         raise StartError(f"--max-input-tokens must be below --max-total-tokens. Given: {prompt} and {total}")
     if total and pool and total > pool:

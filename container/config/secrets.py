@@ -20,15 +20,15 @@ def resolve(environ: MutableMapping[str, str]) -> None:
     arn = environ.pop(VARIABLE, "").strip()
     if not arn:
         return
-    parts = _ARN.fullmatch(arn)
-    if not parts:
+    match = _ARN.fullmatch(arn)
+    if not match:
         raise StartError(f"{VARIABLE} must be the ARN of a secret in AWS Secrets Manager")
-    for name, value in _variables(_read(arn, parts["region"]), arn).items():
+    for name, value in _parse_variables(_read_secret(arn, match["region"]), arn).items():
         if not environ.get(name, "").strip():
             environ[name] = value
 
 
-def _read(arn: str, region: str) -> str:
+def _read_secret(arn: str, region: str) -> str:
     import boto3
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError, ConnectionError
@@ -55,14 +55,14 @@ def _one_line(error: Exception) -> str:
     return " ".join(str(error).split()).rstrip(".")
 
 
-def _variables(text: str, arn: str) -> dict[str, str]:
+def _parse_variables(text: str, arn: str) -> dict[str, str]:
     try:
-        found = json.loads(text)
+        variables = json.loads(text)
     except ValueError:
-        found = None
-    if not isinstance(found, dict) or not all(_is_variable(name, value) for name, value in found.items()):
+        variables = None
+    if not isinstance(variables, dict) or not all(_is_variable(name, value) for name, value in variables.items()):
         raise StartError(f'the secret {arn} must be a JSON object of variables, such as {{"HF_TOKEN": "..."}}')
-    return found
+    return variables
 
 
 def _is_variable(name: str, value: object) -> bool:

@@ -5,36 +5,42 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mainstay.container.config import values
-from mainstay.container.config.values import number, switch, whole
+from mainstay.container.config.values import integer, number, switch
 
 
 class Spec(NamedTuple):
+    """How one setting is named, parsed and described."""
+
     read: Callable[[str], Any]
     help: str
     ours: bool  # its variable starts with MAINSTAY_
     overriding: Sequence[str]  # SageMaker's names, which win over the plain variable
-    older: Sequence[str]
+    older: Sequence[str]  # earlier spellings, of both the flag and the variable
 
 
 def _tgi(
     default: Any, read: Callable[[str], Any], help: str, overriding: Sequence[str] = (), older: Sequence[str] = ()
 ) -> Any:
-    return field(default=default, metadata={"spec": Spec(read, help, False, overriding, older)})
+    """Declare a setting that TGI has too, under the same name."""
+    return field(default=default, metadata={"spec": Spec(read, help, ours=False, overriding=overriding, older=older)})
 
 
 def _ours(default: Any, read: Callable[[str], Any], help: str, older: Sequence[str] = ()) -> Any:
-    return field(default=default, metadata={"spec": Spec(read, help, True, (), older)})
+    """Declare a setting that only Mainstay has."""
+    return field(default=default, metadata={"spec": Spec(read, help, ours=True, overriding=(), older=older)})
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The parsed settings. `None` means unset: the model and the hardware then decide, as each help text says."""
+
     model_id: str = _tgi(
         "",
         str,
         "A Hub id, a folder, a GGUF file, or an s3:// prefix, file or tar archive. Unset: /opt/ml/model",
-        ["HF_MODEL_ID"],
+        overriding=["HF_MODEL_ID"],
     )
-    revision: str | None = _tgi(None, str, "The Hub branch, tag or commit", ["HF_MODEL_REVISION"])
+    revision: str | None = _tgi(None, str, "The Hub branch, tag or commit", overriding=["HF_MODEL_REVISION"])
     huggingface_hub_cache: str | None = _tgi(None, str, "Where downloads are kept. Unset: the Hub library's cache")
     weights_cache_override: str | None = _tgi(None, str, "A folder that holds the Hub model's safetensors files")
     dtype: str | None = _tgi(None, values.dtype, "float16, bfloat16 or float32. Unset: the fastest on this hardware")
@@ -43,27 +49,34 @@ class Settings:
         values.quantization,
         "eetq, bitsandbytes, bitsandbytes-nf4, bitsandbytes-fp4 or fp8 quantizes a plain model as it loads."
         " awq, gptq, marlin or compressed-tensors confirms a checkpoint's own format, which is found without it",
-        ["HF_MODEL_QUANTIZE"],
+        overriding=["HF_MODEL_QUANTIZE"],
     )
     hostname: str = _tgi("0.0.0.0", values.address, "The IP address to listen on")
-    port: int = _tgi(8080, whole(0, 65535), "The port to listen on; 0 takes a free one", ["SAGEMAKER_BIND_TO_PORT"])
+    port: int = _tgi(
+        8080, integer(0, 65535), "The port to listen on; 0 takes a free one", overriding=["SAGEMAKER_BIND_TO_PORT"]
+    )
 
     max_input_tokens: int | None = _tgi(
-        None, whole(1), "The longest prompt. Unset: one less than the total", older=["MAX_INPUT_LENGTH"]
+        None, integer(1), "The longest prompt. Unset: one less than the total", older=["MAX_INPUT_LENGTH"]
     )
     max_total_tokens: int | None = _tgi(
-        None, whole(2), "The longest prompt plus answer. Unset: the model's context, or the KV pool if that is smaller"
+        None,
+        integer(2),
+        "The longest prompt plus answer. Unset: the model's context, or the KV pool if that is smaller",
     )
     max_batch_total_tokens: int | None = _tgi(
-        None, whole(2), "The size of the KV pool. Unset: what the GPU holds; on a CPU, 2 GiB or one whole context"
+        None, integer(2), "The size of the KV pool. Unset: what the GPU holds; on a CPU, 2 GiB or one whole context"
     )
     max_batch_prefill_tokens: int | None = _tgi(
-        None, whole(1), "The token budget of one step. Unset: 4096 on a GPU, 256 on a CPU"
+        None, integer(1), "The token budget of one step. Unset: 4096 on a GPU, 256 on a CPU"
     )
-    max_batch_size: int | None = _tgi(None, whole(1), "The most requests that run at once. Unset: all that fit")
+    max_batch_size: int | None = _tgi(None, integer(1), "The most requests that run at once. Unset: all that fit")
     cuda_memory_fraction: float = _tgi(1.0, number(0.01, 1), "The share of the GPU's memory to use")
     num_shard: int | None = _tgi(
-        None, values.shards, "How many GPUs to split the model over. Unset: all that are visible", ["SM_NUM_GPUS"]
+        None,
+        values.shards,
+        "How many GPUs to split the model over. Unset: all that are visible",
+        overriding=["SM_NUM_GPUS"],
     )
     sharded: bool | None = _tgi(None, switch, "false keeps the model on one GPU")
     attention_backend: str = _ours(
@@ -77,7 +90,7 @@ class Settings:
     )
     overlap: bool | None = _ours(None, switch, "Prepare the next step while this one runs. Unset: on a GPU")
     speculate: int = _tgi(
-        0, whole(0, 255), "Guess up to this many tokens a step from the request's own text; answers stay the same"
+        0, integer(0, 255), "Guess up to this many tokens a step from the request's own text; answers stay the same"
     )
     prefix_caching: bool = _tgi(
         True, switch, "Reuse the KV pages of prefixes that were seen before", older=["USE_PREFIX_CACHING"]
@@ -86,13 +99,13 @@ class Settings:
     behind_sagemaker: bool = _ours(
         False, switch, "No route shows a caller's own address or key. The image sets it when SageMaker starts it"
     )
-    threads: int | None = _ours(None, whole(1, 1024), "The engine's CPU threads. Unset: the cores that it may use")
+    threads: int | None = _ours(None, integer(1, 1024), "The engine's CPU threads. Unset: the cores that it may use")
 
-    max_concurrent_requests: int = _tgi(128, whole(1, 16384), "Running plus queued requests; the next one gets 429")
-    max_stop_sequences: int = _tgi(4, whole(0), "The most stop strings in a request")
-    max_top_n_tokens: int = _tgi(5, whole(0), "The largest `top_n_tokens`")
-    max_best_of: int = _tgi(2, whole(1), "The largest `best_of`")
-    max_client_batch_size: int = _tgi(4, whole(1), "The most prompts in one completions request")
+    max_concurrent_requests: int = _tgi(128, integer(1, 16384), "Running plus queued requests; the next one gets 429")
+    max_stop_sequences: int = _tgi(4, integer(0), "The most stop strings in a request")
+    max_top_n_tokens: int = _tgi(5, integer(0), "The largest `top_n_tokens`")
+    max_best_of: int = _tgi(2, integer(1), "The largest `best_of`")
+    max_client_batch_size: int = _tgi(4, integer(1), "The most prompts in one completions request")
     disable_grammar_support: bool = _tgi(False, switch, "Refuse constraints, and tools that are forced or strict")
     tool_format: str = _ours(
         "auto",
@@ -105,12 +118,12 @@ class Settings:
         values.origins,
         "The origins that a browser may call from, with commas between them; * is any. Unset: none",
     )
-    payload_limit: int = _tgi(2_000_000, whole(1), "The largest body, in bytes")
+    payload_limit: int = _tgi(2_000_000, integer(1), "The largest body, in bytes")
     validation_workers: int | None = _tgi(
-        None, whole(1, 256), "HTTP worker processes. Unset: half the cores, at least 2 and at most 8"
+        None, integer(1, 256), "HTTP worker processes. Unset: half the cores, at least 2 and at most 8"
     )
     default_max_new_tokens: int | None = _ours(
-        None, whole(1), "The limit for TGI and chat requests that set none; TGI 2.4 had 100. Unset: all the room left"
+        None, integer(1), "The limit for TGI and chat requests that set none; TGI 2.4 had 100. Unset: all the room left"
     )
     checkpoint_sampling: bool = _ours(
         True, switch, "On OpenAI's routes, sample as generation_config.json says wherever a request is silent"
@@ -133,8 +146,8 @@ class Settings:
     hang_seconds: float = _ours(2.5, number(0.5), "The least time without progress that counts as a hang")
     probe_seconds: float = _ours(30.0, number(0.5), "How often an idle engine is proved with a one-token request")
     load_seconds: float = _ours(600.0, number(1), "The longest that the first load may go without progress")
-    max_failures: int = _ours(5, whole(1), "Engine failures in a row, with none served between, that end the server")
-    max_resumes: int = _ours(50, whole(0), "How often one request may be resumed")
+    max_failures: int = _ours(5, integer(1), "Engine failures in a row, with none served between, that end the server")
+    max_resumes: int = _ours(50, integer(0), "How often one request may be resumed")
     end_loops: str = _ours(
         "auto",
         values.one_of("auto", "always", "never"),
@@ -146,11 +159,12 @@ class Settings:
         55.0, number(0), "The longest wait for a token in a stream on /invocations; 0 is none"
     )
     drain_seconds: float = _ours(
-        25.0, number(0), "How long open requests may go on after SIGTERM", ["GRACEFUL_TERMINATION_TIMEOUT"]
+        25.0, number(0), "How long open requests may go on after SIGTERM", older=["GRACEFUL_TERMINATION_TIMEOUT"]
     )
 
     @property
     def asked_shards(self) -> int | None:
+        """The tensor-parallel size that was asked for, or None for all the visible GPUs."""
         return 1 if self.sharded is False else self.num_shard
 
 

@@ -1,4 +1,4 @@
-"""Reads one setting's text. Each reader raises `ValueError` with the rule that was broken."""
+"""Parsers for the text of one setting. Each raises `ValueError` with the rule that was broken."""
 
 import ipaddress
 import math
@@ -24,23 +24,23 @@ def switch(text: str) -> bool:
     return _SWITCH[text.lower()]
 
 
-def whole(least: int, most: int = 2**31) -> Callable[[str], int]:
+def integer(minimum: int, maximum: int = 2**31) -> Callable[[str], int]:
     def read(text: str) -> int:
-        if not (re.fullmatch(r"[0-9]{1,10}", text) and least <= int(text) <= most):
-            raise ValueError(f"a whole number from {least} to {most}")
+        if not (re.fullmatch(r"[0-9]{1,10}", text) and minimum <= int(text) <= maximum):
+            raise ValueError(f"a whole number from {minimum} to {maximum}")
         return int(text)
 
     return read
 
 
-def number(least: float, most: float = 86400) -> Callable[[str], float]:
+def number(minimum: float, maximum: float = 86400) -> Callable[[str], float]:
     def read(text: str) -> float:
         try:
             value = float(text)
         except ValueError:
             value = math.nan
-        if not least <= value <= most:
-            raise ValueError(f"a number from {least:g} to {most:g}")
+        if not minimum <= value <= maximum:
+            raise ValueError(f"a number from {minimum:g} to {maximum:g}")
         return value
 
     return read
@@ -66,13 +66,13 @@ def quantization(text: str) -> str:
 
 
 def shards(text: str) -> int | None:
-    """SageMaker's tools set the number of GPUs to 0 on an instance that has none."""
-    return whole(0, 64)(text) or None
+    """Parse a number of GPUs. 0 counts as unset, since SageMaker's tools set it on an instance that has none."""
+    return integer(0, 64)(text) or None
 
 
 def batch_sizes(text: str) -> tuple[int, ...]:
     try:
-        return tuple(sorted({whole(0, 16384)(part.strip()) for part in text.strip(",").split(",")} - {0}))
+        return tuple(sorted({integer(0, 16384)(part.strip()) for part in text.strip(",").split(",")} - {0}))
     except ValueError:
         raise ValueError("batch sizes with commas between them, such as 1,2,4,8, or 0 for none") from None
 
@@ -85,10 +85,10 @@ def address(text: str) -> str:
 
 
 def origins(text: str) -> tuple[str, ...]:
-    listed = tuple(each.rstrip("/") for each in re.split(r"[,\s]+", text) if each)
-    if not listed or not all(re.fullmatch(r"\*|[\w+.-]+://[\w.:-]+", each) for each in listed):
+    allowed = tuple(origin.rstrip("/") for origin in re.split(r"[,\s]+", text) if origin)
+    if not allowed or not all(re.fullmatch(r"\*|[\w+.-]+://[\w.:-]+", origin) for origin in allowed):
         raise ValueError("origins such as https://example.com, with commas between them, or *")
-    return listed
+    return allowed
 
 
 def label(text: str) -> str:
@@ -104,7 +104,7 @@ def endpoint_name(text: str) -> str:
 
 
 def level(text: str) -> str:
-    """TGI also takes a list with a level for each of its modules; only the general one applies here."""
+    """Parse a log level. TGI also takes a list with a level for each of its modules; only the general one applies."""
     general = [part.strip().lower() for part in text.split(",") if "=" not in part] or ["info"]
     name = {"trace": "debug", "warn": "warning"}.get(general[0], general[0])
     return one_of("debug", "info", "warning", "error")(name)

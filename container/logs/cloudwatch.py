@@ -1,4 +1,4 @@
-"""Turns the lines of requests and of trouble into CloudWatch metrics, by adding the embedded metric format (EMF).
+"""Turns the log lines of requests and incidents into CloudWatch metrics, by adding the embedded metric format (EMF).
 
 CloudWatch Logs does the extracting, so the container needs no network and no credentials for it.
 """
@@ -16,7 +16,7 @@ DEGRADED = "Serving on a slower path"
 # A rollback alarm must see the new release alone. Only these pay for that second dimension.
 BY_RELEASE = ("ServerErrors", "EngineRestarts")
 
-_REQUESTS = "text_generation_router::server"
+_REQUEST_TARGET = "text_generation_router::server"
 _TIMES = {
     "RequestLatency": "total_ms",
     "FirstTokenLatency": "first_token_ms",
@@ -27,46 +27,48 @@ _COUNTS = {"PromptTokens": "prompt_tokens", "GeneratedTokens": "generated_tokens
 
 
 def configure(endpoint: str | None, release: str | None, level: str) -> None:
-    """Call it after `logs.configure`."""
+    """Add metrics to this process's lines, if an endpoint is named. Call it after `json_logs.configure`."""
     if endpoint:
-        least = logging.getLevelNamesMapping()[level.upper()]
+        min_level = logging.getLevelNamesMapping()[level.upper()]
         structlog.configure(
-            processors=[partial(_embed, endpoint, release, least), *structlog.get_config()["processors"]],
-            wrapper_class=structlog.make_filtering_bound_logger(min(least, logging.INFO)),
+            processors=[partial(_embed_metrics, endpoint, release, min_level), *structlog.get_config()["processors"]],
+            wrapper_class=structlog.make_filtering_bound_logger(min(min_level, logging.INFO)),
         )
 
 
-def _measure(event: EventDict) -> dict[str, float]:
+def _metrics_of(event: EventDict) -> dict[str, float]:
     if event["event"] == "Incident":
         return {"EngineRestarts" if event["process"] == "engine" else "ProcessIncidents": 1}
     if event["event"] == DEGRADED:
         return {"Degraded": len(event["degraded"])}
-    if event.get("target") != _REQUESTS:
+    if event.get("target") != _REQUEST_TARGET:
         return {}
     status = event["status"]
     # Each request gives a 0 or a 1, so that an average is a rate. 424 is a generation that failed.
-    values = {"Requests": 1, "ServerErrors": int(status >= 500 or status == 424), "Overloaded": int(status == 429)}
-    fields = _COUNTS | _TIMES if status == 200 else _COUNTS
-    return values | {name: event[field] for name, field in fields.items() if field in event}
+    metrics = {"Requests": 1, "ServerErrors": int(status >= 500 or status == 424), "Overloaded": int(status == 429)}
+    fields = (_COUNTS | _TIMES) if status == 200 else _COUNTS
+    return metrics | {name: event[field] for name, field in fields.items() if field in event}
 
 
-def _embed(endpoint: str, release: str | None, least: int, _: object, method: str, event: EventDict) -> EventDict:
-    values = _measure(event)
-    if logging.getLevelNamesMapping().get(method.upper(), logging.ERROR) < least:
-        if not values:
+def _embed_metrics(
+    endpoint: str, release: str | None, min_level: int, _: object, method: str, event: EventDict
+) -> EventDict:
+    metrics = _metrics_of(event)
+    if logging.getLevelNamesMapping().get(method.upper(), logging.ERROR) < min_level:
+        if not metrics:
             raise structlog.DropEvent
         event = {"event": "Metrics"}  # a quiet log must not starve the alarms
-    if not values:
+    if not metrics:
         return event
     dimensions = {"EndpointName": endpoint}
-    directives = [_directive(dimensions, values)]
+    directives = [_directive(dimensions, metrics)]
     if release:
         dimensions["Release"] = release
-        directives.append(_directive(dimensions, (name for name in values if name in BY_RELEASE)))
+        directives.append(_directive(dimensions, (name for name in metrics if name in BY_RELEASE)))
     metadata = {"Timestamp": int(time.time() * 1000), "CloudWatchMetrics": directives}
-    return {**event, **dimensions, **values, "_aws": metadata}
+    return {**event, **dimensions, **metrics, "_aws": metadata}
 
 
 def _directive(dimensions: Iterable[str], names: Iterable[str]) -> dict[str, object]:
-    metrics = [{"Name": name, "Unit": "Milliseconds" if name in _TIMES else "Count"} for name in names]
-    return {"Namespace": NAMESPACE, "Dimensions": [list(dimensions)], "Metrics": metrics}
+    definitions = [{"Name": name, "Unit": "Milliseconds" if name in _TIMES else "Count"} for name in names]
+    return {"Namespace": NAMESPACE, "Dimensions": [list(dimensions)], "Metrics": definitions}

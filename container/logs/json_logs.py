@@ -15,10 +15,12 @@ import msgspec
 import structlog
 from structlog.typing import EventDict
 
-# What a line may begin with, followed by a request's key and a space. See `Log.open_request`.
-OPENS, ENDS = b"+", b"-"
+# What a line may begin with, followed by a request's key and a space. See `LogWriter.open_request`.
+REQUEST_OPENS = b"+"
+REQUEST_ENDS = b"-"
 FULL_PIPE_SECONDS = 1.0
 MAX_BACKLOG_BYTES = 16 << 20
+CHUNK_BYTES = select.PIPE_BUF - 16  # with its header, a chunk is still one atomic write
 
 _LEVELS = {"warning": "WARN", "exception": "ERROR", "critical": "ERROR"}
 
@@ -28,7 +30,7 @@ def timestamp() -> str:
 
 
 def render(_: object, method: str, event: EventDict) -> bytes:
-    """The leading fields are TGI's."""
+    """Encode an event as one line of JSON. The leading fields are TGI's."""
     message = str(event.pop("event"))
     record = {"timestamp": timestamp(), "level": _LEVELS.get(method, method.upper()), "message": message, **event}
     try:
@@ -37,18 +39,23 @@ def render(_: object, method: str, event: EventDict) -> bytes:
         return msgspec.json.encode({name: ascii(value).strip("'") for name, value in record.items()})
 
 
+def _wait_for_room(descriptor: int, timeout_ms: float | None = None) -> bool:
+    """Wait until a descriptor can be written. Returns False at the timeout."""
+    poller = select.poll()
+    poller.register(descriptor, select.POLLOUT)
+    return bool(poller.poll(timeout_ms))
+
+
 def write_all(descriptor: int, data: bytes) -> None:
     """Write all of it, waiting for room even if the descriptor was handed to us as non-blocking."""
-    room = select.poll()
-    room.register(descriptor, select.POLLOUT)
     while data:
         try:
             data = data[os.write(descriptor, data) :]
         except BlockingIOError:
-            room.poll()
+            _wait_for_room(descriptor)
 
 
-class _Pipe:
+class _RelayPipe:
     """The relay's pipe. If it stays full the supervisor is frozen, and a thread then does the waiting."""
 
     def __init__(self, descriptor: int) -> None:
@@ -56,15 +63,15 @@ class _Pipe:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
-    def send(self, pieces: list[bytes]) -> None:
+    def send(self, chunks: list[bytes]) -> None:
         with self._lock:
             if self._backlog_bytes > MAX_BACKLOG_BYTES:
                 return
-            for piece in pieces:
-                if not self._backlog and self._write(piece):
+            for chunk in chunks:
+                if not self._backlog and self._write(chunk):
                     continue
-                self._backlog.append(piece)
-                self._backlog_bytes += len(piece)
+                self._backlog.append(chunk)
+                self._backlog_bytes += len(chunk)
                 if len(self._backlog) == 1:
                     threading.Thread(target=self._catch_up, name="log-backlog", daemon=True).start()
 
@@ -73,15 +80,13 @@ class _Pipe:
         self._backlog: deque[bytes] = deque()
         self._backlog_bytes = 0
 
-    def _write(self, piece: bytes) -> bool:
-        """Return whether it was written."""
+    def _write(self, chunk: bytes) -> bool:
+        """Write a chunk. Returns False if the pipe stayed full."""
         while True:
             try:
-                return os.write(self._descriptor, piece) > 0
+                return os.write(self._descriptor, chunk) > 0
             except BlockingIOError:
-                room = select.poll()
-                room.register(self._descriptor, select.POLLOUT)
-                if not room.poll(FULL_PIPE_SECONDS * 1000):
+                if not _wait_for_room(self._descriptor, FULL_PIPE_SECONDS * 1000):
                     return False
 
     def _catch_up(self) -> None:
@@ -93,15 +98,16 @@ class _Pipe:
                         return
 
 
-class Log:
-    """Writes a line as pieces that a pipe keeps whole, each headed by its writer. `Joiner` puts them together again.
+class LogWriter:
+    """Sends a process's log lines to the relay, in chunks that a pipe keeps whole.
 
-    A lock between processes would be simpler, but one that froze while holding it would silence the watchdog.
+    A chunk is `PID MORE TEXT`, where MORE is 0 in the last chunk of a line. `LineAssembler` joins them again. A lock
+    between processes would be simpler, but a process that froze while holding it would silence the watchdog.
     """
 
     def __init__(self, descriptor: int) -> None:
-        self._pipe = _Pipe(descriptor)
-        self._marks: dict[int, bytes] = {}  # by thread, for its next line
+        self._pipe = _RelayPipe(descriptor)
+        self._end_marks: dict[int, bytes] = {}  # by thread, for its next line
         self._diversion: Callable[[bytes], object] | None = None
 
     def divert(self, write: Callable[[bytes], object] | None) -> None:
@@ -112,62 +118,65 @@ class Log:
         if line and (divert := self._diversion):
             divert(line)
             line = b""
-        self._send(self._marks.pop(threading.get_ident(), b"") + line.removesuffix(b"\n"))
+        self._send(self._end_marks.pop(threading.get_ident(), b"") + line.removesuffix(b"\n"))
 
     def _send(self, line: bytes) -> None:
-        size = select.PIPE_BUF - 16
-        pieces = [
-            b"%d %d %s\n" % (os.getpid(), start + size < len(line), line[start : start + size])
-            for start in range(0, len(line), size)
-        ]
-        self._pipe.send(pieces)
+        chunks = []
+        for start in range(0, len(line), CHUNK_BYTES):
+            end = start + CHUNK_BYTES
+            more = b"1" if end < len(line) else b"0"
+            chunks.append(b"%d %s %s\n" % (os.getpid(), more, line[start:end]))
+        self._pipe.send(chunks)
 
     def flush(self) -> None:
-        """Nothing is buffered."""
+        """Do nothing, since nothing is buffered. structlog calls it."""
 
     def open_request(self, key: str, fields: dict[str, Any]) -> None:
-        """Leave with the relay the fields of the line to be logged if this process dies before the request ends."""
-        self._send(b"%s%s %s" % (OPENS, key.encode(), msgspec.json.encode(fields)))
+        """Tell the relay the fields of the line to log if this process dies before the request ends."""
+        self._send(b"%s%s %s" % (REQUEST_OPENS, key.encode(), msgspec.json.encode(fields)))
 
     @contextmanager
     def ending_request(self, key: str) -> Iterator[None]:
-        """The line logged in here also withdraws those fields. One write does both, so no kill can come between."""
-        self._marks[threading.get_ident()] = b"%s%s " % (ENDS, key.encode())
+        """Withdraw those fields with the line that is logged in here. One write does both, so no kill comes between."""
+        self._end_marks[threading.get_ident()] = b"%s%s " % (REQUEST_ENDS, key.encode())
         yield
         self.write(b"")  # the mark alone, if the log's level has dropped the line
 
 
-class Joiner:
+class LineAssembler:
+    """Joins the chunks of every process's `LogWriter` into lines."""
+
     def __init__(self) -> None:
         self._unread = b""
-        self._begun: dict[int, bytes] = {}
+        self._partial_lines: dict[int, bytes] = {}
 
     def feed(self, data: bytes) -> Iterator[tuple[int, bytes]]:
         """Yield each whole line, after its writer's process id."""
-        *pieces, self._unread = (self._unread + data).split(b"\n")
-        for piece in pieces:
-            writer, more, text = piece.split(b" ", 2)
+        *chunks, self._unread = (self._unread + data).split(b"\n")
+        for chunk in chunks:
+            writer, more, text = chunk.split(b" ", 2)
             pid = int(writer)
-            self._begun[pid] = self._begun.get(pid, b"") + text
+            self._partial_lines[pid] = self._partial_lines.get(pid, b"") + text
             if more == b"0":
-                yield pid, self._begun.pop(pid)
+                yield pid, self._partial_lines.pop(pid)
 
 
-class _Forward(logging.Handler):
+class _ForwardToStructlog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = min(max(record.levelno // 10 * 10, logging.DEBUG), logging.ERROR)
-        structlog.get_logger().log(level, record.getMessage(), target=record.name, exc_info=record.exc_info)
+        structlog.get_logger().log_writer(level, record.getMessage(), target=record.name, exc_info=record.exc_info)
 
 
-def configure(descriptor: int, level: str) -> Log:
-    log = Log(descriptor)
+def configure(descriptor: int, level: str) -> LogWriter:
+    """Send structlog, `logging`, warnings and uncaught exceptions to the relay's pipe."""
+    log_writer = LogWriter(descriptor)
     structlog.configure(
         processors=[structlog.processors.format_exc_info, render],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.BytesLoggerFactory(cast(BinaryIO, log)),
+        logger_factory=structlog.BytesLoggerFactory(cast(BinaryIO, log_writer)),
     )
     # Libraries are heard only when they warn: below that they print URLs and callers' text.
-    logging.basicConfig(handlers=[_Forward()], level=logging.WARNING, force=True)
+    logging.basicConfig(handlers=[_ForwardToStructlog()], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
 
     def uncaught(*exc_info: Any) -> None:
@@ -175,4 +184,4 @@ def configure(descriptor: int, level: str) -> Log:
 
     sys.excepthook = uncaught
     threading.excepthook = lambda args: uncaught(args.exc_type, args.exc_value, args.exc_traceback)
-    return log
+    return log_writer

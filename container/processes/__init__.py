@@ -1,1 +1,1 @@
-"""What each child process runs. These join the entry points of the engine and the handler to the supervisor."""
+"""What each child process runs: `fetch`, `standby` (which forks engines) and `web` (which forks HTTP workers)."""

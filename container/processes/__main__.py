@@ -1,3 +1,5 @@
+"""Runs one of the supervisor's child processes."""
+
 from mainstay.container.processes.launch import main
 
 main()

@@ -1,6 +1,6 @@
-"""What the standby and the arbiter have in common: each waits for orders, and forks processes for the supervisor.
+"""The fork server, which both the standby and the arbiter run: it forks processes at the supervisor's request.
 
-The supervisor adopts what they fork. So it sees each process end, and none depends on the one that forked it.
+The supervisor adopts what is forked. So it sees each process end, and none depends on the one that forked it.
 """
 
 import faulthandler
@@ -24,8 +24,8 @@ IDLE_TURN_SECONDS = 0.25
 class ProcessFiles(Struct, frozen=True, array_like=True):
     """The files through which one process is watched."""
 
-    number: int  # an engine's rank, or a worker's seat
-    progress: str
+    index: int  # an engine's rank, or an HTTP worker's slot
+    heartbeat: str
     stacks: str
 
     def encode(self) -> str:
@@ -36,17 +36,17 @@ class ProcessFiles(Struct, frozen=True, array_like=True):
         return msgspec.json.decode(text, type=cls)
 
 
-def report_to(own: ProcessFiles) -> tuple[Heartbeat, TextIO]:
-    """Open this process's board, and the file that gets its stacks at a crash or at SIGUSR1."""
-    stacks = Path(own.stacks).open("a", buffering=1)  # noqa: SIM115 (for as long as the process lives)
+def report_to(files: ProcessFiles) -> tuple[Heartbeat, TextIO]:
+    """Open this process's heartbeat, and the file that gets its stacks at a crash or at SIGUSR1."""
+    stacks = Path(files.stacks).open("a", buffering=1)  # noqa: SIM115 (for as long as the process lives)
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGUSR1, stacks)
-    return Heartbeat.open(Path(own.progress)), stacks
+    return Heartbeat.open(Path(files.heartbeat)), stacks
 
 
 def orders(heartbeat: Heartbeat, each_turn: Callable[[], None] = lambda: None) -> Iterator[list[ProcessFiles]]:
-    """Yield the processes of each order on standard input, and show signs of life in between."""
-    lines = os.fdopen(0, "rb", buffering=0, closefd=False)  # a buffer would hide the next order from `select`
+    """Yield the processes that each fork request on standard input asks for, and keep the heartbeat going between."""
+    lines = os.fdopen(0, "rb", buffering=0, closefd=False)  # a buffer would hide the next request from `select`
     while True:
         heartbeat.set(phase=Phase.IDLE, ready=True)
         each_turn()
@@ -57,25 +57,28 @@ def orders(heartbeat: Heartbeat, each_turn: Callable[[], None] = lambda: None) -
 
 
 def fork(count: int, heartbeat: Heartbeat) -> int | None:
-    """Return its index in each new process, and None in this one. They are forked twice, and so become orphans."""
-    if middle := os.fork():
-        os.waitpid(middle, 0)
+    """Fork `count` processes. Returns its index in each of them, and None in this one.
+
+    It is a double fork: the process in the middle exits, so the supervisor adopts the new ones.
+    """
+    if middle_pid := os.fork():
+        os.waitpid(middle_pid, 0)
         return None
-    middle = os.getpid()
+    middle_pid = os.getpid()
     for index in range(count):
         heartbeat.beat()  # with a large model in memory, each fork takes a while
         if not os.fork():
-            while os.getppid() == middle:
+            while os.getppid() == middle_pid:
                 time.sleep(0.001)
             return index
     heartbeat.beat()
     os._exit(0)
 
 
-def settle(own: ProcessFiles, supervisor: int) -> tuple[Heartbeat, TextIO]:
-    """Make a forked process known to the supervisor. Returns what `report_to` does."""
-    linux.die_with(supervisor)
-    heartbeat, stacks = report_to(own)
+def settle(files: ProcessFiles, supervisor_pid: int) -> tuple[Heartbeat, TextIO]:
+    """Register a forked process with the supervisor. Returns what `report_to` does."""
+    linux.die_with(supervisor_pid)
+    heartbeat, stacks = report_to(files)
     heartbeat.set(pid=os.getpid())
     os.setpgid(0, 0)  # only now: until its pid is known, it can be killed through its parent's group alone
     return heartbeat, stacks

@@ -1,4 +1,4 @@
-"""The first moments of every child: `python -m mainstay.container.processes ROLE LAUNCH [ARGUMENT...]`."""
+"""The entry point of every child: `python -m mainstay.container.processes ROLE LAUNCH [ARGUMENT...]`."""
 
 import gc
 import importlib
@@ -17,25 +17,26 @@ from mainstay.engine.protocol.errors import StartError
 from mainstay.handler.protocol.run_dir import RunDir, read
 
 # A child that exits with this has said why in one line, and would fail in the same way again.
-REFUSED = 78
+EXIT_REFUSED = 78
 
 
 class Launch(Struct, frozen=True):
-    """What every child is told. The numbers after `supervisor` are descriptors that it may have inherited."""
+    """What the supervisor tells every child."""
 
     path: Path  # of this record
     folder: RunDir
     settings: Settings
-    workers: int
-    supervisor: int
-    log: int
-    output: int  # the real standard output
+    workers: int  # how many HTTP workers there are
+    supervisor: int  # its pid
+    # Descriptors, of which a child inherits those that it needs.
+    log_pipe: int
+    stdout: int  # the real one: descriptor 1 is a pipe to the relay
     http_listener: int
     engine_listener: int
 
 
-def _name_temporary_folder() -> None:
-    """Some libraries ask for its name as they are imported, and Python gives none while every folder is full."""
+def _ensure_tempdir() -> None:
+    """Name a temporary folder. Some libraries ask for it on import, and Python finds none while all are full."""
     try:
         tempfile.gettempdir()
     except FileNotFoundError:
@@ -43,19 +44,20 @@ def _name_temporary_folder() -> None:
 
 
 def main() -> None:
-    role, path, *rest = sys.argv[1:]
+    """Set up the process, and call `run` in the module of this package that is named after its role."""
+    role, path, *arguments = sys.argv[1:]
     launch = read(Path(path), Launch)
     linux.die_with(launch.supervisor)
-    json_logs.configure(launch.log, launch.settings.log_level)
+    json_logs.configure(launch.log_pipe, launch.settings.log_level)
     if role != "fetch":  # which makes the model's paths absolute
         os.chdir("/")  # a cleaner may remove the working directory, and torch and gunicorn cannot start without one
-    _name_temporary_folder()
+    _ensure_tempdir()
     try:
         gc.disable()  # imports make many objects and no garbage
         module = importlib.import_module(f"mainstay.container.processes.{role}")
         gc.freeze()
         gc.enable()
-        module.run(launch.folder, launch, *rest)
+        module.run(launch.folder, launch, *arguments)
     except StartError as error:
         structlog.get_logger(target=role).error(str(error))
-        sys.exit(REFUSED)
+        sys.exit(EXIT_REFUSED)

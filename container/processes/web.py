@@ -1,4 +1,4 @@
-"""The arbiter imports the handler, and forks a gunicorn worker whenever it is told to.
+"""The arbiter: imports the handler, and forks a gunicorn worker whenever the supervisor asks for one.
 
 Workers share that memory, and a new one starts at once. gunicorn's own arbiter is not used: its workers end with it, it
 needs a temporary folder, and it takes a paused machine for a hang.
@@ -17,7 +17,7 @@ from mainstay.container.logs import cloudwatch, json_logs
 from mainstay.container.processes import forking
 from mainstay.container.processes.forking import ProcessFiles
 from mainstay.container.processes.launch import Launch
-from mainstay.container.processes.witness import Witness
+from mainstay.container.processes.supervisor_monitor import SupervisorMonitor
 from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
 from mainstay.handler.http import gunicorn_app
 from mainstay.handler.protocol.config import HandlerConfig
@@ -28,51 +28,57 @@ UNSUPERVISED = "The supervisor is not running: nothing heals, and /ping answers 
 
 
 class _Supervision:
-    """What `handler.supervision.Supervision` describes."""
+    """An HTTP worker's heartbeat and log, as the handler's `Supervision` protocol describes them."""
 
-    def __init__(self, heartbeat: Heartbeat, log: json_logs.Log, output: int) -> None:
+    def __init__(self, heartbeat: Heartbeat, log_writer: json_logs.LogWriter, stdout: int) -> None:
         self.beat = heartbeat.beat
-        self.open_request = log.open_request
-        self.ending_request = log.ending_request
+        self.open_request = log_writer.open_request
+        self.ending_request = log_writer.ending_request
         self._heartbeat = heartbeat
-        self._log = log
-        self._output = output
-        self._writer = ThreadPoolExecutor(1, "log-writer")  # a thread, since nobody may be reading
+        self._log_writer = log_writer
+        self._stdout = stdout
+        self._stdout_thread = ThreadPoolExecutor(1, "log-writer")  # a write may block, since nobody may be reading
         self._room = threading.Semaphore(MAX_WAITING_LINES)
 
     def show_serving(self, serving: bool) -> None:
         self._heartbeat.set(phase=Phase.IDLE, ready=serving)
 
     def log_directly(self) -> None:
-        self._log.divert(self._write_later)
+        self._log_writer.divert(self._write_later)
         structlog.get_logger(target="handler").error(UNSUPERVISED)
 
     def log_through_supervisor(self) -> None:
-        self._log.divert(None)
+        self._log_writer.divert(None)
 
     def _write_later(self, line: bytes) -> None:
         if self._room.acquire(blocking=False):
-            self._writer.submit(json_logs.write_all, self._output, line).add_done_callback(
-                lambda _: self._room.release()
-            )
+            writing = self._stdout_thread.submit(json_logs.write_all, self._stdout, line)
+            writing.add_done_callback(lambda _: self._room.release())
 
 
-def run(folder: RunDir, launch: Launch, own: str) -> None:
-    given = launch.settings
-    heartbeat, _ = forking.report_to(ProcessFiles.decode(own))
-    log = json_logs.configure(launch.log, given.log_level)
-    cloudwatch.configure(given.cloudwatch_endpoint, given.cloudwatch_release, given.log_level)
-    settings = msgspec.convert(asdict(given) | {"validation_workers": launch.workers}, HandlerConfig)
+def run(run_dir: RunDir, launch: Launch, encoded_files: str) -> None:
+    """Be the arbiter until the supervisor ends. In a forked worker, this returns when that has finished serving."""
+    settings = launch.settings
+    heartbeat, _ = forking.report_to(ProcessFiles.decode(encoded_files))
+    log_writer = json_logs.configure(launch.log_pipe, settings.log_level)
+    cloudwatch.configure(settings.cloudwatch_endpoint, settings.cloudwatch_release, settings.log_level)
+    config = msgspec.convert(asdict(settings) | {"validation_workers": launch.workers}, HandlerConfig)
     gc.freeze()  # or each full collection would walk all that was imported, and unshare its pages
-    witness = Witness(launch, log)
-    for [worker] in forking.orders(heartbeat, witness.look):
+    supervisor_monitor = SupervisorMonitor(launch, log_writer)
+    for [worker_files] in forking.orders(heartbeat, each_turn=supervisor_monitor.check):
         if forking.fork(1, heartbeat) is not None:
-            heartbeat, _ = forking.settle(worker, launch.supervisor)
-            supervision = _Supervision(heartbeat, log, launch.output)
-            try:
-                gunicorn_app.serve(folder, settings, launch.http_listener, worker.number, supervision)
-            except Exception:
-                structlog.get_logger(target="handler").exception("The worker failed")
-                os._exit(1)  # or it would wait for its threads, and accept nobody meanwhile
+            _run_worker(run_dir, launch, config, worker_files, log_writer)
             return
-    witness.report_death()
+    supervisor_monitor.on_death()
+
+
+def _run_worker(
+    run_dir: RunDir, launch: Launch, config: HandlerConfig, files: ProcessFiles, log_writer: json_logs.LogWriter
+) -> None:
+    heartbeat, _ = forking.settle(files, launch.supervisor)
+    supervision = _Supervision(heartbeat, log_writer, launch.stdout)
+    try:
+        gunicorn_app.serve(run_dir, config, launch.http_listener, files.index, supervision)
+    except Exception:
+        structlog.get_logger(target="handler").exception("The worker failed")
+        os._exit(1)  # or it would wait for its threads, and accept nobody meanwhile

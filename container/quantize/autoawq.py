@@ -27,7 +27,10 @@ class _Quantizer(AwqQuantizer):  # type: ignore[misc]
     def _compute_best_scale(
         self, x: Tensor, w_mean: Tensor, x_mean: Tensor, module: torch.nn.Module, *rest: Any
     ) -> Any:
-        """autoawq saves the weights with `.cpu()`, which on a CPU is no copy, and then scales them in place."""
+        """Run autoawq's search for scales on a real copy of the weights.
+
+        It saves them with `.cpu()`, which on a CPU is no copy, and then scales them in place.
+        """
 
         def copy(_module: object, state: dict[str, Tensor], *_: object) -> None:
             state.update({name: tensor.clone() for name, tensor in state.items()})
@@ -37,7 +40,10 @@ class _Quantizer(AwqQuantizer):  # type: ignore[misc]
 
     @torch.no_grad()
     def _compute_best_clip(self, weight: Tensor, inputs: Tensor) -> Tensor:
-        """autoawq's search, but through each group's Gram matrix: its own takes hours on a CPU, and only some sizes."""
+        """Find autoawq's clipping limits, but through each group's Gram matrix.
+
+        Its own search takes hours on a CPU, and accepts only some sizes.
+        """
         grouped = inputs.to(weight.device).float().view(-1, weight.shape[1] // self.group_size, self.group_size)
         gram = torch.einsum("tgi,tgj->gij", grouped, grouped)
         groups = weight.view(len(weight), -1, self.group_size)
@@ -53,23 +59,27 @@ class _Quantizer(AwqQuantizer):  # type: ignore[misc]
 
 
 def check(folder: Path, config: Any) -> None:
+    """Refuse a model that autoawq cannot quantize."""
     if saved := quantization_config.saved_config(folder):
         raise StartError(f"the model is already quantized ({saved.get('quant_method')}): start from its 16-bit form")
     if config.model_type not in FAMILIES:
         raise StartError(f"autoawq cannot quantize {config.model_type}, only {', '.join(FAMILIES)}")
 
 
-def quantize(folder: Path, out: Path, group: int, samples: list[list[int]]) -> None:
-    net = _load(folder)
-    family = AWQ_CAUSAL_LM_MODEL_MAP[net.config.model_type](net, net.config.model_type, False, net.config, None, None)
-    family.quantize(
-        quant_config={"w_bit": 4, "q_group_size": group, "zero_point": True, "version": "gemm"},
+def quantize(folder: Path, out: Path, group_size: int, samples: list[list[int]]) -> None:
+    model = _load(folder)
+    model_type = model.config.model_type
+    awq_model = AWQ_CAUSAL_LM_MODEL_MAP[model_type](
+        model, model_type, is_quantized=False, config=model.config, quant_config=None, processor=None
+    )
+    awq_model.quantize(
+        quant_config={"w_bit": 4, "q_group_size": group_size, "zero_point": True, "version": "gemm"},
         calib_data=samples,
         max_calib_samples=len(samples),
         max_calib_seq_len=len(samples[0]),
         quantizer_cls=_Quantizer,
     )
-    save(net, folder, out, group)
+    save(model, folder, out, group_size)
 
 
 def _load(folder: Path) -> Any:
@@ -83,22 +93,25 @@ def _load(folder: Path) -> Any:
         )
     except SafetensorError as error:
         raise StartError(f"a file of the model is not a whole safetensors file: {error}") from error
-    net, report = loaded
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise StartError(f"the checkpoint has no tensor {missing[0]}, which its config.json calls for")
-    if broken := [name for name, weight in net.named_parameters() if not weight.isfinite().all()]:
+    if broken := [name for name, weight in model.named_parameters() if not weight.isfinite().all()]:
         raise StartError(f"{broken[0]} holds values that are not finite")
-    net.config.use_cache = False
-    return net
+    model.config.use_cache = False
+    return model
 
 
-def save(net: Any, original: Path, out: Path, group: int) -> None:
-    """The small files are the original's: transformers would respell them in a way that older servers misread."""
+def save(model: Any, original: Path, out: Path, group_size: int) -> None:
+    """Write the quantized checkpoint.
+
+    The small files are copied from the original: transformers would respell them in a way that older servers misread.
+    """
     config = json.loads((original / "config.json").read_bytes())
     dtype = "bfloat16" if (config.get("dtype") or config.get("torch_dtype")) == "bfloat16" else "float16"
     # A tied head is not among the parameters. What autoawq has packed are buffers.
-    tensors = {name: weight.detach().to("cpu", getattr(torch, dtype)) for name, weight in net.named_parameters()}
-    tensors |= {name: each.cpu() for name, each in net.named_buffers() if name.startswith("model.layers.")}
+    tensors = {name: weight.detach().to("cpu", getattr(torch, dtype)) for name, weight in model.named_parameters()}
+    tensors |= {name: buffer.cpu() for name, buffer in model.named_buffers() if name.startswith("model.layers.")}
     try:
         save_torch_state_dict(tensors, out)
     except SafetensorError as error:
@@ -112,7 +125,7 @@ def save(net: Any, original: Path, out: Path, group: int) -> None:
     config["quantization_config"] = {
         "quant_method": "awq",
         "bits": 4,
-        "group_size": group,
+        "group_size": group_size,
         "zero_point": True,
         "version": "gemm",
         "modules_to_not_convert": None,

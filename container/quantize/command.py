@@ -1,4 +1,4 @@
-"""The command's arguments, and all that can be refused before the hours of work begin."""
+"""`mainstay quantize`: its arguments, and the checks that run before the hours of work begin."""
 
 import argparse
 import signal
@@ -17,10 +17,10 @@ from mainstay.engine.protocol.model_config import ModelConfig
 GROUP_SIZES = (128, 64, 32)
 
 
-def _count(least: int) -> Callable[[str], int]:
+def _count(minimum: int) -> Callable[[str], int]:
     def read(text: str) -> int:
         try:
-            return values.whole(least)(text)
+            return values.integer(minimum)(text)
         except ValueError as rule:
             raise argparse.ArgumentTypeError(f"must be {rule}") from None
 
@@ -47,7 +47,7 @@ def main(argv: list[str]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _quantize(arguments)
-    except (StartError, OSError, MemoryError, RuntimeError) as error:  # torch's want of memory is the last
+    except (StartError, OSError, MemoryError, RuntimeError) as error:  # torch runs out of memory with the last
         print(f"mainstay quantize: {' '.join(str(error).split()) or 'out of memory'}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -67,14 +67,18 @@ def _quantize(arguments: argparse.Namespace) -> None:
         source = hub.locate(model_source(settings))
         config = hf_config.read_config(source.folder)
         autoawq.check(source.folder, config)
-        shape = hf_config.describe(config)
-        group = group_size(shape, arguments.group_size)
-        ids = hf_config.read_tokenizer(source, config)[0].encode(text, add_special_tokens=False).ids
-        chosen = samples(ids, arguments.samples, min(arguments.sample_tokens, shape.context_tokens))
+        model_config = hf_config.describe(config)
+        group = group_size(model_config, arguments.group_size)
+        tokenizer = hf_config.read_tokenizer(source, config)[0]
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        calibration = samples(ids, arguments.samples, min(arguments.sample_tokens, model_config.context_tokens))
         hub.weight_files(source)
-        output.check_room(staging, shape)
-        print(f"Groups of {group}, calibrated on {len(chosen)} samples of {len(chosen[0])} tokens", file=sys.stderr)
-        autoawq.quantize(source.folder, staging, group, chosen)
+        output.check_room(staging, model_config)
+        print(
+            f"Groups of {group}, calibrated on {len(calibration)} samples of {len(calibration[0])} tokens",
+            file=sys.stderr,
+        )
+        autoawq.quantize(source.folder, staging, group, calibration)
 
 
 def _calibration_text(file: Path) -> str:
@@ -84,8 +88,9 @@ def _calibration_text(file: Path) -> str:
         raise StartError(f"{str(file)!r} is not UTF-8 text") from None
 
 
-def group_size(shape: ModelConfig, asked: int | None) -> int:
-    widths = sorted({shape.hidden_size, shape.heads * shape.head_size, shape.mlp_size})
+def group_size(model_config: ModelConfig, asked: int | None) -> int:
+    """Return the group size that was asked for, or else the largest that divides all the model's widths."""
+    widths = sorted({model_config.hidden_size, model_config.heads * model_config.head_size, model_config.mlp_size})
     fitting = [size for size in GROUP_SIZES if all(width % size == 0 for width in widths)]
     if fitting and asked in (None, *fitting):
         return asked or fitting[0]
@@ -93,9 +98,9 @@ def group_size(shape: ModelConfig, asked: int | None) -> int:
     raise StartError(f"groups of {asked or GROUP_SIZES[-1]} do not divide the model's widths, {widths}{advice}")
 
 
-def samples(ids: list[int], most: int, tokens: int) -> list[list[int]]:
-    """Spread over the whole text, since a file often has one kind of text after another."""
-    if not (count := min(most, len(ids) // tokens)):
+def samples(ids: list[int], max_samples: int, tokens: int) -> list[list[int]]:
+    """Cut calibration samples from all over the text, since a file often has one kind of text after another."""
+    if not (count := min(max_samples, len(ids) // tokens)):
         raise StartError(
             f"the calibration text has {len(ids)} tokens, fewer than one sample of {tokens}:"
             " give more, or lower --sample-tokens"

@@ -1,4 +1,4 @@
-"""The real processes and sockets behind the watchdog's ports."""
+"""Carries out the watchdogs' decisions on real processes and sockets. `watchdog/ports.py` has the interfaces."""
 
 import os
 import socket
@@ -11,26 +11,28 @@ import structlog
 from mainstay.container.logs.relay import Relay
 from mainstay.container.processes.launch import Launch
 from mainstay.container.supervisor import nvml, shm
+from mainstay.container.supervisor.fork_server import Child, ForkServer
 from mainstay.container.supervisor.kernel_cache import KernelCache
 from mainstay.container.supervisor.process import Children
-from mainstay.container.supervisor.watched import Child, Forker
 from mainstay.engine.checkpoint import identity
 from mainstay.engine.protocol.config import EngineConfig, RestartState
 from mainstay.engine.protocol.heartbeat import Heartbeat
 from mainstay.engine.protocol.messages import Event, Failure, Frames, Submit, Token, frame
-from mainstay.handler.protocol.run_dir import Gpu, RunDir, write
+from mainstay.handler.protocol.run_dir import Gpu, write
 
 
-class _Probe:
-    """One token, asked for as a worker would ask. It never blocks the watchdog."""
+class _ProbeRequest:
+    """A request for one token, sent as an HTTP worker would send it. It never blocks the watchdog."""
 
-    def __init__(self, folder: RunDir) -> None:
+    def __init__(self, engine_address: str) -> None:
         self._frames = Frames(list[Event])
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.setblocking(False)
-        with suppress(OSError):  # then no answer comes, which is the finding
-            self._socket.connect(folder.engine_socket)
-            request = Submit(1, 0, 0, tokens=[0], prompt_length=1, max_length=2, since=time.monotonic())
+        request = Submit(
+            ticket=1, key=0, fingerprint=0, tokens=[0], prompt_length=1, max_length=2, since=time.monotonic()
+        )
+        with suppress(OSError):  # then no answer comes, and the probe fails
+            self._socket.connect(engine_address)
             self._socket.send(frame([request]))
 
     def passed(self) -> bool | None:
@@ -44,49 +46,55 @@ class _Probe:
         self._socket.close()
 
 
-class RealHost:
-    def __init__(self, launch: Launch, children: Children, settings: EngineConfig, kernels: KernelCache) -> None:
-        self._folder = launch.folder
-        self._settings = settings
-        self._kernels = kernels
-        weights = identity.hold(settings.weight_files)  # so that a heal finds them even if they are deleted
-        self._standby = Forker("standby", launch, children, inherit=[launch.log, launch.engine_listener, *weights])
-        self._others_shm = shm.nccl_files()
+class RealEngineHost:
+    """The `EngineHost` of a real server."""
+
+    def __init__(self, launch: Launch, children: Children, config: EngineConfig, kernel_cache: KernelCache) -> None:
+        self._run_dir = launch.folder
+        self._config = config
+        self._kernel_cache = kernel_cache
+        weight_descriptors = identity.hold(config.weight_files)  # so that a heal finds them even if they are deleted
+        inherit = [launch.log_pipe, launch.engine_listener, *weight_descriptors]
+        self._standby = ForkServer("standby", launch, children, inherit)
+        self._foreign_shm_files = shm.nccl_files()
 
     def start_standby(self, spare: bool) -> Child:
         return self._standby.start(["spare"] if spare else [])
 
-    def start_engine(self, orders: RestartState) -> list[Child]:
+    def start_engine(self, restart_state: RestartState) -> list[Child]:
         self.clean_shm()
-        self._kernels.restore()
-        write(self._folder.restart_state, orders)
-        os.truncate(self._folder.rendezvous_file, 0)
-        blank = Heartbeat.blank(self._settings.max_rows, len(orders.suspects))
-        return self._standby.fork(range(self._settings.shards), blank)
+        self._kernel_cache.restore()
+        write(self._run_dir.restart_state, restart_state)
+        os.truncate(self._run_dir.rendezvous_file, 0)
+        blank_heartbeat = Heartbeat.blank(self._config.max_rows, len(restart_state.suspects))
+        return self._standby.fork(range(self._config.shards), blank_heartbeat)
+
+    def inspect(self, gpus: list[Gpu]) -> None:
+        # On a thread, since a driver that has lost its GPU may never answer.
+        threading.Thread(target=nvml.fill_reports, args=(gpus,), daemon=True).start()
+
+    def send_probe(self) -> _ProbeRequest:
+        return _ProbeRequest(self._run_dir.engine_socket)
 
     def clean_shm(self) -> None:
         """Remove what engines that have ended left in /dev/shm. One rank alone leaves nothing."""
-        if self._settings.shards > 1:
-            shm.remove_orphans(self._others_shm)
-
-    def probe(self) -> _Probe:
-        return _Probe(self._folder)
-
-    def inspect(self, gpus: list[Gpu]) -> None:
-        # A driver that has lost its card may never answer.
-        threading.Thread(target=nvml.fill, args=(gpus,), daemon=True).start()
+        if self._config.shards > 1:
+            shm.remove_orphans(self._foreign_shm_files)
 
 
-class RealWebHost:
+class RealHttpHost:
+    """The `HttpHost` of a real server."""
+
     def __init__(self, launch: Launch, children: Children, relay: Relay) -> None:
         self._relay = relay
-        self._arbiter = Forker("web", launch, children, inherit=[launch.log, launch.output, launch.http_listener])
+        inherit = [launch.log_pipe, launch.stdout, launch.http_listener]
+        self._arbiter = ForkServer("web", launch, children, inherit)
 
     def start_arbiter(self) -> Child:
         return self._arbiter.start([])
 
-    def start_worker(self, seat: int) -> Child:
-        [worker] = self._arbiter.fork([seat], Heartbeat.blank(0))
+    def start_worker(self, index: int) -> Child:
+        [worker] = self._arbiter.fork([index], Heartbeat.blank(0))
         return worker
 
     def log_lost_requests(self, pid: int) -> list[str]:

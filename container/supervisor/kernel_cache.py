@@ -17,22 +17,24 @@ OTHER_PARENTS = ("/tmp", "/var/tmp")
 
 
 class KernelCache:
+    """Triton's cache folder, at `path`, and a copy of its files in memory."""
+
     def __init__(self) -> None:
         self._descriptor = os.open(os.devnull, os.O_RDONLY)
         self._folder: Path | None = None
-        self._kept: dict[Path, bytes] = {}
+        self._saved: dict[Path, bytes] = {}
         self.path = linux.descriptor_path(self._descriptor)
 
-    def keep(self) -> None:
+    def save(self) -> None:
         """Copy what the first engine has compiled. Call it once that is ready."""
         if folder := self._folder:
             with suppress(OSError):  # then a replacement may have to compile again
                 files = (path for path in folder.rglob("*") if path.is_file())
-                self._kept = {path.relative_to(folder): path.read_bytes() for path in files}
+                self._saved = {path.relative_to(folder): path.read_bytes() for path in files}
 
     def restore(self) -> None:
-        """See that the folder is there, with all that was kept. Call it before an engine starts."""
-        if self._folder and all((self._folder / name).exists() for name in [Path(), *self._kept]):
+        """Write the folder anew if it or a saved file is missing. Call it before an engine starts."""
+        if self._is_intact():
             return
         for parent in (os.environ.get("TMPDIR") or "/tmp", *OTHER_PARENTS):
             with suppress(OSError):  # an engine on a CPU does without
@@ -43,11 +45,15 @@ class KernelCache:
         self._remove_folder()
         os.close(self._descriptor)
 
+    def _is_intact(self) -> bool:
+        folder = self._folder
+        return folder is not None and folder.exists() and all((folder / name).exists() for name in self._saved)
+
     def _fill_new_folder(self, parent: str) -> None:
         self._remove_folder()
         folder = self._folder = Path(tempfile.mkdtemp(prefix="mainstay-kernels-", dir=parent))
         try:
-            for name, data in self._kept.items():
+            for name, data in self._saved.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(data)
         except OSError:

@@ -1,4 +1,4 @@
-"""Writes down the watchdog's view for the workers, whenever it changes."""
+"""Publishes the server's status in the run dir, where the HTTP workers read it for `/ping` and `/status`."""
 
 from itertools import count
 from pathlib import Path
@@ -11,13 +11,15 @@ from mainstay.container.watchdog.policy import Watchdog
 from mainstay.handler.protocol.run_dir import RunDir, Status, write
 
 
-class Publisher:
-    def __init__(self, folder: RunDir, front: HttpWatchdog, incidents: Incidents) -> None:
+class StatusPublisher:
+    """Writes the status and the incidents when they change, and the supervisor's own heartbeat at every tick."""
+
+    def __init__(self, run_dir: RunDir, http_watchdog: HttpWatchdog, incidents: Incidents) -> None:
         self.fetch_seconds = 0.0
         self.draining = False
-        self.closing = False
-        self._folder = folder
-        self._front = front
+        self.closing = False  # requests that are still open must end now
+        self._run_dir = run_dir
+        self._http_watchdog = http_watchdog
         self._incidents = incidents
         self._pulses = count()
         self._written: dict[Path, bytes] = {}
@@ -26,30 +28,32 @@ class Publisher:
     def publish(self, watchdog: Watchdog | None) -> None:
         status = msgspec.structs.replace(
             self._status(watchdog) if watchdog else Status(),
-            worker_pids=[post.pid for post in self._front.workers if post.pid],
-            arbiter_pid=self._front.arbiter.pid or None,
+            worker_pids=[slot.pid for slot in self._http_watchdog.workers if slot.pid],
+            arbiter_pid=self._http_watchdog.arbiter.pid or None,
             process_incident_counts=self._incidents.process_counts,
         )
         # Incidents first, so that whoever sees a state also finds the incident that led to it.
-        self._write(self._folder.incidents, list(self._incidents.latest))
-        self._write(self._folder.status, status)
-        write(self._folder.pulse, next(self._pulses))
+        self._write_if_changed(self._run_dir.incidents, list(self._incidents.latest))
+        self._write_if_changed(self._run_dir.status, status)
+        write(self._run_dir.pulse, next(self._pulses))
 
-    def _write(self, path: Path, record: object) -> None:
+    def _write_if_changed(self, path: Path, record: object) -> None:
         data = msgspec.json.encode(record)
         if self._written.get(path) != data:
             write(path, record)
             self._written[path] = data
 
     def _status(self, watchdog: Watchdog) -> Status:
-        engine, standby, capacity = watchdog.engine, watchdog.standby, watchdog.capacity
+        engine = watchdog.engine
+        standby = watchdog.standby
+        capacity = watchdog.capacity
         load = engine.progress if engine and watchdog.state == "ready" else None
         return Status(
             state="draining" if self.draining and not watchdog.gave_up else watchdog.state,
             healthy=watchdog.healthy(self.fetch_seconds) and not self.draining,
             engine_pids=[rank.pid for rank in engine.ranks if rank.pid] if engine else [],
             standby_ready=watchdog.standby_ready,
-            standby_pid=standby.first.pid if standby else None,
+            standby_pid=standby.leader.pid if standby else None,
             restarts=max(watchdog.engines_started - 1, 0),
             running=load.running if load else 0,
             kv_tokens_used=load.pages_used * capacity.page_tokens if load and capacity else 0,

@@ -1,4 +1,4 @@
-"""The sockets and files that the supervisor holds for all its processes. None of them is in a folder."""
+"""The sockets and files that the supervisor holds for all its processes. None of them is on a disk."""
 
 import os
 import resource
@@ -13,52 +13,60 @@ from mainstay.engine.protocol.errors import StartError
 from mainstay.handler.protocol.run_dir import RunDir, write
 
 # The supervisor holds a few descriptors for each process, and a worker needs some that are not connections.
-LEAST_FILES, FILES_A_WORKER = 96, 4
+BASE_FILES = 96
+FILES_PER_WORKER = 4
 WANTED_FILES = 1024
 
 
 def count_workers(cores: int) -> int:
-    """Two, so that one answers while the other is replaced. Each holds a tokenizer, and eight outrun any engine."""
+    """Return the default number of HTTP workers.
+
+    With two, one answers while the other is replaced. Each holds a tokenizer, and eight outrun any engine.
+    """
     return min(max(cores // 2, 2), 8)
 
 
 def acquire(settings: Settings, relay: Relay, owner: ExitStack) -> tuple[Launch, int]:
-    """Return what the children are told, and the port. All of it lasts until `owner` closes."""
+    """Bind the sockets and make the shared files. Returns what the children are told, and the port.
+
+    All of it lasts until `owner` closes.
+    """
     workers = settings.validation_workers or count_workers(linux.usable_cores())
-    _allow_files(LEAST_FILES + FILES_A_WORKER * workers)
-    http = owner.enter_context(_listen(settings))
-    engines = owner.enter_context(socket.socket(socket.AF_UNIX))
+    _raise_file_limit(BASE_FILES + FILES_PER_WORKER * workers)
+    http_listener = owner.enter_context(_listen(settings))
+    engine_listener = owner.enter_context(socket.socket(socket.AF_UNIX))
     launch = Launch(
         path=linux.memory_file("launch", owner),
-        folder=run_folder(workers, engines, owner),
+        folder=run_folder(workers, engine_listener, owner),
         settings=settings,
         workers=workers,
         supervisor=os.getpid(),
-        log=relay.descriptor,
-        output=relay.output,
-        http_listener=http.fileno(),
-        engine_listener=engines.fileno(),
+        log_pipe=relay.descriptor,
+        stdout=relay.stdout,
+        http_listener=http_listener.fileno(),
+        engine_listener=engine_listener.fileno(),
     )
     write(launch.path, launch)
-    return launch, http.getsockname()[1]
+    return launch, http_listener.getsockname()[1]
 
 
-def run_folder(workers: int, engines: socket.socket, owner: ExitStack) -> RunDir:
-    """Make the shared files, and have the engines' socket listen."""
-    address = linux.bind_abstract(engines)
-    engines.listen(512)
+def run_folder(workers: int, engine_listener: socket.socket, owner: ExitStack) -> RunDir:
+    """Make the run dir's files, and have the engine's socket listen."""
+    address = linux.bind_abstract(engine_listener)
+    engine_listener.listen(512)
     names = [name for name in RunDir.__struct_fields__ if name not in ("metrics", "engine_socket")]
+    files = {name: linux.memory_file(name, owner) for name in names}
     metrics = [linux.memory_file("metrics", owner) for _ in range(workers + 1)]
-    return RunDir(**{name: linux.memory_file(name, owner) for name in names}, metrics=metrics, engine_socket=address)
+    return RunDir(**files, metrics=metrics, engine_socket=address)
 
 
-def _allow_files(least: int) -> None:
+def _raise_file_limit(needed: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    allowed = max(least, WANTED_FILES)
+    allowed = max(needed, WANTED_FILES)
     if hard != resource.RLIM_INFINITY:
         allowed = min(allowed, hard)
-    if allowed < least:
-        raise StartError(f"only {hard} files may be open, and the server needs {least}: raise `ulimit -n`")
+    if allowed < needed:
+        raise StartError(f"only {hard} files may be open, and the server needs {needed}: raise `ulimit -n`")
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
 
 

@@ -1,13 +1,23 @@
-"""`mainstay serve`: holds the sockets, starts the other processes, and runs the watchdog's thread until the end."""
+"""The supervisor's life, from binding the port to its exit status.
+
+`Supervisor.run` acquires the sockets and shared files, and `_serve` then goes through these stages:
+
+1. The `fetch` process downloads the model and writes down its config and tokenizer.
+2. `Watchdog` starts a standby, which loads the weights and forks the first engine.
+3. Once the HTTP workers are ready too, "Connected" is logged.
+4. The watchdogs heal whatever fails, until a stop signal comes or they give up.
+5. Open requests drain, and the workers exit.
+
+Every stage waits in `_tick_until`, which runs the watchdogs. So `HttpWatchdog` starts the arbiter and the workers
+during the first stage, and `/ping` answers while the model downloads.
+"""
 
 import os
-import signal
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
-from queue import Empty, SimpleQueue
 
 import msgspec
 import structlog
@@ -16,17 +26,19 @@ from mainstay.container import linux
 from mainstay.container.config.settings import Settings
 from mainstay.container.logs import cloudwatch
 from mainstay.container.logs.relay import Relay
-from mainstay.container.processes.launch import REFUSED, Launch
+from mainstay.container.processes.launch import EXIT_REFUSED, Launch
 from mainstay.container.supervisor import resources
-from mainstay.container.supervisor.host import RealHost, RealWebHost
+from mainstay.container.supervisor.host import RealEngineHost, RealHttpHost
 from mainstay.container.supervisor.kernel_cache import KernelCache
-from mainstay.container.supervisor.process import STOP_SIGNALS, Children, describe_exit
-from mainstay.container.supervisor.publisher import Publisher
+from mainstay.container.supervisor.process import Children, describe_exit
+from mainstay.container.supervisor.publisher import StatusPublisher
+from mainstay.container.supervisor.signals import Signals
 from mainstay.container.watchdog.http_workers import HttpWatchdog
 from mainstay.container.watchdog.incidents import Incidents
 from mainstay.container.watchdog.policy import Watchdog
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.messages import Capacity
 from mainstay.handler.protocol.concurrency import ConcurrencyLimiter
 from mainstay.handler.protocol.run_dir import FINISH_SIGNAL, read
 
@@ -34,16 +46,13 @@ log = structlog.get_logger(target="supervisor")
 
 TICK_SECONDS = 0.1
 HEALING_TICK_SECONDS = 0.02
-# Long enough for open requests to be told why they end.
-CLOSING_SECONDS = 1.0
-STOP_SECONDS = 3.0
-# A signal to every process comes twice where a wrapper passes its own on, and that is still one request to stop.
-ECHO_SECONDS = 0.25
+CLOSING_SECONDS = 1.0  # long enough for open requests to be told why they end
+WORKER_EXIT_SECONDS = 3.0
 # An alarm sees only metrics that keep coming, and ours looks back five minutes.
 DEGRADED_EVERY_SECONDS = 120.0
 
 # Defaults for the children, which the user's own environment overrides.
-_ENVIRONMENT = {
+_CHILD_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for large tensors: attention reads all over the KV pool
     # By default an OpenMP thread spins for milliseconds at each barrier, on the core that its late partner needs.
@@ -54,176 +63,203 @@ _ENVIRONMENT = {
 }
 
 
-class Supervisor:
-    _launch: Launch
-    _places: ConcurrencyLimiter
-    _kernels: KernelCache
-    _children: Children
-    _web_host: RealWebHost
-    _front: HttpWatchdog
-    _publisher: Publisher
+def _child_environment(kernel_cache: KernelCache) -> dict[str, str]:
+    triton_cache = Path(os.environ.get("TRITON_CACHE_DIR") or kernel_cache.path).absolute()
+    return _CHILD_ENVIRONMENT | dict(os.environ) | {"TRITON_CACHE_DIR": str(triton_cache)}
 
-    def __init__(self, settings: Settings, without_effect: list[str], command: Sequence[str], relay: Relay) -> None:
+
+class Supervisor:
+    """Starts every other process, runs the watchdogs over them, and stops them in order."""
+
+    # `run` sets these.
+    _launch: Launch
+    _port: int
+    _limiter: ConcurrencyLimiter
+    _kernel_cache: KernelCache
+    _children: Children
+    _http_host: RealHttpHost
+    _http_watchdog: HttpWatchdog
+    _publisher: StatusPublisher
+
+    def __init__(
+        self, settings: Settings, without_effect: list[str], child_command: Sequence[str], relay: Relay
+    ) -> None:
         self._settings = settings
         self._without_effect = without_effect
-        self._command = command
+        self._child_command = child_command
         self._relay = relay
-        self._signals: SimpleQueue[int] = SimpleQueue()  # its `put` is safe in a signal handler
-        self._stop_requests = 0
-        self._last_stop_request = float("-inf")
+        self._signals = Signals()
         self._incidents = Incidents()
-        self._host: RealHost | None = None
+        self._engine_host: RealEngineHost | None = None  # these two are set once the model has been fetched
         self._watchdog: Watchdog | None = None
-        self._next_degraded_line = 0.0
+        self._next_degraded_line_at = 0.0
 
     def run(self) -> int:
-        for number in (*STOP_SIGNALS, signal.SIGCHLD):
-            under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
-            if not under_nohup:
-                signal.signal(number, lambda number, frame: self._signals.put(number))
+        """Serve until the end, and return the exit status. Call it on the main thread."""
+        self._signals.install()
         linux.adopt_orphans()
         with ExitStack() as owner:
-            launch, port = resources.acquire(self._settings, self._relay, owner)
-            self._launch = launch
-            self._places = ConcurrencyLimiter(launch.folder.places, self._settings.max_concurrent_requests)
-            self._kernels = owner.enter_context(closing(KernelCache()))
-            kernels = Path(os.environ.get("TRITON_CACHE_DIR") or self._kernels.path).absolute()
-            environment = _ENVIRONMENT | dict(os.environ) | {"TRITON_CACHE_DIR": str(kernels)}
-            self._children = Children(self._command, environment)
-            self._web_host = RealWebHost(launch, self._children, self._relay)
-            self._front = HttpWatchdog(
-                self._settings, launch.workers, self._web_host, self._incidents, time.monotonic()
-            )
-            self._publisher = Publisher(launch.folder, self._front, self._incidents)
+            self._acquire(owner)
             with ThreadPoolExecutor(1, "watchdog") as thread:
-                watching = thread.submit(self._supervise, port)
-                # Handlers run only on this thread, and a signal that lands on another does not wake it.
-                while not watching.done():
+                supervising = thread.submit(self._supervise)
+                # Signal handlers run only on this thread, and a signal that lands on another does not wake it.
+                while not supervising.done():
                     time.sleep(TICK_SECONDS)
-                return watching.result()
+                return supervising.result()
 
-    def _supervise(self, port: int) -> int:
+    def _acquire(self, owner: ExitStack) -> None:
+        settings = self._settings
+        self._launch, self._port = resources.acquire(settings, self._relay, owner)
+        run_dir = self._launch.folder
+        self._limiter = ConcurrencyLimiter(run_dir.places, settings.max_concurrent_requests)
+        self._kernel_cache = owner.enter_context(closing(KernelCache()))
+        self._children = Children(self._child_command, _child_environment(self._kernel_cache))
+        self._http_host = RealHttpHost(self._launch, self._children, self._relay)
+        self._http_watchdog = HttpWatchdog(
+            settings, self._launch.workers, self._http_host, self._incidents, time.monotonic()
+        )
+        self._publisher = StatusPublisher(run_dir, self._http_watchdog, self._incidents)
+
+    def _supervise(self) -> int:
         # Children are started and stopped on this one thread, since they die with the thread that started them.
         try:
-            return self._serve(port)
+            return self._serve()
         except StartError:
             self._publisher.closing = True  # whoever is still being served is told why it ends
-            self._wait_until(lambda: not self._places.taken(), CLOSING_SECONDS)
-            self._finish_workers(time.monotonic())
+            self._wait_until(lambda: not self._open_requests(), CLOSING_SECONDS)
+            self._stop_workers(drain_deadline=time.monotonic())
             raise
         finally:
             self._kill_children()
             self._incidents.close_all()  # a start that is stopped still tells what went wrong in it
-            if self._host:
-                self._host.clean_shm()
+            if self._engine_host:
+                self._engine_host.clean_shm()
 
-    def _serve(self, port: int) -> int:
-        began, launch = time.monotonic(), self._launch
-        fetch = self._children.spawn(["fetch", str(launch.path)], [launch.log])
-        self._run_until(lambda: fetch.exit_code is not None or self._stop_requests > 0)
-        if self._stop_requests:
+    def _serve(self) -> int:
+        started_at = time.monotonic()
+        if (status := self._fetch_model()) is not None:
+            return status
+        self._publisher.fetch_seconds = time.monotonic() - started_at
+
+        watchdog = self._start_watchdog()
+        self._tick_until(lambda: watchdog.state != "starting" or self._signals.stop_requested)
+        if watchdog.capacity is None:  # no engine was ever ready
+            return 1 if watchdog.gave_up else 0
+        self._kernel_cache.save()
+
+        self._tick_until(lambda: self._http_watchdog.ready or self._signals.stop_requested)
+        self._log_connected(watchdog.capacity, time.monotonic() - started_at)
+
+        self._tick_until(lambda: watchdog.gave_up or self._signals.stop_requested)
+
+        drain_seconds = 0 if watchdog.gave_up else self._settings.drain_seconds
+        drain_deadline = time.monotonic() + drain_seconds
+        self._drain(watchdog)
+        self._stop_workers(drain_deadline)
+        return 1 if watchdog.gave_up else 0
+
+    # Starting
+
+    def _fetch_model(self) -> int | None:
+        """Run the `fetch` process. Returns an exit status if the server is to end here, and otherwise None."""
+        fetch = self._children.spawn(["fetch", str(self._launch.path)], inherit=[self._launch.log_pipe])
+        self._tick_until(lambda: fetch.exit_code is not None or self._signals.stop_requested)
+        if self._signals.stop_requested:
             return 0
-        if fetch.exit_code == REFUSED:
+        if fetch.exit_code == EXIT_REFUSED:
             return 1
         if fetch.exit_code:
             raise StartError(f"the model could not be fetched: that process {describe_exit(fetch.exit_code)}")
+        return None
 
-        engine_settings = read(launch.folder.engine_settings, EngineConfig)
-        host = self._host = RealHost(launch, self._children, engine_settings, self._kernels)
-        watchdog = self._watchdog = Watchdog(self._settings, host, time.monotonic(), self._incidents)
-        self._publisher.fetch_seconds = time.monotonic() - began
-        self._run_until(lambda: watchdog.state != "starting" or self._stop_requests > 0)
-        if watchdog.capacity is None:
-            return int(watchdog.gave_up)
-        self._kernels.keep()
-        self._run_until(lambda: self._front.ready or self._stop_requests > 0)
+    def _start_watchdog(self) -> Watchdog:
+        engine_config = read(self._launch.folder.engine_settings, EngineConfig)
+        self._engine_host = RealEngineHost(self._launch, self._children, engine_config, self._kernel_cache)
+        self._watchdog = Watchdog(self._settings, self._engine_host, time.monotonic(), self._incidents)
+        return self._watchdog
 
+    def _log_connected(self, capacity: Capacity, start_seconds: float) -> None:
         if self._without_effect:
             log.warning("These settings have no effect", settings=self._without_effect)
         log.info(
             "Connected",  # deployment scripts written for TGI wait for this word
             model_id=self._settings.model_id,
             hostname=self._settings.hostname,
-            port=port,
-            start_seconds=round(time.monotonic() - began, 1),
-            **msgspec.structs.asdict(watchdog.capacity),
+            port=self._port,
+            start_seconds=round(start_seconds, 1),
+            **msgspec.structs.asdict(capacity),
         )
-        self._run_until(lambda: watchdog.gave_up or self._stop_requests > 0)
-        drain_ends = time.monotonic() + (0 if watchdog.gave_up else self._settings.drain_seconds)
-        self._end_requests(watchdog)
-        self._finish_workers(drain_ends)
-        return int(watchdog.gave_up)
 
-    def _end_requests(self, watchdog: Watchdog) -> None:
+    # The loop
+
+    def _tick_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
+        """Reap children, run the watchdogs and publish the status, until `done` or for `seconds`."""
+        deadline = time.monotonic() + seconds
+        while True:
+            self._children.reap()
+            self._http_watchdog.tick(time.monotonic())
+            if self._watchdog:
+                self._watchdog.tick(time.monotonic())
+                self._log_degraded(self._watchdog.degraded)
+            self._publisher.publish(self._watchdog)
+            if done() or time.monotonic() >= deadline:
+                return
+            healing = self._watchdog is not None and self._watchdog.state == "healing"
+            self._signals.sleep(HEALING_TICK_SECONDS if healing else TICK_SECONDS)
+
+    def _wait_until(self, done: Callable[[], bool], seconds: float) -> None:
+        """Wait as `_tick_until` does, but without the watchdogs: nothing is restarted any more."""
+        deadline = time.monotonic() + seconds
+        while not done() and time.monotonic() < deadline:
+            self._signals.sleep(HEALING_TICK_SECONDS)
+            self._children.reap()
+            self._publisher.publish(self._watchdog)
+
+    def _log_degraded(self, degraded: tuple[str, ...]) -> None:
+        if degraded and time.monotonic() >= self._next_degraded_line_at:
+            self._next_degraded_line_at = time.monotonic() + DEGRADED_EVERY_SECONDS
+            log.warning(cloudwatch.DEGRADED, degraded=degraded)
+
+    # Stopping
+
+    def _open_requests(self) -> int:
+        return self._limiter.taken()
+
+    def _drain(self, watchdog: Watchdog) -> None:
         """Let the open requests finish, and end with an error those that take too long."""
-        places = self._places
         if not watchdog.gave_up:
             self._publisher.draining = True
-            log.info("Draining", requests=places.taken())
-            self._run_until(
-                lambda: not places.taken() or watchdog.gave_up or self._stop_requests > 1, self._settings.drain_seconds
+            log.info("Draining", requests=self._open_requests())
+            self._tick_until(
+                lambda: not self._open_requests() or watchdog.gave_up or self._signals.stop_repeated,
+                self._settings.drain_seconds,
             )
         self._publisher.closing = True
-        self._run_until(lambda: not places.taken() and not watchdog.gave_up, CLOSING_SECONDS)
+        # After giving up, all of the time is waited, so that callers can still learn the cause.
+        self._tick_until(lambda: not self._open_requests() and not watchdog.gave_up, CLOSING_SECONDS)
 
-    def _finish_workers(self, drain_ends: float) -> None:
-        """Have the workers exit. Each first waits until its callers have read their replies."""
-        workers = [post.vigil.process for post in self._front.workers if post.vigil and post.ready]
+    def _stop_workers(self, drain_deadline: float) -> None:
+        """Have the HTTP workers exit, and kill all else. Each first waits until its callers have read their replies."""
+        workers = [slot.process for slot in self._http_watchdog.workers if slot.process and slot.ready]
+        worker_pids = {worker.pid for worker in workers}
         for process in self._children.alive:
-            if process.pid in [worker.pid for worker in workers]:
-                process.send(FINISH_SIGNAL)
+            if process.pid in worker_pids:
+                process.send_signal(FINISH_SIGNAL)
             else:
                 process.kill()
 
-        def sending() -> list[int]:
+        def still_sending() -> list[int]:
             return [worker.pid for worker in workers if not worker.ended and worker.heartbeat.read().ready]
 
-        self._wait_until(lambda: not sending() or self._stop_requests > 1, drain_ends - time.monotonic())
-        self._wait_until(lambda: all(worker.ended for worker in workers), STOP_SECONDS)
-        if pids := sending():
+        self._wait_until(lambda: not still_sending() or self._signals.stop_repeated, drain_deadline - time.monotonic())
+        self._wait_until(lambda: all(worker.ended for worker in workers), WORKER_EXIT_SECONDS)
+        if pids := still_sending():
             log.warning("Cutting replies that were not read before the drain ended", worker_pids=pids)
 
     def _kill_children(self) -> None:
         for process in self._children.alive:
             process.kill()
         self._wait_until(lambda: not any(process.pid for process in self._children.alive), CLOSING_SECONDS)
-        for post in self._front.workers:
-            if post.vigil:
-                self._web_host.log_lost_requests(post.vigil.process.pid)
-
-    def _run_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
-        deadline = time.monotonic() + seconds
-        while True:
-            self._children.reap()
-            self._front.tick(time.monotonic())
-            if self._watchdog:
-                self._watchdog.tick(time.monotonic())
-                self._report_degraded(self._watchdog.degraded)
-            self._publisher.publish(self._watchdog)
-            if done() or time.monotonic() >= deadline:
-                return
-            healing = self._watchdog is not None and self._watchdog.state == "healing"
-            self._sleep(HEALING_TICK_SECONDS if healing else TICK_SECONDS)
-
-    def _wait_until(self, done: Callable[[], bool], seconds: float) -> None:
-        """As `_run_until`, but nothing is replaced any more."""
-        deadline = time.monotonic() + seconds
-        while not done() and time.monotonic() < deadline:
-            self._sleep(HEALING_TICK_SECONDS)
-            self._children.reap()
-            self._publisher.publish(self._watchdog)
-
-    def _sleep(self, seconds: float) -> None:
-        """A signal ends it early."""
-        try:
-            number = self._signals.get(timeout=seconds)
-        except Empty:
-            return
-        if number != signal.SIGCHLD and time.monotonic() > self._last_stop_request + ECHO_SECONDS:
-            self._stop_requests += 1
-            self._last_stop_request = time.monotonic()
-
-    def _report_degraded(self, degraded: tuple[str, ...]) -> None:
-        if degraded and time.monotonic() >= self._next_degraded_line:
-            self._next_degraded_line = time.monotonic() + DEGRADED_EVERY_SECONDS
-            log.warning(cloudwatch.DEGRADED, degraded=degraded)
+        for slot in self._http_watchdog.workers:
+            if slot.process:
+                self._http_host.log_lost_requests(slot.process.pid)

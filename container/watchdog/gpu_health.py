@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from mainstay.handler.protocol.run_dir import Gpu, Incident
 
-# By NVML's account the card cannot be used until this is done. Drivers before 570 give no such account.
+# By NVML's account the GPU cannot be used until this is done. Drivers before 570 give no such account.
 _UNUSABLE_UNTIL = ("gpu_reset", "bus_reset", "node_reboot", "system_reboot")
-_ERRORS = ("GPU is lost", "GPU requires restart")
+_FATAL_ERRORS = ("GPU is lost", "GPU requires restart")
 
 
-def beyond_healing(incidents: Sequence[Incident]) -> str | None:
+def reason_to_give_up(incidents: Sequence[Incident]) -> str | None:
     """Return why no further engine is worth starting. `incidents` are the failures since an engine was last ready.
 
-    A card that is damaged but may still work is given one replacement.
+    A GPU that is damaged but may still work is given one replacement.
     """
     for incident in incidents:
         for gpu in incident.gpus:
@@ -29,4 +29,4 @@ def _damage(gpu: Gpu) -> str | None:
         return f"NVML's recovery action is {action}"
     if (remapping := gpu.nvml.get("row_remapping", "none")) != "none":
         return f"the remapping of its memory's bad rows is {remapping}"
-    return f"NVML says: {gpu.nvml['error']}" if gpu.nvml.get("error") in _ERRORS else None
+    return f"NVML says: {gpu.nvml['error']}" if gpu.nvml.get("error") in _FATAL_ERRORS else None

@@ -1,60 +1,68 @@
-"""Keeps the workers and their arbiter alive, and finds out afterwards when the supervisor itself was frozen."""
+"""The watchdog of the HTTP side: keeps the gunicorn workers alive, and the arbiter that forks them."""
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import structlog
 
 from mainstay.container.config.settings import Settings
-from mainstay.container.watchdog.incidents import Incidents, of_process, outside_engine
+from mainstay.container.watchdog.clock import MAX_TICK_SECONDS, RunningClock
+from mainstay.container.watchdog.incidents import Incidents, new_incident, process_incident
 from mainstay.container.watchdog.monitor import Fault
-from mainstay.container.watchdog.policy import MAX_TICK_SECONDS, MIN_KILL_SECONDS, STACKS_SECONDS, backoff_seconds
-from mainstay.container.watchdog.ports import WebHost, WebProcess
+from mainstay.container.watchdog.ports import HttpHost, WatchedProcess
+from mainstay.container.watchdog.timeouts import MIN_KILL_SECONDS, STACK_DUMP_SECONDS, backoff_seconds
 from mainstay.engine.protocol.errors import StartError
 from mainstay.handler.protocol.run_dir import UNSUPERVISED_ROUNDS, Incident
 
 log = structlog.get_logger(target="watchdog")
 
-# How long a process may show no sign of life. One call that holds the interpreter, such as the loading of a tokenizer,
-# silences a sound worker. So one that is using a processor gets longer.
-STILL_SECONDS = 4.0
-BUSY_SECONDS = 20.0
-BUSY_CPU_SECONDS = 0.05
-RESTART_SECONDS = 1.0  # the least time between two starts for one post
+# How long a process may go without a heartbeat. One call that holds the GIL, such as the loading of a tokenizer,
+# silences a sound worker. So one that is using a CPU gets longer.
+IDLE_HANG_SECONDS = 4.0
+BUSY_HANG_SECONDS = 20.0
+BUSY_CPU_SECONDS = 0.05  # the least CPU time that counts as busy
+RESTART_INTERVAL_SECONDS = 1.0  # the least time between two starts in one slot
 
 
-class _Vigil:
-    """Follows one worker or arbiter from look to look."""
+class _HttpMonitor:
+    """Detects a crash or a hang of one worker or arbiter, from its heartbeat and its CPU time."""
 
-    def __init__(self, process: WebProcess, settings: Settings, start_seconds: float, now: float) -> None:
+    def __init__(self, process: WatchedProcess, hang_seconds: float, start_seconds: float, now: float) -> None:
         self.process = process
-        self.beats = 0
         self.ready = False
-        self._still_seconds = max(STILL_SECONDS, settings.hang_seconds)
-        self._start_seconds = start_seconds
+        self.beats = 0
+        self._idle_timeout = max(IDLE_HANG_SECONDS, hang_seconds)
+        self._busy_timeout = max(BUSY_HANG_SECONDS, hang_seconds)
+        self._start_timeout = start_seconds
         self._cpu_seconds = 0.0
-        self._last_look = self._last_beat = self._last_stir = now
+        self._last_check_at = now
+        self._last_beat_at = now
+        self._last_active_at = now  # when it last beat or was busy
 
-    def look(self, now: float) -> Fault | None:
-        last_look, self._last_look = self._last_look, now
-        if how := self.process.ended:
-            return Fault("crash", how, last_look)
+    def check(self, now: float) -> Fault | None:
+        if ended := self.process.ended:
+            return Fault("crash", ended, self._last_check_at)
+        self._last_check_at = now
         progress = self.process.heartbeat.read()
-        self.ready = self.ready or bool(progress.ready)
+        if progress.ready:
+            self.ready = True
         if progress.beats != self.beats:
             self.beats = progress.beats
-            self._last_beat = self._last_stir = now
-        silent = now - self._last_beat
-        if silent > MAX_TICK_SECONDS and self._stirs():
-            self._last_stir = now
-        limit = max(BUSY_SECONDS, self._still_seconds) if self.ready else self._start_seconds
-        if silent > limit or now - self._last_stir > self._still_seconds:
-            return Fault("hang", f"no sign of life for {silent:.1f} s", self._last_beat)
+            self._last_beat_at = now
+            self._last_active_at = now
+        silent_seconds = now - self._last_beat_at
+        if silent_seconds > MAX_TICK_SECONDS and self._was_busy():
+            self._last_active_at = now
+        timeout = self._busy_timeout if self.ready else self._start_timeout
+        if silent_seconds > timeout or now - self._last_active_at > self._idle_timeout:
+            return Fault("hang", f"no sign of life for {silent_seconds:.1f} s", self._last_beat_at)
         return None
 
-    def _stirs(self) -> bool:
-        if self.process.halted:
+    def _was_busy(self) -> bool:
+        """Return whether it has been at work since the last time that this was so."""
+        if self.process.killed_or_stopped:
             return False
         if not self.ready:  # its imports may be waiting for a slow disk
             return True
@@ -64,117 +72,141 @@ class _Vigil:
         return True
 
 
-class Post:
-    """A place for one worker or arbiter. A process in trouble is asked for its stacks, killed, and then replaced."""
+@dataclass
+class _FailedProcess:
+    """A worker or arbiter that has failed, and has not been reaped yet."""
 
-    def __init__(self, role: str, seat: int, settings: Settings, host: WebHost, incidents: Incidents) -> None:
-        self.vigil: _Vigil | None = None
+    process: WatchedProcess
+    incident: Incident
+    failed_at: float
+
+
+class Slot:
+    """Keeps one worker, or the arbiter, running. A process that fails dumps its stacks, is killed, and is replaced."""
+
+    def __init__(self, role: str, index: int, settings: Settings, host: HttpHost, incidents: Incidents) -> None:
         self.failure: str | None = None  # set while its processes keep failing to start
         self._role = role
-        self._name = f"{role} {seat}"
+        self._name = f"{role} {index}"
         self._settings = settings
         self._host = host
         self._incidents = incidents
-        self._start: Callable[[], WebProcess] = host.start_arbiter
-        self._start_seconds = settings.load_seconds
+        self._start: Callable[[], WatchedProcess]
         if role == "worker":
-            self._start = partial(host.start_worker, seat)
-            self._start_seconds = BUSY_SECONDS
-        self._condemned_at: float | None = None
-        self._incident: Incident | None = None
+            self._start = partial(host.start_worker, index)
+            self._start_seconds = BUSY_HANG_SECONDS
+        else:
+            self._start = host.start_arbiter
+            self._start_seconds = settings.load_seconds
+        # At most one of these two is set.
+        self._monitor: _HttpMonitor | None = None
+        self._failed: _FailedProcess | None = None
         self._failed_starts = 0
-        self._next_start = 0.0
+        self._next_start_at = 0.0
+
+    @property
+    def process(self) -> WatchedProcess | None:
+        """The slot's process, even one that has failed and is not reaped yet."""
+        holder = self._monitor or self._failed
+        return holder.process if holder else None
 
     @property
     def pid(self) -> int:
-        """0 while the post is empty."""
-        return self.vigil.process.pid if self.vigil and self._condemned_at is None else 0
+        """The id of the slot's process, or 0 if there is none or it has failed."""
+        return self._monitor.process.pid if self._monitor else 0
 
     @property
     def ready(self) -> bool:
-        return self.vigil is not None and self.vigil.ready and self._condemned_at is None
+        return self._monitor is not None and self._monitor.ready
 
     @property
     def went_on_alone(self) -> bool:
-        """Whether it made so many rounds since our last look that it took us for frozen. It beats once in each."""
-        vigil = self.vigil
-        return bool(vigil and self.ready and vigil.process.heartbeat.read().beats - vigil.beats > UNSUPERVISED_ROUNDS)
+        """Whether it beat so often since the last check that it took the supervisor for frozen."""
+        if self._monitor is None or not self.ready:
+            return False
+        return self._monitor.process.heartbeat.read().beats - self._monitor.beats > UNSUPERVISED_ROUNDS
 
     def tick(self, now: float, may_start: bool) -> None:
-        if self.vigil and self._condemned_at is None:
-            self._watch(self.vigil, now)
-        if self.vigil and self._condemned_at is not None:
-            self._bury(self.vigil.process, now - self._condemned_at)
-        if self.vigil is None and may_start and now >= self._next_start:
-            self.vigil = _Vigil(self._start(), self._settings, self._start_seconds, now)
-            self._next_start = now + RESTART_SECONDS
+        if self._monitor:
+            self._check(self._monitor, now)
+        if self._failed:
+            self._reap(self._failed, now)
+        if self.process is None and may_start and now >= self._next_start_at:
+            self._monitor = _HttpMonitor(self._start(), self._settings.hang_seconds, self._start_seconds, now)
+            self._next_start_at = now + RESTART_INTERVAL_SECONDS
 
-    def _watch(self, vigil: _Vigil, now: float) -> None:
-        process = vigil.process
-        if (trouble := vigil.look(now)) is None:
-            if vigil.ready:
-                self._failed_starts, self.failure = 0, None
-                self._incidents.close(self._name, now)
-            return
-        if not process.pid:  # it was never forked, and that is the arbiter's trouble
+    def _check(self, monitor: _HttpMonitor, now: float) -> None:
+        if fault := monitor.check(now):
+            self._on_failure(monitor, fault, now)
+        elif monitor.ready:
+            self._failed_starts = 0
+            self.failure = None
+            self._incidents.close(self._name, now)
+
+    def _on_failure(self, monitor: _HttpMonitor, fault: Fault, now: float) -> None:
+        process = monitor.process
+        self._monitor = None
+        if not process.pid:  # it was never forked, so the incident is the arbiter's
             process.kill()
-            process.discard()
-            self.vigil = None
+            process.close()
             return
-        self._incident = of_process(self._role, process, trouble, now)
-        self._incidents.open(self._name, self._incident, now)
-        log.warning("Replacing gunicorn", reason=trouble.detail, process=self._role, pid=process.pid)
-        process.ask_for_stacks()
-        self._condemned_at = now
-        if not vigil.ready:
+        incident = process_incident(self._role, process, fault, now)
+        self._incidents.open(self._name, incident, now)
+        log.warning("Replacing gunicorn", reason=fault.detail, process=self._role, pid=process.pid)
+        process.dump_stacks()
+        self._failed = _FailedProcess(process, incident, failed_at=now)
+        if not monitor.ready:
             self._failed_starts += 1
         if self._failed_starts >= self._settings.max_failures:
-            self.failure = f"gunicorn failed to start {self._failed_starts} times; the last time, {trouble.detail}"
-            self._next_start = now + backoff_seconds(self._failed_starts)
+            self.failure = f"gunicorn failed to start {self._failed_starts} times; the last time, {fault.detail}"
+            self._next_start_at = now + backoff_seconds(self._failed_starts)
 
-    def _bury(self, process: WebProcess, waited: float) -> None:
+    def _reap(self, failed: _FailedProcess, now: float) -> None:
+        process = failed.process
+        waited = now - failed.failed_at
         if process.ended:
-            assert self._incident
-            self._incident.stacks = process.stacks()
-            self._incident.requests = self._host.log_lost_requests(process.pid)
-            process.discard()
-            self.vigil = self._condemned_at = None
-        elif waited > MIN_KILL_SECONDS:  # it keeps its places
+            failed.incident.stacks = process.stacks()
+            failed.incident.requests = self._host.log_lost_requests(process.pid)
+            process.close()
+            self._failed = None
+        elif waited > MIN_KILL_SECONDS:  # its requests would count against the concurrency limit for ever
             raise StartError(f"Giving up: gunicorn (pid {process.pid}) is still there {waited:.0f} s after SIGKILL")
-        elif waited >= STACKS_SECONDS:
+        elif waited >= STACK_DUMP_SECONDS:
             process.kill()
 
 
 class HttpWatchdog:
-    def __init__(self, settings: Settings, workers: int, host: WebHost, incidents: Incidents, now: float) -> None:
-        self.arbiter = Post("arbiter", 0, settings, host, incidents)
-        self.workers = [Post("worker", seat, settings, host, incidents) for seat in range(workers)]
+    """Keeps a slot for the arbiter, and one for each worker."""
+
+    def __init__(self, settings: Settings, workers: int, host: HttpHost, incidents: Incidents, now: float) -> None:
+        self.arbiter = Slot("arbiter", 0, settings, host, incidents)
+        self.workers = [Slot("worker", index, settings, host, incidents) for index in range(workers)]
         self._incidents = incidents
+        self._clock = RunningClock(now)
         self._was_ready = False
-        self._monotonic = now
-        self._now = 0.0  # time in which the supervisor itself was running, so a paused machine is no hang
 
     @property
     def ready(self) -> bool:
-        return all(post.ready for post in self.workers)
+        return all(slot.ready for slot in self.workers)
 
     def tick(self, now: float) -> None:
-        """Raises `StartError` when there is no use in going on."""
-        gap, self._monotonic = now - self._monotonic, now
-        self._now += min(gap, MAX_TICK_SECONDS)
-        if gap > MAX_TICK_SECONDS and any(post.went_on_alone for post in self.workers):
-            self._report_own_freeze(gap)
-        self.arbiter.tick(self._now, may_start=True)
-        for post in self.workers:
-            post.tick(self._now, may_start=self.arbiter.ready)
+        """Check every process once, and act on what is found. Raises `StartError` to give up."""
+        gap = now - self._clock.monotonic
+        self._clock.advance(now)
+        if gap > MAX_TICK_SECONDS and any(slot.went_on_alone for slot in self.workers):
+            self._record_own_freeze(gap)
+        self.arbiter.tick(self._clock.now, may_start=True)
+        for slot in self.workers:
+            slot.tick(self._clock.now, may_start=self.arbiter.ready)
         self._was_ready = self._was_ready or self.ready
-        serving = self._was_ready and any(post.ready for post in self.workers)
-        for post in (self.arbiter, *self.workers):
-            if post.failure and not serving:
-                raise StartError(f"Giving up: {post.failure}")
+        serving = self._was_ready and any(slot.ready for slot in self.workers)
+        for slot in (self.arbiter, *self.workers):
+            if slot.failure and not serving:
+                raise StartError(f"Giving up: {slot.failure}")
 
-    def _report_own_freeze(self, seconds: float) -> None:
-        trouble = Fault("hang", f"it did not run for {seconds:.1f} s, while the workers did", self._now - seconds)
-        self._incidents.open("supervisor", outside_engine("supervisor", os.getpid(), trouble, self._now), self._now)
-        self._incidents.close("supervisor", self._now, is_logged=self.arbiter.went_on_alone)
+    def _record_own_freeze(self, seconds: float) -> None:
+        now = self._clock.now
+        fault = Fault("hang", f"it did not run for {seconds:.1f} s, while the workers did", now - seconds)
+        self._incidents.open("supervisor", new_incident("supervisor", os.getpid(), fault, now), now)
+        self._incidents.close("supervisor", now, is_logged=self.arbiter.went_on_alone)
         log.warning("The supervisor is running again", frozen_seconds=round(seconds, 1))

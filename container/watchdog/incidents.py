@@ -1,4 +1,4 @@
-"""The record of incidents. Each is logged once, when it is over or the server is."""
+"""Incidents: one record for each failed process. Each is logged once, when it is healed or the server ends."""
 
 from collections import deque
 
@@ -6,37 +6,52 @@ import structlog
 from msgspec import to_builtins
 
 from mainstay.container.logs.json_logs import timestamp
-from mainstay.container.watchdog.monitor import Fault
-from mainstay.container.watchdog.ports import Watched
-from mainstay.engine.protocol.heartbeat import Phase
-from mainstay.handler.protocol.run_dir import Incident
+from mainstay.container.watchdog.monitor import Fault, ProcessMonitor
+from mainstay.container.watchdog.ports import WatchedProcess
+from mainstay.engine.protocol.heartbeat import BatchMember, Phase
+from mainstay.handler.protocol.run_dir import Gpu, Incident
 
 log = structlog.get_logger(target="watchdog")
 
 CAUSES = ("crash", "hang", "device", "probe")
 OTHER_PROCESSES = ("standby", "worker", "arbiter", "supervisor")
-KEPT = 20
+MAX_KEPT = 20
 
 
-def outside_engine(role: str, pid: int, trouble: Fault, now: float) -> Incident:
+def new_incident(role: str, pid: int, fault: Fault, now: float) -> Incident:
+    """Describe a failure with only what is known of every process."""
     return Incident(
         timestamp=timestamp(),
-        cause=trouble.cause,
-        detail=trouble.detail,
+        cause=fault.cause,
+        detail=fault.detail,
         engine_pid=None,
         phase="idle",
         requests=[],
         blamed=[],
         stacks="",
-        detect_ms=round((now - trouble.since) * 1000),
+        detect_ms=round((now - fault.since) * 1000),
         process=role,
         pid=pid,
     )
 
 
-def of_process(role: str, process: Watched, trouble: Fault, now: float) -> Incident:
-    """Describe the failure of a standby, a worker or an arbiter."""
-    incident = outside_engine(role, process.pid, trouble, now)
+def engine_incident(
+    engine: ProcessMonitor, fault: Fault, batch: list[BatchMember], blamed: int | None, now: float
+) -> Incident:
+    """Describe the failure of an engine. Its stacks and NVML's reports are added when they come."""
+    incident = new_incident("engine", engine.rank_at_fault(fault).pid, fault, now)
+    incident.engine_pid = incident.pid
+    incident.rank = fault.rank
+    incident.phase = Phase(engine.progress.phase).name.lower()
+    incident.requests = [f"{request.key:016x}" for request in batch]
+    incident.blamed = [f"{blamed:016x}"] if blamed else []
+    incident.gpus = [Gpu(rank, reading.gpu) for rank, reading in enumerate(engine.readings) if reading.gpu]
+    return incident
+
+
+def process_incident(role: str, process: WatchedProcess, fault: Fault, now: float) -> Incident:
+    """Describe the failure of a standby, an HTTP worker or an arbiter."""
+    incident = new_incident(role, process.pid, fault, now)
     incident.phase = Phase(process.heartbeat.read().phase).name.lower()
     incident.stacks = process.stacks()
     return incident
@@ -48,28 +63,33 @@ def log_incident(incident: Incident) -> None:
 
 
 class Incidents:
-    """A post is what one process fills, such as `engine` or `worker 1`. Its incidents end when it is refilled."""
+    """The latest incidents, their counts, and those that are still open.
+
+    An incident belongs to a slot, such as `engine` or `worker 1`, and closes when a new process is ready there.
+    """
 
     def __init__(self) -> None:
-        self.latest: deque[Incident] = deque(maxlen=KEPT)
+        self.latest: deque[Incident] = deque(maxlen=MAX_KEPT)
         self.counts = dict.fromkeys(CAUSES, 0)  # of engines
         self.process_counts = dict.fromkeys(OTHER_PROCESSES, 0)
-        self._open: dict[str, list[tuple[Incident, float]]] = {}
+        self._open: dict[str, list[tuple[Incident, float]]] = {}  # by slot, each with the time of its detection
 
-    def unhealed(self, post: str) -> list[Incident]:
-        return [incident for incident, _ in self._open.get(post, [])]
+    def unhealed(self, slot: str) -> list[Incident]:
+        return [incident for incident, _ in self._open.get(slot, [])]
 
-    def open(self, post: str, incident: Incident, now: float) -> None:
+    def open(self, slot: str, incident: Incident, now: float) -> None:
         self.latest.append(incident)
         if incident.process == "engine":
             self.counts[incident.cause] += 1
         else:
             self.process_counts[incident.process] += 1
-            self.close(post, None)  # the server goes on without this post, so its failures may never end
-        self._open.setdefault(post, []).append((incident, now))
+            # Log the one before it now: the server goes on with this slot empty, so its failures may never end.
+            self.close(slot, recovered_at=None)
+        self._open.setdefault(slot, []).append((incident, now))
 
-    def close(self, post: str, recovered_at: float | None, is_logged: bool = False) -> None:
-        for incident, detected_at in self._open.pop(post, []):
+    def close(self, slot: str, recovered_at: float | None, is_logged: bool = False) -> None:
+        """Log a slot's open incidents. `recovered_at` is None if they were not healed."""
+        for incident, detected_at in self._open.pop(slot, []):
             if recovered_at is not None:
                 incident.recover_ms = round((recovered_at - detected_at) * 1000)
                 incident.duration_ms = incident.detect_ms + incident.recover_ms
@@ -77,6 +97,6 @@ class Incidents:
                 log_incident(incident)
 
     def close_all(self) -> None:
-        """Log those that will never be healed."""
-        for post in list(self._open):
-            self.close(post, None)
+        """Log the incidents that will never be healed."""
+        for slot in list(self._open):
+            self.close(slot, recovered_at=None)

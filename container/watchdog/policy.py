@@ -1,6 +1,12 @@
-"""Keeps one engine serving and one standby behind it. Each tick moves what exists toward that.
+"""The watchdog: keeps one engine serving, and one warm standby behind it.
 
-An engine in trouble is asked for its stacks, killed, and waited for: its replacement may need its GPU memory.
+Each tick moves what exists toward that. A heal takes several ticks, and the methods stand in its order:
+
+1. `_check_engine` finds a fault: a crash, no heartbeat within the hang timeout, or a failed health probe.
+2. `_on_failure` opens an incident, quarantines the requests of the failing step, and counts the failure.
+3. `_reap_engine` kills the engine and waits until it is gone, since its replacement may need its GPU memory.
+4. `_start_engine` has the standby fork the replacement.
+5. `_on_ready` closes the incident. Each HTTP worker reconnects and resumes its own requests.
 """
 
 from dataclasses import dataclass
@@ -8,253 +14,287 @@ from dataclasses import dataclass
 import structlog
 
 from mainstay.container.config.settings import Settings
-from mainstay.container.logs.json_logs import timestamp
 from mainstay.container.watchdog import gpu_health
+from mainstay.container.watchdog.clock import RunningClock
 from mainstay.container.watchdog.health_probe import HealthProbe
-from mainstay.container.watchdog.incidents import Incidents, of_process
+from mainstay.container.watchdog.incidents import Incidents, engine_incident, process_incident
 from mainstay.container.watchdog.monitor import Fault, ProcessMonitor
-from mainstay.container.watchdog.ports import Host, Watched
+from mainstay.container.watchdog.ports import EngineHost, WatchedProcess
 from mainstay.container.watchdog.quarantine import Quarantine
-from mainstay.container.watchdog.timeouts import Timeouts
+from mainstay.container.watchdog.timeouts import STACK_DUMP_SECONDS, Timeouts, backoff_seconds
 from mainstay.engine.protocol.config import RestartState
-from mainstay.engine.protocol.heartbeat import Phase
 from mainstay.engine.protocol.messages import Capacity
-from mainstay.handler.protocol.run_dir import Gpu, Incident, State
+from mainstay.handler.protocol.run_dir import Incident, State
 
 log = structlog.get_logger(target="watchdog")
 
-# A longer gap between ticks means that we were not running either, so the rest of it is held against nobody.
-MAX_TICK_SECONDS = 0.5
-STACKS_SECONDS = 0.15
-MIN_KILL_SECONDS = 10.0
-KILL_FLOORS = 4
-# An engine that did either has served, even if no request ended on it.
-SOUND_STEPS = 32
-SOUND_SECONDS = 60.0
-MAX_BACKOFF_SECONDS = 30.0
+# An engine that ran this many steps, or stayed ready this long, has served, even if no request ended on it.
+SERVED_STEPS = 32
+SERVED_SECONDS = 60.0
+# If requests are blamed for this long and none is served, the fault is taken to be the engine's.
 ALL_BLAMED_SECONDS = 600.0
 
 
-def backoff_seconds(failures: int) -> float:
-    return 0.0 if failures < 3 else min(2.0 ** min(failures - 3, 16), MAX_BACKOFF_SECONDS)
-
-
 @dataclass
-class _Dying:
-    engine: ProcessMonitor
+class _FailedEngine:
+    """An engine that has failed, and has not been reaped yet."""
+
+    monitor: ProcessMonitor
     incident: Incident
-    since: float
+    failed_at: float
+
+    def collect_stacks(self) -> None:
+        self.incident.stacks = self.monitor.stacks(self.incident.rank)
 
 
 class Watchdog:
-    def __init__(self, settings: Settings, host: Host, now: float, incidents: Incidents | None = None) -> None:
-        self.patience = Timeouts(settings.hang_seconds, settings.load_seconds)
+    """Decides when the engine or the standby is restarted, and when to give up. `host` carries that out."""
+
+    def __init__(self, settings: Settings, host: EngineHost, now: float, incidents: Incidents | None = None) -> None:
         self.incidents = incidents or Incidents()
-        self.capacity: Capacity | None = None
-        self.degraded: tuple[str, ...] = ()  # of the latest engine that was ready
         self.engine: ProcessMonitor | None = None
         self.standby: ProcessMonitor | None = None
+        self.capacity: Capacity | None = None  # set when the first engine is ready
+        self.degraded: tuple[str, ...] = ()  # of the latest engine that was ready
         self.engines_started = 0
         self.gave_up = False
-        self.failure: str | None = None
+        self.failure: str | None = None  # why it gave up
+
         self._settings = settings
         self._host = host
-        self._suspects = Quarantine()
-        self._prover: HealthProbe | None = None
-        self._dying: _Dying | None = None
-        self._unforked: Fault | None = None
-        self._dismissed: list[Watched] = []
-        self._monotonic = now
-        self._now = 0.0  # time in which the watchdog itself was running
-        self._paused_at = float("-inf")
+        self._clock = RunningClock(now)
+        self._timeouts = Timeouts(settings.hang_seconds, settings.load_seconds)
+        self._quarantine = Quarantine()
+
+        self._health_probe: HealthProbe | None = None  # there is one exactly while the engine is ready
+        self._failed_engine: _FailedEngine | None = None
+        self._engine_failures = 0  # in a row, with nothing served between
+        self._blame_times: list[float] = []  # since an engine last served
+        self._next_engine_at = 0.0
         self._down_since = 0.0
         self._first_start_seconds = 0.0
-        self._standby_seconds = 0.0
-        self._failures = 0
-        self._unserved_blames: list[float] = []
+
+        self._killed_standbys: list[WatchedProcess] = []  # until they are reaped
+        self._fork_fault: Fault | None = None
         self._standby_failures = 0
-        self._next_engine = 0.0
-        self._next_standby = 0.0
+        self._next_standby_at = 0.0
+        self._standby_start_seconds = 0.0
 
     @property
     def state(self) -> State:
         if self.gave_up:
             return "failed"
-        if self._prover:
+        if self._health_probe:
             return "ready"
         return "healing" if self.capacity else "starting"
 
     @property
     def standby_ready(self) -> bool:
-        return self._settings.standby and self.standby is not None and self.standby.ready_at is not None
+        return self._settings.standby and self.standby is not None and self.standby.ready
 
-    def healthy(self, startup_seconds: float = 0.0) -> bool:
-        """A short heal is better waited for than the container replaced. `startup_seconds` passed before we began."""
+    def healthy(self, fetch_seconds: float = 0.0) -> bool:
+        """Return what `/ping` is to say. `fetch_seconds` is the part of the first start before the watchdog began.
+
+        A heal counts as healthy while waiting for it is likely to be quicker than replacing the container.
+        """
         if self.state != "healing":
             return self.state == "ready"
-        allowed = 2 * (startup_seconds + self._first_start_seconds)
-        return not backoff_seconds(self._failures) and self._now - self._down_since <= allowed
+        if backoff_seconds(self._engine_failures):
+            return False
+        return self._now - self._down_since <= 2 * (fetch_seconds + self._first_start_seconds)
 
     def tick(self, now: float) -> None:
-        gap, self._monotonic = now - self._monotonic, now
-        self._now += min(gap, MAX_TICK_SECONDS)
-        if gap > MAX_TICK_SECONDS:
-            self._paused_at = self._now
-        for step in (self._watch_engine, self._bury_engine, self._watch_cards, self._watch_standby, self._replace):
+        """Check every process once, and act on what is found. `now` is from the monotonic clock."""
+        self._clock.advance(now)
+        for step in (self._check_engine, self._reap_engine, self._check_gpus, self._check_standby, self._start_missing):
             if not self.gave_up:
                 step()
 
-    def _watch_engine(self) -> None:
+    @property
+    def _now(self) -> float:
+        return self._clock.now
+
+    # A heal
+
+    def _check_engine(self) -> None:
         if (engine := self.engine) is None:
             return
-        # A step that spans a pause measures the pause.
-        trouble = engine.look(self._now, after_pause=self._now - self._paused_at < self.patience.floor)
-        if trouble is None and engine.ready_at is not None:
-            prover = self._prover or self._welcome(engine)
-            trouble = prover.look(engine.progress, self._now, self.patience.floor)
-        if engine.refused and self.capacity is None:
+        fault = engine.look(self._now, after_pause=self._clock.seconds_since_pause < self._timeouts.minimum)
+        if fault is None and engine.ready:
+            health_probe = self._health_probe or self._on_ready(engine)
+            fault = health_probe.check(engine.progress, self._now, self._timeouts.minimum)
+        if self._refused_first_start(engine):
             self._give_up(None)
-        elif trouble and engine.unborn:  # until it is forked, any trouble is the standby's
-            self._unforked = trouble._replace(detail="it did not fork the engine that was ordered")
-        elif trouble:
-            self._condemn(engine, trouble)
+        elif fault and engine.not_forked:  # then it is the standby that has failed
+            self._fork_fault = fault._replace(detail="it did not fork the engine that was ordered")
+        elif fault:
+            self._on_failure(engine, fault)
 
-    def _welcome(self, engine: ProcessMonitor) -> HealthProbe:
-        capacity = engine.first.capacity()
+    def _on_failure(self, engine: ProcessMonitor, fault: Fault) -> None:
+        heartbeat = engine.leader.heartbeat
+        requests = [member for member in heartbeat.members() if member.key]  # a health probe has no key
+        from_outside = engine.rank_at_fault(fault).killed_or_stopped
+        verdict = self._quarantine.record_failure(requests, heartbeat.cleared(), self._clock.monotonic, from_outside)
+
+        incident = engine_incident(engine, fault, requests, verdict.blamed, self._now)
+        if incident.gpus:
+            self._host.inspect(incident.gpus)
+        self.incidents.open("engine", incident, self._now)
+        log.warning("Replacing the engine", reason=fault.detail)
+
+        for rank in engine.ranks:
+            rank.dump_stacks()
+        if self._health_probe:
+            self._health_probe.close()
+            self._health_probe = None
+            self._down_since = self._now
+        self.engine = None
+        self._failed_engine = _FailedEngine(engine, incident, failed_at=self._now)
+
+        if self._has_served(engine, from_outside):
+            self._engine_failures = 0
+            self._blame_times = []
+        if verdict.blamed:
+            self._count_blame()
+        elif not verdict.failed_alone:
+            self._count_failure(fault)
+
+    def _reap_engine(self) -> None:
+        if (failed := self._failed_engine) is None:
+            return
+        failed.collect_stacks()
+        waited = self._now - failed.failed_at
+        alive = [rank for rank in failed.monitor.ranks if not rank.ended]
+        if not alive:
+            failed.monitor.close()
+            self._failed_engine = None
+        elif waited > self._timeouts.for_kill():
+            self._give_up(f"the engine (pid {alive[0].pid}) is still there {waited:.0f} s after SIGKILL")
+        # The wait for stacks has a limit, since a stopped process dumps none.
+        elif waited >= STACK_DUMP_SECONDS or (waited > 0 and all(rank.stacks() for rank in alive)):
+            for rank in alive:
+                rank.kill()
+
+    def _start_missing(self) -> None:
+        if self.standby is None:
+            if self._standby_is_due():
+                self._start_standby()
+        elif self.standby.ready and self._engine_is_due():
+            self._start_engine()
+
+    def _engine_is_due(self) -> bool:
+        return self.engine is None and self._failed_engine is None and self._now >= self._next_engine_at
+
+    def _start_engine(self) -> None:
+        restart_state = RestartState(self.capacity, self._quarantine.suspects, self._quarantine.refused)
+        self.engine = ProcessMonitor("engine", self._host.start_engine(restart_state), self._timeouts, self._now)
+        self.engines_started += 1
+
+    def _on_ready(self, engine: ProcessMonitor) -> HealthProbe:
+        """Put an engine into service, and return its health probe."""
+        capacity = engine.leader.capacity()
         self.degraded = capacity.degraded
         if self.capacity is None:
             self.capacity = capacity
             self._first_start_seconds = self._now
-        cold_seconds = 0.0 if self._settings.standby else self._standby_seconds
-        own_seconds = max(self._now - engine.born - engine.progress.once_ms / 1000, 0.0)
-        self.patience.restart_seconds = cold_seconds + own_seconds
+        # A restart repeats this start, less what only the first engine does. With no warm standby it starts one, too.
+        engine_seconds = max(self._now - engine.started_at - engine.progress.once_ms / 1000, 0.0)
+        standby_seconds = 0.0 if self._settings.standby else self._standby_start_seconds
+        self._timeouts.restart_seconds = standby_seconds + engine_seconds
         self.incidents.close("engine", self._now)
-        self._prover = HealthProbe(self._host, self._settings.probe_seconds, self._now)
-        return self._prover
+        self._health_probe = HealthProbe(self._host, self._settings.probe_seconds, self._now)
+        return self._health_probe
 
-    def _condemn(self, engine: ProcessMonitor, trouble: Fault) -> None:
-        progress, from_outside = engine.progress, engine.ranks[trouble.rank or 0].halted
-        members = [member for member in engine.first.heartbeat.members() if member.key]
-        verdict = self._suspects.judge(members, engine.first.heartbeat.cleared(), self._monotonic, from_outside)
-        pid = engine.ranks[trouble.rank or 0].pid
-        incident = Incident(
-            timestamp=timestamp(),
-            cause=trouble.cause,
-            detail=trouble.detail,
-            engine_pid=pid,
-            pid=pid,
-            phase=Phase(progress.phase).name.lower(),
-            requests=[f"{member.key:016x}" for member in members],
-            blamed=[f"{verdict.blamed:016x}"] if verdict.blamed else [],
-            stacks="",
-            detect_ms=round((self._now - trouble.since) * 1000),
-            rank=trouble.rank,
-            gpus=[Gpu(rank, each.gpu) for rank, each in enumerate(engine.readings) if each.gpu],
-        )
-        if incident.gpus:
-            self._host.inspect(incident.gpus)
-        self.incidents.open("engine", incident, self._now)
-        log.warning("Replacing the engine", reason=trouble.detail)
-        for rank in engine.ranks:
-            rank.ask_for_stacks()
-        if self._prover:
-            self._prover.close()
-            self._down_since = self._now
-        self.engine, self._prover, self._dying = None, None, _Dying(engine, incident, self._now)
+    # The standby
 
-        lasted = engine.ready_at is not None and self._now - engine.ready_at >= SOUND_SECONDS
-        # One that was halted had no chance to do more, so any token shows that it worked.
-        if progress.finished or progress.steps >= SOUND_STEPS or lasted or (from_outside and progress.tokens):
-            self._failures, self._unserved_blames = 0, []
-        if verdict.blamed:
-            self._count_blame()
-        elif not verdict.failed_alone:
-            self._count_failure(trouble)
-
-    def _count_blame(self) -> None:
-        """One client's batch may hold many bad requests. Only if it goes on and on is the engine at fault."""
-        blames, self._failures = self._unserved_blames, 0
-        blames.append(self._now)
-        if len(blames) >= self._settings.max_failures and self._now - blames[0] >= ALL_BLAMED_SECONDS:
-            self._give_up(f"{len(blames)} requests in a row broke the engine, and none was served between")
-
-    def _count_failure(self, trouble: Fault) -> None:
-        self._failures += 1
-        self._next_engine = self._now + backoff_seconds(self._failures)
-        if self._failures >= self._settings.max_failures:
-            self._give_up(f"the engine failed {self._failures} times in a row; the last time, {trouble.detail}")
-
-    def _bury_engine(self) -> None:
-        if (dying := self._dying) is None:
-            return
-        waited = self._now - dying.since
-        dying.incident.stacks = dying.engine.stacks(dying.incident.rank)
-        left = [rank for rank in dying.engine.ranks if not rank.ended]
-        if not left:
-            dying.engine.discard()
-            self._dying = None
-        elif waited > max(MIN_KILL_SECONDS, KILL_FLOORS * self.patience.floor):
-            self._give_up(f"the engine (pid {left[0].pid}) is still there {waited:.0f} s after SIGKILL")
-        elif waited >= STACKS_SECONDS or (waited and all(rank.stacks() for rank in left)):
-            for rank in left:  # a stopped process cannot answer
-                rank.kill()
-
-    def _watch_cards(self) -> None:
-        """NVML answers in its own time, so each tick of a heal looks again."""
-        if reason := gpu_health.beyond_healing(self.incidents.unhealed("engine")):
-            self._give_up(reason)
-
-    def _watch_standby(self) -> None:
-        for process in [each for each in self._dismissed if each.ended]:
-            process.discard()
-            self._dismissed.remove(process)
+    def _check_standby(self) -> None:
+        for process in [process for process in self._killed_standbys if process.ended]:
+            process.close()
+            self._killed_standbys.remove(process)
         if (standby := self.standby) is None:
             return
-        trouble = standby.look(self._now, after_pause=False)
-        if not trouble and self._unforked:
-            trouble = self._unforked
-            self._count_failure(trouble)
-        self._unforked = None
+        fault = standby.look(self._now, after_pause=False)
+        if fault is None and self._fork_fault:
+            fault = self._fork_fault
+            self._count_failure(fault)
+        self._fork_fault = None
         if standby.ready_at is not None:
-            self._standby_seconds = standby.ready_at - standby.born
+            self._standby_start_seconds = standby.ready_at - standby.started_at
             self.incidents.close("standby", self._now)
-        if standby.refused and self.capacity is None:
+        if self._refused_first_start(standby):
             self._give_up(None)
-        elif trouble:
-            self.incidents.open("standby", of_process("standby", standby.first, trouble, self._now), self._now)
-            log.warning("Replacing the standby", reason=trouble.detail)
-            self._dismiss_standby(standby)
-            if self.engine and self.engine.unborn:
-                self.engine.discard()
-                self.engine, self.engines_started = None, self.engines_started - 1
-            self._standby_failures = 1 if standby.ready_at is not None else self._standby_failures + 1
-            self._next_standby = self._now + backoff_seconds(self._standby_failures)
-            if self.engine is None and standby.ready_at is None:
-                self._count_failure(trouble)
-        elif not self._settings.standby and self._prover:
-            self._dismiss_standby(standby)
+        elif fault:
+            self._on_standby_failure(standby, fault)
+        elif not self._settings.standby and self._health_probe:  # it was needed only to fork the engine
+            self._kill_standby(standby)
 
-    def _dismiss_standby(self, standby: ProcessMonitor) -> None:
-        standby.first.kill()
-        self._dismissed.append(standby.first)
+    def _on_standby_failure(self, standby: ProcessMonitor, fault: Fault) -> None:
+        self.incidents.open("standby", process_incident("standby", standby.leader, fault, self._now), self._now)
+        log.warning("Replacing the standby", reason=fault.detail)
+        self._kill_standby(standby)
+        if self.engine and self.engine.not_forked:  # now it never will be
+            self.engine.close()
+            self.engine = None
+            self.engines_started -= 1
+        self._standby_failures = 1 if standby.ready else self._standby_failures + 1
+        self._next_standby_at = self._now + backoff_seconds(self._standby_failures)
+        if self.engine is None and not standby.ready:  # an engine's start has failed with it
+            self._count_failure(fault)
+
+    def _kill_standby(self, standby: ProcessMonitor) -> None:
+        standby.leader.kill()
+        self._killed_standbys.append(standby.leader)
         self.standby = None
 
-    def _replace(self) -> None:
-        if self.standby is None:
-            due = self._now >= (self._next_standby if self.engine else self._next_engine)
-            if due and (self._settings.standby or self.engine is None):
-                process = self._host.start_standby(spare=self.engine is not None)
-                self.standby = ProcessMonitor("standby", [process], self.patience, self._now)
-        elif self.standby.ready_at is not None and not (self.engine or self._dying) and self._now >= self._next_engine:
-            orders = RestartState(self.capacity, self._suspects.current, self._suspects.refused)
-            self.engine = ProcessMonitor("engine", self._host.start_engine(orders), self.patience, self._now)
-            self.engines_started += 1
+    def _standby_is_due(self) -> bool:
+        if self.engine is None:  # only a standby can fork one
+            return self._now >= self._next_engine_at
+        return self._settings.standby and self._now >= self._next_standby_at
+
+    def _start_standby(self) -> None:
+        process = self._host.start_standby(spare=self.engine is not None)
+        self.standby = ProcessMonitor("standby", [process], self._timeouts, self._now)
+
+    # Backing off, and giving up
+
+    def _has_served(self, engine: ProcessMonitor, from_outside: bool) -> bool:
+        """Return whether an engine worked before it failed, which ends a run of failures."""
+        progress = engine.progress
+        if progress.finished or progress.steps >= SERVED_STEPS:
+            return True
+        if from_outside and progress.tokens:  # it had no chance to do more
+            return True
+        return engine.ready_at is not None and self._now - engine.ready_at >= SERVED_SECONDS
+
+    def _count_failure(self, fault: Fault) -> None:
+        self._engine_failures += 1
+        self._next_engine_at = self._now + backoff_seconds(self._engine_failures)
+        if self._engine_failures >= self._settings.max_failures:
+            self._give_up(f"the engine failed {self._engine_failures} times in a row; the last time, {fault.detail}")
+
+    def _count_blame(self) -> None:
+        """Count a failure that a request was blamed for. The limit is looser: one client may send many such."""
+        self._engine_failures = 0
+        self._blame_times.append(self._now)
+        blames = len(self._blame_times)
+        if blames >= self._settings.max_failures and self._now - self._blame_times[0] >= ALL_BLAMED_SECONDS:
+            self._give_up(f"{blames} requests in a row broke the engine, and none was served between")
+
+    def _check_gpus(self) -> None:
+        """Give up if a GPU needs a reset. NVML answers in its own time, so each tick of a heal checks again."""
+        if reason := gpu_health.reason_to_give_up(self.incidents.unhealed("engine")):
+            self._give_up(reason)
+
+    def _refused_first_start(self, monitor: ProcessMonitor) -> bool:
+        """Return whether it refused the model or the settings before any engine was ready. A retry would, too."""
+        return monitor.refused and self.capacity is None
 
     def _give_up(self, reason: str | None) -> None:
-        """With no reason, a child has already given it."""
-        self.gave_up, self.failure = True, reason
-        if self._dying:
-            self._dying.incident.stacks = self._dying.engine.stacks(self._dying.incident.rank)
+        """Stop healing, so that the server exits. `reason` is None if a child process has logged it already."""
+        self.gave_up = True
+        self.failure = reason
+        if self._failed_engine:
+            self._failed_engine.collect_stacks()
         self.incidents.close_all()
         if reason:
             log.error(f"Giving up: {reason}")

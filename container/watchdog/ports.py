@@ -1,4 +1,4 @@
-"""What the watchdog needs from the world."""
+"""The interfaces through which the watchdog acts. `supervisor/host.py` has the real ones, and the tests have fakes."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -9,63 +9,72 @@ from mainstay.engine.protocol.messages import Capacity
 from mainstay.handler.protocol.run_dir import Gpu
 
 
-class Watched(Protocol):
-    """One rank of an engine, a standby, a worker or the arbiter."""
+class WatchedProcess(Protocol):
+    """One rank of an engine, a standby, an HTTP worker or the arbiter."""
 
     heartbeat: Heartbeat
 
     @property
-    def pid(self) -> int: ...
+    def pid(self) -> int:
+        """Its process id, or 0 until it has been forked."""
 
     @property
     def ended(self) -> str | None:
-        """How it ended, once it is wholly gone and its memory is free."""
+        """How it ended, once it has been reaped and its memory is free. None until then."""
 
     @property
-    def halted(self) -> bool:
-        """It was killed outright or is stopped. That is done to a process from outside."""
+    def killed_or_stopped(self) -> bool:
+        """Whether it got SIGKILL or is stopped. Both are done to a process from outside."""
 
-    def capacity(self) -> Capacity: ...
-
-    def ask_for_stacks(self) -> None: ...
-
-    def stacks(self) -> str: ...
-
-    def kill(self) -> None: ...
-
-    def discard(self) -> None: ...
-
-
-class WebProcess(Watched, Protocol):
     @property
     def cpu_seconds(self) -> float: ...
 
+    def capacity(self) -> Capacity:
+        """Return what an engine that is ready can serve."""
 
-class WebHost(Protocol):
-    def start_arbiter(self) -> WebProcess: ...
+    def dump_stacks(self) -> None:
+        """Ask it to write its threads' stacks, without waiting for that."""
 
-    def start_worker(self, seat: int) -> WebProcess:
-        """Fork a worker from the latest arbiter."""
+    def stacks(self) -> str:
+        """Return the stacks, or the exception, that it has written so far."""
 
-    def log_lost_requests(self, pid: int) -> list[str]:
-        """Log each request that a process held when it ended, and return their keys."""
+    def kill(self) -> None: ...
+
+    def close(self) -> None:
+        """Release the files through which it was watched."""
 
 
-class Probe(Protocol):
+class ProbeRequest(Protocol):
+    """A health probe's one-token request, on its way through the engine."""
+
     def passed(self) -> bool | None:
-        """`None` while there is no answer."""
+        """Return whether it got its token, or None while there is no answer."""
 
     def close(self) -> None: ...
 
 
-class Host(Protocol):
-    def start_standby(self, spare: bool) -> Watched:
-        """A spare one starts beside an engine that it will not share memory with."""
+class EngineHost(Protocol):
+    """Starts standbys and engines for `Watchdog`."""
 
-    def start_engine(self, orders: RestartState) -> Sequence[Watched]:
+    def start_standby(self, spare: bool) -> WatchedProcess:
+        """Start a standby. A spare one starts beside a running engine, and shares no memory with it."""
+
+    def start_engine(self, restart_state: RestartState) -> Sequence[WatchedProcess]:
         """Fork an engine's ranks from the latest standby."""
 
     def inspect(self, gpus: list[Gpu]) -> None:
-        """Have these filled in, without waiting for it."""
+        """Have NVML's reports on these GPUs filled in, without waiting for them."""
 
-    def probe(self) -> Probe: ...
+    def send_probe(self) -> ProbeRequest: ...
+
+
+class HttpHost(Protocol):
+    """Starts arbiters and HTTP workers for `HttpWatchdog`."""
+
+    def start_arbiter(self) -> WatchedProcess: ...
+
+    def start_worker(self, index: int) -> WatchedProcess:
+        """Fork a worker from the latest arbiter."""
+
+    def log_lost_requests(self, pid: int) -> list[str]:
+        """Log each request that a process held when it ended, and return their keys."""

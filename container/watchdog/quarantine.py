@@ -1,6 +1,6 @@
-"""Tells a request that breaks the engine from those that were merely beside it.
+"""Quarantine: tells a poison request, which breaks the engine, from those that were only in the same batch.
 
-All who were in a failing step are suspects, and the next engine runs each alone until it is past that point. One that
+All requests in a failing step are suspects, and the next engine runs each alone until it is past that point. One that
 fails there twice more is blamed. The blame takes effect through a replacement, which must first pass a request of its
 own: so when nothing at all can run, no caller is told that the fault is theirs.
 
@@ -14,51 +14,60 @@ from mainstay.engine.protocol.config import Suspect
 from mainstay.engine.protocol.heartbeat import BatchMember
 
 REMEMBER_SECONDS = 600.0
+OUTSIDE_KILL_STRIKES = 1
 OWN_FAULT_STRIKES = 3
 STRIKES_TO_BLAME = 2 * OWN_FAULT_STRIKES
 
 
 class _Suspicion(NamedTuple):
     suspect: Suspect
-    until: float
-    failed_alone_at: int = 0
+    expires_at: float
+    furthest_failure: int = 0  # the furthest position at which it has failed alone
     strikes: int = 0
 
 
 class Verdict(NamedTuple):
-    failed_alone: bool = False
-    blamed: int | None = None
+    """What an engine's failure says of the requests in its step."""
+
+    failed_alone: bool = False  # the step held one suspect and nothing else
+    blamed: int | None = None  # that request's key, once it counts as poison
 
 
 class Quarantine:
+    """Remembers suspect and blamed requests from one engine to the next."""
+
     def __init__(self) -> None:
-        self._suspicions: dict[int, _Suspicion] = {}
-        self.refused: dict[int, float] = {}
+        self.refused: dict[int, float] = {}  # by the fingerprint of a blamed request, until when its repeats are
+        self._suspicions: dict[int, _Suspicion] = {}  # by request key
 
     @property
-    def current(self) -> dict[int, Suspect]:
+    def suspects(self) -> dict[int, Suspect]:
         return {key: suspicion.suspect for key, suspicion in self._suspicions.items()}
 
-    def judge(self, members: list[BatchMember], cleared: list[int], now: float, from_outside: bool) -> Verdict:
-        """Take note of who was in the step when an engine failed, and of who had got past its point before that."""
-        until = now + REMEMBER_SECONDS
-        earlier = self._suspicions.pop(members[0].suspicion, None) if len(members) == 1 else None
-        self._suspicions = {
-            key: each for key, each in self._suspicions.items() if each.until > now and key not in cleared
-        }
-        self.refused = {fingerprint: end for fingerprint, end in self.refused.items() if end > now}
+    def record_failure(self, batch: list[BatchMember], cleared: list[int], now: float, from_outside: bool) -> Verdict:
+        """Suspect or blame the requests of a failing step. `cleared` has the suspects that got past their point."""
+        expires_at = now + REMEMBER_SECONDS
+        earlier = self._suspicions.pop(batch[0].suspicion, None) if len(batch) == 1 else None
+        self._forget(cleared, now)
         if earlier is None:
-            self._suspicions |= {
-                each.key: _Suspicion(Suspect(each.fingerprint, each.length), until) for each in members
-            }
+            for request in batch:
+                self._suspicions[request.key] = _Suspicion(Suspect(request.fingerprint, request.length), expires_at)
             return Verdict()
-        [member] = members
+        [request] = batch
         # One that got further into a long context than the time before may just have been unlucky.
-        strikes = 0 if member.end > earlier.failed_alone_at else earlier.strikes
-        strikes += 1 if from_outside else OWN_FAULT_STRIKES
+        strikes = 0 if request.end > earlier.furthest_failure else earlier.strikes
+        strikes += OUTSIDE_KILL_STRIKES if from_outside else OWN_FAULT_STRIKES
         if strikes < STRIKES_TO_BLAME:
-            furthest = max(member.end, earlier.failed_alone_at)
-            self._suspicions[member.key] = _Suspicion(earlier.suspect, until, furthest, strikes)
+            furthest_failure = max(request.end, earlier.furthest_failure)
+            self._suspicions[request.key] = _Suspicion(earlier.suspect, expires_at, furthest_failure, strikes)
             return Verdict(failed_alone=True)
-        self.refused[member.fingerprint] = until
-        return Verdict(failed_alone=True, blamed=member.key)
+        self.refused[request.fingerprint] = expires_at
+        return Verdict(failed_alone=True, blamed=request.key)
+
+    def _forget(self, cleared: list[int], now: float) -> None:
+        self._suspicions = {
+            key: suspicion
+            for key, suspicion in self._suspicions.items()
+            if suspicion.expires_at > now and key not in cleared
+        }
+        self.refused = {fingerprint: until for fingerprint, until in self.refused.items() if until > now}

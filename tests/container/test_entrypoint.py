@@ -19,7 +19,9 @@ def enter(monkeypatch, tmp_path):
 
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(entrypoint, "DATA", tmp_path)
-    monkeypatch.setattr(serve, "main", lambda argv, _, passed_over=(): (argv, os.environ, list(passed_over)))
+    monkeypatch.setattr(
+        serve, "main", lambda argv, _, ignored_variables=(): (argv, os.environ, list(ignored_variables))
+    )
     return enter
 
 

@@ -123,7 +123,7 @@ def test_an_engine_that_turns_but_serves_nobody_fails_its_probe(shaky, incidents
     assert [incident["cause"] for incident in incidents()] == ["probe"]
 
 
-def test_an_idle_engine_is_proved(shaky, undisturbed):
+def test_an_idle_engine_is_probed(shaky, undisturbed):
     steps, restarts = 'tgi_batch_inference_success{method="decode"}', shaky.idle()["restarts"]
     before = shaky.metrics()
     wait_for(lambda: shaky.metrics()[steps] >= before.get(steps, 0) + 2)

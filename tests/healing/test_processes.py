@@ -20,7 +20,7 @@ import pytest
 from bench import free_engine
 from bench.server import MODEL, Client, wait_for, wire
 from mainstay.container.processes.web import UNSUPERVISED
-from mainstay.container.watchdog.http_workers import STILL_SECONDS
+from mainstay.container.watchdog.http_workers import IDLE_HANG_SECONDS
 from tests.container.test_start import free_port
 from tests.healing.streams import Stream
 from tests.healing.test_lifecycle import gone
@@ -157,7 +157,7 @@ def test_a_paused_machine_is_no_incident_of_any_process(server):
     before, stream, family = server.status(), Stream(server, "Hi", 100).reach(1), server.family()
     for process in family:
         process.suspend()
-    time.sleep(STILL_SECONDS + 2)
+    time.sleep(IDLE_HANG_SECONDS + 2)
     for process in reversed(family):  # the supervisor last, so that the workers look before it has moved
         process.resume()
         time.sleep(0.05)

@@ -15,7 +15,7 @@ from tests.healing.world import CAPACITY, World
 pytestmark = pytest.mark.usefixtures("logs")
 
 
-class Storm:
+class Simulation:
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
         world = self.world = World(
@@ -72,9 +72,9 @@ class Storm:
     def strike(self, harm):
         engine = self.world.engine
         if engine.running:
-            engine.halted = self.rng.random() < 0.5
+            engine.killed_or_stopped = self.rng.random() < 0.5
         if engine.running and len(members := engine.heartbeat.members()) == 1:
-            self.struck_alone[members[0].key] += 1 if engine.halted else 3
+            self.struck_alone[members[0].key] += 1 if engine.killed_or_stopped else 3
         harm()
 
     def crash(self):
@@ -148,17 +148,17 @@ class Storm:
         assert not world.watchdog.incidents.unhealed("engine")
 
 
-def weather(seeds):
+def simulate(seeds):
     for seed in seeds:
         try:
-            Storm(seed).check()
+            Simulation(seed).check()
         except Exception as error:
             error.add_note(f"replay with --seed {seed}")
             raise
 
 
 def test_no_request_is_lost_or_changed(seeds):
-    weather(seeds)
+    simulate(seeds)
 
 
 def test_a_resume_that_drops_a_token_is_caught(monkeypatch):
@@ -171,10 +171,10 @@ def test_a_resume_that_drops_a_token_is_caught(monkeypatch):
 
     monkeypatch.setattr(RequestTracker, "_resume", forgetful)
     with pytest.raises(AssertionError, match="replay with --seed"):
-        weather(range(20))
+        simulate(range(20))
 
 
 def test_a_resume_that_never_happens_is_caught(monkeypatch):
     monkeypatch.setattr(RequestTracker, "_check_roll", lambda tracker, roll: None)
     with pytest.raises(AssertionError, match="it never happened"):
-        weather(range(200))
+        simulate(range(200))

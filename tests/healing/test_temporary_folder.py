@@ -81,7 +81,7 @@ def test_triton_finds_its_kernels_again_after_a_cleaner(tmp_path, monkeypatch, r
         kernels.restore()
         cache = FileCacheManager("KEY")
         cache.put_group("decode.json", {"decode.cubin": cache.put(b"compiled", "decode.cubin")})
-        kernels.keep()
+        kernels.save()
         [path] = tmp_path.glob(removed) if removed else [tmp_path]
         shutil.rmtree(path) if path.is_dir() else path.unlink()
         kernels.restore()

@@ -1,4 +1,4 @@
-"""The real watchdog, engine, scheduler and ledger in one thread, on a fake clock, with fake processes and model."""
+"""The real watchdog, engine, scheduler and request tracker on one thread, with a fake clock, processes and model."""
 
 import heapq
 from collections import deque
@@ -24,13 +24,16 @@ class Interrupted(BaseException):
 
 
 class Process:
-    def __init__(self, world, start_seconds, orders=None):
-        self.world, self.orders = world, orders
-        self.heartbeat = Heartbeat(Heartbeat.blank(ROWS, len(orders.suspects) if orders else 0))
+    """A fake `WatchedProcess`: a standby, or an engine with one rank."""
+
+    def __init__(self, world, start_seconds, restart_state=None):
+        self.world = world
+        self.restart_state = restart_state  # None in a standby
+        self.heartbeat = Heartbeat(Heartbeat.blank(ROWS, len(restart_state.suspects) if restart_state else 0))
         self.pid = next(world.numbers)
         self.start_left = start_seconds
         self.ended = self.core = None
-        self.frozen = self.unkillable = self.faulted = self.halted = False
+        self.frozen = self.unkillable = self.faulted = self.killed_or_stopped = False
 
     @property
     def running(self):
@@ -43,7 +46,7 @@ class Process:
         self.frozen = True
 
     def kill(self):
-        dismissed = self.orders is None and not self.world.settings.standby
+        dismissed = self.restart_state is None and not self.world.settings.standby
         assert not self.running or self.faulted or dismissed, "the watchdog killed a healthy process"
         if not self.unkillable:
             self.crash()
@@ -51,13 +54,13 @@ class Process:
     def capacity(self):
         return CAPACITY
 
-    def ask_for_stacks(self):
+    def dump_stacks(self):
         pass
 
     def stacks(self):
         return ""
 
-    def discard(self):
+    def close(self):
         assert self.ended or not self.pid
         self.crash()
 
@@ -73,12 +76,12 @@ class Connection:
 
 class Probe(Connection):
     def __init__(self, world):
-        super().__init__(world, self._hear)
+        super().__init__(world, self._on_event)
         self.world, self.result = world, None
         self.commands.append(Submit(1, 0, 0, [0], 1, 2, since=world.now))
         world.probes += 1
 
-    def _hear(self, event):
+    def _on_event(self, event):
         if isinstance(event, Token | Failure):
             self.result = isinstance(event, Token)
 
@@ -90,17 +93,19 @@ class Probe(Connection):
 
 
 class Worker:
+    """An HTTP worker: a request tracker, and its connection to the engine."""
+
     def __init__(self, world):
         self.world = world
         self.tracker = RequestTracker(world.settings.max_resumes)
-        self.connection = Connection(world, self._hear)
+        self.connection = Connection(world, self._on_event)
 
     def reconnect(self):
         self.world.hang_up(self.connection)
         self.tracker.disconnect()
-        self.connection = Connection(self.world, self._hear)
+        self.connection = Connection(self.world, self._on_event)
 
-    def _hear(self, event):
+    def _on_event(self, event):
         if not self.tracker.connected:
             self.tracker.connect(self.connection.commands.append)
         self.tracker.receive(event)
@@ -110,8 +115,8 @@ class Caller:
     def __init__(self, worker, request):
         self.request, self.received, self.left = request, [], False
         self.worker = worker
-        own = msgspec.structs.replace(request, tokens=request.tokens[:], since=worker.world.now)
-        self.entry = TrackedRequest(str(request.key), own, self._take)
+        submitted = msgspec.structs.replace(request, tokens=request.tokens[:], since=worker.world.now)
+        self.entry = TrackedRequest(str(request.key), submitted, self._take)
         worker.tracker.open(self.entry)
 
     def _take(self, item):
@@ -132,6 +137,8 @@ class Caller:
 
 
 class World:
+    """One server. It is also its watchdog's `EngineHost`."""
+
     def __init__(self, standby_seconds=3.0, engine_seconds=0.3, token_seconds=0.002, **settings):
         self.settings = Settings(**settings)
         self.standby_seconds, self.engine_seconds, self.token_seconds = standby_seconds, engine_seconds, token_seconds
@@ -143,7 +150,7 @@ class World:
         self.on_engine = lambda engine: None
         self.on_step = lambda rows: None
         self.in_transit = lambda events: events
-        self._agenda = []
+        self._timers = []
         self._next_tick = self.now
         self.watchdog = Watchdog(self.settings, self, self.now)
 
@@ -152,16 +159,16 @@ class World:
         self.standby = Process(self, self.standby_seconds)
         return self.standby
 
-    def start_engine(self, orders):
+    def start_engine(self, restart_state):
         assert self.engine is None or self.engine.ended, "two engines at once"
-        self.engine = Process(self, self.engine_seconds, orders)
+        self.engine = Process(self, self.engine_seconds, restart_state)
         if not self.standby.running:
             self.engine.pid = 0  # never forked
             self.engine.freeze()
         self.on_engine(self.engine)
         return [self.engine]
 
-    def probe(self):
+    def send_probe(self):
         return Probe(self)
 
     def call(self, request, worker=0):
@@ -169,7 +176,7 @@ class World:
         return self.callers[-1]
 
     def after(self, seconds, action):
-        heapq.heappush(self._agenda, (self.now + seconds, next(self.numbers), action))
+        heapq.heappush(self._timers, (self.now + seconds, next(self.numbers), action))
 
     def pause(self, seconds):
         """Nothing on the machine runs, but the clock does."""
@@ -185,12 +192,12 @@ class World:
         while self.now < end and not self.watchdog.gave_up:
             if until and until():
                 return
-            if not self._turn_engine():
+            if not self._step_engine():
                 self._wait(TICK)
         assert until is None or until(), "it never happened"
 
     def settle(self):
-        self.run(3600, lambda: not self._agenda and self.ready and all(caller.done for caller in self.callers))
+        self.run(3600, lambda: not self._timers and self.ready and all(caller.done for caller in self.callers))
 
     @property
     def ready(self):
@@ -204,8 +211,8 @@ class World:
             for process in filter(None, (self.standby, self.engine)):
                 if process.running and (process is self.standby or process.core is None):
                     self._start(process, spent)
-            while self._agenda and self._agenda[0][0] <= self.now:
-                heapq.heappop(self._agenda)[2]()
+            while self._timers and self._timers[0][0] <= self.now:
+                heapq.heappop(self._timers)[2]()
             for worker in self.workers:
                 if worker.connection.engine and worker.connection.engine.ended:
                     worker.reconnect()
@@ -218,10 +225,10 @@ class World:
         if process.start_left > 0:
             return
         process.heartbeat.set(phase=Phase.IDLE, ready=True)
-        if process.orders:
-            shape = (CAPACITY.pages, CAPACITY.page_tokens, CAPACITY.step_tokens, ROWS)
+        if process.restart_state:
+            sizes = (CAPACITY.pages, CAPACITY.page_tokens, CAPACITY.step_tokens, ROWS)
             process.core = fake_engine(
-                *shape, process.orders, process.heartbeat, lambda: self.now, self.settings.overlap
+                *sizes, process.restart_state, process.heartbeat, lambda: self.now, self.settings.overlap
             )
             process.core.runner.before_step = lambda rows: self._step(process, rows)
             process.leaving = []
@@ -232,7 +239,7 @@ class World:
         if not engine.running:
             raise Interrupted
 
-    def _turn_engine(self):
+    def _step_engine(self):
         engine = self.engine
         if not (engine and engine.running and engine.core):
             return False

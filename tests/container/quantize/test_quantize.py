@@ -87,10 +87,10 @@ def test_the_quick_search_for_limits_finds_autoawqs():
 
 
 def test_the_group_size_fits_the_model(smol):
-    shape = hf_config.describe(hf_config.read_config(smol))
-    assert [command.group_size(shape, asked) for asked in (None, 32)] == [64, 32]
+    model_config = hf_config.describe(hf_config.read_config(smol))
+    assert [command.group_size(model_config, asked) for asked in (None, 32)] == [64, 32]
     with pytest.raises(StartError, match=r"groups of 128 do not divide .* use 64"):
-        command.group_size(shape, 128)
+        command.group_size(model_config, 128)
 
 
 def test_a_refusal_is_one_line_and_leaves_nothing(tmp_path, tiny, capsys, monkeypatch):

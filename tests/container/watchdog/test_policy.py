@@ -17,7 +17,7 @@ def started(**options):
 
 
 def incidents(world):
-    return [each for each in world.watchdog.incidents.latest if each.process == "engine"]
+    return [incident for incident in world.watchdog.incidents.latest if incident.process == "engine"]
 
 
 def seconds_to_notice_a_hang(world):
@@ -28,7 +28,7 @@ def seconds_to_notice_a_hang(world):
     return world.now - began
 
 
-def test_patience_grows_with_what_a_restart_costs():
+def test_the_hang_timeout_grows_with_what_a_restart_costs():
     assert 2.5 < seconds_to_notice_a_hang(started()) < 3
     assert 32 < seconds_to_notice_a_hang(started(engine_seconds=60)) < 33
     assert 12 < seconds_to_notice_a_hang(started(standby=False, standby_seconds=20)) < 13
@@ -41,7 +41,7 @@ def test_but_not_with_the_compiling_that_only_the_first_engine_does():
     assert seconds_to_notice_a_hang(world) == pytest.approx(2.5 + 10 / 2, abs=0.3)
 
 
-def test_patience_follows_the_size_of_the_step():
+def test_the_hang_timeout_follows_the_size_of_the_step():
     def notice(prompt_tokens):
         world = started(token_seconds=0.1)  # 1.1 s for one token, 2.6 s for a full step
         world.call(submit([1] * 40, 5))
@@ -67,7 +67,7 @@ def test_a_machine_that_grows_a_hundred_times_slower_is_no_hang():
     assert (ids(caller.received), incidents(world)) == (expected(caller.request), [])
 
 
-def test_a_pause_is_no_hang_and_buys_no_patience():
+def test_a_pause_is_no_hang_and_does_not_lengthen_the_hang_timeout():
     world = started()
     world.call(submit([1], 1))
     world.on_step = lambda rows: world.pause(3600)
@@ -97,7 +97,7 @@ def test_a_loop_that_turns_but_serves_nobody_is_found_before_a_caller_comes():
     world = started()
     wedge(world)
     world.run(40)
-    assert [(each.cause, each.recover_ms is not None) for each in incidents(world)] == [("probe", True)]
+    assert [(incident.cause, incident.recover_ms is not None) for incident in incidents(world)] == [("probe", True)]
 
 
 def test_and_in_time_for_a_caller_who_comes_first():
@@ -118,13 +118,13 @@ def test_an_engine_that_cannot_be_killed_ends_the_server(logs):
 
 
 def test_repeated_failures_back_off_and_then_give_up():
-    world, births = started(), []
-    world.on_engine = lambda engine: (births.append((world.now, world.watchdog.healthy())), engine.crash())
+    world, starts = started(), []
+    world.on_engine = lambda engine: (starts.append((world.now, world.watchdog.healthy())), engine.crash())
     world.engine.crash()
     world.run(60)
     assert world.watchdog.state == "failed"
-    assert [healthy for _, healthy in births] == [True, True, False, False]
-    assert [round(time - births[0][0]) for time, _ in births] == [0, 0, 1, 3]
+    assert [healthy for _, healthy in starts] == [True, True, False, False]
+    assert [round(time - starts[0][0]) for time, _ in starts] == [0, 0, 1, 3]
 
 
 @pytest.mark.parametrize("between", ["a request", "a quiet minute"])
@@ -154,20 +154,20 @@ def test_ping_is_good_during_a_heal_for_twice_the_first_start():
     assert world.watchdog.healthy()
 
 
-def poisoned(world, harm, is_poison):
-    world.on_step = lambda rows: any(is_poison(row.sequence.request) for row in rows) and getattr(world.engine, harm)()
+def poisoned(world, fault, is_poison):
+    world.on_step = lambda rows: any(is_poison(row.sequence.request) for row in rows) and getattr(world.engine, fault)()
 
 
-@pytest.mark.parametrize("harm", ["crash", "freeze"])
-def test_poison_fails_alone_and_its_repeats_are_refused_for_a_while(harm):
+@pytest.mark.parametrize("fault", ["crash", "freeze"])
+def test_poison_fails_alone_and_its_repeats_are_refused_for_a_while(fault):
     world = started()
     bad = submit([7] * 3, 5)
-    poisoned(world, harm, lambda request: request.fingerprint == bad.fingerprint)
-    before, guilty, after = (world.call(each) for each in (submit([1], 30), bad, submit([2], 30)))
+    poisoned(world, fault, lambda request: request.fingerprint == bad.fingerprint)
+    before, guilty, after = (world.call(request) for request in (submit([1], 30), bad, submit([2], 30)))
     world.settle()
     assert isinstance(guilty.error, GenerationFailed)
-    assert [ids(each.received) for each in (before, after)] == [expected(each.request) for each in (before, after)]
-    assert [each.blamed for each in incidents(world)] == [[], [], [f"{bad.key:016x}"]]
+    assert [ids(before.received), ids(after.received)] == [expected(before.request), expected(after.request)]
+    assert [incident.blamed for incident in incidents(world)] == [[], [], [f"{bad.key:016x}"]]
 
     def repeat():
         caller = world.call(again(bad))
@@ -181,24 +181,24 @@ def test_poison_fails_alone_and_its_repeats_are_refused_for_a_while(harm):
     assert repeat().error is None
 
 
-def halt(engine):
-    engine.halted = True
+def kill_from_outside(engine):
+    engine.killed_or_stopped = True
     engine.crash()
 
 
 @pytest.mark.parametrize(("kills", "blamed"), [(6, False), (7, True)])
 def test_kills_from_outside_blame_a_request_only_when_they_keep_falling_on_it(kills, blamed):
     world = started()
-    world.on_step = lambda rows: len(incidents(world)) < kills and halt(world.engine)
+    world.on_step = lambda rows: len(incidents(world)) < kills and kill_from_outside(world.engine)
     caller = world.call(submit([1], 5))
     world.settle()
     assert isinstance(caller.error, GenerationFailed) == blamed
 
 
-@pytest.mark.parametrize(("harm", "state"), [(halt, "ready"), (lambda engine: engine.crash(), "failed")])
-def test_a_few_tokens_between_failures_are_service_only_if_the_failures_come_from_outside(harm, state):
+@pytest.mark.parametrize(("fault", "state"), [(kill_from_outside, "ready"), (lambda engine: engine.crash(), "failed")])
+def test_a_few_tokens_between_failures_are_service_only_if_the_failures_come_from_outside(fault, state):
     world = started()
-    world.on_step = lambda rows: world.engine.heartbeat.read().steps == 3 and harm(world.engine)
+    world.on_step = lambda rows: world.engine.heartbeat.read().steps == 3 and fault(world.engine)
     world.call(submit([1], 40))
     world.run(60)
     assert world.watchdog.state == state
@@ -301,11 +301,11 @@ def test_resumes_are_bounded():
     assert "after 2 resumes" in str(caller.error)
 
 
-@pytest.mark.parametrize("harm", ["crash", "freeze"])
-def test_a_standby_is_replaced_without_touching_the_engine(harm):
+@pytest.mark.parametrize("fault", ["crash", "freeze"])
+def test_a_standby_is_replaced_without_touching_the_engine(fault):
     world = started()
     first = world.standby
-    getattr(first, harm)()
+    getattr(first, fault)()
     world.run(8)
     assert world.standby is not first
     assert (world.watchdog.standby_ready, world.watchdog.engines_started) == (True, 1)
@@ -321,7 +321,7 @@ def test_an_engine_that_a_frozen_standby_never_forked_is_no_incident():
     world.standby.heartbeat.beat()  # its last sign of life comes after the engine's
     world.standby.freeze()
     world.settle()
-    assert [each.engine_pid for each in incidents(world)] == [first.pid]
+    assert [incident.engine_pid for incident in incidents(world)] == [first.pid]
     assert world.watchdog.engines_started == 2
 
 
@@ -349,4 +349,4 @@ def test_an_engine_whose_fork_fails_is_ordered_again_from_a_new_standby():
     caller = world.call(submit([1], 5))
     world.settle()
     assert ids(caller.received) == expected(caller.request)
-    assert [each.process for each in world.watchdog.incidents.latest] == ["engine", "standby"]
+    assert [incident.process for incident in world.watchdog.incidents.latest] == ["engine", "standby"]
