@@ -26,14 +26,15 @@ def steps(server: Server) -> float:
     return sum(value for name, value in server.metrics().items() if name.startswith("tgi_batch_inference_success"))
 
 
-def pause(server: Server, requests: list[Request], number: int, after_steps: int) -> dict[str, float]:
-    """The longest gap between two tokens of any stream, beside the time to compute their contexts afresh."""
+def pause(server: Server, requests: list[Request], signum: int, after_steps: int) -> dict[str, float]:
+    """Signal the engine, and measure the longest gap in any stream beside the time to recompute the contexts."""
     with ThreadPoolExecutor(len(requests)) as clients:
         goal = steps(server) + after_steps
         streams = [clients.submit(complete, server, *request) for request in requests]
         while steps(server) < goal:
             time.sleep(0.2)
-        faulted, pid = time.monotonic(), server.signal_engine(number)
+        faulted = time.monotonic()
+        pid = server.signal_engine(signum)
         traces = [stream.result() for stream in streams]
         contexts = [
             len(prompt) + sum(arrival < faulted for arrival in trace.arrivals)
@@ -52,22 +53,18 @@ def pause(server: Server, requests: list[Request], number: int, after_steps: int
     }
 
 
-def pauses(given: argparse.Namespace) -> None:
-    with Server("--model-id", given.model_id) as server:
+def pauses(arguments: argparse.Namespace) -> None:
+    """Measure the pause that each kind of fault causes, under each load."""
+    with Server("--model-id", arguments.model_id) as server:
         workloads.run(server, WARM_UP)
-        for name, number in FAULTS.items():
+        for name, signum in FAULTS.items():
             for after_steps in (32, 128, 224):
                 requests = [Request(prompt, FOUR_STREAMS.output_tokens) for prompt, _ in FOUR_STREAMS.draw()]
-                report(
-                    load="4 streams", fault=name, at_step=after_steps, **pause(server, requests, number, after_steps)
-                )
+                figures = pause(server, requests, signum, after_steps)
+                report(load="4 streams", fault=name, at_step=after_steps, **figures)
             chat = WORKLOADS["chat"]
-            report(
-                load="chat",
-                fault=name,
-                at_step=64,
-                **pause(server, list(islice(chat.draw(), chat.clients)), number, 64),
-            )
+            figures = pause(server, list(islice(chat.draw(), chat.clients)), signum, after_steps=64)
+            report(load="chat", fault=name, at_step=64, **figures)
         with ThreadPoolExecutor(1) as background:
             traces = background.submit(workloads.run, server, FOUR_STREAMS)
             os.kill(server.status_when(running=FOUR_STREAMS.clients)["standby_pid"], signal.SIGKILL)
@@ -75,16 +72,17 @@ def pauses(given: argparse.Namespace) -> None:
         report(load="4 streams", fault="standby", longest_pause_s=round(longest, 2))
 
 
-def faults(given: argparse.Namespace) -> None:
-    """Every answer under fire must be the one that the same request got in peace."""
-    rng, calm = random.Random(given.seed), Event()
+def faults(arguments: argparse.Namespace) -> None:
+    """Check that each answer under random faults is the one that the same request got without them."""
+    rng = random.Random(arguments.seed)
+    stop = Event()
     requests = list(enumerate(varied(clients=8, requests=32, prompt_tokens=32, output_tokens=48).draw()))
-    with Server("--model-id", given.model_id, "--dtype", "float32") as server, ThreadPoolExecutor(8) as clients:
+    with Server("--model-id", arguments.model_id, "--dtype", "float32") as server, ThreadPoolExecutor(8) as clients:
 
         def answer(seed: int, request: Request) -> str:
             return complete(server, request[0], request[1], seed=seed, **SAMPLED).text
 
-        wanted = list(clients.map(lambda each: answer(*each), requests))
+        wanted = list(clients.map(lambda seeded: answer(*seeded), requests))
 
         def client(first: int) -> list[str]:
             outcomes = []
@@ -94,34 +92,36 @@ def faults(given: argparse.Namespace) -> None:
                 except RuntimeError as error:
                     outcomes.append("lost")
                     report(error=str(error))
-                    calm.set()
-                if calm.is_set():
+                    stop.set()
+                if stop.is_set():
                     break
             return outcomes
 
         running = [clients.submit(client, first) for first in range(8)]
         try:
-            for count in range(given.faults):
-                if calm.wait(rng.uniform(0, 6)):
+            for count in range(arguments.faults):
+                if stop.wait(rng.uniform(0, 6)):
                     break
                 server.signal_engine(rng.choice(list(FAULTS.values())))
                 server.status_when(restarts=count + 1, state="ready")
         finally:
-            calm.set()
-        outcomes = [outcome for each in running for outcome in each.result()]
+            stop.set()
+        outcomes = [outcome for future in running for outcome in future.result()]
         counts = {name: outcomes.count(name) for name in ("same", "changed", "lost")}
         report(**server.status()["incident_counts"], resumes=server.metrics()["mainstay_resumes_total"], **counts)
     if counts["same"] != len(outcomes):
         raise SystemExit("requests were lost or changed")
 
 
-def hog(given: argparse.Namespace) -> None:
-    spin = f"import time\nend = time.monotonic() + {given.hog_seconds + 600}\nwhile time.monotonic() < end: pass"
-    with Server("--model-id", given.model_id) as server, subprocess.Popen([sys.executable, "-c", spin]) as spinner:
+def hog(arguments: argparse.Namespace) -> None:
+    """Check that an engine which shares its cores with a CPU hog is never taken for hung."""
+    spin = f"import time\nend = time.monotonic() + {arguments.hog_seconds + 600}\nwhile time.monotonic() < end: pass"
+    with Server("--model-id", arguments.model_id) as server, subprocess.Popen([sys.executable, "-c", spin]) as spinner:
         try:
-            began, traces = time.monotonic(), []
+            began = time.monotonic()
+            traces = []
             for name in cycle(("chat", "long", "prefix")):
-                if time.monotonic() - began >= given.hog_seconds:
+                if time.monotonic() - began >= arguments.hog_seconds:
                     break
                 traces += workloads.run(server, WORKLOADS[name])
         finally:
@@ -140,9 +140,9 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0, help="of the faults' times and kinds")
     parser.add_argument("--hog-seconds", type=float, default=600)
-    given = parser.parse_args()
-    for name in given.only or parts:
-        parts[name](given)
+    arguments = parser.parse_args()
+    for name in arguments.only or parts:
+        parts[name](arguments)
 
 
 if __name__ == "__main__":

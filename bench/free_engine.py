@@ -18,9 +18,10 @@ from tokenizers import Tokenizer
 
 from bench.server import MODEL, Server
 from mainstay.container import linux
-from mainstay.container.processes import forking, launch
+from mainstay.container.processes import forking
 from mainstay.container.processes.forking import ProcessFiles
 from mainstay.container.processes.launch import Launch
+from mainstay.container.processes.launch import main as run_real_child
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.heartbeat import Heartbeat
 from mainstay.engine.protocol.messages import (
@@ -41,25 +42,38 @@ from mainstay.handler.protocol.run_dir import RunDir, read, write
 ROOT = Path(__file__).parents[1]
 COMMAND = (sys.executable, "-m", "bench.free_engine")
 CONTEXT_TOKENS = 1 << 20
-CAPACITY = Capacity("cpu", "none", "float32", "none", 32, CONTEXT_TOKENS, 256, CONTEXT_TOKENS - 1, CONTEXT_TOKENS)
+CAPACITY = Capacity(
+    device="cpu",
+    device_name="none",
+    dtype="float32",
+    attention="none",
+    page_tokens=32,
+    pages=CONTEXT_TOKENS,
+    step_tokens=256,
+    max_input_tokens=CONTEXT_TOKENS - 1,
+    max_total_tokens=CONTEXT_TOKENS,
+)
 _TEXT = "The tide rose over the harbour wall at 6 in the morning, and we saw 14 boats leave.\nNobody knew why: a café!"
 
 
 def server(
-    *flags: str, step_seconds: float = 0.0, env: Mapping[str, str] = {}, command: tuple[str, ...] = COMMAND, **how: Any
+    *flags: str,
+    step_seconds: float = 0.0,
+    env: Mapping[str, str] = {},
+    command: tuple[str, ...] = COMMAND,
+    **popen_options: Any,
 ) -> Server:
-    own = {"STEP_SECONDS": str(step_seconds), "PYTHONPATH": str(ROOT)}
-    return Server(
-        "--model-id", MODEL, *flags, command=command, env={"MAINSTAY_DRAIN_SECONDS": "1", **own, **env}, **how
-    )
+    """Start a server on this engine. It has the real model's tokenizer and chat template."""
+    defaults = {"MAINSTAY_DRAIN_SECONDS": "1", "STEP_SECONDS": str(step_seconds), "PYTHONPATH": str(ROOT)}
+    return Server("--model-id", MODEL, *flags, command=command, env={**defaults, **env}, **popen_options)
 
 
-class _Worker:
-    """One gunicorn worker's requests."""
+class _WorkerConnection:
+    """The connection of one HTTP worker, and its requests."""
 
-    def __init__(self, sock: socket.socket, words: list[int]) -> None:
+    def __init__(self, sock: socket.socket, token_ids: list[int]) -> None:
         self._socket = sock
-        self._words = words
+        self._token_ids = token_ids
         self._frames: Frames[Command] = Frames(list[Command])
         self.running: dict[int, Submit] = {}
         sock.sendall(frame([ActiveRequests(0, [], [])]))
@@ -75,22 +89,24 @@ class _Worker:
 
     def step(self) -> None:
         events: list[Event] = []
-        chosen = random.choices(self._words, k=len(self.running))
-        for (ticket, request), id in zip(list(self.running.items()), chosen, strict=True):
+        chosen = random.choices(self._token_ids, k=len(self.running))
+        for (ticket, request), token_id in zip(list(self.running.items()), chosen, strict=True):
             if (position := len(request.tokens)) == request.prompt_length:
                 events.append(Started(ticket, time.monotonic(), 0))
-            request.tokens.append(id)
-            events.append(Token(ticket, position, id, -1.25, last=position + 1 == request.max_length))
+            request.tokens.append(token_id)
+            events.append(Token(ticket, position, token_id, -1.25, last=position + 1 == request.max_length))
             if position + 1 == request.max_length:
                 del self.running[ticket]
         if events:
             self._socket.sendall(frame(events))
 
 
-def run(listener: socket.socket, words: list[int], step_seconds: float, heartbeat: Heartbeat) -> None:
-    selector, next_step = selectors.DefaultSelector(), 0.0
+def run(listener: socket.socket, token_ids: list[int], step_seconds: float, heartbeat: Heartbeat) -> None:
+    """Run the engine's loop. Each step gives every running request one of `token_ids`."""
+    selector = selectors.DefaultSelector()
+    next_step = 0.0
     selector.register(listener, selectors.EVENT_READ)
-    workers: dict[socket.socket, _Worker] = {}
+    workers: dict[socket.socket, _WorkerConnection] = {}
     while True:
         busy = any(worker.running for worker in workers.values())
         heartbeat.beat()
@@ -100,7 +116,7 @@ def run(listener: socket.socket, words: list[int], step_seconds: float, heartbea
         ready = {key.fileobj for key, _ in selector.select(min(seconds, forking.IDLE_TURN_SECONDS))}
         if listener in ready:
             sock = listener.accept()[0]
-            workers[sock] = _Worker(sock, words)
+            workers[sock] = _WorkerConnection(sock, token_ids)
             selector.register(sock, selectors.EVENT_READ)
         if due := time.monotonic() >= next_step:
             next_step = max(next_step + step_seconds, time.monotonic() + step_seconds / 2)
@@ -115,47 +131,51 @@ def run(listener: socket.socket, words: list[int], step_seconds: float, heartbea
                 del workers[sock]
 
 
-def describe_model(folder: RunDir, model_id: str) -> None:
+def describe_model(run_dir: RunDir, model_id: str) -> None:
+    """Write what the `fetch` process would, with no weights."""
     from huggingface_hub import hf_hub_download
 
     tokenizer = Tokenizer.from_file(hf_hub_download(model_id, "tokenizer.json"))
     template = json.loads(Path(hf_hub_download(model_id, "tokenizer_config.json")).read_text())["chat_template"]
-    tokenizer.save(str(folder.tokenizer))
-    write(folder.model_info, ModelInfo(None, None, tokenizer.get_vocab_size(), frozenset({2}), template, {}))
-    shape = ModelConfig(1, 1, 1, 1, 1, 1, tokenizer.get_vocab_size(), CONTEXT_TOKENS, 0.0, RopeConfig(1.0))
-    write(folder.engine_settings, EngineConfig(shape, [], shape.vocab_size, max_rows=1, memory_bytes=0, threads=1))
+    tokenizer.save(str(run_dir.tokenizer))
+    write(run_dir.model_info, ModelInfo(None, None, tokenizer.get_vocab_size(), frozenset({2}), template, {}))
+    model_config = ModelConfig(1, 1, 1, 1, 1, 1, tokenizer.get_vocab_size(), CONTEXT_TOKENS, 0.0, RopeConfig(1.0))
+    write(
+        run_dir.engine_settings,
+        EngineConfig(model_config, [], model_config.vocab_size, max_rows=1, memory_bytes=0, threads=1),
+    )
 
 
-def words_of(folder: RunDir) -> list[int]:
-    return list(Tokenizer.from_file(str(folder.tokenizer)).encode(_TEXT).ids)
+def words_of(run_dir: RunDir) -> list[int]:
+    return list(Tokenizer.from_file(str(run_dir.tokenizer)).encode(_TEXT).ids)
 
 
-def stand_by(given: Launch, own: str) -> None:
-    linux.die_with(given.supervisor)
-    heartbeat, _ = forking.report_to(ProcessFiles.decode(own))
-    words = words_of(given.folder)
-    for [engine] in forking.orders(heartbeat):
+def run_standby(launch: Launch, encoded_files: str) -> None:
+    linux.die_with(launch.supervisor)
+    heartbeat, _ = forking.report_to(ProcessFiles.decode(encoded_files))
+    token_ids = words_of(launch.folder)
+    for [engine_files] in forking.orders(heartbeat):
         if forking.fork(1, heartbeat) is not None:
-            heartbeat, _ = forking.settle(engine, given.supervisor)
-            write(given.folder.capacity, CAPACITY)
+            heartbeat, _ = forking.settle(engine_files, launch.supervisor)
+            write(launch.folder.capacity, CAPACITY)
             heartbeat.set(ready=True)
-            run(socket.socket(fileno=given.engine_listener), words, float(os.environ["STEP_SECONDS"]), heartbeat)
+            run(socket.socket(fileno=launch.engine_listener), token_ids, float(os.environ["STEP_SECONDS"]), heartbeat)
 
 
 def main(command: tuple[str, ...] = COMMAND) -> None:
-    """Be the supervisor, or whichever child it asks for."""
+    """Run the supervisor, or whichever child it asks for."""
     role, *arguments = sys.argv[1:]
     if role == "serve":
         from mainstay.container import serve
 
         sys.exit(serve.main(arguments, command))
     elif role == "fetch":
-        given = read(Path(arguments[0]), Launch)
-        describe_model(given.folder, given.settings.model_id)
+        launch = read(Path(arguments[0]), Launch)
+        describe_model(launch.folder, launch.settings.model_id)
     elif role == "standby":
-        stand_by(read(Path(arguments[0]), Launch), arguments[1])
+        run_standby(read(Path(arguments[0]), Launch), arguments[1])
     else:
-        launch.main()
+        run_real_child()
 
 
 if __name__ == "__main__":

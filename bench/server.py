@@ -21,26 +21,29 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAINSTAY = (str(Path(sys.executable).with_name("mainstay")),)
 
 Json = dict[str, Any]
-Found = TypeVar("Found")
+Result = TypeVar("Result")
 
 
-def wait_for(look: Callable[[], Found | None], seconds: float = 60.0) -> Found:
+def wait_for(poll: Callable[[], Result | None], seconds: float = 60.0) -> Result:
+    """Call `poll` until it returns something true, and return that."""
     deadline = time.monotonic() + seconds
-    while not (found := look()):
+    while not (result := poll()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"still waiting after {seconds} s")
         time.sleep(0.02)
-    return found
+    return result
 
 
 def wire(path: str, body: object, connection: str = "close") -> bytes:
-    """A POST as its bytes, for callers who hold the socket themselves."""
+    """Return a POST request as its bytes, for callers who hold the socket themselves."""
     data = json.dumps(body).encode()
     head = f"POST {path} HTTP/1.1\r\nHost: x\r\nConnection: {connection}\r\nContent-Length: {len(data)}\r\n\r\n"
     return head.encode() + data
 
 
 class Reply(NamedTuple):
+    """A whole HTTP response."""
+
     status: int
     headers: http.client.HTTPMessage
     body: bytes
@@ -51,6 +54,8 @@ class Reply(NamedTuple):
 
 
 class Client:
+    """An HTTP client of a server on loopback. A request with a body is a POST, and one without is a GET."""
+
     def __init__(self, port: int) -> None:
         self.port = port
         self.api_key: str | None = None  # for `status` alone
@@ -81,12 +86,12 @@ class Client:
                     yield json.loads(line.removeprefix(b"data: "))
 
     def status(self) -> Json:
-        status: Json = self.call(
-            "/status", headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        ).json
+        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        status: Json = self.call("/status", headers=headers).json
         return status
 
     def status_when(self, **wanted: object) -> Json:
+        """Wait until `/status` has these values, and return it."""
         return wait_for(lambda: status if wanted.items() <= (status := self.status()).items() else None)
 
     def idle(self) -> Json:
@@ -101,7 +106,10 @@ class Client:
 
 
 class Server(Client):
-    """With `echo`, each line of its log is also written to our standard error as it comes."""
+    """A running `mainstay serve` and its log. `with` waits until it is ready, and stops it at the end.
+
+    With `echo`, each line of its log is also written to our standard error as it comes.
+    """
 
     def __init__(
         self,
@@ -109,7 +117,7 @@ class Server(Client):
         command: Sequence[str] = MAINSTAY,
         env: Mapping[str, str] = {},
         echo: bool = False,
-        **how: Any,
+        **popen_options: Any,
     ) -> None:
         super().__init__(0)
         self.api_key = flags[flags.index("--api-key") + 1] if "--api-key" in flags else env.get("API_KEY")
@@ -120,7 +128,7 @@ class Server(Client):
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env={**os.environ, **env},
-            **how,
+            **popen_options,
         )
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -144,24 +152,25 @@ class Server(Client):
         return [record for record in map(json.loads, self.lines[:]) if wanted.items() <= record.items()]
 
     def line(self, message: str | None = None, **fields: object) -> Json:
-        """The latest such log line, waited for: the log lags the replies."""
+        """Wait for such a log line, and return the latest. The log lags the replies."""
         return wait_for(lambda: self.logged(message, **fields))[-1]
 
     def line_of(self, request_id: str) -> Json:
         return self.line(request_id=request_id, target="text_generation_router::server")
 
     def family(self) -> list[psutil.Process]:
+        """Return the supervisor and all its descendants."""
         supervisor = psutil.Process(self.process.pid)
         return [supervisor, *supervisor.children(recursive=True)]
 
     def workers(self) -> list[psutil.Process]:
-        """Found without a request, since they may be frozen."""
+        """Return the HTTP workers. It sends no request, since they may be frozen."""
         from mainstay.handler.protocol.run_dir import Status, read
 
         return [psutil.Process(pid) for pid in read(self.launch().folder.status, Status).worker_pids]
 
     def launch(self) -> "Launch":
-        """What the supervisor tells its children. Their arguments say where it is."""
+        """Return what the supervisor tells its children. The arbiter's arguments say where it is."""
         from mainstay.container.processes.launch import Launch
         from mainstay.handler.protocol.run_dir import read
 

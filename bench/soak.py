@@ -39,11 +39,14 @@ def save_tiny_model(folder: str) -> str:
 
 
 def usage(server: Server) -> dict[str, float]:
-    """The engine is counted apart and the first worker not at all, so that their sawtooth hides no other's leak."""
+    """Sum the memory, descriptors and threads of the server's processes.
+
+    The engine is counted apart and the first worker not at all, so that their sawtooth hides no other's leak.
+    """
     totals: dict[str, float] = {}
     status = server.status()
     engines = status["engine_pids"]
-    for process in [each for each in server.family() if each.pid not in status["worker_pids"][:1]]:
+    for process in [process for process in server.family() if process.pid not in status["worker_pids"][:1]]:
         with suppress(psutil.Error):
             amounts = (process.memory_info().rss / 1e6, process.num_fds(), process.num_threads())
             for name, amount in zip(GROWTH, amounts, strict=True):
@@ -55,7 +58,8 @@ def usage(server: Server) -> dict[str, float]:
 def growth_problems(samples: list[dict[str, float]]) -> Iterator[str]:
     quarter = len(samples) // 4
     for key in sorted({key for sample in samples for key in sample}):
-        levels = [statistics.median(each.get(key, 0) for each in samples[at * quarter :][:quarter]) for at in range(4)]
+        series = [sample.get(key, 0) for sample in samples]
+        levels = [statistics.median(series[index * quarter : (index + 1) * quarter]) for index in range(4)]
         print(json.dumps({"usage": key, "by_quarter": [round(level) for level in levels]}))
         share, amount = GROWTH[key.split()[1]]
         # Over the quarter before it, or twice as far over the one before that.
@@ -63,26 +67,28 @@ def growth_problems(samples: list[dict[str, float]]) -> Iterator[str]:
             yield f"{key} did not level off: {[round(level) for level in levels]}"
 
 
-def ending_problems(lines: list[Json], attempts: list[Attempt], harms: Sequence[float]) -> Iterator[str]:
-    """`harms` are the times at which a worker was killed or frozen. Only a request that was open then may be lost."""
+def ending_problems(lines: list[Json], attempts: list[Attempt], worker_fault_times: Sequence[float]) -> Iterator[str]:
+    """Check how each request ended. Only one that was open when a worker was killed or frozen may be lost."""
     logged: dict[str, list[int]] = {}
     for line in lines:
         if line.get("target") == REQUESTS:
             logged.setdefault(line["request_id"], []).append(line["status"])
         if "exception" in line or line["message"] == "Incomplete generation":
             yield f"the log has {line}"
-    for id, kind, began, ended, statuses, error in attempts:
-        found = logged.get(id, [])
-        at_risk = any(began < at + 1 and at < ended + LEAVING_SECONDS for at in harms)
+    for request_id, kind, began, ended, statuses, error in attempts:
+        in_log = logged.get(request_id, [])
+        at_risk = any(began < at + 1 and at < ended + LEAVING_SECONDS for at in worker_fault_times)
         left = 499 in statuses
-        if len(found) > 1:
-            yield f"{id} ({kind}) was logged more than once: {found}"
-        elif at_risk and (found == [500] or left or isinstance(error, ConnectionError | http.client.HTTPException)):
+        cut = isinstance(error, ConnectionError | http.client.HTTPException)
+        lines_due = 1 if statuses else 0
+        if len(in_log) > 1:
+            yield f"{request_id} ({kind}) was logged more than once: {in_log}"
+        elif at_risk and (in_log == [500] or left or cut):
             continue  # with no line it was never accepted, which `count_problems` checks
         elif error:
-            yield f"{id} ({kind}): {error!r}"
-        elif len(found) != bool(statuses) or not statuses.issuperset(found):
-            yield f"{id} ({kind}) should have ended once with one of {statuses}, and the log has {found}"
+            yield f"{request_id} ({kind}): {error!r}"
+        elif len(in_log) != lines_due or not statuses.issuperset(in_log):
+            yield f"{request_id} ({kind}) should have ended once with one of {statuses}, and the log has {in_log}"
 
 
 def count_problems(lines: list[Json], metrics: dict[str, float]) -> Iterator[str]:
@@ -95,16 +101,19 @@ def count_problems(lines: list[Json], metrics: dict[str, float]) -> Iterator[str
 
 def incident_problems(lines: list[Json], victims: list[tuple[str, int]]) -> Iterator[str]:
     incidents = [line for line in lines if line["message"] == "Incident"]
-    due, seen = Counter(victims), Counter((each["process"], each["pid"]) for each in incidents)
+    due = Counter(victims)
+    seen = Counter((incident["process"], incident["pid"]) for incident in incidents)
     for process, pid in due - seen:
         yield f"no incident for the {process} {pid}"
     for victim in seen - due:
-        yield f"a false incident: {[each for each in incidents if (each['process'], each['pid']) == victim]}"
-    for each in incidents:
-        if each["blamed"]:
-            yield f"an innocent request was blamed: {each['blamed']}"
+        matching = [incident for incident in incidents if (incident["process"], incident["pid"]) == victim]
+        yield f"a false incident: {matching}"
+    for incident in incidents:
+        if incident["blamed"]:
+            yield f"an innocent request was blamed: {incident['blamed']}"
     lost = {line["key"] for line in lines if line.get("target") == REQUESTS and line["status"] == 500}
-    if unexplained := lost ^ {key for each in incidents if each["process"] == "worker" for key in each["requests"]}:
+    explained = {key for incident in incidents if incident["process"] == "worker" for key in incident["requests"]}
+    if unexplained := lost ^ explained:
         yield f"the lost requests are not those of the workers' incidents: {sorted(unexplained)}"
 
 
@@ -121,12 +130,15 @@ def pool_problems(server: Server) -> Iterator[str]:
     server.line_of("whole-pool")  # so the log has caught up
 
 
-def soak(server: Server, faults: Faults, given: argparse.Namespace) -> list[str]:
-    callers = [Caller(server, number, given.seed) for number in range(CALLERS)]
-    callers.append(GreedyCaller(server, CALLERS, given.seed))
+def soak(server: Server, faults: Faults, arguments: argparse.Namespace) -> list[str]:
+    callers = [Caller(server, number, arguments.seed) for number in range(CALLERS)]
+    callers.append(GreedyCaller(server, CALLERS, arguments.seed))
     server.call("/generate", {"inputs": "a", "parameters": {"max_new_tokens": 1}})
-    problems, samples, stop = [], [], Event()
-    began, seconds = time.monotonic(), round(given.minutes * 60)
+    problems = []
+    samples = []
+    stop = Event()
+    began = time.monotonic()
+    seconds = round(arguments.minutes * 60)
     with ThreadPoolExecutor(len(callers)) as threads, tqdm(total=seconds, unit="s", disable=None) as bar:
         running = [threads.submit(caller.run, stop) for caller in callers]
         try:
@@ -134,21 +146,22 @@ def soak(server: Server, faults: Faults, given: argparse.Namespace) -> list[str]
                 if (status := server.call("/ping").status) != 200:
                     problems.append(f"/ping said {status} after {elapsed:.0f} s")
                 samples.append(usage(server))
-                if elapsed >= (len(faults.inflicted) + 0.5) * given.fault_seconds:
+                if elapsed >= (len(faults.inflicted) + 0.5) * arguments.fault_seconds:
                     faults.inflict_next()
                 time.sleep(1)
                 bar.update(int(elapsed) - bar.n)
         finally:
             stop.set()
-        for each in running:
-            each.result()
+        for future in running:
+            future.result()
     faults.wait_until_healed()
     problems += pool_problems(server)
-    lines, metrics = server.logged(), server.metrics()
+    lines = server.logged()
+    metrics = server.metrics()
     attempts = [attempt for caller in callers for attempt in caller.attempts]
     problems += incident_problems(lines, faults.victims)
     problems += count_problems(lines, metrics)
-    problems += ending_problems(lines, attempts, faults.workers_harmed_at)
+    problems += ending_problems(lines, attempts, faults.worker_fault_times)
     problems += growth_problems(samples)
     engine_faults = sum(process == "engine" for process, _ in faults.victims)
     if (restarts := server.status()["restarts"]) != engine_faults:
@@ -170,22 +183,22 @@ def main() -> int:
     parser.add_argument("--fault-seconds", type=float, default=30, help="the time between faults")
     parser.add_argument("--model-id", help="by default a tiny one with random weights")
     parser.add_argument("--seed", type=int, default=0)
-    given = parser.parse_args()
-    if given.minutes < 1 or given.fault_seconds < 10:
+    arguments = parser.parse_args()
+    if arguments.minutes < 1 or arguments.fault_seconds < 10:
         parser.error("--minutes must be 1 or more, and --fault-seconds 10 or more")
     with tempfile.TemporaryDirectory() as folder:
-        model = given.model_id or save_tiny_model(str(Path(folder, "tiny")))
+        model = arguments.model_id or save_tiny_model(str(Path(folder, "tiny")))
         temporary = Path(folder, "temporary")
         temporary.mkdir()
         if not (prefix := on_small_disk(temporary)):
             print("This user may not mount a small disk, so the temporary folder is never filled", file=sys.stderr)
         flags = ("--model-id", model, "--max-batch-total-tokens", str(POOL_TOKENS))
         with Server(*flags, command=[*prefix, *MAINSTAY], env={"TMPDIR": str(temporary)}) as server:
-            problems = soak(server, Faults(server, temporary, bool(prefix), given.seed), given)
+            problems = soak(server, Faults(server, temporary, can_fill=bool(prefix), seed=arguments.seed), arguments)
     for problem in problems[:30]:
         print(problem, file=sys.stderr)
     print(f"{len(problems)} problems" if problems else "Every check passed")
-    return int(bool(problems))
+    return 1 if problems else 0
 
 
 if __name__ == "__main__":

@@ -32,13 +32,15 @@ BAD_BODIES: list[object] = [
     {"prompt": "a", "guided_regex": "([a-c"},
     {"messages": [{"role": "robot"}]},
 ]
-
+REQUEST_ERRORS = (AssertionError, OSError, RuntimeError, LookupError, ValueError, http.client.HTTPException)
 
 Kind = Callable[[Json], set[int]]
 
 
 class Attempt(NamedTuple):
-    id: str
+    """One request, as its caller saw it."""
+
+    request_id: str
     kind: str
     began: float
     ended: float
@@ -52,7 +54,7 @@ def require(holds: object, problem: str) -> None:
 
 
 class Caller:
-    """Each kind of request checks its reply, and gives the statuses that its one log line may have."""
+    """Sends requests of every kind. Each kind checks its reply, and returns the statuses that its log line may have."""
 
     pause_seconds = 0.2  # at most, between two requests
 
@@ -67,24 +69,21 @@ class Caller:
         return [*ordinary, self.bad, self.leaves, self.leaves_unanswered, self.half_sent]
 
     def run(self, stop: Event) -> None:
-        turn: list[Kind] = []
+        remaining: list[Kind] = []
         for number in count():
             if stop.wait(self._random.uniform(0, self.pause_seconds)):
                 return
-            turn = turn or self._random.sample(self.kinds(), len(self.kinds()))
-            kind, id, began = turn.pop(), f"soak-{self._number}-{number}", time.monotonic()
+            remaining = remaining or self._random.sample(self.kinds(), len(self.kinds()))
+            kind = remaining.pop()
+            request_id = f"soak-{self._number}-{number}"
+            began = time.monotonic()
+            statuses: set[int] = set()
+            error = None
             try:
-                statuses, error = kind({"x-request-id": id}), None
-            except (
-                AssertionError,
-                OSError,
-                RuntimeError,
-                LookupError,
-                ValueError,
-                http.client.HTTPException,
-            ) as caught:
-                statuses, error = set(), caught
-            self.attempts.append(Attempt(id, kind.__name__, began, time.monotonic(), statuses, error))
+                statuses = kind({"x-request-id": request_id})
+            except REQUEST_ERRORS as caught:
+                error = caught
+            self.attempts.append(Attempt(request_id, kind.__name__, began, time.monotonic(), statuses, error))
 
     def whole(self, headers: Json) -> set[int]:
         tokens = self._random.choice([1, 20, 200])
@@ -96,14 +95,14 @@ class Caller:
     def streamed(self, headers: Json) -> set[int]:
         tokens = self._random.choice([1, 20, 400])
         events = list(self._server.stream("/generate_stream", self._tgi(tokens), headers))
-        require([each.get("index") for each in events] == [*range(1, tokens + 1)], f"it ended with {events[-1:]}")
-        require([each["generated_text"] is not None for each in events].count(True) == 1, "it did not end once")
+        require([event.get("index") for event in events] == [*range(1, tokens + 1)], f"it ended with {events[-1:]}")
+        require([event["generated_text"] is not None for event in events].count(True) == 1, "it did not end once")
         return {200}
 
     def chat(self, headers: Json) -> set[int]:
         body = self._chat(n=2, stream=True, ignore_eos=True, stream_options={"include_usage": True})
         chunks = list(self._server.stream("/v1/chat/completions", body, headers))
-        ends = [each["index"] for chunk in chunks for each in chunk.get("choices", ()) if each["finish_reason"]]
+        ends = [choice["index"] for chunk in chunks for choice in chunk.get("choices", ()) if choice["finish_reason"]]
         require(sorted(ends) == [0, 1] and chunks[-1]["usage"]["completion_tokens"] == 160, f"it ended {chunks[-1:]}")
         return {200}
 
@@ -146,7 +145,8 @@ class Caller:
         return set()
 
     def _prompt(self) -> list[int]:
-        return SHARED_PREFIX * self._random.randrange(2) + self._random.choices(range(100, 9000), k=40)
+        prefix = self._random.choice([[], SHARED_PREFIX])
+        return prefix + self._random.choices(range(100, 9000), k=40)
 
     def _tgi(self, tokens: int) -> Json:
         parameters = {"max_new_tokens": tokens, "ignore_eos": True, "details": True}
@@ -168,7 +168,7 @@ class Caller:
 
 
 class GreedyCaller(Caller):
-    """Each of its requests is valid, or is refused for its size alone. None may harm the other callers."""
+    """Sends costly requests, each valid or refused for its size alone. None may harm the other callers."""
 
     pause_seconds = 6.0
 
@@ -176,7 +176,7 @@ class GreedyCaller(Caller):
         return [
             self.slow_filter,
             self.large_schema,
-            self.every_place,
+            self.most_answers,
             self.long_prompt,
             self.huge_reply,
             self.huge_prompt,
@@ -187,12 +187,12 @@ class GreedyCaller(Caller):
         return self._answers({"n": 120, "typical_p": 0.9, "max_tokens": 6}, headers)
 
     def large_schema(self, headers: Json) -> set[int]:
-        mark = self._random.random()  # so that no cache has it
-        fields = {f"field {index}": {"enum": [f"{mark} {index} {each}" for each in range(6)]} for index in range(900)}
+        salt = self._random.random()  # so that no cache has it
+        fields = {f"field {index}": {"enum": [f"{salt} {index} {value}" for value in range(6)]} for index in range(900)}
         schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
         return self._answers({"n": 24, "guided_json": schema, "max_tokens": 8}, headers)
 
-    def every_place(self, headers: Json) -> set[int]:
+    def most_answers(self, headers: Json) -> set[int]:
         return self._answers({"n": 128, "max_tokens": 20, "ignore_eos": True}, headers)
 
     def long_prompt(self, headers: Json) -> set[int]:

@@ -44,16 +44,18 @@ def clean(folder: Path) -> None:
 
 
 class Faults:
+    """Inflicts every kind of fault in turn, in a random order, and notes the incidents that must follow."""
+
     def __init__(self, server: Server, temporary: Path, can_fill: bool, seed: int) -> None:
         self.inflicted: list[str] = []
         self.victims: list[tuple[str, int]] = []  # the process and pid of each incident that is due
-        self.workers_harmed_at: list[float] = []
+        self.worker_fault_times: list[float] = []
         self._server = server
         self._temporary = Path(f"/proc/{server.process.pid}/root{temporary}") if can_fill else temporary
         self._kinds: dict[str, Callable[[], None]] = {
-            f"{verb} the {process}": partial(self._harm, process, number)
+            f"{verb} the {process}": partial(self._signal, process, signum)
             for process in ("engine", "standby", "worker", "arbiter")
-            for verb, number in (("kill", signal.SIGKILL), ("freeze", signal.SIGSTOP))
+            for verb, signum in (("kill", signal.SIGKILL), ("freeze", signal.SIGSTOP))
         }
         self._kinds["freeze the supervisor"] = self._freeze_supervisor
         self._kinds["pause the machine"] = self._pause_machine
@@ -68,26 +70,26 @@ class Faults:
         self._kinds[self.inflicted[-1]]()
 
     def wait_until_healed(self) -> None:
-        """One that never is shows as a missing incident."""
+        """Wait until every fault so far has its incident. One that never heals shows later as a missing incident."""
         with suppress(TimeoutError):
             wait_for(lambda: sum(b'"message":"Incident"' in line for line in self._server.lines) >= len(self.victims))
 
-    def _shuffled_rounds(self, chance: random.Random) -> Iterator[str]:
+    def _shuffled_rounds(self, rng: random.Random) -> Iterator[str]:
         while True:
-            yield from chance.sample(list(self._kinds), len(self._kinds))
+            yield from rng.sample(list(self._kinds), len(self._kinds))
 
-    def _harm(self, process: str, number: int) -> None:
+    def _signal(self, process: str, signum: int) -> None:
         status = self._server.status()
         # Always the first worker, so that the others live long enough to show a leak.
         pid = status[f"{process}_pids"][0] if process in ("engine", "worker") else status[f"{process}_pid"]
         if process == "worker":
-            self.workers_harmed_at.append(time.monotonic())
+            self.worker_fault_times.append(time.monotonic())
         self.victims.append((process, pid))
-        os.kill(pid, number)
+        os.kill(pid, signum)
 
-    def _heal_after(self, harm_folder: Callable[[Path], None]) -> None:
-        harm_folder(self._temporary)
-        self._harm("engine", signal.SIGKILL)
+    def _heal_after(self, damage: Callable[[Path], None]) -> None:
+        damage(self._temporary)
+        self._signal("engine", signal.SIGKILL)
 
     def _freeze_supervisor(self) -> None:
         supervisor = psutil.Process(self._server.process.pid)
