@@ -25,6 +25,7 @@ class Launch(Struct, frozen=True):
 
     path: Path  # of this record
     folder: RunDir
+    last_freeze: Path  # where the arbiter writes the monotonic time at which the supervisor last froze
     settings: Settings
     workers: int  # how many HTTP workers there are
     supervisor: int  # its pid

@@ -1,4 +1,4 @@
-"""The arbiter logs the incidents of the supervisor, which cannot log its own while it is frozen or dead."""
+"""The arbiter detects and logs the supervisor's incidents, since a frozen or dead supervisor cannot."""
 
 import os
 import signal
@@ -10,6 +10,7 @@ from mainstay.container.logs import json_logs
 from mainstay.container.processes.launch import Launch
 from mainstay.container.watchdog.incidents import log_incident, new_incident
 from mainstay.container.watchdog.monitor import Fault
+from mainstay.handler.protocol.run_dir import write
 from mainstay.handler.protocol.supervision import Pulse
 
 EXIT_SECONDS = 2  # the limit for the last line: nobody may be reading the output, and this process holds the port
@@ -35,6 +36,7 @@ class SupervisorMonitor:
         os._exit(1)
 
     def _on_freeze(self) -> None:
+        write(self._launch.last_freeze, self._pulse.seen_at)  # for `/status`, once the supervisor runs again
         self._log_incident("hang", "it has stopped running")
 
     def _log_incident(self, cause: str, detail: str) -> None:

@@ -18,7 +18,7 @@ from mainstay.engine.checkpoint import identity
 from mainstay.engine.protocol.config import EngineConfig, RestartState
 from mainstay.engine.protocol.heartbeat import Heartbeat
 from mainstay.engine.protocol.messages import Event, Failure, Frames, Submit, Token, frame
-from mainstay.handler.protocol.run_dir import Gpu, write
+from mainstay.handler.protocol.run_dir import Gpu, read, write
 
 
 class _ProbeRequest:
@@ -89,6 +89,9 @@ class RealHttpHost:
         self._relay = relay
         inherit = [launch.log_pipe, launch.stdout, launch.http_listener]
         self._arbiter = ForkServer("web", launch, children, inherit)
+        self._freeze_file = launch.last_freeze
+        self._last_freeze = 0.0
+        write(self._freeze_file, self._last_freeze)
 
     def start_arbiter(self) -> Child:
         return self._arbiter.start([])
@@ -102,3 +105,10 @@ class RealHttpHost:
         for fields in lost:
             structlog.get_logger().error(**fields)
         return [fields["key"] for fields in lost]
+
+    def new_supervisor_freeze(self) -> float | None:
+        frozen_since = read(self._freeze_file, float)
+        if frozen_since == self._last_freeze:
+            return None
+        self._last_freeze = frozen_since
+        return frozen_since

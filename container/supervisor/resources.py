@@ -38,6 +38,7 @@ def acquire(settings: Settings, relay: Relay, owner: ExitStack) -> tuple[Launch,
     launch = Launch(
         path=linux.memory_file("launch", owner),
         folder=run_folder(workers, engine_listener, owner),
+        last_freeze=linux.memory_file("last_freeze", owner),
         settings=settings,
         workers=workers,
         supervisor=os.getpid(),

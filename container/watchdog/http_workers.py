@@ -14,7 +14,7 @@ from mainstay.container.watchdog.monitor import Fault
 from mainstay.container.watchdog.ports import HttpHost, WatchedProcess
 from mainstay.container.watchdog.timeouts import MIN_KILL_SECONDS, STACK_DUMP_SECONDS, backoff_seconds
 from mainstay.engine.protocol.errors import StartError
-from mainstay.handler.protocol.run_dir import UNSUPERVISED_ROUNDS, Incident
+from mainstay.handler.protocol.run_dir import Incident
 
 log = structlog.get_logger(target="watchdog")
 
@@ -32,7 +32,7 @@ class _HttpMonitor:
     def __init__(self, process: WatchedProcess, hang_seconds: float, start_seconds: float, now: float) -> None:
         self.process = process
         self.ready = False
-        self.beats = 0
+        self._beats = 0
         self._idle_timeout = max(IDLE_HANG_SECONDS, hang_seconds)
         self._busy_timeout = max(BUSY_HANG_SECONDS, hang_seconds)
         self._start_timeout = start_seconds
@@ -48,8 +48,8 @@ class _HttpMonitor:
         progress = self.process.heartbeat.read()
         if progress.ready:
             self.ready = True
-        if progress.beats != self.beats:
-            self.beats = progress.beats
+        if progress.beats != self._beats:
+            self._beats = progress.beats
             self._last_beat_at = now
             self._last_active_at = now
         silent_seconds = now - self._last_beat_at
@@ -119,13 +119,6 @@ class Slot:
     def ready(self) -> bool:
         return self._monitor is not None and self._monitor.ready
 
-    @property
-    def went_on_alone(self) -> bool:
-        """Whether it beat so often since the last check that it took the supervisor for frozen."""
-        if self._monitor is None or not self.ready:
-            return False
-        return self._monitor.process.heartbeat.read().beats - self._monitor.beats > UNSUPERVISED_ROUNDS
-
     def tick(self, now: float, may_start: bool) -> None:
         if self._monitor:
             self._check(self._monitor, now)
@@ -181,6 +174,7 @@ class HttpWatchdog:
     def __init__(self, settings: Settings, workers: int, host: HttpHost, incidents: Incidents, now: float) -> None:
         self.arbiter = Slot("arbiter", 0, settings, host, incidents)
         self.workers = [Slot("worker", index, settings, host, incidents) for index in range(workers)]
+        self._host = host
         self._incidents = incidents
         self._clock = RunningClock(now)
         self._was_ready = False
@@ -191,10 +185,9 @@ class HttpWatchdog:
 
     def tick(self, now: float) -> None:
         """Check every process once, and act on what is found. Raises `StartError` to give up."""
-        gap = now - self._clock.monotonic
         self._clock.advance(now)
-        if gap > MAX_TICK_SECONDS and any(slot.went_on_alone for slot in self.workers):
-            self._record_own_freeze(gap)
+        if (frozen_since := self._host.new_supervisor_freeze()) is not None:
+            self._record_own_freeze(frozen_since, now)
         self.arbiter.tick(self._clock.now, may_start=True)
         for slot in self.workers:
             slot.tick(self._clock.now, may_start=self.arbiter.ready)
@@ -204,9 +197,12 @@ class HttpWatchdog:
             if slot.failure and not serving:
                 raise StartError(f"Giving up: {slot.failure}")
 
-    def _record_own_freeze(self, seconds: float) -> None:
-        now = self._clock.now
-        fault = Fault("hang", f"it did not run for {seconds:.1f} s, while the workers did", now - seconds)
-        self._incidents.open("supervisor", new_incident("supervisor", os.getpid(), fault, now), now)
-        self._incidents.close("supervisor", now, is_logged=self.arbiter.went_on_alone)
+    def _record_own_freeze(self, frozen_since: float, now: float) -> None:
+        """Add to `/status` a freeze of the supervisor, which the arbiter has detected and logged."""
+        seconds = now - frozen_since
+        fault = Fault("hang", f"it did not run for {seconds:.1f} s, while the workers did", frozen_since)
+        incident = new_incident("supervisor", os.getpid(), fault, now)
+        incident.recover_ms = 0
+        incident.duration_ms = incident.detect_ms
+        self._incidents.add(incident)
         log.warning("The supervisor is running again", frozen_seconds=round(seconds, 1))

@@ -77,24 +77,29 @@ class Incidents:
     def unhealed(self, slot: str) -> list[Incident]:
         return [incident for incident, _ in self._open.get(slot, [])]
 
-    def open(self, slot: str, incident: Incident, now: float) -> None:
+    def add(self, incident: Incident) -> None:
+        """Keep and count an incident, without logging it."""
         self.latest.append(incident)
         if incident.process == "engine":
             self.counts[incident.cause] += 1
         else:
             self.process_counts[incident.process] += 1
+
+    def open(self, slot: str, incident: Incident, now: float) -> None:
+        """Add an incident, to be logged when it closes."""
+        self.add(incident)
+        if incident.process != "engine":
             # Log the one before it now: the server goes on with this slot empty, so its failures may never end.
             self.close(slot, recovered_at=None)
         self._open.setdefault(slot, []).append((incident, now))
 
-    def close(self, slot: str, recovered_at: float | None, is_logged: bool = False) -> None:
+    def close(self, slot: str, recovered_at: float | None) -> None:
         """Log a slot's open incidents. `recovered_at` is None if they were not healed."""
         for incident, detected_at in self._open.pop(slot, []):
             if recovered_at is not None:
                 incident.recover_ms = round((recovered_at - detected_at) * 1000)
                 incident.duration_ms = incident.detect_ms + incident.recover_ms
-            if not is_logged:
-                log_incident(incident)
+            log_incident(incident)
 
     def close_all(self) -> None:
         """Log the incidents that will never be healed."""

@@ -78,3 +78,6 @@ class HttpHost(Protocol):
 
     def log_lost_requests(self, pid: int) -> list[str]:
         """Log each request that a process held when it ended, and return their keys."""
+
+    def new_supervisor_freeze(self) -> float | None:
+        """Return the monotonic time at which the supervisor froze, once for each freeze that the arbiter detects."""

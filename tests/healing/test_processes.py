@@ -190,6 +190,21 @@ def test_under_a_frozen_supervisor_ping_fails_no_request_hangs_and_no_line_is_lo
     assert server.status()["process_incident_counts"]["supervisor"] == 1
 
 
+def test_the_log_and_the_status_agree_on_a_freeze_that_the_workers_did_not_see():
+    with free_engine.server("--validation-workers", "1") as server:
+        frozen = [psutil.Process(server.process.pid), *server.workers()]
+        for process in frozen:
+            process.suspend()
+        try:
+            server.line("Incident", process="supervisor")
+        finally:
+            for process in frozen:
+                process.resume()
+        [incident] = wait_for(lambda: server.status()["incidents"], seconds=10)
+        assert (incident["process"], incident["cause"], incident["detect_ms"] > 3000) == ("supervisor", "hang", True)
+    assert (len(server.logged("Incident")), len(server.logged("The supervisor is running again"))) == (1, 1)
+
+
 def test_a_killed_supervisor_is_an_incident_though_the_arbiter_was_stopped():
     with free_engine.server() as server:
         family = server.family()
