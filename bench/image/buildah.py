@@ -25,7 +25,7 @@ BASE = f"localhost/{SUITE}"
 
 
 class _Container(Container):
-    """Under `buildah run` the entry point would not be PID 1."""
+    """A container that is started with `unshare`. Under `buildah run` the entry point would not be PID 1."""
 
     def __init__(self, root: Path, config: Json, call: Call) -> None:
         self._user = call.user
@@ -63,6 +63,8 @@ class _Container(Container):
 
 
 class BuildahImage(Image):
+    """The image, built and run without a container engine."""
+
     def __init__(self, target: str = "cpu") -> None:
         missing = [tool for tool in ("buildah", "debootstrap", "ip") if not shutil.which(tool)]
         if missing or os.geteuid():
@@ -112,13 +114,15 @@ def _make_base() -> None:
 
 
 def _pip_as_here(folder: Path) -> list[str]:
-    """Mounts that give the build's pip this machine's index, certificates and wheels. None stays in the image."""
+    """Return mounts that give the build's pip this machine's index, certificates and wheels. None is in the image."""
     lines = (line.partition("=") for line in output(sys.executable, "-m", "pip", "config", "list").splitlines())
-    given = {name.rpartition(".")[2]: ast.literal_eval(value) for name, _, value in sorted(lines, reverse=True)}
-    settings: dict[str, str] = {name: given[name] for name in ("index-url", "trusted-host", "proxy") if name in given}
+    pip_config = {name.rpartition(".")[2]: ast.literal_eval(value) for name, _, value in sorted(lines, reverse=True)}
+    settings: dict[str, str] = {
+        name: pip_config[name] for name in ("index-url", "trusted-host", "proxy") if name in pip_config
+    }
     mounts = {"/etc/pip.conf": str(folder / "pip.conf")}
     for name in ("cert", "find-links"):
-        paths = [path for path in given.get(name, "").split() if Path(path).exists()]
+        paths = [path for path in pip_config.get(name, "").split() if Path(path).exists()]
         if here := {f"/run/{name}-{number}": path for number, path in enumerate(paths)}:
             settings[name] = " ".join(here)
             mounts |= here

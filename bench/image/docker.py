@@ -32,6 +32,8 @@ class _Container(Container):
 
 
 class DockerImage(Image):
+    """The image, built and run by Docker."""
+
     def build(self) -> None:
         # An argument with no value is taken from the environment.
         arguments = [f"--build-arg={name}" for name in ("BASE", "PLATFORM", "PIP_INDEX_URL", "TORCH_INDEX")]

@@ -32,6 +32,8 @@ class Call:
 
 
 class Container(ABC):
+    """A running container and its log."""
+
     port: int
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> None:
@@ -43,7 +45,7 @@ class Container(ABC):
 
     @abstractmethod
     def inside(self) -> list[str]:
-        """What goes before a command to run it in the container."""
+        """Return what goes before a command to run it in the container."""
 
     @abstractmethod
     def send(self, signal: str) -> None:
@@ -93,7 +95,7 @@ class Container(ABC):
         self.shell(f"kill -{signal} {self.call('/status')['engine_pids'][0]}")
 
     def memory_bytes(self) -> int:
-        """Over all its processes, with each shared page counted once."""
+        """Return the memory of all its processes, with each shared page counted once."""
         sizes = self.shell("cat /proc/[0-9]*/smaps_rollup 2>/dev/null; true").splitlines()
         return 1024 * sum(int(line.split()[1]) for line in sizes if line.startswith("Pss:"))
 
@@ -104,23 +106,25 @@ class Container(ABC):
 
 
 def _is_json(line: str) -> bool:
-    """Docker's client has words of its own."""
+    """Return whether the line is the server's. Docker's client prints lines of its own."""
     with suppress(ValueError):
         return isinstance(json.loads(line), dict)
     return False
 
 
 class Image(ABC):
+    """A container image that can be built, inspected and run."""
+
     @abstractmethod
     def build(self) -> None: ...
 
     @abstractmethod
     def config(self) -> Json:
-        """Its `Entrypoint`, `Env`, `Labels` and so on."""
+        """Return its `Entrypoint`, `Env`, `Labels` and so on."""
 
     @abstractmethod
     def size_bytes(self) -> int:
-        """Unpacked."""
+        """Return its unpacked size."""
 
     @abstractmethod
     def run(self, call: Call) -> Container: ...

@@ -31,29 +31,31 @@ def parse() -> tuple[argparse.Namespace, dict[str, Contender], Results]:
     add("--scale", type=options.number(0.001, 100), default=1.0, help="multiplies the number of requests")
     add("--out", type=Path, default=Path("build/peers"), metavar="FOLDER", help="for the results, chart and logs")
     add("--resume", action="store_true", help="keep the folder's measurements, and take only those that are missing")
-    given = parser.parse_args()
+    arguments = parser.parse_args()
     try:
-        known = servers.contenders(given.config, given.peer)
-        if strange := set(given.servers or ()) - set(known):
-            raise ValueError(f"no such server: {', '.join(strange)}. There are: {', '.join(known)}")
-        if strange := {name for each in known.values() for name in each.workloads or ()} - set(WORKLOADS):
-            raise ValueError(f"no such workload: {', '.join(strange)}")
-        chosen, results = {name: known[name] for name in given.servers or known}, results_so_far(given)
-        for name in {each.server for each in results.measurements} & set(chosen):
+        known = servers.contenders(arguments.config, arguments.peer)
+        if unknown := set(arguments.servers or ()) - set(known):
+            raise ValueError(f"no such server: {', '.join(unknown)}. There are: {', '.join(known)}")
+        if unknown := {name for server in known.values() for name in server.workloads or ()} - set(WORKLOADS):
+            raise ValueError(f"no such workload: {', '.join(unknown)}")
+        chosen = {name: known[name] for name in arguments.servers or known}
+        results = results_so_far(arguments)
+        for name in {measurement.server for measurement in results.measurements} & set(chosen):
             if results.commands[name] != chosen[name].command:
                 raise ValueError(f"{name} was measured with another command: give this one a name of its own")
-        return given, chosen, results
+        return arguments, chosen, results
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
 
-def results_so_far(given: argparse.Namespace) -> Results:
-    path, cpus = given.out / "results.json", Path("/proc/cpuinfo")
+def results_so_far(arguments: argparse.Namespace) -> Results:
+    path = arguments.out / "results.json"
+    cpus = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", cpus.read_text() if cpus.exists() else "")
-    new = Results(f"{named[1] if named else platform.machine()}, {os.cpu_count()} cores", given.scale)
+    new = Results(f"{named[1] if named else platform.machine()}, {os.cpu_count()} cores", arguments.scale)
     if not path.exists():
         return new
-    if not given.resume:
+    if not arguments.resume:
         raise ValueError(f"{path} holds an earlier run: pass --resume, or another --out")
     old = json.decode(path.read_bytes(), type=Results)
     if (old.processor, old.scale) != (new.processor, new.scale):
@@ -69,21 +71,21 @@ def folder_of(model_id: str) -> Path:
 
 
 def main() -> None:
-    given, contenders, results = parse()
-    folders = {Path(model_id).name: folder_of(model_id) for model_id in given.model_id}
-    given.out.mkdir(parents=True, exist_ok=True)
+    arguments, contenders, results = parse()
+    folders = {Path(model_id).name: folder_of(model_id) for model_id in arguments.model_id}
+    arguments.out.mkdir(parents=True, exist_ok=True)
     for number in (signal.SIGINT, signal.SIGTERM):  # so that `timeout` too leaves no server running
         signal.signal(number, signal.default_int_handler)
     try:
         for model, folder in folders.items():
-            Contest(results, given.out, model, folder).run(contenders, given.workloads, given.rounds)
+            Contest(results, arguments.out, model, folder).run(contenders, arguments.workloads, arguments.rounds)
     except KeyboardInterrupt:
         raise SystemExit("interrupted: --resume goes on from here") from None
     finally:
-        results.save(given.out / "results.json")
+        results.save(arguments.out / "results.json")
         if results.measurements:
             print(table(results))
-            chart.draw(results, given.out / "peers.svg")
+            chart.draw(results, arguments.out / "peers.svg")
     if results.failures:
         raise SystemExit(f"failed: {', '.join(results.failures)}")
 

@@ -13,7 +13,7 @@ def draw(results: Results, path: Path) -> None:
     measured = rows(results)
     models = list(dict.fromkeys(row.model for row in measured))
     workloads = list(dict.fromkeys(row.workload for row in measured))
-    servers = list(dict.fromkeys(each.server for each in results.measurements))
+    servers = list(dict.fromkeys(measurement.server for measurement in results.measurements))
     size = (max(2.3 * len(workloads) + 1.5, 7), (0.3 * len(servers) + 0.7) * len(models) + 0.6)
     figure = Figure(figsize=size, layout="constrained")
     figure.suptitle(f"Output tokens a second, and Mainstay over the better peer\n{results.processor}", fontsize=10)
@@ -24,7 +24,8 @@ def draw(results: Results, path: Path) -> None:
         axes.margins(x=0.65)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     for row in measured:
-        axes, ours = panels[models.index(row.model), workloads.index(row.workload)], is_ours(row.server)
+        axes = panels[models.index(row.model), workloads.index(row.workload)]
+        ours = is_ours(row.server)
         axes.set_title(f"{row.workload}\n{row.model}", loc="left", fontsize=9)
         bar = axes.barh(servers.index(row.server), row.output_tokens_per_s, color="#1f6feb" if ours else "#9aa4af")
         ratio = f" ({row.rate_ratio:.2f}x)" if ours and row.rate_ratio else ""

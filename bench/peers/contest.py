@@ -28,6 +28,8 @@ TRIES = 3
 
 @dataclass
 class Contest:
+    """Measures every server on one model, and adds the measurements to `results`."""
+
     results: Results
     out: Path
     model: str
@@ -45,8 +47,8 @@ class Contest:
                     and self.results.rounds(self.model, name, workload) <= done
                 ]
                 if turns:
-                    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-                        self.results.limits.append(apart.submit(limits.measure).result())
+                    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+                        self.results.limits.append(executor.submit(limits.measure).result())
                 for workload, name in turns:
                     if self._label(name) in self.results.failures:
                         continue
@@ -62,6 +64,7 @@ class Contest:
         return stack.enter_context(servers.running(contender, log, self.folder, self.model))
 
     def _undisturbed(self, client: Client, server: str, name: str) -> Measurement:
+        """Measure, and try again while the host steals too much CPU time."""
         for _ in range(TRIES):
             before = psutil.cpu_times()
             measurement = self._measure(client, server, name)
@@ -76,7 +79,7 @@ class Contest:
         workloads.run(client, WARM_UP, model=served_as)
         workload = replace(WORKLOADS[name], requests=max(round(WORKLOADS[name].requests * self.results.scale), 1))
         figures = summarize(workloads.run(client, workload, model=served_as))
-        if figures["prompt_tokens"] != sum(workload.shared_tokens + own for own, _ in workload.lengths()):
+        if figures["prompt_tokens"] != sum(workload.shared_tokens + prompt for prompt, _ in workload.lengths()):
             raise RuntimeError(f"it counted {figures['prompt_tokens']} prompt tokens in {name}, not those sent")
         work = limits.least_work(limits.size_of(self.folder), workload)
         return Measurement(self.model, server, name, work, figures)

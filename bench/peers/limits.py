@@ -15,34 +15,37 @@ VALUE_BYTES = 2  # of a weight, a key or a value
 
 
 class Limits(Struct):
+    """The machine's memory bandwidth and peak matrix throughput."""
+
     read_bytes_per_s: float
     matrix_flops: float
 
 
 def measure() -> Limits:
-    """The best of several tries and ways. Call it in a process of its own, so that torch's threads end with it."""
+    """Return the best of several tries and ways. Call it in its own process, so that torch's threads end with it."""
     import torch
 
-    memory, row = torch.ones(1 << 16, 1 << 12), torch.ones(1 << 12)  # 1 GiB, which no cache holds
+    memory = torch.ones(1 << 16, 1 << 12)  # 1 GiB, which no cache holds
+    row = torch.ones(1 << 12)
     reading = min(min(timeit.repeat(read, number=1, repeat=5)) for read in (memory.sum, lambda: memory @ row))
     square = torch.randn(2048, 2048)
     # Without instructions for it, a product in bfloat16 is never the faster, and can take minutes.
     native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     squares = [square, square.to_mkldnn(), *([square.bfloat16()] if native else [])]
     multiplying = min(
-        min(timeit.Timer(lambda: torch.nn.functional.linear(each, each)).repeat(8, 1))  # noqa: B023
-        for each in squares
+        min(timeit.Timer(lambda: torch.nn.functional.linear(matrix, matrix)).repeat(8, 1))  # noqa: B023
+        for matrix in squares
     )
     return Limits(memory.nbytes / reading, 2 * len(square) ** 3 / multiplying)
 
 
 def stolen_share(before: Any, after: Any) -> float:
-    """Of the CPU time between two of psutil's readings, what the host gave to other machines."""
+    """Return the share of the CPU time between two of psutil's readings that the host gave to other machines."""
     return float(after.steal - before.steal) / float(sum(after) - sum(before))
 
 
 class Size(Struct):
-    """Counts of values. The last two are for one token, over all layers."""
+    """A model's size, in values. The last two are for one token, over all layers."""
 
     layer_weights: int
     head_weights: int
@@ -51,7 +54,8 @@ class Size(Struct):
 
 
 def size_of(folder: Path) -> Size:
-    config, layer_weights = json.loads((folder / "config.json").read_text()), 0
+    config = json.loads((folder / "config.json").read_text())
+    layer_weights = 0
     for file in folder.glob("*.safetensors"):
         with safe_open(file, "numpy") as tensors:
             names = tensors.keys()
@@ -63,18 +67,23 @@ def size_of(folder: Path) -> Size:
 
 
 class Work(Struct):
+    """The memory traffic and the arithmetic of a workload."""
+
     read_bytes: float
     flops: float
 
 
 def least_work(size: Size, workload: Workload) -> Work:
-    """Of a perfect server: every step is full, and a shared prefix is computed once and read once a step."""
-    shared, lengths = workload.shared_tokens, list(workload.lengths())
+    """Return a perfect server's work: every step is full, and a shared prefix is computed once and read once a step."""
+    shared = workload.shared_tokens
+    lengths = list(workload.lengths())
     outputs = sum(output for _, output in lengths)
     steps = max(outputs / (workload.clients or workload.requests), *(output for _, output in lengths))
-    own = [prompt + output - 1 for prompt, output in lengths]  # the last token is never fed back
-    attended = shared * (shared + 1) // 2 + sum(tokens * shared + tokens * (tokens + 1) // 2 for tokens in own)
+    unshared = [prompt + output - 1 for prompt, output in lengths]  # the last token is never fed back
+    attended = shared * (shared + 1) // 2 + sum(tokens * shared + tokens * (tokens + 1) // 2 for tokens in unshared)
     reread = steps * shared + sum(sum(range(prompt + 1, prompt + output)) for prompt, output in lengths)
-    products = size.layer_weights * (shared + sum(own)) + size.head_weights * outputs + 2 * size.query_values * attended
+    products = (
+        size.layer_weights * (shared + sum(unshared)) + size.head_weights * outputs + 2 * size.query_values * attended
+    )
     values = steps * (size.layer_weights + size.head_weights) + reread * size.kv_values
     return Work(VALUE_BYTES * values, 2 * products)

@@ -13,6 +13,8 @@ from mainstay.infra import console
 
 
 class Measurement(Struct):
+    """One server's figures for one round of one workload."""
+
     model: str
     server: str
     workload: str
@@ -22,6 +24,8 @@ class Measurement(Struct):
 
 
 class Results(Struct):
+    """All that a run has measured, as results.json holds it."""
+
     processor: str
     scale: float
     commands: dict[str, str] = {}
@@ -34,7 +38,7 @@ class Results(Struct):
 
     def best_limits(self) -> Limits:
         return Limits(
-            max(each.read_bytes_per_s for each in self.limits), max(each.matrix_flops for each in self.limits)
+            max(limits.read_bytes_per_s for limits in self.limits), max(limits.matrix_flops for limits in self.limits)
         )
 
     def save(self, path: Path) -> None:
@@ -44,6 +48,8 @@ class Results(Struct):
 
 
 class Row(Struct):
+    """One server's medians for one workload, and how they compare with the faster peer's."""
+
     model: str
     workload: str
     server: str
@@ -61,32 +67,34 @@ class Row(Struct):
 
 def rows(results: Results) -> list[Row]:
     groups: dict[tuple[str, str], dict[str, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
-    for each in results.measurements:
-        groups[each.model, each.workload][each.server].append(each)
-    found = []
+    for measurement in results.measurements:
+        groups[measurement.model, measurement.workload][measurement.server].append(measurement)
+    all_rows = []
     for servers in groups.values():
         group = [_medians(rounds, results.best_limits()) for rounds in servers.values()]
-        found += group
+        all_rows += group
         if peers := [row for row in group if not is_ours(row.server)]:
             better = max(peers, key=lambda row: row.output_tokens_per_s)
             for row in group:
-                row.better_peer, row.rate_ratio = better.server, row.output_tokens_per_s / better.output_tokens_per_s
+                row.better_peer = better.server
+                row.rate_ratio = row.output_tokens_per_s / better.output_tokens_per_s
                 row.first_token_mean_ratio = row.first_token_mean_ms / better.first_token_mean_ms
                 row.first_token_p90_ratio = row.first_token_p90_ms / better.first_token_p90_ms
-    return found
+    return all_rows
 
 
 def _medians(rounds: list[Measurement], limits: Limits) -> Row:
-    first, figures = rounds[0], [each.figures for each in rounds]
-    seconds = median(each["seconds"] for each in figures)
+    first = rounds[0]
+    figures = [measurement.figures for measurement in rounds]
+    seconds = median(summary["seconds"] for summary in figures)
     return Row(
         first.model,
         first.workload,
         first.server,
         len(rounds),
-        output_tokens_per_s=median(each["output_tokens_per_s"] for each in figures),
-        first_token_mean_ms=median(each["first_token_ms"]["mean"] for each in figures),
-        first_token_p90_ms=median(each["first_token_ms"]["p90"] for each in figures),
+        output_tokens_per_s=median(summary["output_tokens_per_s"] for summary in figures),
+        first_token_mean_ms=median(summary["first_token_ms"]["mean"] for summary in figures),
+        first_token_p90_ms=median(summary["first_token_ms"]["p90"] for summary in figures),
         memory_share=first.work.read_bytes / seconds / limits.read_bytes_per_s,
         matrix_share=first.work.flops / seconds / limits.matrix_flops,
     )

@@ -22,12 +22,17 @@ START_SECONDS = 1800  # vLLM compiles the model at its first start
 
 
 class Contender(Struct, forbid_unknown_fields=True):
+    """How to start one of the servers that are compared."""
+
     command: str
     env: dict[str, str] = {}
     workloads: list[str] | None = None  # where these flags suit only some
 
     def arguments(self, **values: object) -> list[str]:
-        """Filled in after the split, so that a path may hold spaces. Other braces, as in JSON, stay."""
+        """Return the command's words with `values` filled in.
+
+        That comes after the split, so that a path may hold spaces. Other braces, as in JSON, stay.
+        """
         words = shlex.split(self.command)
         for name, value in values.items():
             words = [word.replace(f"{{{name}}}", str(value)) for word in words]
@@ -39,26 +44,30 @@ def is_ours(name: str) -> bool:
 
 
 def contenders(config: Path | None, peers: list[str]) -> dict[str, Contender]:
-    found = {OURS: Contender(f"{shlex.join(MAINSTAY)} serve --model-id {{model}} --hostname 127.0.0.1 --port {{port}}")}
+    by_name = {
+        OURS: Contender(f"{shlex.join(MAINSTAY)} serve --model-id {{model}} --hostname 127.0.0.1 --port {{port}}")
+    }
     if config:
-        found |= toml.decode(config.read_bytes(), type=dict[str, Contender])
+        by_name |= toml.decode(config.read_bytes(), type=dict[str, Contender])
     for peer in peers:
         name, _, command = peer.partition("=")
-        found[name] = Contender(command)
-    for name, contender in found.items():
+        by_name[name] = Contender(command)
+    for name, contender in by_name.items():
         if not any("{port}" in word for word in contender.arguments()):
             raise ValueError(f"{name!r} needs a command with {{port}} in it")
-    return found
+    return by_name
 
 
 @dataclass
 class Started:
+    """A server that is running, or stopped between its turns."""
+
     process: "subprocess.Popen[bytes]"
     client: Client
 
     @contextmanager
     def turn(self) -> Iterator[Client]:
-        """Frozen afterwards, because an idle server may still poll or spin."""
+        """Wake the server for a measurement. It is frozen afterwards, because an idle server may still poll or spin."""
         _thaw(_family(self.process))
         try:
             yield self.client
@@ -91,7 +100,7 @@ def running(contender: Contender, log: Path, folder: Path, model_name: str) -> I
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
-    """A worker that is left spinning would slow the next server."""
+    """End the server and all its children. A worker that is left spinning would slow the next server."""
     family = _family(process)
     _thaw(family)
     process.terminate()
@@ -111,7 +120,7 @@ def _family(process: "subprocess.Popen[bytes]") -> list[psutil.Process]:
 
 
 def _thaw(family: list[psutil.Process]) -> None:
-    """Children first, so that a parent which watches them for silence finds them awake."""
+    """Continue the processes, children first, so that a parent which watches them for silence finds them awake."""
     for member in reversed(family):
         _send([member], signal.SIGCONT)
         time.sleep(0.1)
