@@ -1,4 +1,4 @@
-"""The commands that run on the user's machine. `mainstay serve` imports this too, so each loads only when it is run."""
+"""Runs the user's commands. Each is imported only when it is run, because `mainstay serve` imports this too."""
 
 import argparse
 import importlib
@@ -20,6 +20,7 @@ COMMANDS = {
     "bench": "put load on a server or an endpoint, and measure its speed",
 }
 _MODULES = {"local": "mainstay.infra.local.command", "bench": "mainstay.infra.bench.command"}
+_CHANGE_THE_ACCOUNT = ("deploy", "rollback", "delete")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,7 +29,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: list[str]) -> int:
-    """`argv` starts with the command's name. The status is 1 for a failure, 2 for bad usage and 130 after Ctrl-C."""
+    """Run the command that `argv` starts with. Returns 1 for a failure, 2 for bad usage and 130 after Ctrl-C."""
     from mainstay.infra import console
     from mainstay.infra.aws.errors import explained
 
@@ -39,27 +40,25 @@ def main(argv: list[str]) -> int:
     command.add_arguments(parser)
     status = 2
     try:
-        arguments, strange = parser.parse_known_intermixed_args(rest)  # or a prompt could not follow a flag
-        if strange:  # named without their values, which may be secrets
-            flags = " ".join(each.partition("=")[0] for each in strange if each.startswith("-"))
+        arguments, unknown = parser.parse_known_intermixed_args(rest)  # or a prompt could not follow a flag
+        if unknown:  # named without their values, which may be secrets
+            flags = " ".join(word.partition("=")[0] for word in unknown if word.startswith("-"))
             parser.error(f"unrecognized arguments: {flags or 'a value with no flag'}")
         status = 1
         with explained():
             return int(command.run(arguments))
     except KeyboardInterrupt:
-        problem, status = CommandError("interrupted"), 130
-        if name in ("deploy", "rollback", "delete"):
-            problem = CommandError(
-                "interrupted. AWS goes on with what it has begun; run the same command again to finish"
-            )
+        status = 130
+        advice = ". AWS goes on with what it has begun; run the same command again to finish"
+        error = CommandError(f"interrupted{advice}" if name in _CHANGE_THE_ACCOUNT else "interrupted")
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except CommandError as caught:
-        problem = caught
-    console.say(f"mainstay {name}: {problem}")
-    if problem.log:
-        console.say("\n".join(["The container's last log lines:", *(f"  {line}" for line in problem.log)]))
+        error = caught
+    console.say(f"mainstay {name}: {error}")
+    if error.log:
+        console.say("\n".join(["The container's last log lines:", *(f"  {line}" for line in error.log)]))
     if "--json" in rest:
-        console.show_json({"error": str(problem), "log": problem.log})
+        console.show_json({"error": str(error), "log": error.log})
     return status

@@ -25,8 +25,8 @@ def hide(environment: Mapping[str, str]) -> None:
 
 
 def inert(text: str) -> str:
-    """Logs and answers hold callers' text, which must not drive the terminal."""
-    return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+    """Escape control characters. Logs and answers hold callers' text, which must not drive the terminal."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def redact(text: str) -> str:
@@ -36,10 +36,12 @@ def redact(text: str) -> str:
 
 
 def say(text: str) -> None:
+    """Print progress, a note or an error, to standard error."""
     print(inert(redact(text)), file=sys.stderr, flush=True)
 
 
 def show(text: str) -> None:
+    """Print a result, to standard output."""
     print(inert(redact(text)), flush=True)
 
 
@@ -63,13 +65,14 @@ def changes(heading: str, changed: Sequence[Mapping[str, str | None]]) -> None:
 
 
 def progress(label: str, total_bytes: int) -> "tqdm[Any]":
-    """Off a terminal each redraw stays in the log, so there are few."""
+    """Return a progress bar. Off a terminal it is redrawn rarely, since each redraw stays in the log."""
     seconds = 0.1 if sys.stderr.isatty() else 30
     return tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, unit_divisor=1024, mininterval=seconds)
 
 
-def confirm(question: str, given: bool) -> None:
-    if given:
+def confirm(question: str, already_confirmed: bool) -> None:
+    """Ask the user, and raise unless the answer is yes."""
+    if already_confirmed:
         return
     if not sys.stdin.isatty():
         raise CommandError("nothing was changed: there is no terminal to ask on, so pass --yes to go ahead")

@@ -1,4 +1,4 @@
-"""The one error of these commands."""
+"""The error that every command reports to the user."""
 
 from collections.abc import Sequence
 

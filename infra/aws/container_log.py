@@ -16,10 +16,12 @@ from mainstay.infra.planning.spec import Json
 LAST_LINES = 20
 MAX_PAGES = 20
 # For machines: TGI's copies of the timings, and the description of the metrics.
-_UNSHOWN = ("timestamp", "level", "message", "target", "span", "spans", "_aws", "EndpointName", "Release")
+_HIDDEN_FIELDS = ("timestamp", "level", "message", "target", "span", "spans", "_aws", "EndpointName", "Release")
 
 
 class Line(NamedTuple):
+    """One CloudWatch log event."""
+
     milliseconds: int
     stream: str
     text: str
@@ -35,19 +37,19 @@ class Line(NamedTuple):
 
     @property
     def record(self) -> Json:
-        """TGI, and SageMaker itself, also write lines that are not JSON."""
+        """The line as a JSON record. TGI, and SageMaker itself, also write lines that are not JSON."""
         try:
             record = json.loads(self.text)
         except (ValueError, RecursionError):
             record = None
         return record if isinstance(record, dict) and "message" in record else {"message": self.text.rstrip()}
 
-    def for_person(self) -> str:
+    def as_text(self) -> str:
         record = self.record
-        metrics = {
-            each["Name"] for part in record.get("_aws", {}).get("CloudWatchMetrics", []) for each in part["Metrics"]
-        }
-        hidden = {*_UNSHOWN, *(metrics if record["message"] != "Metrics" else ())}
+        hidden = set(_HIDDEN_FIELDS)
+        if record["message"] != "Metrics":
+            for directive in record.get("_aws", {}).get("CloudWatchMetrics", []):
+                hidden.update(metric["Name"] for metric in directive["Metrics"])
         fields = {name: value for name, value in record.items() if name not in hidden}
         blocks = [str(fields.pop(name)) for name in ("exception", "stacks") if fields.get(name)]
         pairs = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in fields.items())
@@ -63,19 +65,23 @@ def group(name: str, component: bool) -> str:
 
 
 def groups(aws: Aws, name: str) -> list[str]:
-    """Found without asking SageMaker, because a log outlasts its endpoint."""
+    """Return the endpoint's log groups. SageMaker is not asked, because a log outlasts its endpoint."""
     candidates = (group(name, component) for component in (False, True))
-    found = [each for each in candidates if aws.find("logs", "describe_log_streams", logGroupName=each, limit=1)]
-    if not found:
+    existing = [
+        candidate
+        for candidate in candidates
+        if aws.find("logs", "describe_log_streams", logGroupName=candidate, limit=1)
+    ]
+    if not existing:
         raise CommandError(
             f"{name} has no log in {aws.region}: check the name and the region, that a container has started, and that"
             " its role may write logs"
         )
-    return found
+    return existing
 
 
 def search(aws: Aws, log_groups: list[str], since: float, pattern: str = "") -> Iterator[Line]:
-    """Oldest first."""
+    """Return the lines that match `pattern`, oldest first."""
 
     def lines(log_group: str) -> Iterator[Line]:
         query = {"logGroupName": log_group, "startTime": max(int(since * 1000), 0), "filterPattern": pattern}
@@ -87,17 +93,17 @@ def search(aws: Aws, log_groups: list[str], since: float, pattern: str = "") -> 
 
 
 def last_lines(aws: Aws, log_group: str, since: float) -> list[str]:
-    """Of the newest container that started after `since`. The old ones are still serving, and would drown it."""
+    """Return the last lines of the newest container that started after `since`. Older ones would drown it out."""
     try:
         query = {"logGroupName": log_group, "orderBy": "LastEventTime", "descending": True}
         # That order may lag by an hour, so in a large fleet a new stream need not be on the first page of 50.
         query["PaginationConfig"] = {"MaxItems": 50 * MAX_PAGES}
-        streams = aws.every("logs", "describe_log_streams", "logStreams", **query)
-        new = [each for each in streams if each["creationTime"] >= since * 1000]
-        if new:
-            stream = max(new, key=lambda each: each["creationTime"])["logStreamName"]
+        streams = aws.paginate("logs", "describe_log_streams", "logStreams", **query)
+        newest = max(streams, key=lambda stream: stream["creationTime"], default=None)
+        if newest and newest["creationTime"] >= since * 1000:
+            stream = newest["logStreamName"]
             if events := _tail(aws, log_group, stream):
-                return [Line(event["timestamp"], stream, event["message"]).for_person() for event in events]
+                return [Line(event["timestamp"], stream, event["message"]).as_text() for event in events]
     except ClientError as error:
         if not errors.is_missing(error):
             return [f"(they could not be read: {errors.message(error)})"]
@@ -105,7 +111,10 @@ def last_lines(aws: Aws, log_group: str, since: float) -> list[str]:
 
 
 def _tail(aws: Aws, log_group: str, stream: str) -> list[Json]:
-    """A page may be short, or empty, though more lies before it. botocore has no paginator for this call."""
+    """Return a stream's last events.
+
+    A page may be short, or empty, though more lies before it. botocore has no paginator for this call.
+    """
     query = {"logGroupName": log_group, "logStreamName": stream, "limit": LAST_LINES, "startFromHead": False}
     events: list[Json] = []
     for _ in range(MAX_PAGES):

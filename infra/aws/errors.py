@@ -20,7 +20,7 @@ _BAD_CREDENTIALS = (
     "UnrecognizedClientException",
 )
 _MISSING = ("ResourceNotFound", "ResourceNotFoundException", "NoSuchBucket", "NoSuchKey", "NoSuchEntity", "404")
-_KEEP_A_SECRET = ("CreateSecret", "DescribeSecret", "GetResourcePolicy", "PutResourcePolicy")
+_SECRET_OPERATIONS = ("CreateSecret", "DescribeSecret", "GetResourcePolicy", "PutResourcePolicy")
 _SIGN_IN = "sign in (`aws configure` or `aws sso login`), or pass --profile"
 
 
@@ -56,26 +56,29 @@ def explain(error: Exception) -> str:
         return f"{error}: check the network and the region"
     if not isinstance(error, ClientError):
         return " ".join(str(error).split())
-    said = f"{error.operation_name} failed: {message(error)}"
+    failure = f"{error.operation_name} failed: {message(error)}"
     if code(error) in _BAD_CREDENTIALS:
         return f"AWS refused the credentials ({code(error)}): {_SIGN_IN}"
     if code(error) == "ResourceLimitExceeded":
         return (
-            f"{said}. Ask for more under Service Quotas > Amazon SageMaker, or choose another --instance-type;"
+            f"{failure}. Ask for more under Service Quotas > Amazon SageMaker, or choose another --instance-type;"
             " an update needs room for the old and the new instances at once"
         )
-    if is_denied(error) and error.operation_name in _KEEP_A_SECRET:
-        grants = ", ".join(f"secretsmanager:{action}" for action in (*_KEEP_A_SECRET, "TagResource", "GetSecretValue"))
-        return f"{said}. Secret variables need {grants} on the secrets mainstay/*. {secrets.OPT_OUT}"
+    if is_denied(error) and error.operation_name in _SECRET_OPERATIONS:
+        grants = ", ".join(
+            f"secretsmanager:{action}" for action in (*_SECRET_OPERATIONS, "TagResource", "GetSecretValue")
+        )
+        return f"{failure}. Secret variables need {grants} on the secrets mainstay/*. {secrets.OPT_OUT}"
     if is_denied(error):
-        return f"{said}. docs/deploy.md lists the permissions that are needed"
+        return f"{failure}. docs/deploy.md lists the permissions that are needed"
     if "Could not assume role" in message(error) or "execution role" in message(error).lower():
-        return f"{said}. Check --role against docs/deploy.md"
-    return said
+        return f"{failure}. Check --role against docs/deploy.md"
+    return failure
 
 
 @contextmanager
 def explained() -> Iterator[None]:
+    """Turn the errors of AWS and of the operating system into `CommandError`."""
     try:
         yield
     except BrokenPipeError:

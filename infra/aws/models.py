@@ -1,9 +1,10 @@
-"""Shows a model to the server's own reading, from a folder, S3 or the Hub, without fetching its weights.
+"""Reads a model with the server's own code, from a folder, S3 or the Hub, without downloading its weights.
 
-A remote model gets a stand-in: a temporary folder with its small files, and with hollow files for its weights.
+A remote model is read from a stand-in: a temporary folder with its small files, and sparse files for its weights.
 """
 
 import os
+import re
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -51,12 +52,26 @@ def _read(source: ModelLocation, settings: Settings) -> ModelSize:
     return ModelSize(size, model.model_config, model.quantization)
 
 
-def in_folder(given: Path, settings: Settings, checked: bool) -> tuple[list[Path], ModelSize]:
-    """Return the files that the server needs of a folder or a GGUF file, and what is known of the weights.
+def local_path(model: str | None) -> Path | None:
+    """Return the folder or GGUF file that `--model` names, unless it is on the Hub or in S3."""
+    if not model or model.startswith("s3://"):
+        return None
+    path = Path(model).expanduser()
+    if path.is_dir() or (path.is_file() and path.match(model_files.GGUF)):
+        return path
+    if path.exists():
+        raise CommandError(f"--model {model} is a file, and no .gguf; name the folder that holds its config.json")
+    if re.match(r"[./~]", model):
+        raise CommandError(f"--model {model}: there is no such folder")
+    return None
+
+
+def in_folder(path: Path, settings: Settings, checked: bool) -> tuple[dict[str, Path], ModelSize]:
+    """Return the files that the server needs of a folder or a GGUF file, by name, and what is known of the weights.
 
     Folders often hold the weights twice, and a trainer's state besides.
     """
-    settings = replace(settings, model_id=str(given))
+    settings = replace(settings, model_id=str(path))
     source = hub.locate(model_source(settings))
     if not source.gguf:  # even unchecked, since the upload would leave an adapter's weights behind
         model_files.require_config(source.folder)
@@ -66,7 +81,8 @@ def in_folder(given: Path, settings: Settings, checked: bool) -> tuple[list[Path
         if strays := [file for file in files if file.parent != source.folder]:
             raise CommandError(f"the shard {strays[0]} is not beside its {model_files.INDEX}: move it there")
         files = model_files.small_files(source.folder) + files
-    return files, weights._replace(size_bytes=sum(file.stat().st_size for file in files))
+    by_name = {model_files.own_name(file): file for file in files}
+    return by_name, weights._replace(size_bytes=sum(file.stat().st_size for file in files))
 
 
 def split_uri(uri: str) -> tuple[str, str]:
@@ -77,20 +93,22 @@ def split_uri(uri: str) -> tuple[str, str]:
 def remote(aws: Aws | None, spec: Spec, settings: Settings) -> ModelSize:
     """Read the model that the container would load. Without `aws`, only the Hub can be asked."""
     model = settings.model_id
-    uri, inside, mounted = model, "", (model + "/").startswith(variables.MOUNT + "/")
+    uri = model
+    subpath = ""
+    mounted = (model + "/").startswith(variables.MOUNT + "/")
     if mounted:
         if not spec.data_uri:
             raise CommandError(f"the model is to be in {model}, but nothing is put there: pass --model")
-        inside = model.removeprefix(variables.MOUNT).strip("/")
-        uri = spec.data_uri + inside if spec.data_uri.endswith("/") else spec.data_uri
+        subpath = model.removeprefix(variables.MOUNT).strip("/")
+        uri = spec.data_uri + subpath if spec.data_uri.endswith("/") else spec.data_uri
     elif not model.startswith(("s3://", "/")):
         return _on_hub(spec, settings)._replace(container_fetches=True)
     if not (aws and uri.startswith("s3://")):
         console.say(f"{uri} cannot be read from here, so whether the model fits is not checked.")
         return ModelSize()
     try:
-        packed = uri.endswith(model_files.ARCHIVES)
-        weights = _in_archive(aws, uri, inside, settings) if packed else _in_s3(aws, uri, mounted, settings)
+        is_archive = uri.endswith(model_files.ARCHIVES)
+        weights = _in_archive(aws, uri, subpath, settings) if is_archive else _in_s3(aws, uri, mounted, settings)
     except ClientError as error:
         raise CommandError(f"{uri} cannot be read ({errors.message(error)}); {_UNCHECKED}") from error
     return weights._replace(container_fetches=not mounted)
@@ -139,8 +157,8 @@ def _header(name: str, read: Reader) -> bytes:
     return read(name, end) if len(start) < end <= _HEAD_BYTES else start
 
 
-def _in_archive(aws: Aws, uri: str, inside: str, settings: Settings) -> ModelSize:
-    """`inside` is the path in the archive that the container is told to load."""
+def _in_archive(aws: Aws, uri: str, subpath: str, settings: Settings) -> ModelSize:
+    """Read a model from a tar archive in S3. `subpath` is the path in it that the container is told to load."""
     bucket, key = split_uri(uri)
     size = aws.call("s3", "head_object", Bucket=bucket, Key=key)["ContentLength"]
     if size > _LARGEST_ARCHIVE_BYTES:
@@ -155,17 +173,17 @@ def _in_archive(aws: Aws, uri: str, inside: str, settings: Settings) -> ModelSiz
             s3.extract(aws.call("s3", "get_object", Bucket=bucket, Key=key)["Body"], folder)
         except tarfile.TarError as error:
             raise CommandError(f"{uri} is not a whole tar archive: {error}") from error
-        if not (folder / inside).exists():
-            raise CommandError(f"{uri} holds no model in {inside}")
-        weights = _read(hub.locate(ModelSource(str(folder / inside))), settings)
+        if not (folder / subpath).exists():
+            raise CommandError(f"{uri} holds no model in {subpath}")
+        weights = _read(hub.locate(ModelSource(str(folder / subpath))), settings)
     return weights._replace(size_bytes=size)
 
 
 def _in_s3(aws: Aws, uri: str, mounted: bool, settings: Settings) -> ModelSize:
     bucket, key = split_uri(uri)
     prefix, named_gguf = model_files.split_key(key)
-    listed = aws.every("s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix)
-    sizes: Mapping[str, int] = {each["Key"].removeprefix(prefix): each["Size"] for each in listed}
+    entries = aws.paginate("s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix)
+    sizes: Mapping[str, int] = {entry["Key"].removeprefix(prefix): entry["Size"] for entry in entries}
     copies_all = mounted and not named_gguf
     if copies_all and (markers := [name for name in sizes if name.endswith("/") or not name]):
         raise CommandError(
@@ -177,8 +195,8 @@ def _in_s3(aws: Aws, uri: str, mounted: bool, settings: Settings) -> ModelSize:
             f"{uri} is one part of a model, and SageMaker would copy no other: name a prefix that has all"
         )
 
-    def read(name: str, most: int | None) -> bytes:
-        part = {"Range": f"bytes=0-{most - 1}"} if most else {}
+    def read(name: str, max_bytes: int | None) -> bytes:
+        part = {"Range": f"bytes=0-{max_bytes - 1}"} if max_bytes else {}
         return bytes(aws.call("s3", "get_object", Bucket=bucket, Key=prefix + paths[name], **part)["Body"].read())
 
     weights = _read_listed(uri, {name: sizes[path] for name, path in paths.items()}, gguf, read, settings)
@@ -190,15 +208,15 @@ def _on_hub(spec: Spec, settings: Settings) -> ModelSize:
         raise CommandError(
             f"the container has no network, so it cannot fetch {settings.model_id}: pass a folder or s3:// as --model"
         )
-    model, _, wanted = settings.model_id.partition(":")
+    model, _, gguf_choice = settings.model_id.partition(":")
     # With the container's token and not the user's, so that what passes here will pass there.
     token = arguments.hub_token(spec.environment) or False
 
-    def read(name: str, most: int | None) -> bytes:
+    def read(name: str, max_bytes: int | None) -> bytes:
         with _hub_explained(model, settings.revision):
-            if not most:
+            if not max_bytes:
                 return Path(huggingface_hub.hf_hub_download(model, name, revision=info.sha, token=token)).read_bytes()
-            return _head(huggingface_hub.hf_hub_url(model, name, revision=info.sha), token, most)
+            return _head(huggingface_hub.hf_hub_url(model, name, revision=info.sha), token, max_bytes)
 
     def size_of(name: str) -> int:
         with _hub_explained(model, settings.revision):
@@ -211,19 +229,19 @@ def _on_hub(spec: Spec, settings: Settings) -> ModelSize:
         )
         if info.gated:  # a copy in this machine's cache would hide a refusal
             huggingface_hub.auth_check(model, token=token)
-    sizes = {each.rfilename: each.size or 0 for each in info.siblings or []}
-    gguf = hub.gguf_in_repository(model, sizes, wanted)
-    if any(each.size is None for each in info.siblings or []):  # as a mirror may do
+    sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or []}
+    gguf = hub.gguf_in_repository(model, sizes, gguf_choice)
+    if any(sibling.size is None for sibling in info.siblings or []):  # as a mirror may do
         sizes |= {name: size_of(name) for name in sizes if name in gguf or name.endswith(".safetensors")}
     return _read_listed(model, sizes, gguf, read, settings)._replace(commit=info.sha)
 
 
-def _head(url: str, token: str | bool, most: int) -> bytes:
+def _head(url: str, token: str | bool, max_bytes: int) -> bytes:
     """Return a file's first bytes, also from a server that sends it all."""
-    headers = build_hf_headers(token=token) | {"Range": f"bytes=0-{most - 1}"}
+    headers = build_hf_headers(token=token) | {"Range": f"bytes=0-{max_bytes - 1}"}
     with huggingface_hub.get_session().stream("GET", url, headers=headers, timeout=30) as reply:
         huggingface_hub.hf_raise_for_status(reply)
-        return next(reply.iter_bytes(most), b"")
+        return next(reply.iter_bytes(max_bytes), b"")
 
 
 @contextmanager

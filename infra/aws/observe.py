@@ -7,19 +7,18 @@ from datetime import datetime
 from mainstay.infra import console
 from mainstay.infra.aws.session import Aws
 from mainstay.infra.errors import CommandError
-from mainstay.infra.planning import instances, monitoring, names, records, scaling, variables
-from mainstay.infra.planning.live import Endpoint, Live
+from mainstay.infra.planning import autoscaling, instances, monitoring, names, release_tags, variables
 from mainstay.infra.planning.names import EndpointId
-from mainstay.infra.planning.spec import SHARED, Json, Kind, Scaling, Spec
+from mainstay.infra.planning.spec import ROLE_AND_NETWORK, Json, Kind, Scaling, Spec
+from mainstay.infra.planning.state import AccountState, Endpoint
 
-_AUTOSCALING = "application-autoscaling"
-_POLICY = ("PolicyType", "TargetTrackingScalingPolicyConfiguration", "StepScalingPolicyConfiguration")
-_PACKAGED = ("Image", "ModelDataUrl", "ModelDataSource", "AdditionalModelDataSources")
-_SCHEDULE = ("Schedule", "Timezone", "StartTime", "EndTime", "ScalableTargetAction")
+_POLICY_FIELDS = ("PolicyType", "TargetTrackingScalingPolicyConfiguration", "StepScalingPolicyConfiguration")
+_PACKAGE_FIELDS = ("Image", "ModelDataUrl", "ModelDataSource", "AdditionalModelDataSources")
+_SCHEDULE_FIELDS = ("Schedule", "Timezone", "StartTime", "EndTime", "ScalableTargetAction")
 
 
 def tags_of(aws: Aws, arn: str) -> dict[str, str]:
-    return names.mapped(aws.every("sagemaker", "list_tags", "Tags", ResourceArn=arn))
+    return names.tag_dict(aws.paginate("sagemaker", "list_tags", "Tags", ResourceArn=arn))
 
 
 def describe_endpoint(aws: Aws, name: str) -> Json | None:
@@ -31,102 +30,119 @@ def describe_component(aws: Aws, name: str) -> Json | None:
 
 
 def components_on(aws: Aws, name: str) -> list[str]:
-    found = aws.every("sagemaker", "list_inference_components", "InferenceComponents", EndpointNameEquals=name)
-    return [each["InferenceComponentName"] for each in found]
+    components = aws.paginate("sagemaker", "list_inference_components", "InferenceComponents", EndpointNameEquals=name)
+    return [component["InferenceComponentName"] for component in components]
 
 
 def own_component(aws: Aws, name: str) -> Json | None:
-    found = describe_component(aws, name)
-    if found and found["EndpointName"] == name and names.is_ours(tags_of(aws, found["InferenceComponentArn"]), name):
-        return found
+    """Return the endpoint's inference component of the same name, if Mainstay made it."""
+    component = describe_component(aws, name)
+    if (
+        component
+        and component["EndpointName"] == name
+        and names.is_ours(tags_of(aws, component["InferenceComponentArn"]), name)
+    ):
+        return component
     return None
 
 
-def surroundings(aws: Aws, place: EndpointId) -> Live:
-    """The alarms and the dashboard."""
-    live = Live(place)
-    for alarm in aws.every("cloudwatch", "describe_alarms", "MetricAlarms", AlarmNamePrefix=place.alarm("")):
+def read_monitoring(aws: Aws, endpoint_id: EndpointId) -> AccountState:
+    """Return a state that holds only the alarms and the dashboard."""
+    state = AccountState(endpoint_id)
+    for alarm in aws.paginate("cloudwatch", "describe_alarms", "MetricAlarms", AlarmNamePrefix=endpoint_id.alarm("")):
         tags = aws.call("cloudwatch", "list_tags_for_resource", ResourceARN=alarm["AlarmArn"])["Tags"]
-        _file(live, live.around.alarms, alarm["AlarmName"], alarm, names.mapped(tags))
-    if dashboard := aws.find("cloudwatch", "get_dashboard", DashboardName=place.dashboard):
-        if monitoring.dashboard_mark(place.name) in dashboard["DashboardBody"]:
-            live.around.dashboard = dashboard["DashboardBody"]
+        _add_if_owned(state, state.owned.alarms, alarm["AlarmName"], alarm, names.tag_dict(tags))
+    if dashboard := aws.find("cloudwatch", "get_dashboard", DashboardName=endpoint_id.dashboard):
+        if monitoring.dashboard_mark(endpoint_id.name) in dashboard["DashboardBody"]:
+            state.owned.dashboard = dashboard["DashboardBody"]
         else:
-            live.around.taken.add(place.dashboard)
-    return live
+            state.owned.name_conflicts.add(endpoint_id.dashboard)
+    return state
 
 
-def read(aws: Aws, name: str) -> Live:
-    live = surroundings(aws, aws.place(name))
+def read(aws: Aws, name: str) -> AccountState:
+    """Return the state of the endpoint `name`, with the model and the config that it runs."""
+    state = read_monitoring(aws, aws.endpoint_id(name))
     if description := describe_endpoint(aws, name):
-        live.endpoint = _endpoint(aws, live, description, tags_of(aws, description["EndpointArn"]))
-    if not live.endpoint or live.endpoint.status == "Failed" or names.REMAKE in live.endpoint.tags:
-        look_up(aws, live, [live.place.keeper])
-    if not live.endpoint and (keeper := live.around.configs.get(live.place.keeper)):
-        tags = tags_of(aws, keeper["EndpointConfigArn"])
-        gone = {"EndpointConfigName": tags[names.REMAKE], "EndpointStatus": "Failed"}
-        live.remains = _endpoint(aws, live, gone, tags)
-    return live
+        state.endpoint = _read_endpoint(aws, state, description, tags_of(aws, description["EndpointArn"]))
+    if not state.endpoint or state.endpoint.status == "Failed" or names.RECREATING in state.endpoint.tags:
+        look_up(aws, state, [state.endpoint_id.backup_config])
+    if not state.endpoint and (backup := state.owned.configs.get(state.endpoint_id.backup_config)):
+        tags = tags_of(aws, backup["EndpointConfigArn"])
+        deleted = {"EndpointConfigName": tags[names.RECREATING], "EndpointStatus": "Failed"}
+        state.deleted_endpoint = _read_endpoint(aws, state, deleted, tags)
+    return state
 
 
-def _file(live: Live, shelf: dict[str, Json], name: str, description: Json, tags: names.Tags) -> None:
-    if names.is_ours(tags, live.place.name):
-        shelf[name] = description
+def _add_if_owned(state: AccountState, owned: dict[str, Json], name: str, description: Json, tags: names.Tags) -> None:
+    if names.is_ours(tags, state.endpoint_id.name):
+        owned[name] = description
     else:
-        live.around.taken.add(name)
+        state.owned.name_conflicts.add(name)
 
 
-def look_up(aws: Aws, live: Live, releases: Iterable[str]) -> None:
+def look_up(aws: Aws, state: AccountState, releases: Iterable[str]) -> None:
     """Add the models and configs of these names. An old endpoint has too many to read them all each time."""
-    for name in set(releases) - live.around.models.keys() - live.around.configs.keys():
+    for name in set(releases) - state.owned.models.keys() - state.owned.configs.keys():
         if model := aws.find("sagemaker", "describe_model", ModelName=name):
-            live.around.model_tags[name] = tags_of(aws, model["ModelArn"])
-            _file(live, live.around.models, name, model, live.around.model_tags[name])
+            state.owned.model_tags[name] = tags_of(aws, model["ModelArn"])
+            _add_if_owned(state, state.owned.models, name, model, state.owned.model_tags[name])
         if config := aws.find("sagemaker", "describe_endpoint_config", EndpointConfigName=name):
-            _file(live, live.around.configs, name, config, tags_of(aws, config["EndpointConfigArn"]))
+            _add_if_owned(state, state.owned.configs, name, config, tags_of(aws, config["EndpointConfigArn"]))
 
 
 def release_names(aws: Aws, name: str) -> list[str]:
-    """Of the models and configs that are named like this endpoint's, newest first."""
+    """Return the names of the models and configs that are named like this endpoint's, newest first."""
     stem = names.stem(name)
-    found = aws.every("sagemaker", "list_endpoint_configs", "EndpointConfigs", NameContains=stem)
-    found += aws.every("sagemaker", "list_models", "Models", NameContains=stem)
-    found.sort(key=lambda each: each["CreationTime"], reverse=True)
-    listed = dict.fromkeys(each.get("ModelName") or each["EndpointConfigName"] for each in found)
-    return [each for each in listed if re.fullmatch(rf"{stem}[0-9a-f]+", each)]
+    summaries = aws.paginate("sagemaker", "list_endpoint_configs", "EndpointConfigs", NameContains=stem)
+    summaries += aws.paginate("sagemaker", "list_models", "Models", NameContains=stem)
+    summaries.sort(key=lambda summary: summary["CreationTime"], reverse=True)
+    releases = dict.fromkeys(summary.get("ModelName") or summary["EndpointConfigName"] for summary in summaries)
+    return [release for release in releases if re.fullmatch(rf"{stem}[0-9a-f]+", release)]
 
 
-def _endpoint(aws: Aws, live: Live, description: Json, tags: dict[str, str]) -> Endpoint:
-    name, config_name = live.place.name, description["EndpointConfigName"]
-    ours = names.is_ours(tags, name)
-    config = _config(aws, config_name)
-    release, component = config_name, None
+def _read_endpoint(aws: Aws, state: AccountState, description: Json, tags: dict[str, str]) -> Endpoint:
+    name = state.endpoint_id.name
+    config_name = description["EndpointConfigName"]
+    is_managed = names.is_ours(tags, name)
+    config = _read_config(aws, config_name)
+    release = config_name
+    component = None
     if "ModelName" not in config["ProductionVariants"][0]:
-        if not (ours and names.history(tags)):
+        if not (is_managed and names.history(tags)):
             raise CommandError(
                 f"{name} serves inference components that Mainstay did not make, and cannot read: deploy under another"
                 " name, with its --model, --env and --role"
             )
         component = own_component(aws, name)
         release = component["Specification"]["ModelName"] if component else names.history(tags)[-1]
-    look_up(aws, live, [release, config_name, tags.get(names.BAKING) or release])
-    specification = component["Specification"] if component else records.component_of(live, release)
-    spec = records.with_component(release_spec(aws, config_name, release), specification)
+    look_up(aws, state, [release, config_name, tags.get(names.BAKING) or release])
+    specification = component["Specification"] if component else release_tags.component_of(state, release)
+    spec = release_tags.with_component(release_spec(aws, config_name, release), specification)
     variant: Json = next(iter(description.get("ProductionVariants", [])), {})
     spec.count = variant.get("DesiredInstanceCount", spec.count)
-    spec.tags = names.users_own(tags)
+    spec.tags = names.user_tags(tags)
     if variables.METRICS_ENDPOINT in spec.environment:
-        spec.alerts = monitoring.alerts_of(live.place, live.around.alarms)
-    scalable = scaling.is_possible(spec.variant.get("ServerlessConfig"))
-    registered, policy_arns = read_scaling(aws, scaling.target_of(name, spec)) if scalable else (None, {})
-    parked = names.parked(tags)
-    spec.scaling = Scaling(**parked) if parked else registered
-    runs_mainstay = release in live.around.models and config_name in live.around.configs
-    shared = {key: config[key] for key in SHARED if config.get(key)}
-    return Endpoint(name, description, tags, spec, release, runs_mainstay, component, registered, policy_arns, shared)
+        spec.alerts = monitoring.alerts_of(state.endpoint_id, state.owned.alarms)
+    scalable = autoscaling.is_possible(spec.variant.get("ServerlessConfig"))
+    registered, policy_arns = read_scaling(aws, autoscaling.target_of(name, spec)) if scalable else (None, {})
+    saved = names.unpack(tags, names.SAVED_SCALING)
+    spec.scaling = Scaling(**saved) if saved else registered
+    return Endpoint(
+        name=name,
+        description=description,
+        tags=tags,
+        spec=spec,
+        release=release,
+        runs_mainstay=release in state.owned.models and config_name in state.owned.configs,
+        component=component,
+        registered_scaling=registered,
+        policy_arns=policy_arns,
+        config_role_and_network={key: config[key] for key in ROLE_AND_NETWORK if config.get(key)},
+    )
 
 
-def _config(aws: Aws, name: str) -> Json:
+def _read_config(aws: Aws, name: str) -> Json:
     config = aws.find("sagemaker", "describe_endpoint_config", EndpointConfigName=name)
     if not config:
         raise CommandError(f"the endpoint config {name} no longer exists, so its settings cannot be read")
@@ -139,24 +155,26 @@ def _config(aws: Aws, name: str) -> Json:
 
 
 def release_spec(aws: Aws, config_name: str, release: str) -> Spec:
-    """`release` names the model where the config does not."""
-    config = aws.arguments_of("EndpointConfig", _config(aws, config_name))
+    """Return the spec of an endpoint config and its model. `release` names the model where the config does not."""
+    config = aws.create_arguments("EndpointConfig", _read_config(aws, config_name))
     del config["EndpointConfigName"]
     (variant,) = config.pop("ProductionVariants")
     kind: Kind = "serverless" if "ServerlessConfig" in variant else "instances"
     if "ModelName" not in variant:
-        kind, config = "scale-to-zero", {key: value for key, value in config.items() if key not in SHARED}
+        kind = "scale-to-zero"
+        config = {key: value for key, value in config.items() if key not in ROLE_AND_NETWORK}
         variant.pop("ManagedInstanceScaling", None)
     if kind == "serverless" or instances.has_local_disk(variant["InstanceType"]):
         variant.pop("VolumeSizeInGB", None)  # described, but refused if it is sent back
-    model = _model(aws, variant.pop("ModelName", release))
-    return Spec(kind, model, config, variant, variant.pop("InitialInstanceCount", 1))
+    model = _read_model(aws, variant.pop("ModelName", release))
+    count = variant.pop("InitialInstanceCount", 1)
+    return Spec(kind, model, config, variant, count)
 
 
-def _model(aws: Aws, name: str) -> Json:
-    if not (found := aws.find("sagemaker", "describe_model", ModelName=name)):
+def _read_model(aws: Aws, name: str) -> Json:
+    if not (description := aws.find("sagemaker", "describe_model", ModelName=name)):
         raise CommandError(f"the model {name} no longer exists, so its settings cannot be read")
-    model = aws.arguments_of("Model", found)
+    model = aws.create_arguments("Model", description)
     container, *others = model.pop("Containers", None) or [model["PrimaryContainer"]]
     if "ModelPackageName" in container and not others:
         container = _unpackaged(aws, container)
@@ -176,10 +194,11 @@ def _model(aws: Aws, name: str) -> Json:
 
 def _unpackaged(aws: Aws, container: Json) -> Json:
     """Return a container from the Model Registry as a plain one. What the model itself sets wins over the package."""
-    own = {key: value for key, value in container.items() if value}
-    name, chosen = own.pop("ModelPackageName"), own.pop("InferenceSpecificationName", None)
+    from_model = {key: value for key, value in container.items() if value}
+    name = from_model.pop("ModelPackageName")
+    chosen = from_model.pop("InferenceSpecificationName", None)
     package = aws.call("sagemaker", "describe_model_package", ModelPackageName=name)
-    additional = {each["Name"]: each for each in package.get("AdditionalInferenceSpecifications", [])}
+    additional = {entry["Name"]: entry for entry in package.get("AdditionalInferenceSpecifications", [])}
     specification = additional.get(chosen) if chosen else package.get("InferenceSpecification")
     containers = (specification or {}).get("Containers", [])
     if len(containers) != 1:
@@ -189,38 +208,42 @@ def _unpackaged(aws: Aws, container: Json) -> Json:
         raise CommandError(
             f"the model package {name} is from the Marketplace, whose weights only its own image may read"
         )
-    environment = packaged.get("Environment", {}) | own.get("Environment", {})
-    return {key: packaged[key] for key in _PACKAGED if packaged.get(key)} | own | {"Environment": environment}
+    environment = packaged.get("Environment", {}) | from_model.get("Environment", {})
+    return (
+        {key: packaged[key] for key in _PACKAGE_FIELDS if packaged.get(key)} | from_model | {"Environment": environment}
+    )
 
 
 def adapters_of(aws: Aws, name: str) -> list[str]:
     """Return the components that are based on the endpoint's own. SageMaker deletes them with it."""
-    found = filter(None, (describe_component(aws, each) for each in components_on(aws, name)))
-    based = (each for each in found if each.get("Specification", {}).get("BaseInferenceComponentName") == name)
-    return [each["InferenceComponentName"] for each in based]
+    adapters = []
+    for component in components_on(aws, name):
+        description = describe_component(aws, component) or {}
+        if description.get("Specification", {}).get("BaseInferenceComponentName") == name:
+            adapters.append(component)
+    return adapters
 
 
-def read_scaling(aws: Aws, where: Json) -> tuple[Scaling | None, dict[str, str]]:
-    """With the ARN of each policy."""
-    query = {key: value for key, value in where.items() if key != "ResourceId"}
-    targets = aws.every(
-        _AUTOSCALING, "describe_scalable_targets", "ScalableTargets", **query, ResourceIds=[where["ResourceId"]]
-    )
+def read_scaling(aws: Aws, scalable_target: Json) -> tuple[Scaling | None, dict[str, str]]:
+    """Return the registered autoscaling, if there is any, and the ARN of each policy."""
+    query = dict(scalable_target)
+    query["ResourceIds"] = [query.pop("ResourceId")]
+    targets = aws.paginate(autoscaling.SERVICE, "describe_scalable_targets", "ScalableTargets", **query)
     if not targets:
         return None, {}
-    policies = aws.every(_AUTOSCALING, "describe_scaling_policies", "ScalingPolicies", **where)
-    schedules = aws.every(_AUTOSCALING, "describe_scheduled_actions", "ScheduledActions", **where)
-    found = Scaling(
-        targets[0]["MinCapacity"],
-        targets[0]["MaxCapacity"],
-        {each["PolicyName"]: _some(each, _POLICY) for each in policies},
-        {each["ScheduledActionName"]: _some(each, _SCHEDULE) for each in schedules},
-        {key: True for key, suspended in targets[0].get("SuspendedState", {}).items() if suspended},
+    policies = aws.paginate(autoscaling.SERVICE, "describe_scaling_policies", "ScalingPolicies", **scalable_target)
+    actions = aws.paginate(autoscaling.SERVICE, "describe_scheduled_actions", "ScheduledActions", **scalable_target)
+    registered = Scaling(
+        least=targets[0]["MinCapacity"],
+        most=targets[0]["MaxCapacity"],
+        policies={policy["PolicyName"]: _select(policy, _POLICY_FIELDS) for policy in policies},
+        schedules={action["ScheduledActionName"]: _select(action, _SCHEDULE_FIELDS) for action in actions},
+        suspended={key: True for key, suspended in targets[0].get("SuspendedState", {}).items() if suspended},
     )
-    return found, {each["PolicyName"]: each["PolicyARN"] for each in policies}
+    return registered, {policy["PolicyName"]: policy["PolicyARN"] for policy in policies}
 
 
-def _some(description: Json, keys: tuple[str, ...]) -> Json:
-    """Times become text, which boto3 takes as well and a tag can hold."""
+def _select(description: Json, keys: tuple[str, ...]) -> Json:
+    """Return those of these fields that are set. Times become text, which boto3 takes as well and a tag can hold."""
     values = {key: description[key] for key in keys if description.get(key)}
     return {key: value.isoformat() if isinstance(value, datetime) else value for key, value in values.items()}

@@ -1,4 +1,4 @@
-"""Looks at the image and the role before anything is created. What the user may not read is noted and passed over."""
+"""Checks the image and the role before anything is created. A check that the user may not make is noted and skipped."""
 
 import json
 import re
@@ -22,7 +22,10 @@ _DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 
 
 def image(aws: Aws, uri: str) -> Image:
-    """Pinned to its digest: a tag that was pushed again is then a change, and a rollback gets the old image."""
+    """Check the image, and return it pinned to its digest.
+
+    A tag that was pushed again is then a change, and a rollback gets the old image.
+    """
     if not (parts := _ECR.fullmatch(uri)):
         raise CommandError(
             f"--image must be in ECR, as ACCOUNT.dkr.ecr.{aws.region}.amazonaws.com/NAME:TAG. Given: {uri}"
@@ -30,20 +33,18 @@ def image(aws: Aws, uri: str) -> Image:
     if parts["region"] != aws.region:
         raise CommandError(f"the image is in {parts['region']}, and SageMaker needs it in the endpoint's {aws.region}")
     try:
-        found = _look_up(aws, parts)
+        images = _look_up(aws, parts)
     except ClientError as error:
         if errors.is_denied(error):
             console.say(f"The image is not checked, and not pinned to its digest: {errors.message(error)}.")
             return Image(uri)
         if errors.code(error) != "RepositoryNotFoundException":
             raise
-        found = []
-    if not found:
+        images = []
+    if not images:
         raise CommandError(f"ECR has no image {uri}: push it first, as docs/deploy.md shows")
-    pinned, manifest = (
-        f"{parts['repository']}@{found[0]['imageId']['imageDigest']}",
-        json.loads(found[0]["imageManifest"]),
-    )
+    pinned = f"{parts['repository']}@{images[0]['imageId']['imageDigest']}"
+    manifest = json.loads(images[0]["imageManifest"])
     if manifest.get("mediaType") != _DOCKER_MANIFEST:
         console.say("The image is not in Docker's own format, so SageMaker may refuse it: see docs/deploy.md.")
     config = _image_config(aws, parts, manifest)
@@ -58,10 +59,10 @@ def labels(aws: Aws, uri: str) -> dict[str, str] | None:
     if not (parts := _ECR.fullmatch(uri)):
         return None
     try:
-        (found, *_) = _look_up(aws, parts)
+        images = _look_up(aws, parts)
     except ClientError:
         return None
-    config = _image_config(aws, parts, json.loads(found["imageManifest"]))
+    config = _image_config(aws, parts, json.loads(images[0]["imageManifest"]))
     return _labels(config) if config else None
 
 
@@ -81,32 +82,35 @@ def _look_up(aws: Aws, parts: re.Match[str]) -> list[Json]:
 def _image_config(aws: Aws, parts: re.Match[str], manifest: Json) -> Json:
     try:
         digest = manifest["config"]["digest"]
-        link = aws.call("ecr", "get_download_url_for_layer", **_repository(parts), layerDigest=digest)
-        with urllib.request.urlopen(link["downloadUrl"], timeout=30) as response:
+        download = aws.call("ecr", "get_download_url_for_layer", **_repository(parts), layerDigest=digest)
+        with urllib.request.urlopen(download["downloadUrl"], timeout=30) as response:
             config: Json = json.load(response)
     except (ClientError, KeyError, OSError, ValueError):
         return {}
     return config
 
 
-def role_arn(place: EndpointId, role: str) -> str:
-    return role if role.startswith("arn:") else f"arn:{place.partition}:iam::{place.account}:role/{role}"
+def role_arn(endpoint_id: EndpointId, role: str) -> str:
+    return role if role.startswith("arn:") else f"arn:{endpoint_id.partition}:iam::{endpoint_id.account}:role/{role}"
 
 
-def role(aws: Aws, place: EndpointId, given: str) -> str:
-    """Its ARN. Only IAM knows that of a role with a path, as those made in the console have."""
-    arn, name = role_arn(place, given), given.rpartition("/")[2]
-    if f"::{place.account}:" not in arn:
-        raise CommandError(f"the role {arn} is not in the account {place.account}: check --role and --profile")
+def role(aws: Aws, endpoint_id: EndpointId, name_or_arn: str) -> str:
+    """Check the role, and return its ARN. Only IAM knows that of a role with a path, as the console makes them."""
+    arn = role_arn(endpoint_id, name_or_arn)
+    name = name_or_arn.rpartition("/")[2]
+    if f"::{endpoint_id.account}:" not in arn:
+        raise CommandError(f"the role {arn} is not in the account {endpoint_id.account}: check --role and --profile")
     try:
-        found = aws.find("iam", "get_role", RoleName=name)
+        reply = aws.find("iam", "get_role", RoleName=name)
     except ClientError as error:
         if not errors.is_denied(error):
             raise
         console.say(f"The role is not checked: {errors.message(error)}.")
         return arn
-    if not found:
-        raise CommandError(f"there is no role {name} in the account {place.account}: create it as docs/deploy.md shows")
-    if "sagemaker.amazonaws.com" not in json.dumps(found["Role"]["AssumeRolePolicyDocument"]):
+    if not reply:
+        raise CommandError(
+            f"there is no role {name} in the account {endpoint_id.account}: create it as docs/deploy.md shows"
+        )
+    if "sagemaker.amazonaws.com" not in json.dumps(reply["Role"]["AssumeRolePolicyDocument"]):
         raise CommandError(f"SageMaker may not assume the role {name}: add sagemaker.amazonaws.com to its trust policy")
-    return str(found["Role"]["Arn"])
+    return str(reply["Role"]["Arn"])

@@ -15,11 +15,13 @@ from mainstay.infra.errors import CommandError
 from mainstay.infra.planning.spec import Json
 
 # By default boto3 gives up just before SageMaker does, and then has the answer generated twice more.
-_ONCE = Config(read_timeout=70, retries={"total_max_attempts": 1})
+_NO_RETRIES = Config(read_timeout=70, retries={"total_max_attempts": 1})
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 class Runtime:
+    """A client of InvokeEndpoint and InvokeEndpointWithResponseStream, for one endpoint."""
+
     def __init__(
         self, name: str, component: str | None, profile: str | None, region: str | None, url: str | None
     ) -> None:
@@ -31,13 +33,14 @@ class Runtime:
             identity = {"region_name": "us-east-1", "aws_access_key_id": "local", "aws_secret_access_key": "local"}
         else:
             identity = {"region_name": aws.region}
-        self._client = aws.session.client("sagemaker-runtime", endpoint_url=url, config=_ONCE, **identity)
+        self._client = aws.session.client("sagemaker-runtime", endpoint_url=url, config=_NO_RETRIES, **identity)
         if not url and not component:
-            component = self._look(aws, name)
+            component = self._inspect(aws, name)
         if component:
             self._target["InferenceComponentName"] = component
 
-    def _look(self, aws: Aws, name: str) -> str | None:
+    def _inspect(self, aws: Aws, name: str) -> str | None:
+        """Set `can_stream`, and return the endpoint's inference component if it has exactly one."""
         with suppress(ClientError):  # a caller may be allowed to invoke and nothing else
             variants = (observe.describe_endpoint(aws, name) or {}).get("ProductionVariants", [])
             self.can_stream = not any("CurrentServerlessConfig" in variant for variant in variants)
@@ -47,7 +50,7 @@ class Runtime:
         return None
 
     def reply(self, body: Json) -> Json:
-        """With its timings, where a stream's last event has them."""
+        """Return a whole reply, with its timings under the key where a stream's last event has them."""
         with _explained():
             response = self._client.invoke_endpoint(**self._target, Body=json.dumps(body | {"stream": False}))
             reply = _decode(response["Body"].read())
@@ -66,10 +69,10 @@ class Runtime:
             for part in response["Body"]:  # a part may end anywhere, even inside a character
                 *lines, unread = (unread + part.get("PayloadPart", {}).get("Bytes", b"")).split(b"\n")
                 data = (line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:"))
-                yield from (_decode(each) for each in data if each != b"[DONE]")
+                yield from (_decode(payload) for payload in data if payload != b"[DONE]")
 
     def _attributes(self, response: Json) -> dict[str, str]:
-        pairs = (each.partition("=") for each in response.get("CustomAttributes", "").split(";") if each)
+        pairs = (pair.partition("=") for pair in response.get("CustomAttributes", "").split(";") if pair)
         attributes = {name: value for name, _, value in pairs}
         self.request_id = attributes.get("request_id")
         return attributes
@@ -77,10 +80,10 @@ class Runtime:
 
 def _decode(data: bytes) -> Json:
     with suppress(ValueError):
-        found = json.loads(data)
-        found = found[0] if isinstance(found, list) and found else found
-        if isinstance(found, dict):
-            return found
+        document = json.loads(data)
+        document = document[0] if isinstance(document, list) and document else document
+        if isinstance(document, dict):
+            return document
     raise CommandError(f"the endpoint's reply is not TGI's or OpenAI's: {data[:200]!r}")
 
 
@@ -99,8 +102,8 @@ def _explained() -> Iterator[None]:
             ) from error
         if not error.response.get("OriginalMessage"):
             raise
-        said = error.response["OriginalMessage"]
+        message = error.response["OriginalMessage"]
         with suppress(ValueError, LookupError, TypeError):
-            said = json.loads(said)["error"]
-            said = said["message"]
-        raise CommandError(f"the server answered {error.response.get('OriginalStatusCode')}: {said}") from error
+            message = json.loads(message)["error"]
+            message = message["message"]
+        raise CommandError(f"the server answered {error.response.get('OriginalStatusCode')}: {message}") from error

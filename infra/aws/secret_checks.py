@@ -1,4 +1,4 @@
-"""Refuses a release whose containers could not read their secret, for want of the code, the right or a route."""
+"""Refuses a release whose containers could not read their secret: an old image, a denied role or no network route."""
 
 from botocore.exceptions import ClientError
 
@@ -17,18 +17,18 @@ _OTHER_NETWORKS = ("TransitGatewayId", "VpcPeeringConnectionId", "CoreNetworkArn
 
 
 def check(aws: Aws | None, spec: Spec, arn: str) -> None:
-    """Without `aws`, only what `spec` itself shows is checked."""
+    """Raise if the containers could not read the secret. Without `aws`, only what `spec` itself shows is checked."""
     obstacle = None
     if spec.model.get("EnableNetworkIsolation"):
         obstacle = "the model has network isolation, so its containers can call no AWS service"
     elif aws:
-        obstacle = _image(aws, spec) or _role(aws, spec, arn) or _network(aws, spec)
+        obstacle = _image_obstacle(aws, spec) or _role_obstacle(aws, spec, arn) or _network_obstacle(aws, spec)
     if obstacle:
         what = ", ".join(sorted(spec.secrets)) or "the secret variables"
         raise CommandError(f"the containers could not read {what} from Secrets Manager: {obstacle}. {secrets.OPT_OUT}")
 
 
-def _image(aws: Aws, spec: Spec) -> str | None:
+def _image_obstacle(aws: Aws, spec: Spec) -> str | None:
     labels = preflight.labels(aws, spec.container["Image"])
     if labels is None:
         console.say(f"The image's label {secrets.IMAGE_LABEL} could not be read, so it is taken to read secrets.")
@@ -37,8 +37,8 @@ def _image(aws: Aws, spec: Spec) -> str | None:
     return None
 
 
-def _role(aws: Aws, spec: Spec, arn: str) -> str | None:
-    """The secret's own policy is the grant, so only what overrules a grant counts."""
+def _role_obstacle(aws: Aws, spec: Spec, arn: str) -> str | None:
+    """Return what forbids the role to read it. The secret's own policy is the grant, so only what overrules counts."""
     role = spec.model["ExecutionRoleArn"]
     region = {"ContextKeyName": "aws:RequestedRegion", "ContextKeyValues": [aws.region], "ContextKeyType": "string"}
     query = {"PolicySourceArn": role, "ActionNames": [secrets.READ], "ContextEntries": [region]}
@@ -62,23 +62,23 @@ def _role(aws: Aws, spec: Spec, arn: str) -> str | None:
     return f"{role} needs {secrets.READ} on {arn}-*, which {forbidder} forbids"
 
 
-def _network(aws: Aws, spec: Spec) -> str | None:
+def _network_obstacle(aws: Aws, spec: Spec) -> str | None:
     vpc = spec.model.get("VpcConfig")
     if not vpc:
         return None
     service = f"com.amazonaws.{aws.region}.secretsmanager"
     try:
-        vpc_id = aws.every("ec2", "describe_subnets", "Subnets", SubnetIds=vpc["Subnets"])[0]["VpcId"]
-        inside = [{"Name": "vpc-id", "Values": [vpc_id]}]
-        endpoints = aws.every("ec2", "describe_vpc_endpoints", "VpcEndpoints", Filters=inside)
-        tables = aws.every("ec2", "describe_route_tables", "RouteTables", Filters=inside)
-        groups = aws.every("ec2", "describe_security_groups", "SecurityGroups", GroupIds=vpc["SecurityGroupIds"])
+        vpc_id = aws.paginate("ec2", "describe_subnets", "Subnets", SubnetIds=vpc["Subnets"])[0]["VpcId"]
+        in_vpc = [{"Name": "vpc-id", "Values": [vpc_id]}]
+        endpoints = aws.paginate("ec2", "describe_vpc_endpoints", "VpcEndpoints", Filters=in_vpc)
+        tables = aws.paginate("ec2", "describe_route_tables", "RouteTables", Filters=in_vpc)
+        groups = aws.paginate("ec2", "describe_security_groups", "SecurityGroups", GroupIds=vpc["SecurityGroupIds"])
     except ClientError as error:
         console.say(f"Whether the VPC reaches Secrets Manager is not checked: {errors.message(error)}.")
         return None
     if not any(_allows_https(rule) for group in groups for rule in group["IpPermissionsEgress"]):
         return f"no security group lets them out on port {_HTTPS}"
-    if any(each["ServiceName"].endswith(service) and each.get("PrivateDnsEnabled") for each in endpoints):
+    if any(endpoint["ServiceName"].endswith(service) and endpoint.get("PrivateDnsEnabled") for endpoint in endpoints):
         return None
     for subnet in vpc["Subnets"]:
         if not any(map(_leads_out, _routes(subnet, tables))):
@@ -92,9 +92,9 @@ def _allows_https(rule: Json) -> bool:
 
 
 def _routes(subnet: str, tables: list[Json]) -> list[Json]:
-    own = [table for table in tables if any(each.get("SubnetId") == subnet for each in table["Associations"])]
-    main = [table for table in tables if any(each.get("Main") for each in table["Associations"])]
-    return [route for table in own or main for route in table["Routes"] if route.get("State") != "blackhole"]
+    associated = [table for table in tables if any(entry.get("SubnetId") == subnet for entry in table["Associations"])]
+    main = [table for table in tables if any(entry.get("Main") for entry in table["Associations"])]
+    return [route for table in associated or main for route in table["Routes"] if route.get("State") != "blackhole"]
 
 
 def _leads_out(route: Json) -> bool:

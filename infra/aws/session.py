@@ -1,4 +1,4 @@
-"""The AWS session, and the two ways of reading that every caller needs."""
+"""The boto3 session, and the calls that every module makes through it."""
 
 import os
 from functools import cached_property
@@ -14,6 +14,8 @@ from mainstay.infra.planning.spec import Json
 
 
 class Aws:
+    """A boto3 session with one client for each service. Its calls keep the fields that botocore does not know."""
+
     def __init__(self, profile: str | None, region: str | None) -> None:
         # The AWS CLI reads AWS_REGION, so people set it; boto3 does not.
         self.session = boto3.Session(profile_name=profile, region_name=region or os.environ.get("AWS_REGION") or None)
@@ -29,7 +31,7 @@ class Aws:
     def account(self) -> str:
         return str(self.call("sts", "get_caller_identity")["Account"])
 
-    def place(self, name: str, account: str | None = None) -> EndpointId:
+    def endpoint_id(self, name: str, account: str | None = None) -> EndpointId:
         return EndpointId(
             self.session.get_partition_for_region(self.region), self.region, account or self.account, name
         )
@@ -47,7 +49,7 @@ class Aws:
             return complete(getattr(client, operation)(**known))
 
     def find(self, service: str, operation: str, **parameters: Any) -> Json | None:
-        """None if there is no such resource."""
+        """Make a call, and return None if there is no such resource."""
         try:
             return self.call(service, operation, **parameters)
         except ClientError as error:
@@ -55,22 +57,23 @@ class Aws:
                 return None
             raise
 
-    def every(self, service: str, operation: str, key: str, **parameters: Any) -> list[Json]:
+    def paginate(self, service: str, operation: str, key: str, **parameters: Any) -> list[Json]:
+        """Return the items under `key` of all pages."""
         client = self.client(service)
         with unknown_fields.kept(client, operation, parameters) as (known, complete):
             pages = client.get_paginator(operation).paginate(**known)
             return [item for page in pages for item in complete(page).get(key, [])]
 
-    def arguments_of(self, resource: str, description: Json) -> Json:
+    def create_arguments(self, resource: str, description: Json) -> Json:
         """Return the arguments that make a SageMaker `resource`, such as a Model, again from its description.
 
         A field that this botocore does not know is taken to be one.
         """
         model = self.client("sagemaker").meta.service_model
-        taken = model.operation_model(f"Create{resource}").input_shape.members
+        accepted = model.operation_model(f"Create{resource}").input_shape.members
         described = {*model.operation_model(f"Describe{resource}").output_shape.members, "ResponseMetadata"}
         return {
             key: value
             for key, value in description.items()
-            if key not in described or (key in taken and value not in ({}, [], False))
+            if key not in described or (key in accepted and value not in ({}, [], False))
         }

@@ -17,6 +17,7 @@ SERVICES = ("sagemaker", "application-autoscaling")
 
 
 def known_part(shape: Shape, value: Any) -> Any:
+    """Return `value` without the fields, at any depth, that `shape` lacks."""
     if shape.type_name == "structure":
         return {key: known_part(shape.members[key], inner) for key, inner in value.items() if key in shape.members}
     if shape.type_name == "list":

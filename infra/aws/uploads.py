@@ -3,13 +3,13 @@
 import hashlib
 import tarfile
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import urlencode
 
 from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import ClientError
 
-from mainstay.engine.checkpoint.model_files import own_name
 from mainstay.infra import console
 from mainstay.infra.aws import errors
 from mainstay.infra.aws.session import Aws
@@ -22,12 +22,12 @@ _ARCHIVE = "model.tar.gz"
 _PART_BYTES = 64 << 20
 
 
-def fingerprint(files: list[Path]) -> str:
-    """Of the bytes, since times and sizes tell neither a fresh checkout nor a new fine-tune from the last one."""
+def fingerprint(files: Mapping[str, Path]) -> str:
+    """Return a hash of the files' bytes. Times and sizes tell neither a fresh checkout nor a new fine-tune apart."""
     digest = hashlib.sha256()
-    with console.progress("Reading the model", sum(path.stat().st_size for path in files)) as bar:
-        for path in files:
-            digest.update(f"{own_name(path)} {path.stat().st_size}\n".encode())
+    with console.progress("Reading the model", sum(path.stat().st_size for path in files.values())) as bar:
+        for name, path in files.items():
+            digest.update(f"{name} {path.stat().st_size}\n".encode())
             with path.open("rb") as file:
                 while chunk := file.read(8 << 20):
                     digest.update(chunk)
@@ -35,69 +35,76 @@ def fingerprint(files: list[Path]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _owner(place: EndpointId, bucket: str) -> dict[str, str]:
-    """Anyone can guess the default bucket's name, and could have made it first."""
-    return {"ExpectedBucketOwner": place.account} if bucket == place.bucket else {}
+def _owner(endpoint_id: EndpointId, bucket: str) -> dict[str, str]:
+    """Return the parameter that checks the default bucket's owner. Anyone can guess its name, and make it first."""
+    return {"ExpectedBucketOwner": endpoint_id.account} if bucket == endpoint_id.bucket else {}
 
 
-def stored(aws: Aws, place: EndpointId, bucket: str, prefix: str) -> dict[str, int] | None:
-    """The size of each object; None if there is no such bucket."""
+def _list_keys(aws: Aws, endpoint_id: EndpointId, bucket: str, prefix: str) -> list[str] | None:
+    """Return the keys under `prefix`, or None if there is no such bucket."""
     try:
-        listed = aws.every("s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix, **_owner(place, bucket))
+        objects = aws.paginate(
+            "s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix, **_owner(endpoint_id, bucket)
+        )
     except ClientError as error:
         if errors.is_missing(error):
             return None
         raise
-    return {each["Key"]: each["Size"] for each in listed}
+    return [entry["Key"] for entry in objects]
 
 
-def plan(aws: Aws | None, place: EndpointId, bucket: str, files: list[Path], archive: bool) -> tuple[str, list[Step]]:
-    """Where the model will be, and what is still to be done for that."""
-    # Apart, or SageMaker would copy the archive along with the folder.
-    prefix = f"{place.uploads}{fingerprint(files)}{'-archive' if archive else ''}/"
-    there = stored(aws, place, bucket, prefix) if aws else {}
+def plan(
+    aws: Aws | None, endpoint_id: EndpointId, bucket: str, files: Mapping[str, Path], archive: bool
+) -> tuple[str, list[Step]]:
+    """Return the model's s3:// address, and the steps that upload what is not there yet."""
+    # An archive has a prefix of its own, or SageMaker would copy it along with the folder.
+    prefix = f"{endpoint_id.upload_prefix}{fingerprint(files)}{'-archive' if archive else ''}/"
+    existing = _list_keys(aws, endpoint_id, bucket, prefix) if aws else []
     steps: list[Step] = []
-    if there is None:
-        if bucket != place.bucket:
-            raise CommandError(f"there is no bucket {bucket}: create it in {place.region}, or leave out --bucket")
-        where = {"CreateBucketConfiguration": {"LocationConstraint": place.region}}
-        steps.append(call("s3", "create_bucket", Bucket=bucket, **({} if place.region == "us-east-1" else where)))
-    extra = {"Tagging": urlencode(names.marks(place.name)), **_owner(place, bucket)}
+    if existing is None:
+        if bucket != endpoint_id.bucket:
+            raise CommandError(f"there is no bucket {bucket}: create it in {endpoint_id.region}, or leave out --bucket")
+        location = {"CreateBucketConfiguration": {"LocationConstraint": endpoint_id.region}}
+        steps.append(
+            call("s3", "create_bucket", Bucket=bucket, **({} if endpoint_id.region == "us-east-1" else location))
+        )
+    extra = {"Tagging": urlencode(names.owner_tags(endpoint_id.name)), **_owner(endpoint_id, bucket)}
     if archive:
-        uploads = [Upload(tuple(files), bucket, prefix + _ARCHIVE, extra, archive=True)]
+        uploads = [Upload(files, bucket, prefix + _ARCHIVE, extra, archive=True)]
     else:
-        uploads = [Upload((path,), bucket, prefix + own_name(path), extra) for path in files]
+        uploads = [Upload({name: path}, bucket, prefix + name, extra) for name, path in files.items()]
     # An object appears only once it is whole.
-    steps += [upload for upload in uploads if upload.key not in (there or {})]
+    steps += [upload for upload in uploads if upload.key not in (existing or [])]
     return f"s3://{bucket}/{prefix}{_ARCHIVE if archive else ''}", steps
 
 
 def _readable(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    """A serverless container does not run as the files' owner."""
+    """Let anyone read the entry, since a serverless container does not run as the files' owner."""
     entry.mode = 0o644
     return entry
 
 
 def send(aws: Aws, upload: Upload) -> None:
     with tempfile.TemporaryDirectory(prefix="mainstay-") as scratch:
-        path = upload.files[0]
         if upload.archive:
             path = Path(scratch, _ARCHIVE)
             console.say(f"Packing {_ARCHIVE}")
             # Weights hardly compress. A Hub cache holds links, which must not be packed as such.
             with tarfile.open(path, "w:gz", compresslevel=1, dereference=True) as archive:
-                for file in upload.files:
-                    archive.add(file, own_name(file), filter=_readable)
+                for name, file in upload.files.items():
+                    archive.add(file, name, filter=_readable)
+        else:
+            (path,) = upload.files.values()
         with console.progress(f"Uploading {path.name}", path.stat().st_size) as bar:
             config = TransferConfig(multipart_threshold=_PART_BYTES, multipart_chunksize=_PART_BYTES)
             aws.client("s3").upload_file(str(path), upload.bucket, upload.key, dict(upload.extra), bar.update, config)
 
 
-def ours(aws: Aws, place: EndpointId, bucket: str) -> list[str]:
-    """The keys of this endpoint's uploads."""
+def owned_keys(aws: Aws, endpoint_id: EndpointId, bucket: str) -> list[str]:
+    """Return the keys of this endpoint's uploads."""
 
     def tagged(key: str) -> bool:
         tags = aws.call("s3", "get_object_tagging", Bucket=bucket, Key=key)["TagSet"]
-        return names.is_ours(names.mapped(tags), place.name)
+        return names.is_ours(names.tag_dict(tags), endpoint_id.name)
 
-    return [key for key in stored(aws, place, bucket, place.uploads) or {} if tagged(key)]
+    return [key for key in _list_keys(aws, endpoint_id, bucket, endpoint_id.upload_prefix) or [] if tagged(key)]

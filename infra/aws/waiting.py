@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from mainstay.infra import console
 from mainstay.infra.aws import container_log, observe
@@ -10,14 +11,22 @@ from mainstay.infra.aws.session import Aws
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import names
 from mainstay.infra.planning.spec import Json
-from mainstay.infra.planning.steps import Wait, Watch
+from mainstay.infra.planning.steps import Bake, Wait
 
 POLL_SECONDS = 15.0
-_POLLS_A_MINUTE = 60 / POLL_SECONDS
+_POLLS_PER_MINUTE = 60 / POLL_SECONDS
 # Over SageMaker's own limit on a deployment, which is eight hours.
 LIMIT_SECONDS = 9 * 3600
 REMIND_SECONDS = 300
 BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
+
+
+class EarlierRollout(NamedTuple):
+    """A rollout that was under way when this command began."""
+
+    step: Wait  # what its own run was waiting for
+    description: Json | None  # of the endpoint or the component, once it had ended
+    began: float
 
 
 def status_of(description: Json) -> str:
@@ -31,19 +40,27 @@ def _state(description: Json) -> str:
 
 
 def until_settled(describe: Callable[[], Json | None], subject: str, deleted: bool = False) -> Json | None:
-    """None once it has gone. With `deleted`, a first look that does not show the deletion yet is passed over."""
-    began, said, said_at = time.monotonic(), "", 0.0
+    """Poll until the resource is no longer changing, and return its description, or None once it has gone.
+
+    With `deleted`, a first look that does not show the deletion yet is passed over.
+    """
+    began = time.monotonic()
+    reported = ""
+    reported_at = 0.0
     while description := describe():
-        if status_of(description) not in BUSY and not (deleted and not said):
+        may_be_stale = deleted and not reported
+        if status_of(description) not in BUSY and not may_be_stale:
             return description
-        now, state = time.monotonic(), _state(description)
+        now = time.monotonic()
+        state = _state(description)
         if now - began > LIMIT_SECONDS:
             raise CommandError(
                 f"{subject} is still {state} after {LIMIT_SECONDS // 3600} hours: ask AWS Support to end that"
             )
-        if state != said or now - said_at >= REMIND_SECONDS:
+        if state != reported or now - reported_at >= REMIND_SECONDS:
             console.say(f"  {subject} is {state} ({int(now - began) // 60} min)")
-            said, said_at = state, now
+            reported = state
+            reported_at = now
         time.sleep(POLL_SECONDS)
     return None
 
@@ -51,74 +68,82 @@ def until_settled(describe: Callable[[], Json | None], subject: str, deleted: bo
 def wait(aws: Aws, step: Wait, since: float) -> None:
     describe = observe.describe_component if step.resource == "component" else observe.describe_endpoint
     subject = f"the {step.resource}"
-    found = until_settled(lambda: describe(aws, step.name), subject, deleted=step.release is None)
-    if found and step.release and status_of(found) == "InService" and _shortfall(step, found):
+    description = until_settled(lambda: describe(aws, step.name), subject, deleted=step.release is None)
+    if description and step.release and status_of(description) == "InService" and _failure(step, description):
         time.sleep(POLL_SECONDS)  # just after a call, SageMaker may still describe what was there before
-        found = until_settled(lambda: describe(aws, step.name), subject)
-    judge(aws, step, found, since)
+        description = until_settled(lambda: describe(aws, step.name), subject)
+    check_outcome(aws, step, description, since)
 
 
-def for_alarm(aws: Aws, step: Watch) -> str | None:
+def for_alarm(aws: Aws, step: Bake) -> str | None:
     """Return the first of the step's alarms that fires in its time, if any does."""
     console.say(f"  the component is baking for {step.seconds} s; only this command watches a lone copy")
     query = {"AlarmNames": list(step.alarms), "AlarmTypes": ["MetricAlarm", "CompositeAlarm"]}
-    for _ in range(math.ceil(step.seconds / 60 * _POLLS_A_MINUTE)):
+    for _ in range(math.ceil(step.seconds / 60 * _POLLS_PER_MINUTE)):
         time.sleep(POLL_SECONDS)
-        found = aws.call("cloudwatch", "describe_alarms", **query)
-        for alarm in found.get("MetricAlarms", []) + found.get("CompositeAlarms", []):
+        reply = aws.call("cloudwatch", "describe_alarms", **query)
+        for alarm in reply.get("MetricAlarms", []) + reply.get("CompositeAlarms", []):
             if alarm["StateValue"] == "ALARM":
                 return str(alarm["AlarmName"])
     return None
 
 
-def _shortfall(step: Wait, found: Json) -> str | None:
-    serving = found.get("EndpointConfigName") or found["Specification"]["ModelName"]
-    if status_of(found) != "InService":
-        return f"is {status_of(found)}"
+def _failure(step: Wait, description: Json) -> str | None:
+    """Return how the resource falls short of what `step` waited for, or None if it does not."""
+    serving = description.get("EndpointConfigName") or description["Specification"]["ModelName"]
+    if status_of(description) != "InService":
+        return f"is {status_of(description)}"
     if serving != step.release:
         return f"was rolled back, and still serves {serving}"
     if step.resource == "component":
-        copies = found.get("RuntimeConfig", {}).get("CurrentCopyCount", 0)
-        return f"started no copy of {serving}" if step.instances and copies < step.instances else None
-    if step.instances and (count := found["ProductionVariants"][0]["CurrentInstanceCount"]) != step.instances:
-        return f"has {count} instances, and not {step.instances}"
+        copies = description.get("RuntimeConfig", {}).get("CurrentCopyCount", 0)
+        return f"started no copy of {serving}" if step.capacity and copies < step.capacity else None
+    if step.capacity and (count := description["ProductionVariants"][0]["CurrentInstanceCount"]) != step.capacity:
+        return f"has {count} instances, and not {step.capacity}"
     return None
 
 
-def judge(aws: Aws, step: Wait, found: Json | None, since: float) -> None:
-    """Raises unless what `step` waited for has come about."""
+def check_outcome(aws: Aws, step: Wait, description: Json | None, since: float) -> None:
+    """Raise unless what `step` waited for has come about."""
     subject = f"the {step.resource} {step.name}"
-    if found is None:
+    if description is None:
         if step.release:
             raise CommandError(f"{subject} was deleted meanwhile")
         return
-    reason = " ".join(found.get("FailureReason", "SageMaker gave no reason").split())
+    reason = " ".join(description.get("FailureReason", "SageMaker gave no reason").split())
     if step.release is None:
         raise CommandError(f"{subject} could not be deleted: {reason}")
-    if shortfall := _shortfall(step, found):
-        log_group = container_log.group(step.name, step.resource == "component")
-        raise CommandError(f"{subject} {shortfall}: {reason}", container_log.last_lines(aws, log_group, since))
+    if failure := _failure(step, description):
+        log_group = container_log.group(step.name, component=step.resource == "component")
+        raise CommandError(f"{subject} {failure}: {reason}", container_log.last_lines(aws, log_group, since))
 
 
-def for_earlier_run(aws: Aws, name: str) -> tuple[Wait, Json | None, float] | None:
-    """Let what is under way end. If that was a release going out: which, how it ended, and when it began."""
-    found = observe.describe_endpoint(aws, name)
-    if not found:
+def for_earlier_run(aws: Aws, name: str) -> EarlierRollout | None:
+    """Wait for any change that is under way, and return it if it was a release going out."""
+    endpoint = observe.describe_endpoint(aws, name)
+    if not endpoint:
         return None
-    if status_of(found) in BUSY:
-        coming = found.get("PendingDeploymentSummary", found if status_of(found) == "Creating" else {})
-        step, began = Wait("endpoint", name, coming.get("EndpointConfigName")), coming.get("StartTime")
-        ended = until_settled(lambda: observe.describe_endpoint(aws, name), "the endpoint")
-        return (step, ended, (began or found["CreationTime"]).timestamp()) if step.release else None
-    managed = any("ManagedInstanceScaling" in variant for variant in found.get("ProductionVariants", []))
-    if managed and (component := observe.own_component(aws, name)) and status_of(component) in BUSY:
-        history = names.history(observe.tags_of(aws, found["EndpointArn"]))
-        ended = until_settled(lambda: observe.describe_component(aws, name), "the component")
-        if status_of(component) == "Deleting":  # to be made anew, so no release was going out
-            return None
-        return (
-            Wait("component", name, history[-1] if history else None),
-            ended,
-            component["LastModifiedTime"].timestamp(),
-        )
+    if status_of(endpoint) in BUSY:
+        return _for_busy_endpoint(aws, name, endpoint)
+    has_components = any("ManagedInstanceScaling" in variant for variant in endpoint.get("ProductionVariants", []))
+    if has_components and (component := observe.own_component(aws, name)) and status_of(component) in BUSY:
+        return _for_busy_component(aws, name, endpoint, component)
     return None
+
+
+def _for_busy_endpoint(aws: Aws, name: str, endpoint: Json) -> EarlierRollout | None:
+    pending = endpoint.get("PendingDeploymentSummary", endpoint if status_of(endpoint) == "Creating" else {})
+    ended = until_settled(lambda: observe.describe_endpoint(aws, name), "the endpoint")
+    if not (release := pending.get("EndpointConfigName")):
+        return None
+    began = pending.get("StartTime") or endpoint["CreationTime"]
+    return EarlierRollout(Wait("endpoint", name, release), ended, began.timestamp())
+
+
+def _for_busy_component(aws: Aws, name: str, endpoint: Json, component: Json) -> EarlierRollout | None:
+    history = names.history(observe.tags_of(aws, endpoint["EndpointArn"]))
+    ended = until_settled(lambda: observe.describe_component(aws, name), "the component")
+    if status_of(component) == "Deleting":  # to be recreated, so no release was going out
+        return None
+    release = history[-1] if history else None
+    return EarlierRollout(Wait("component", name, release), ended, component["LastModifiedTime"].timestamp())

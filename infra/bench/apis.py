@@ -23,19 +23,22 @@ _USER = {"user": "mainstay-bench"}
 
 
 def failure_in(document: object, status: int | None = None) -> Failure:
-    """From an error as TGI, OpenAI, vLLM or llama.cpp writes it."""
+    """Return the failure that an error document describes, as TGI, OpenAI, vLLM or llama.cpp writes it."""
     fields = document if isinstance(document, dict) else {}
-    said = fields.get("error") or fields.get("message") or fields.get("detail") or document
-    if isinstance(said, dict):
-        fields, said = fields | said, said.get("message", said)
+    error = fields.get("error") or fields.get("message") or fields.get("detail") or document
+    if isinstance(error, dict):
+        fields = fields | error
+        error = error.get("message", error)
     # TGI refuses inside a stream whose status is 200.
     implied = 429 if fields.get("error_type") == "overloaded" or fields.get("code") == 429 else None
     heading = f"the server answered {status}" if status else "the stream ended with an error"
-    return Failure(f"{heading}: {said}" if said else heading, status or implied)
+    return Failure(f"{heading}: {error}" if error else heading, status or implied)
 
 
 @dataclass(frozen=True)
 class Api(ABC):
+    """How to ask a server for a stream, and how to read its events."""
+
     name: ClassVar[str]
     path: ClassVar[str]
     model: str | None = None
@@ -66,7 +69,10 @@ class _Chunk(Struct):
 
 
 class OpenAi(Api):
-    name, path = "openai", "/v1/completions"
+    """OpenAI's completions API, with the prompt as token ids."""
+
+    name = "openai"
+    path = "/v1/completions"
 
     def body(self, request: Request) -> Json:
         return {
@@ -91,7 +97,8 @@ class OpenAi(Api):
             trace.text += choice.text or ""
             trace.finished |= bool(choice.finish_reason)
         if chunk.usage:
-            trace.prompt_tokens, trace.counted_tokens = chunk.usage.prompt_tokens, chunk.usage.completion_tokens
+            trace.prompt_tokens = chunk.usage.prompt_tokens
+            trace.counted_tokens = chunk.usage.completion_tokens
 
 
 class _Token(Struct):
@@ -110,26 +117,29 @@ class _Event(Struct):
 
 
 class Tgi(Api):
-    """TGI takes only text, so a word stands for each id, and `truncate` takes off what the tokenizer adds."""
+    """TGI's API. It takes only text, so a word stands for each id, and `truncate` takes off what a tokenizer adds."""
 
-    name, path = "tgi", "/generate_stream"
+    name = "tgi"
+    path = "/generate_stream"
 
     def body(self, request: Request) -> Json:
         parameters: Json = {"max_new_tokens": request.output_tokens, "truncate": len(request.prompt), "details": True}
         parameters |= {"return_full_text": False, "ignore_eos": True}
         if self.temperature:  # TGI refuses a temperature of 0 and a top_p of 1
             parameters |= {"do_sample": True, "temperature": self.temperature}
-            parameters |= {"top_p": self.top_p} if self.top_p < 1 else {}
+            if self.top_p < 1:
+                parameters["top_p"] = self.top_p
         text = " ".join(WORDS[id % len(WORDS)] for id in request.prompt)
         return {"inputs": text, "parameters": parameters | self.extra, **_USER, "stream": True}
 
     def record(self, event: Json, now: float, trace: Trace) -> None:
-        given = convert(event, _Event)
+        chunk = convert(event, _Event)
         trace.arrivals.append(now)
-        trace.text += given.token.text
-        trace.finished = given.generated_text is not None
-        if given.details:
-            trace.prompt_tokens, trace.counted_tokens = given.details.input_length, given.details.generated_tokens
+        trace.text += chunk.token.text
+        trace.finished = chunk.generated_text is not None
+        if chunk.details:
+            trace.prompt_tokens = chunk.details.input_length
+            trace.counted_tokens = chunk.details.generated_tokens
 
 
 APIS: dict[str, type[Api]] = {"openai": OpenAi, "tgi": Tgi}

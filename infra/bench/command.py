@@ -26,17 +26,19 @@ _PROBE = Workload(requests=1, prompt_tokens=8, output_tokens=2)
 _WRONG_API = (400, 404, 405, 415, 422)
 
 
-def run(given: argparse.Namespace) -> int:
-    target = _target(given)
-    api = _api(target, given)
-    console.say(f"Loading {given.target} through the {api.name} API")
+def run(arguments: argparse.Namespace) -> int:
+    target = _target(arguments)
+    api = _api(target, arguments)
+    console.say(f"Loading {arguments.target} through the {api.name} API")
     loads: dict[str, list[Trace]] = {}
-    results, interrupted = [], False
-    for workload in options.workloads(given):
+    results = []
+    interrupted = False
+    for workload in options.workloads(arguments):
         label = f"{workload.rate:g} a second" if workload.rate else f"{workload.clients} at once"
         # To send an arrival again would raise the rate.
-        generator = Generator(target, api, patience_seconds=0 if workload.rate else given.timeout)
-        began, began_cpu = time.monotonic(), time.process_time()
+        generator = Generator(target, api, retry_for_seconds=0 if workload.rate else arguments.timeout)
+        began = time.monotonic()
+        began_cpu = time.process_time()
         try:
             _with_progress(generator, workload, label)
         except KeyboardInterrupt:
@@ -49,43 +51,51 @@ def run(given: argparse.Namespace) -> int:
         if interrupted:
             console.say("Interrupted: these figures are of what came until then")
             break
-    if given.json:
-        about = {"target": given.target, "api": api.name, "model": api.model, "interrupted": interrupted}
+    if arguments.json:
+        about = {"target": arguments.target, "api": api.name, "model": api.model, "interrupted": interrupted}
         console.show_json(about | {"results": results})
     else:
         console.show(_table(dict(zip(loads, results, strict=True))))
-    if given.plot:
+    if arguments.plot:
         from mainstay.infra.bench import plot
 
-        plot.draw(loads, f"{given.target}: {given.prompt_tokens} tokens in, {given.output_tokens} out", given.plot)
-    return 130 if interrupted else int(any(result["completed"] < result["sent"] for result in results))
+        plot.draw(
+            loads,
+            f"{arguments.target}: {arguments.prompt_tokens} tokens in, {arguments.output_tokens} out",
+            arguments.plot,
+        )
+    if interrupted:
+        return 130
+    return 1 if any(result["completed"] < result["sent"] for result in results) else 0
 
 
-def _target(given: argparse.Namespace) -> Target:
-    if "://" in given.target:
-        if given.region or given.profile or given.component or given.endpoint_url:
+def _target(arguments: argparse.Namespace) -> Target:
+    if "://" in arguments.target:
+        if arguments.region or arguments.profile or arguments.component or arguments.endpoint_url:
             raise CommandError(
                 "--region, --profile, --component and --endpoint-url go with an endpoint's name, not a URL"
             )
-        return Url(given.target, given.api_key, given.timeout)
-    if given.api_key:
+        return Url(arguments.target, arguments.api_key, arguments.timeout)
+    if arguments.api_key:
         raise CommandError("an API key goes with a URL: SageMaker passes none on")
-    return Endpoint(Runtime(given.target, given.component, given.profile, given.region, given.endpoint_url))
+    return Endpoint(
+        Runtime(arguments.target, arguments.component, arguments.profile, arguments.region, arguments.endpoint_url)
+    )
 
 
-def _api(target: Target, given: argparse.Namespace) -> Api:
-    """The first that answers a small request, which also warms the server up."""
+def _api(target: Target, arguments: argparse.Namespace) -> Api:
+    """Return the first API that answers a small request, which also warms the server up."""
     try:
-        model = given.model or target.model()
+        model = arguments.model or target.model()
     except Failure as unreachable:
-        raise CommandError(f"{given.target}: {unreachable}") from None
+        raise CommandError(f"{arguments.target}: {unreachable}") from None
     refusals = []
-    for name in [given.api] if given.api else APIS:
-        api = APIS[name](model, given.temperature, given.top_p, given.extra)
+    for name in [arguments.api] if arguments.api else APIS:
+        api = APIS[name](model, arguments.temperature, arguments.top_p, arguments.extra)
         if not (failure := Generator(target, api).one(next(_PROBE.draw())).failure):
             return api
         if failure.status in (401, 403):
-            raise CommandError(f"{failure}. {'Check the' if given.api_key else 'Give its key with'} --api-key")
+            raise CommandError(f"{failure}. {'Check the' if arguments.api_key else 'Give its key with'} --api-key")
         refusals.append(f"through the {name} API, {failure}")
         if failure.status not in _WRONG_API:
             break
@@ -93,7 +103,7 @@ def _api(target: Target, given: argparse.Namespace) -> Api:
 
 
 def _with_progress(generator: Generator, workload: Workload, label: str) -> None:
-    """Off a terminal each redraw stays in the log, so there are few."""
+    """Run the workload with a progress bar. Off a terminal it is redrawn rarely, since each redraw stays in the log."""
     seconds = 0.5 if sys.stderr.isatty() else 30
     counting = Lock()
     with tqdm(desc=label, total=workload.requests, unit="request", mininterval=seconds, smoothing=0) as bar:
@@ -106,7 +116,7 @@ def _with_progress(generator: Generator, workload: Workload, label: str) -> None
 
 
 def _notes(result: Json) -> list[str]:
-    """All that makes the figures mean less than they seem to."""
+    """Return warnings of all that makes the figures mean less than they seem to."""
     errors = list(result["errors"].items())
     notes = [f"{count} failed: {error}" for error, count in errors[:5]]
     if others := sum(count for _, count in errors[5:]):
@@ -132,8 +142,8 @@ def _table(results: dict[str, Json]) -> str:
         ("", "", "Requests", "Output tokens", "First token, ms", "Between tokens, ms"),
         ("Load", "Completed", "a second", "a second", "p50 / p90 / p99", "p50 / p90 / p99"),
     ]
-    for label, each in results.items():
-        rates = f"{each['requests_per_s']:.2f}", f"{each['output_tokens_per_s']:.1f}"
-        waits = spread(each["first_token_ms"], 0), spread(each["between_tokens_ms"], 1)
-        rows.append((label, f"{each['completed']} of {each['sent']}", *rates, *waits))
+    for label, result in results.items():
+        rates = f"{result['requests_per_s']:.2f}", f"{result['output_tokens_per_s']:.1f}"
+        latencies = spread(result["first_token_ms"], 0), spread(result["between_tokens_ms"], 1)
+        rows.append((label, f"{result['completed']} of {result['sent']}", *rates, *latencies))
     return console.table(rows)

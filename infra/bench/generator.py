@@ -20,10 +20,12 @@ RETRY_SECONDS = 1.0
 
 
 class Generator:
-    """With `patience_seconds`, a request that is refused as one too many is sent again for that long."""
+    """The load generator. A request that is refused with 429 is sent again for up to `retry_for_seconds`."""
 
-    def __init__(self, target: Target, api: Api, patience_seconds: float = 0.0) -> None:
-        self._target, self._api, self._patience_seconds = target, api, patience_seconds
+    def __init__(self, target: Target, api: Api, retry_for_seconds: float = 0.0) -> None:
+        self._target = target
+        self._api = api
+        self._retry_for_seconds = retry_for_seconds
         self._stopped = Event()
         self.traces: list[Trace] = []
 
@@ -33,26 +35,27 @@ class Generator:
         return trace
 
     def run(self, workload: Workload, on_end: Callable[[Trace], object] = lambda _: None) -> list[Trace]:
-        """After Ctrl-C, `traces` has what came until then."""
-        places = workload.clients or workload.requests
-        free, began = Semaphore(places), time.monotonic()
+        """Send the workload, and return its traces. After Ctrl-C, `traces` has what came until then."""
+        concurrency = workload.clients or workload.requests
+        slots = Semaphore(concurrency)
+        began = time.monotonic()
 
         def send(request: Request, trace: Trace) -> None:
             try:
                 self._send(request, trace)
                 on_end(trace)
             finally:
-                free.release()
+                slots.release()
 
         try:
             for request, seconds in zip(workload.draw(), workload.start_seconds(), strict=True):
-                free.acquire()
+                slots.acquire()
                 time.sleep(max(began + seconds - time.monotonic(), 0))
                 # An arrival is timed from when it was due, so that a generator that falls behind hides no wait.
                 self.traces.append(Trace(request.output_tokens, began + seconds if workload.rate else time.monotonic()))
                 Thread(target=send, args=(request, self.traces[-1]), daemon=True).start()
-            for _ in range(places):
-                free.acquire()
+            for _ in range(concurrency):
+                slots.acquire()
         except BaseException:
             self._stopped.set()
             raise
@@ -62,10 +65,11 @@ class Generator:
         while (failure := self._attempt(request, trace)) and failure.status == 429 and not trace.arrivals:
             trace.refusals += 1
             waited = time.monotonic() - trace.sent
-            if waited + RETRY_SECONDS > self._patience_seconds or self._stopped.wait(RETRY_SECONDS):
+            if waited + RETRY_SECONDS > self._retry_for_seconds or self._stopped.wait(RETRY_SECONDS):
                 break
         if not self._stopped.is_set():
-            trace.failure, trace.ended = failure, time.monotonic()
+            trace.failure = failure
+            trace.ended = time.monotonic()
 
     def _attempt(self, request: Request, trace: Trace) -> Failure | None:
         try:

@@ -21,11 +21,12 @@ _RATE_SECONDS = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, tokens = parser.add_argument, options.whole(1, 10**7)
+    add = parser.add_argument
+    tokens = options.whole(1, 10**7)
     add("target", type=_target, metavar="URL|NAME", help="a server's URL, or a SageMaker endpoint's name")
     load = parser.add_mutually_exclusive_group().add_argument
-    load("--concurrency", type=_several(options.whole(1, 4096)), metavar="N,...", help="clients at once; default: 8")
-    load("--rate", type=_several(options.number(0.001, 10000)), metavar="R,...", help="or requests a second")
+    load("--concurrency", type=_list_of(options.whole(1, 4096)), metavar="N,...", help="clients at once; default: 8")
+    load("--rate", type=_list_of(options.number(0.001, 10000)), metavar="R,...", help="or requests a second")
     add("--requests", type=options.whole(1, 10**6), metavar="N", help="default: 4 a client, or a minute of the rate")
     add("--prompt-tokens", type=tokens, default=128, metavar="N", help="default: 128")
     add("--output-tokens", type=tokens, default=128, metavar="N", help="default: 128")
@@ -33,12 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--spread", type=options.number(0, 1), default=0.0, metavar="SHARE", help="of lengths, either way; default: 0")
     add("--temperature", type=options.number(0, 100), default=0.0, metavar="T", help="default: greedy")
     add("--top-p", type=options.number(0.001, 1), default=1.0, metavar="P")
-    add("--extra", type=_fields, default={}, metavar="JSON", help="more parameters for every request")
+    add("--extra", type=_json_object, default={}, metavar="JSON", help="more parameters for every request")
     add("--api", choices=APIS, help="default: openai if the server takes token ids there, else tgi")
     add("--model", help="default: the first that the server lists")
     add("--timeout", type=options.number(0.001, 86400), default=300.0, metavar="SECONDS", help="default: 300")
     add("--json", action="store_true", help="print JSON, for scripts")
-    add("--plot", type=_picture, metavar="FILE", help="draw the results as .png, .svg or .pdf")
+    add("--plot", type=_plot_path, metavar="FILE", help="draw the results as .png, .svg or .pdf")
     key = parser.add_argument_group("for a URL").add_mutually_exclusive_group().add_argument
     key("--api-key", type=_key, metavar="KEY", help="sent as a bearer token")
     key("--api-key-from", type=_key_from, dest="api_key", metavar="VARIABLE", help="the same, from the environment")
@@ -49,18 +50,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--endpoint-url", type=options.matching(r"https?://\S+", "a URL"), metavar="URL", help="of `mainstay local`")
 
 
-def workloads(given: argparse.Namespace) -> list[Workload]:
-    shape = {name: getattr(given, name) for name in ("prompt_tokens", "output_tokens", "shared_tokens", "spread")}
-    if given.rate:
+def workloads(arguments: argparse.Namespace) -> list[Workload]:
+    lengths = {name: getattr(arguments, name) for name in ("prompt_tokens", "output_tokens", "shared_tokens", "spread")}
+    if arguments.rate:
         return [
-            Workload(rate=rate, requests=given.requests or max(round(rate * _RATE_SECONDS), 1), **shape)
-            for rate in given.rate
+            Workload(rate=rate, requests=arguments.requests or max(round(rate * _RATE_SECONDS), 1), **lengths)
+            for rate in arguments.rate
         ]
-    return [Workload(clients=each, requests=given.requests or 4 * each, **shape) for each in given.concurrency or [8]]
+    return [
+        Workload(clients=clients, requests=arguments.requests or 4 * clients, **lengths)
+        for clients in arguments.concurrency or [8]
+    ]
 
 
 def _target(text: str) -> str:
-    """A name, or a URL less its route. It is never quoted, since it may hold a password."""
+    """Read an endpoint's name, or a URL less its route. It is never quoted, since it may hold a password."""
     text = re.sub(r"^(?=(localhost|127\.0\.0\.1|\[::1\])([:/]|$))", "http://", text.strip())
     with suppress(argparse.ArgumentTypeError):
         return options.name(text)
@@ -74,11 +78,11 @@ def _target(text: str) -> str:
     raise argparse.ArgumentTypeError("must be a URL such as http://HOST:8080, or an endpoint's name")
 
 
-def _several(read: Callable[[str], float]) -> Callable[[str], list[float]]:
+def _list_of(read: Callable[[str], float]) -> Callable[[str], list[float]]:
     return lambda text: list(dict.fromkeys(map(read, text.replace(",", " ").split() or [text])))
 
 
-def _fields(text: str) -> Json:
+def _json_object(text: str) -> Json:
     with suppress(ValueError):
         if isinstance(fields := json.loads(text), dict):
             return fields
@@ -99,8 +103,8 @@ def _key_from(name: str) -> str:
     return _key(os.environ[name])
 
 
-def _picture(text: str) -> Path:
-    """Checked now, so that no run is lost to it."""
+def _plot_path(text: str) -> Path:
+    """Read the chart's path. It is checked now, so that no run is lost to it."""
     path = Path(text)
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise argparse.ArgumentTypeError(f"must end in .png, .svg or .pdf. Given: {text!r}")

@@ -1,4 +1,4 @@
-"""The picture of a run: each load's rate, and every percentile of its waits."""
+"""Plots a run: each load's throughput, and the percentiles of its time to first token and inter-token latency."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

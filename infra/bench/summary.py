@@ -1,4 +1,4 @@
-"""A run's figures. Rates count every token that came; times are of whole answers."""
+"""A run's throughput and latencies. Rates count every token that came; latencies are of completed requests."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,23 +9,24 @@ from mainstay.infra.planning.spec import Json
 
 
 def percentiles(values: Sequence[float]) -> list[float]:
-    """From the 0th to the 100th, interpolated."""
+    """Return the 0th to the 100th percentile, interpolated."""
     between = quantiles(values, n=100, method="inclusive") if len(values) > 1 else [values[0]] * 99
     return [min(values), *between, max(values)]
 
 
 def spans_ms(traces: Sequence[Trace]) -> dict[str, list[float]]:
-    whole = [trace for trace in traces if trace.whole]
+    """Return the time to first token, inter-token latency, time per output token and end-to-end latency."""
+    completed = [trace for trace in traces if trace.whole]
     seconds = {
-        "first_token_ms": [each.arrivals[0] - each.sent for each in whole],
-        "between_tokens_ms": [pause for each in whole for pause in each.pauses],
-        "per_token_ms": [sum(each.pauses) / (each.tokens - 1) for each in whole if each.tokens > 1],
-        "request_ms": [each.arrivals[-1] - each.sent for each in whole],
+        "first_token_ms": [trace.arrivals[0] - trace.sent for trace in completed],
+        "between_tokens_ms": [pause for trace in completed for pause in trace.pauses],
+        "per_token_ms": [sum(trace.pauses) / (trace.tokens - 1) for trace in completed if trace.tokens > 1],
+        "request_ms": [trace.arrivals[-1] - trace.sent for trace in completed],
     }
     return {name: [1000 * value for value in values] for name, values in seconds.items()}
 
 
-def _spread(values: Sequence[float]) -> Json | None:
+def _statistics(values: Sequence[float]) -> Json | None:
     if not values:
         return None
     at = percentiles(values)
@@ -34,24 +35,24 @@ def _spread(values: Sequence[float]) -> Json | None:
 
 
 def summarize(traces: Sequence[Trace]) -> Json:
-    whole = [trace for trace in traces if trace.whole]
+    completed = [trace for trace in traces if trace.whole]
     errors = Counter(str(trace.failure) for trace in traces if trace.failure)
-    last = max((each.ended or max(each.arrivals, default=each.sent) for each in traces), default=0.0)
+    last = max((trace.ended or max(trace.arrivals, default=trace.sent) for trace in traces), default=0.0)
     seconds = last - min((trace.sent for trace in traces), default=0.0)
-    prompts = [trace.prompt_tokens for trace in whole if trace.prompt_tokens is not None]
+    prompts = [trace.prompt_tokens for trace in completed if trace.prompt_tokens is not None]
     tokens = sum(trace.tokens for trace in traces)
     return {
         "sent": len(traces),
-        "completed": len(whole),
+        "completed": len(completed),
         "failed": errors.total(),
         "refusals": sum(trace.refusals for trace in traces),
-        "short": sum(trace.tokens < trace.asked_tokens for trace in whole),
-        "uncounted": sum(trace.counted_tokens is None for trace in whole),
+        "short": sum(trace.tokens < trace.asked_tokens for trace in completed),
+        "uncounted": sum(trace.counted_tokens is None for trace in completed),
         "errors": dict(errors.most_common()),
         "seconds": round(seconds, 3),
-        "prompt_tokens": sum(prompts) if len(prompts) == len(whole) else None,
+        "prompt_tokens": sum(prompts) if len(prompts) == len(completed) else None,
         "output_tokens": tokens,
         "output_tokens_per_s": round(tokens / seconds, 2) if seconds else 0.0,
-        "requests_per_s": round(len(whole) / seconds, 3) if seconds else 0.0,
-        **{name: _spread(values) for name, values in spans_ms(traces).items()},
+        "requests_per_s": round(len(completed) / seconds, 3) if seconds else 0.0,
+        **{name: _statistics(values) for name, values in spans_ms(traces).items()},
     }

@@ -2,7 +2,7 @@
 
 import http.client
 import ssl
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Protocol
@@ -22,23 +22,23 @@ _READ_BYTES = 1 << 16
 
 
 class Target(Protocol):
+    """A server that streams answers."""
+
     def events(self, path: str, body: Json) -> Generator[Json, None, None]: ...
 
     def model(self) -> str | None:
-        """The name that it serves its model under, if it tells."""
+        """Return the name that it serves its model under, if it tells."""
 
 
 class Url:
-    """A connection for each request: a kept one that the server has just closed would count as its failure."""
+    """A server at a URL. Each request has its own connection: a kept one that was just closed would fail it."""
 
     def __init__(self, url: str, key: str | None = None, timeout_seconds: float = 300.0) -> None:
         parts = urlsplit(url)
-        tls = (
-            partial(http.client.HTTPSConnection, context=ssl.create_default_context())
-            if parts.scheme == "https"
-            else None
-        )
-        self._connect = partial(tls or http.client.HTTPConnection, parts.netloc, timeout=timeout_seconds)
+        connection: Callable[..., http.client.HTTPConnection] = http.client.HTTPConnection
+        if parts.scheme == "https":
+            connection = partial(http.client.HTTPSConnection, context=ssl.create_default_context())
+        self._connect = partial(connection, parts.netloc, timeout=timeout_seconds)
         self._base = parts.path
         self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         self._timeout_seconds = timeout_seconds
@@ -85,7 +85,7 @@ class Url:
 
 
 class Endpoint:
-    """SageMaker has one route, and the server tells the APIs apart by the body."""
+    """A SageMaker endpoint. It has one route, and the server tells the APIs apart by the body."""
 
     def __init__(self, runtime: Runtime) -> None:
         if not runtime.can_stream:
@@ -98,8 +98,8 @@ class Endpoint:
     def events(self, path: str, body: Json) -> Generator[Json, None, None]:
         try:
             yield from self._runtime.events(body)
-        except CommandError as problem:
-            raise Failure(str(problem), getattr(problem.__cause__, "response", {}).get("OriginalStatusCode")) from None
+        except CommandError as error:
+            raise Failure(str(error), getattr(error.__cause__, "response", {}).get("OriginalStatusCode")) from None
         except (BotoCoreError, ClientError) as error:
             throttled = isinstance(error, ClientError) and errors.code(error) == "ThrottlingException"
             raise Failure(errors.explain(error), 429 if throttled else None) from None

@@ -1,4 +1,4 @@
-"""What became of one request."""
+"""The timings and the outcome of one request."""
 
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -14,7 +14,7 @@ class Failure(Exception):
 
 @dataclass
 class Trace:
-    """Times are of the monotonic clock."""
+    """One request's record. Times are of the monotonic clock."""
 
     asked_tokens: int
     sent: float
@@ -29,11 +29,12 @@ class Trace:
 
     @property
     def whole(self) -> bool:
+        """Whether the request completed."""
         return self.ended is not None and self.failure is None
 
     @property
     def tokens(self) -> int:
-        """An event may hold several tokens, so the server's count is the better one."""
+        """The output tokens: the server's count where there is one, since an event may hold several."""
         return len(self.arrivals) if self.counted_tokens is None else self.counted_tokens
 
     @property

@@ -10,13 +10,15 @@ ORDINARY_IDS = range(1000, 30000)
 
 
 class Request(NamedTuple):
+    """A prompt's token ids, and how many tokens to generate."""
+
     prompt: list[int]
     output_tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """Either `clients` send one request after another, or requests arrive at `rate` a second whatever is answered."""
+    """A closed loop of `clients`, or an open one in which requests arrive at `rate` a second."""
 
     requests: int
     prompt_tokens: int
@@ -27,7 +29,7 @@ class Workload:
     rate: float | None = None
 
     def lengths(self) -> Iterator[tuple[int, int]]:
-        """Of each prompt's own part, and of its answer."""
+        """Return the length of each prompt, without the shared prefix, and of its answer."""
         sizes = random.Random(0)
 
         def about(mean: int) -> int:
@@ -37,10 +39,10 @@ class Workload:
 
     def draw(self) -> Iterator[Request]:
         shared = random.choices(ORDINARY_IDS, k=self.shared_tokens)
-        return (Request(shared + random.choices(ORDINARY_IDS, k=own), output) for own, output in self.lengths())
+        return (Request(shared + random.choices(ORDINARY_IDS, k=length), output) for length, output in self.lengths())
 
     def start_seconds(self) -> list[float]:
-        """With a rate, they are those of a Poisson process, given that it has this many arrivals in the time due."""
+        """Return when each request is due. With a rate, that is a Poisson process with exactly this many arrivals."""
         if self.rate is None:
             return [0.0] * self.requests
         times = random.Random(0)

@@ -11,78 +11,64 @@ from structlog.testing import capture_logs
 from mainstay.container.config.arguments import SPECS, flag
 from mainstay.container.config.arguments import variables as variables_of
 from mainstay.container.config.settings import UNSUPPORTED
-from mainstay.engine.checkpoint.model_files import GGUF
 from mainstay.engine.protocol.errors import StartError
 from mainstay.infra import console
 from mainstay.infra.aws import models
 from mainstay.infra.aws.session import Aws
 from mainstay.infra.errors import CommandError
-from mainstay.infra.planning import attention, fit, overrides, pins, variables
+from mainstay.infra.planning import attention, fit, hub_revision, overrides, variables
 from mainstay.infra.planning.names import EndpointId
 from mainstay.infra.planning.sizing import ModelSize
 from mainstay.infra.planning.spec import Spec
 from mainstay.infra.planning.variables import Environment
 
 
-def local_model(model: str | None) -> Path | None:
-    """Return the folder or GGUF file that `--model` names, unless it is on the Hub or in S3."""
-    if not model or model.startswith("s3://"):
-        return None
-    path = Path(model).expanduser()
-    if path.is_dir() or (path.is_file() and path.match(GGUF)):
-        return path
-    if path.exists():
-        raise CommandError(f"--model {model} is a file, and no .gguf; name the folder that holds its config.json")
-    if re.match(r"[./~]", model):
-        raise CommandError(f"--model {model}: there is no such folder")
-    return None
-
-
-def settings(spec: Spec, place: EndpointId) -> None:
-    with _in_deploys_words(spec.environment):
-        notes = variables.check(spec.environment | {variables.METRICS_RELEASE: place.name})
+def settings(spec: Spec, endpoint_id: EndpointId) -> None:
+    with _server_errors_explained(spec.environment):
+        notes = variables.check(spec.environment | {variables.METRICS_RELEASE: endpoint_id.name})
     for note in notes:
         console.say(note)
 
 
 def model(
-    aws: Aws | None, place: EndpointId, base: Spec, spec: Spec, arguments: argparse.Namespace
-) -> tuple[list[Path], ModelSize]:
+    aws: Aws | None, endpoint_id: EndpointId, base: Spec, spec: Spec, arguments: argparse.Namespace
+) -> tuple[dict[str, Path], ModelSize]:
     """Return the files to upload, if any, and what is known of the weights. `base` is what the endpoint was.
 
     A Hub model is pinned, in `spec`, to the commit that was checked.
     """
-    _free_pin(base, spec, arguments)
-    folder, files = local_model(arguments.model), list[Path]()
-    with _in_deploys_words(spec.environment):
-        chosen, _ = variables.server_settings(spec.environment)
+    _unpin_if_asked(base, spec, arguments)
+    folder = models.local_path(arguments.model)
+    files: dict[str, Path] = {}
+    with _server_errors_explained(spec.environment):
+        server_settings, _ = variables.server_settings(spec.environment)
         if folder:
-            files, weights = models.in_folder(folder, chosen, checked=not arguments.skip_checks)
+            files, weights = models.in_folder(folder, server_settings, checked=not arguments.skip_checks)
         else:
-            overrides.check_data(spec, place)
-            weights = ModelSize() if arguments.skip_checks else models.remote(aws, spec, chosen)
-        attention.check(chosen, spec.machine, weights.shape, spec.environment)
-        if weights.shape:
-            console.say(fit.check(weights.shape, weights.quantization, spec.machine, chosen))
+            overrides.check_data(spec, endpoint_id)
+            weights = ModelSize() if arguments.skip_checks else models.remote(aws, spec, server_settings)
+        attention.check(server_settings, spec.machine, weights.config, spec.environment)
+        if weights.config:
+            console.say(fit.check(weights.config, weights.quantization, spec.machine, server_settings))
     # An endpoint that has no pin yet is not given new containers for that alone.
-    if weights.commit and (arguments.model or spec.release != base.release):
-        pins.pin(spec.environment, weights.commit)
+    if weights.commit and (arguments.model or spec.release_content != base.release_content):
+        hub_revision.pin(spec.environment, weights.commit)
     return files, weights
 
 
-def _free_pin(base: Spec, spec: Spec, arguments: argparse.Namespace) -> None:
+def _unpin_if_asked(base: Spec, spec: Spec, arguments: argparse.Namespace) -> None:
     """Remove the endpoint's pin where this run asks for another model or revision, or for the same one's latest."""
-    if not pins.is_pinned(base.environment):
+    if not hub_revision.is_pinned(base.environment):
         return
-    given = dict(arguments.env)
-    if spec.model_source != base.model_source or {*given, *arguments.unset} & set(variables.REVISION):
-        pins.forget(spec.environment, keep=given)
+    new_variables = dict(arguments.env)
+    if spec.model_source != base.model_source or {*new_variables, *arguments.unset} & set(variables.REVISION):
+        hub_revision.forget(spec.environment, keep=new_variables)
     elif arguments.model and not arguments.skip_checks:
-        pins.forget(spec.environment, keep=[pins.FOLLOWED])
+        hub_revision.forget(spec.environment, keep=[hub_revision.FOLLOWED])
 
 
 @contextmanager
-def _in_deploys_words(environment: Environment) -> Iterator[None]:
+def _server_errors_explained(environment: Environment) -> Iterator[None]:
     """Turn what the server's code raises into a `CommandError`, and what it warns of into notes."""
     with capture_logs() as lines:
         try:

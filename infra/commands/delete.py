@@ -5,13 +5,13 @@ import argparse
 from botocore.exceptions import ClientError
 
 from mainstay.infra import console
-from mainstay.infra.aws import errors, execute, observe, secrets, sharing, uploads, waiting
+from mainstay.infra.aws import dependents, errors, execute, observe, secrets, uploads, waiting
 from mainstay.infra.aws.session import Aws
 from mainstay.infra.commands import options
 from mainstay.infra.errors import CommandError
-from mainstay.infra.planning import names, removal, scaling, steps
-from mainstay.infra.planning.live import Live
-from mainstay.infra.planning.spec import Json
+from mainstay.infra.planning import autoscaling, names, removal, steps
+from mainstay.infra.planning.spec import Json, Kind
+from mainstay.infra.planning.state import AccountState
 from mainstay.infra.planning.steps import Call, Step
 
 
@@ -23,16 +23,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    aws, name = Aws(arguments.profile, arguments.region), arguments.name
-    live = observe.surroundings(aws, aws.place(name))
-    plan = _endpoint(aws, name, arguments.dry_run)
-    observe.look_up(aws, live, observe.release_names(aws, name))
-    given_back = steps.has_call(plan, "delete_tags")
-    uploaded = _uploads(aws, live, arguments.bucket)
-    around = removal.surroundings(live, uploaded, secrets.ours(aws, live.place, live.around.models.values()))
-    if around:
-        sharing.check_unshared(aws, live, endpoint_stays=given_back)
-    plan += around
+    aws = Aws(arguments.profile, arguments.region)
+    name = arguments.name
+    state = observe.read_monitoring(aws, aws.endpoint_id(name))
+    plan = _delete_endpoint(aws, name, arguments.dry_run)
+    observe.look_up(aws, state, observe.release_names(aws, name))
+    endpoint_stays = steps.has_call(plan, "delete_tags")
+    uploaded = _uploads(aws, state, arguments.bucket)
+    secret_arns = secrets.owned_arns(aws, state.endpoint_id, state.owned.models.values())
+    cleanup = removal.delete_owned(state, uploaded, secret_arns)
+    if cleanup:
+        dependents.check_none(aws, state, endpoint_stays=endpoint_stays)
+    plan += cleanup
     if plan and not arguments.dry_run:
         if not arguments.yes:
             console.say("\n".join(f"  {steps.summary(step)}" for step in plan if isinstance(step, Call)))
@@ -45,60 +47,71 @@ def run(arguments: argparse.Namespace) -> int:
         console.show(f"Nothing to do: nothing in {aws.region} is tagged {names.OWNER}={name}.")
     elif arguments.dry_run:
         execute.print_steps(plan)
-    elif given_back:
+    elif endpoint_stays:
         console.show(f"What Mainstay made for {name} is deleted. {name} itself goes on serving.")
     else:
         console.show(f"{name} is deleted. Its log stays in CloudWatch.")
     return 0
 
 
-def _endpoint(aws: Aws, name: str, dry_run: bool) -> list[Step]:
-    """Read on its own, since an endpoint whose config or model has gone must still be deletable."""
-    found = observe.describe_endpoint(aws, name)
-    if found and not names.is_ours(observe.tags_of(aws, found["EndpointArn"]), name):
+def _delete_endpoint(aws: Aws, name: str, dry_run: bool) -> list[Step]:
+    """Return the steps that delete the endpoint. It is read here, since its config or model may be gone already."""
+    endpoint = observe.describe_endpoint(aws, name)
+    if endpoint and not names.is_ours(observe.tags_of(aws, endpoint["EndpointArn"]), name):
         raise CommandError(
             f"{name} is not tagged {names.OWNER}={name}, so Mainstay leaves it and all that it uses alone"
         )
-    if found and not dry_run:  # SageMaker deletes nothing that is changing
+    if endpoint and not dry_run:  # SageMaker deletes nothing that is changing
         waiting.for_earlier_run(aws, name)
-        found = observe.describe_endpoint(aws, name)
-    if not found:
+        endpoint = observe.describe_endpoint(aws, name)
+    if not endpoint:
         return []
-    config = aws.find("sagemaker", "describe_endpoint_config", EndpointConfigName=found["EndpointConfigName"])
-    plain = config and "ModelName" in config["ProductionVariants"][0]
-    if config and plain and not names.is_ours(observe.tags_of(aws, config["EndpointConfigArn"]), name):
-        return _give_back(name, found, observe.tags_of(aws, found["EndpointArn"]))
-    components = [] if plain else observe.components_on(aws, name)
+    config = aws.find("sagemaker", "describe_endpoint_config", EndpointConfigName=endpoint["EndpointConfigName"])
+    has_own_model = config and "ModelName" in config["ProductionVariants"][0]
+    if config and has_own_model and not names.is_ours(observe.tags_of(aws, config["EndpointConfigArn"]), name):
+        return _give_back(name, endpoint, observe.tags_of(aws, endpoint["EndpointArn"]))
+    components = [] if has_own_model else observe.components_on(aws, name)
     has_component = name in components and observe.own_component(aws, name) is not None
-    if others := [each for each in components if not (each == name and has_component)]:
+    if others := [component for component in components if not (component == name and has_component)]:
         raise CommandError(f"{name} also serves {', '.join(others)}, which Mainstay did not make: delete those first")
-    targets: list[Json] = [scaling.target(name, "scale-to-zero", "")] if has_component else []
-    for variant in found.get("ProductionVariants", []):
+    return _deregister_scaling(aws, name, endpoint, has_component) + removal.delete_endpoint(name, has_component)
+
+
+def _deregister_scaling(aws: Aws, name: str, endpoint: Json, has_component: bool) -> list[Step]:
+    targets = [autoscaling.target(name, "scale-to-zero", variant="")] if has_component else []
+    for variant in endpoint.get("ProductionVariants", []):
         serverless = variant.get("CurrentServerlessConfig")
-        if scaling.is_possible(serverless):
-            targets.append(scaling.target(name, "serverless" if serverless else "instances", variant["VariantName"]))
-    unscale = [step for where in targets for step in scaling.steps(where, observe.read_scaling(aws, where)[0], None)]
-    return unscale + removal.endpoint(name, has_component)
+        if autoscaling.is_possible(serverless):
+            kind: Kind = "serverless" if serverless else "instances"
+            targets.append(autoscaling.target(name, kind, variant["VariantName"]))
+    plan: list[Step] = []
+    for target in targets:
+        registered, _ = observe.read_scaling(aws, target)
+        plan += autoscaling.steps(target, registered, wanted=None)
+    return plan
 
 
-def _give_back(name: str, found: Json, tags: dict[str, str]) -> list[Step]:
-    """An endpoint that was taken over, and still or again runs its own config, is its owner's."""
-    if names.parking(tags):
+def _give_back(name: str, endpoint: Json, tags: dict[str, str]) -> list[Step]:
+    """Return the step that only untags an endpoint that was taken over, and still or again runs its own config."""
+    if names.packed_keys(tags, names.SAVED_SCALING):
         raise CommandError(
-            f"{name}'s scaling is set aside: run `mainstay rollback {name} --to {found['EndpointConfigName']}` first"
+            f"{name}'s scaling is set aside: run `mainstay rollback {name} --to {endpoint['EndpointConfigName']}` first"
         )
-    console.say(f"{name} runs {found['EndpointConfigName']}, which is not Mainstay's, so it and its scaling stay.")
-    ours = [key for key in tags if key.startswith("mainstay:")]
-    return [steps.call("sagemaker", "delete_tags", ResourceArn=found["EndpointArn"], TagKeys=ours)]
+    console.say(f"{name} runs {endpoint['EndpointConfigName']}, which is not Mainstay's, so it and its scaling stay.")
+    return steps.delete_tags(endpoint["EndpointArn"], [key for key in tags if key.startswith(names.PREFIX)])
 
 
-def _uploads(aws: Aws, live: Live, bucket: str | None) -> dict[str, list[str]]:
-    used = removal.buckets(live) | ({bucket} if bucket else set())
-    found = {each: uploads.ours(aws, live.place, each) for each in sorted(used)}
-    if live.place.bucket not in used:
+def _uploads(aws: Aws, state: AccountState, extra_bucket: str | None) -> dict[str, list[str]]:
+    """Return the keys of the endpoint's uploads, by bucket."""
+    buckets = removal.upload_buckets(state)
+    if extra_bucket:
+        buckets.add(extra_bucket)
+    keys = {bucket: uploads.owned_keys(aws, state.endpoint_id, bucket) for bucket in sorted(buckets)}
+    default_bucket = state.endpoint_id.bucket
+    if default_bucket not in buckets:
         try:
-            found[live.place.bucket] = uploads.ours(aws, live.place, live.place.bucket)
+            keys[default_bucket] = uploads.owned_keys(aws, state.endpoint_id, default_bucket)
         except ClientError as error:  # whoever may not list it has not uploaded there
             if not errors.is_denied(error):
                 raise
-    return found
+    return keys

@@ -1,31 +1,32 @@
-"""`mainstay deploy`: look, decide and check; only then change anything."""
+"""`mainstay deploy`: observe the account, plan and check, and only then change anything."""
 
 import argparse
 from dataclasses import fields, replace
 
 from mainstay.infra import console
-from mainstay.infra.aws import execute, observe, preflight, uploads, waiting
+from mainstay.infra.aws import execute, models, observe, preflight, uploads, waiting
 from mainstay.infra.aws.session import Aws
-from mainstay.infra.commands import checks, consent, secret_variables
+from mainstay.infra.commands import checks, confirmation, secret_variables
 from mainstay.infra.commands.deploy_options import add_arguments
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import (
-    deployment,
+    deployment_config,
     instances,
+    migration,
     monitoring,
     overrides,
     rollout,
     secrets,
     sizing,
-    sources,
     steps,
     variables,
 )
-from mainstay.infra.planning.deployment import RolloutPolicy
-from mainstay.infra.planning.live import Endpoint, Live
+from mainstay.infra.planning.deployment_config import RolloutPolicy
 from mainstay.infra.planning.names import EndpointId
+from mainstay.infra.planning.overrides import Overrides
 from mainstay.infra.planning.sizing import Image
 from mainstay.infra.planning.spec import Json, Spec, differences
+from mainstay.infra.planning.state import AccountState, Endpoint
 from mainstay.infra.planning.steps import Plan, Step
 
 __all__ = ["add_arguments", "run"]
@@ -37,155 +38,168 @@ def run(arguments: argparse.Namespace) -> int:
     name = arguments.name or arguments.from_endpoint
     if not name:
         raise CommandError("name the endpoint: `mainstay deploy NAME ...`")
-    if arguments.model and (named := variables.given(dict(arguments.env), *variables.MODEL)):
-        raise CommandError(f"--model and --env {named} both name the model: pass one of them")
+    if arguments.model and (variable := variables.first_set(dict(arguments.env), *variables.MODEL)):
+        raise CommandError(f"--model and --env {variable} both name the model: pass one of them")
     session = Aws(arguments.profile, arguments.region)
     # A dry run can be tried with no account at all.
     offline = arguments.dry_run and not arguments.from_endpoint and not session.session.get_credentials()
     aws = None if offline else session
+    earlier = None if arguments.dry_run else waiting.for_earlier_run(session, name)
     if aws:
-        earlier = None if arguments.dry_run else waiting.for_earlier_run(aws, name)
-        live = observe.read(aws, name)
+        state = observe.read(aws, name)
     else:
-        earlier, live = None, Live(session.place(name, _NO_ACCOUNT))
+        state = AccountState(session.endpoint_id(name, _NO_ACCOUNT))
         console.say("There are no AWS credentials, so this is the plan for an empty account.")
-    if arguments.dry_run and live.endpoint and live.endpoint.status in waiting.BUSY:
-        console.say(f"{name} is {live.endpoint.status}. A real run waits for that to end, and plans from there.")
-    source = _source(session, live, arguments.from_endpoint)
+    if arguments.dry_run and state.endpoint and state.endpoint.status in waiting.BUSY:
+        console.say(f"{name} is {state.endpoint.status}. A real run waits for that to end, and plans from there.")
+    source = _source(session, state, arguments.from_endpoint)
     if arguments.from_endpoint and source and not source.runs_mainstay:
-        sources.check_server(source.name, source.spec, arguments.assume_tgi)
-    spec, preparing = _decide(aws, live, source, arguments)
-    guard = _guard(live, source, spec, arguments)
+        migration.check_server(source.name, source.spec, arguments.assume_tgi)
+    spec, storage_steps = _wanted_spec(aws, state, source, arguments)
+    policy = _rollout_policy(state, source, spec, arguments)
     if aws:
-        _check_alarms(aws, guard.alarms)
-    plan = _plan(aws, live, spec, guard)
-    plan = plan._replace(steps=preparing + plan.steps)
+        _check_alarms(aws, policy.alarms)
+    rollout_plan = _plan(aws, state, spec, policy)
+    plan = rollout_plan.preceded_by(storage_steps)
 
-    if earlier and earlier[0].release == plan.release:  # it is not sent out again only to fail again
-        execute.judge_earlier(session, plan, *earlier)
-    before = live.latest or source
-    changes = differences(before.in_effect if before else None, spec)
+    if earlier and earlier.step.release == plan.release:  # it is not sent out again only to fail again
+        execute.check_earlier_rollout(session, plan, earlier)
+    before = state.latest or source
+    changes = differences(before.effective_spec if before else None, spec)
     if plan.steps:
         notes = [*plan.notes, *_notes(source, spec, arguments)]
-        _announce(arguments, live, changes, notes)
-        consent.to_replace(session, live, spec, plan, arguments)
+        _announce(arguments, state, changes, notes)
+        confirmation.before_recreating(session, state, spec, plan, arguments)
     if not arguments.dry_run:
-        execute.run(session, preparing)
-        rest = plan._replace(steps=plan.steps[len(preparing) :])
-        if rest.steps and live.endpoint and live.endpoint.registered and live.endpoint.status != "Failed":
-            rest = _plan_again(session, live.endpoint, spec, guard)
-        execute.roll_out(session, rest)
-        plan = rest._replace(steps=preparing + rest.steps)
-    _report(arguments, live.place, spec, plan, changes)
+        execute.run(session, storage_steps)
+        old = state.endpoint
+        if rollout_plan.steps and old and old.registered_scaling and old.status != "Failed":
+            rollout_plan = _plan_again(session, old, spec, policy)
+        execute.roll_out(session, rollout_plan)
+        plan = rollout_plan.preceded_by(storage_steps)
+    _report(arguments, state.endpoint_id, spec, plan, changes)
     return 0
 
 
-def _plan(aws: Aws | None, live: Live, spec: Spec, guard: RolloutPolicy) -> Plan:
+def _plan(aws: Aws | None, state: AccountState, spec: Spec, policy: RolloutPolicy) -> Plan:
     """Plan the rollout, with whatever earlier runs left of the model and the config that it needs."""
-    if aws and (not live.endpoint or live.endpoint.status == "Failed"):
-        observe.look_up(aws, live, [spec.config_name(live.place.name)])
-    target = rollout.target_for(live, spec)
+    if aws and (not state.endpoint or state.endpoint.status == "Failed"):
+        observe.look_up(aws, state, [spec.config_name(state.endpoint_id.name)])
+    target = rollout.target_for(state, spec)
     if aws:
-        observe.look_up(aws, live, [target.release, target.config])
-    return rollout.deploy(live, target, guard)
+        observe.look_up(aws, state, [target.release, target.config])
+    return rollout.deploy(state, target, policy)
 
 
-def _plan_again(aws: Aws, seen: Endpoint, spec: Spec, guard: RolloutPolicy) -> Plan:
+def _plan_again(aws: Aws, seen: Endpoint, spec: Spec, policy: RolloutPolicy) -> Plan:
     """Plan for the count that scaling has reached since `seen`. Checks, a question and an upload can take an hour."""
     waiting.for_earlier_run(aws, seen.name)
-    live = observe.read(aws, seen.name)
-    now = live.endpoint
+    state = observe.read(aws, seen.name)
+    now = state.endpoint
     if not now or now.release != seen.release or (now.has_failed and not seen.has_failed):
         raise CommandError(f"{seen.name} was changed, or has failed, since this command began: run it again")
     if spec.scaling:
-        spec = replace(spec, count=min(max(now.spec.count, spec.scaling.least), spec.scaling.most))
-    return _plan(aws, live, spec, guard)
+        spec = replace(spec, count=spec.scaling.clamp(now.spec.count))
+    return _plan(aws, state, spec, policy)
 
 
-def _source(aws: Aws, live: Live, other: str | None) -> Endpoint | None:
-    """The endpoint whose settings are the start."""
-    name = live.place.name
-    if live.endpoint and not live.endpoint.ours and other != name:
+def _source(aws: Aws, state: AccountState, from_endpoint: str | None) -> Endpoint | None:
+    """Return the endpoint whose settings the options are applied to, if there is one."""
+    name = state.endpoint_id.name
+    old = state.endpoint
+    if old and not old.is_managed and from_endpoint != name:
         raise CommandError(f"{name} exists, and Mainstay did not make it: pass --from-endpoint {name} to take it over")
-    source = observe.read(aws, other).endpoint if other and other != name else live.latest
-    if other and not source:
-        raise CommandError(f"there is no endpoint {other} in {aws.region}")
-    if live.remains:
+    source = observe.read(aws, from_endpoint).endpoint if from_endpoint and from_endpoint != name else state.latest
+    if from_endpoint and not source:
+        raise CommandError(f"there is no endpoint {from_endpoint} in {aws.region}")
+    if state.deleted_endpoint:
         console.say(f"{name} was deleted after a failure, to be made anew. This run goes on with that.")
-        return live.remains
-    if live.endpoint and source is not live.endpoint:
-        console.say(f"{name} exists already, so it keeps its own settings and takes none from {other}.")
-        return live.endpoint
-    if live.endpoint and not live.endpoint.ours and (stack := live.endpoint.tags.get("aws:cloudformation:stack-name")):
+        return state.deleted_endpoint
+    if old and source is not old:
+        console.say(f"{name} exists already, so it keeps its own settings and takes none from {from_endpoint}.")
+        return old
+    if old and not old.is_managed and (stack := old.tags.get("aws:cloudformation:stack-name")):
         console.say(f"{name} belongs to the CloudFormation stack {stack}, whose next update would undo this.")
     return source
 
 
-def _decide(
-    aws: Aws | None, live: Live, source: Endpoint | None, arguments: argparse.Namespace
+def _wanted_spec(
+    aws: Aws | None, state: AccountState, source: Endpoint | None, arguments: argparse.Namespace
 ) -> tuple[Spec, list[Step]]:
-    """What the endpoint is to be, and the steps that store its secret and its model."""
-    place, base = live.place, source.spec if source else Spec()
-    is_copy = source is not None and source.name != place.name
-    if source and is_copy:
-        base, notes = overrides.moved(base, source.name, place.name)
+    """Return what the endpoint is to be, and the steps that store its secret and upload its model."""
+    endpoint_id = state.endpoint_id
+    is_copy = source is not None and source.name != endpoint_id.name
+    runs_mainstay = source is not None and source.runs_mainstay
+    deployed = _base_spec(state, source)
+    stored = secret_variables.read(aws, deployed, arguments)
+    if source and stored.arn == source.spec.environment.get(secrets.VARIABLE):
+        source.spec.secrets = stored.values  # so that a change to one is listed
+    base = secret_variables.merged(deployed, stored)
+
+    options = Overrides(**{field.name: getattr(arguments, field.name) for field in fields(Overrides)})
+    folder = models.local_path(arguments.model)
+    spec = overrides.apply(base, options, endpoint_id.name, model=None if folder else arguments.model)
+    spec.environment.pop(secrets.VARIABLE, None)  # the checks get the variables as the server's settings do
+    _require_options(spec, source, arguments)
+    checks.settings(spec, endpoint_id)
+
+    preflight_aws = None if arguments.skip_checks else aws
+    image = preflight.image(preflight_aws, spec.container["Image"]) if preflight_aws else Image(spec.container["Image"])
+    spec.container["Image"] = image.uri
+    may_have_new_cuda = bool(image.cuda) and image.uri != base.container.get("Image")
+    sizing.choose_ami(spec, image, arguments.ami_version, keep=runs_mainstay and not may_have_new_cuda)
+    role = spec.model["ExecutionRoleArn"]
+    if preflight_aws:
+        spec.model["ExecutionRoleArn"] = preflight.role(preflight_aws, endpoint_id, role)
+    else:
+        spec.model["ExecutionRoleArn"] = preflight.role_arn(endpoint_id, role)
+
+    files, weights = checks.model(aws, endpoint_id, base, spec, arguments)
+    # First in the plan, so that nothing else has been made if a grant is missing.
+    storage_steps = secret_variables.extract(aws, endpoint_id, deployed, spec, stored, arguments, is_copy)
+    if folder:
+        bucket = arguments.bucket or endpoint_id.upload_bucket(base.data_uri) or endpoint_id.bucket
+        uri, upload_steps = uploads.plan(aws, endpoint_id, bucket, files, archive=spec.kind == "serverless")
+        storage_steps += upload_steps
+        overrides.set_model(spec, uri)
+    is_same_model = spec.model_source == base.model_source
+    sizing.choose_timeouts_and_volume(spec, weights, arguments.startup_seconds, keep=runs_mainstay and is_same_model)
+    return spec, storage_steps
+
+
+def _base_spec(state: AccountState, source: Endpoint | None) -> Spec:
+    """Return the spec that the options are applied to."""
+    base = source.spec if source else Spec()
+    if source and source.name != state.endpoint_id.name:
+        base, notes = overrides.for_new_name(base, source.name, state.endpoint_id.name)
         for note in notes:
             console.say(note)
     if not (source and source.runs_mainstay):
-        base = replace(base, alerts=monitoring.alerts_of(place, live.around.alarms))
-    stored = secret_variables.read(aws, base, arguments)
-    if source and stored.arn == source.spec.environment.get(secrets.VARIABLE):
-        source.spec.secrets = stored.values  # so that a change to one is listed
-    sealed_base, base = base, secret_variables.opened(base, stored)
-    asked = overrides.Overrides(**{each.name: getattr(arguments, each.name) for each in fields(overrides.Overrides)})
-    folder = checks.local_model(arguments.model)
-    spec = overrides.apply(base, asked, place.name, None if folder else arguments.model)
-    spec.environment.pop(secrets.VARIABLE, None)  # the checks get the variables as the server's settings do
-    _require(spec, source, arguments)
-    checks.settings(spec, place)
-
-    checker = None if arguments.skip_checks else aws
-    image = preflight.image(checker, spec.container["Image"]) if checker else Image(spec.container["Image"])
-    spec.container["Image"] = image.uri
-    settled = bool(source and source.runs_mainstay)
-    no_news = not image.cuda or image.uri == base.container.get("Image")
-    sizing.settle_ami(spec, image, arguments.ami_version, keep=settled and no_news)
-    role = spec.model["ExecutionRoleArn"]
-    spec.model["ExecutionRoleArn"] = (
-        preflight.role(checker, place, role) if checker else preflight.role_arn(place, role)
-    )
-
-    files, weights = checks.model(aws, place, base, spec, arguments)
-    # First in the plan, so that nothing else has been made if a grant is missing.
-    preparing = secret_variables.seal(aws, place, sealed_base, spec, stored, arguments, is_copy)
-    if folder:
-        bucket = arguments.bucket or place.upload_bucket(base.data_uri) or place.bucket
-        uri, uploading = uploads.plan(aws, place, bucket, files, archive=spec.kind == "serverless")
-        preparing += uploading
-        overrides.serve_model(spec, uri)
-    sizing.settle_room(
-        spec, weights, arguments.startup_seconds, keep=settled and spec.model_source == base.model_source
-    )
-    return spec, preparing
+        base = replace(base, alerts=monitoring.alerts_of(state.endpoint_id, state.owned.alarms))
+    return base
 
 
-def _guard(live: Live, source: Endpoint | None, spec: Spec, arguments: argparse.Namespace) -> RolloutPolicy:
+def _rollout_policy(
+    state: AccountState, source: Endpoint | None, spec: Spec, arguments: argparse.Namespace
+) -> RolloutPolicy:
     if arguments.canary_percent:
-        rollout.check_canary(live.endpoint, spec)
-    last = deployment.last_guard(source)
-    if not live.latest:  # the alarms of another endpoint watch that one
+        rollout.check_canary(state.endpoint, spec)
+    last = deployment_config.last_policy(source)
+    if not state.latest:  # the alarms of another endpoint watch that one
         last = replace(last, alarms=[]) if spec.kind == "instances" else RolloutPolicy()
-    return deployment.with_options(last, arguments.bake_seconds, arguments.canary_percent, arguments.rollback_alarm)
+    return deployment_config.with_options(
+        last, arguments.bake_seconds, arguments.canary_percent, arguments.rollback_alarm
+    )
 
 
-def _require(spec: Spec, source: Endpoint | None, arguments: argparse.Namespace) -> None:
+def _require_options(spec: Spec, source: Endpoint | None, arguments: argparse.Namespace) -> None:
     has = {
         "--image": arguments.image or (source and source.runs_mainstay),
-        "--model": arguments.model or spec.data_uri or variables.given(spec.environment, *variables.MODEL),
+        "--model": arguments.model or spec.data_uri or variables.first_set(spec.environment, *variables.MODEL),
         "--role": "ExecutionRoleArn" in spec.model,
         "--instance-type": "InstanceType" in spec.variant or spec.kind == "serverless",
     }
-    if missing := [option for option, given in has.items() if not given]:
+    if missing := [option for option, is_set in has.items() if not is_set]:
         why = f"{source.name} does not run Mainstay yet" if source and not has["--image"] else "this is a new endpoint"
         raise CommandError(
             f"{why}, so pass {', '.join(missing)}; docs/deploy.md shows how to make the image and the role"
@@ -198,17 +212,17 @@ def _check_alarms(aws: Aws, alarms: list[str]) -> None:
             "SageMaker takes ten rollback alarms and three are Mainstay's: combine yours in a composite one"
         )
     for alarm in alarms:
-        found = aws.call(
+        reply = aws.call(
             "cloudwatch", "describe_alarms", AlarmNames=[alarm], AlarmTypes=["MetricAlarm", "CompositeAlarm"]
         )
-        if not (found.get("MetricAlarms") or found.get("CompositeAlarms")):
+        if not (reply.get("MetricAlarms") or reply.get("CompositeAlarms")):
             raise CommandError(
                 f"--rollback-alarm: there is no alarm {alarm!r} in {aws.region}; name others, or '' for none"
             )
 
 
 def _notes(source: Endpoint | None, spec: Spec, arguments: argparse.Namespace) -> list[str]:
-    notes = sources.notes(spec) if arguments.from_endpoint and source and not source.runs_mainstay else []
+    notes = migration.notes(spec) if arguments.from_endpoint and source and not source.runs_mainstay else []
     instance_type = spec.variant.get("InstanceType", "")
     chosen_now = arguments.kms_key or arguments.instance_type
     if chosen_now and "KmsKeyId" in spec.config and instances.has_local_disk(instance_type):
@@ -219,30 +233,36 @@ def _notes(source: Endpoint | None, spec: Spec, arguments: argparse.Namespace) -
     return notes
 
 
-def _announce(arguments: argparse.Namespace, live: Live, changes: list[Json], notes: list[str]) -> None:
-    name, old, other = live.place.name, live.endpoint, arguments.from_endpoint
-    console.changes(
-        f"How {name} will differ from {other}:" if other and not old else f"What will change on {name}:", changes
-    )
+def _announce(arguments: argparse.Namespace, state: AccountState, changes: list[Json], notes: list[str]) -> None:
+    """Print what will change, and ask first where `--from-endpoint` is given."""
+    name = state.endpoint_id.name
+    old = state.endpoint
+    if arguments.from_endpoint and not old:
+        console.changes(f"How {name} will differ from {arguments.from_endpoint}:", changes)
+    else:
+        console.changes(f"What will change on {name}:", changes)
     for note in notes:
         console.say(note)
-    if other and not arguments.dry_run:
-        console.confirm(
-            f"Take over {name} and update it?" if old and not old.ours else f"Deploy {name}?", arguments.yes
-        )
+    if arguments.from_endpoint and not arguments.dry_run:
+        question = f"Take over {name} and update it?" if old and not old.is_managed else f"Deploy {name}?"
+        console.confirm(question, arguments.yes)
 
 
-def _report(arguments: argparse.Namespace, place: EndpointId, spec: Spec, plan: Plan, changes: list[Json]) -> None:
-    component = place.name if spec.kind == "scale-to-zero" else None
+def _report(
+    arguments: argparse.Namespace, endpoint_id: EndpointId, spec: Spec, plan: Plan, changes: list[Json]
+) -> None:
+    component = endpoint_id.name if spec.kind == "scale-to-zero" else None
     if arguments.json:
         outcome = {"release": plan.release, "changed": bool(plan.steps), "dry_run": arguments.dry_run}
-        where = {"endpoint": place.name, "region": place.region, "inference_component": component}
-        console.show_json(where | outcome | {"changes": changes, "steps": [*map(steps.as_json, plan.steps)]})
+        identity = {"endpoint": endpoint_id.name, "region": endpoint_id.region, "inference_component": component}
+        console.show_json(identity | outcome | {"changes": changes, "steps": [*map(steps.as_json, plan.steps)]})
     elif not plan.steps:
-        console.show(f"Nothing to do: {place.name} already serves {plan.release}.")
+        console.show(f"Nothing to do: {endpoint_id.name} already serves {plan.release}.")
     elif arguments.dry_run:
         execute.print_steps(plan.steps)
     else:
-        console.show(f"{place.name} serves {plan.release}. Try it: mainstay invoke {place.name} --chat 'Hello'")
+        console.show(
+            f"{endpoint_id.name} serves {plan.release}. Try it: mainstay invoke {endpoint_id.name} --chat 'Hello'"
+        )
         if component:
             console.show(f"Callers must pass InferenceComponentName={component}.")

@@ -6,14 +6,14 @@ import botocore.session
 
 from mainstay.infra.commands import options
 from mainstay.infra.commands.options import matching, number, whole
-from mainstay.infra.planning import scaling
-from mainstay.infra.planning.deployment import BAKE_SECONDS
+from mainstay.infra.planning import autoscaling
+from mainstay.infra.planning.deployment_config import BAKE_SECONDS
 from mainstay.infra.planning.overrides import ROUTINGS
 from mainstay.infra.planning.spec import GPU_COPY_MEMORY_MB, Alerts
 
 
 def _instance_type(text: str) -> str:
-    """EC2's name for it will do."""
+    """Read a SageMaker instance type. EC2's name for it will do."""
     name = "ml." + text.strip().lower().removeprefix("ml.")
     model = botocore.session.get_session().get_service_model("sagemaker")
     if name not in model.shape_for("ProductionVariantInstanceType").enum:
@@ -36,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--yes", "-y", action="store_true", help="do not ask before --from-endpoint, or replacing what has failed")
     add("--assume-tgi", action="store_true", help="--from-endpoint runs TGI, although its image's name does not say so")
     add("--skip-checks", action="store_true", help="do not look at the image, the role or whether the model fits")
-    switch, count, word = argparse.BooleanOptionalAction, whole(1, 1000), matching(r"\S+", "one word")
+    switch = argparse.BooleanOptionalAction
+    count = whole(1, 1000)
+    word = matching(r"\S+", "one word")
 
     add = parser.add_argument_group("what to serve").add_argument
     add("--image", type=word, metavar="URI", help="Mainstay's image, in ECR")
@@ -75,7 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--instances", type=count, metavar="N", help="a fixed count, without autoscaling. Default: 1")
     add("--max-instances", type=count, metavar="N", help="scale on concurrent requests, up to this many")
     add("--min-instances", type=count, metavar="N", help="default: 1. For 0, see --scale-to-zero")
-    default = f"Default: {scaling.DEFAULT_CONCURRENCY:g}"
+    default = f"Default: {autoscaling.DEFAULT_CONCURRENCY:g}"
     add("--target-concurrency", type=number(0.1, 16384), metavar="N", help=f"requests on each instance. {default}")
     add("--scale-to-zero", action=switch, help="through an inference component of the same name")
     add("--serverless", action="store_true", help="with the CPU image")

@@ -41,11 +41,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _incident(line: Line) -> Json | None:
     record = line.record
-    where = {"detected_at": line.time, "instance": line.instance, "release": record.get("Release")}
+    origin = {"detected_at": line.time, "instance": line.instance, "release": record.get("Release")}
     if record["message"] == "Incident":
-        return where | {name: value for name, value in record.items() if name not in _NOT_OF_THE_INCIDENT}
+        return origin | {name: value for name, value in record.items() if name not in _NOT_OF_THE_INCIDENT}
     if str(record["message"]).startswith("Giving up"):
-        return where | {"cause": "gave up", "detail": record["message"].removeprefix("Giving up: ")}
+        return origin | {"cause": "gave up", "detail": record["message"].removeprefix("Giving up: ")}
     return None
 
 

@@ -30,28 +30,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     body = _body(arguments)
     runtime = Runtime(arguments.name, arguments.component, arguments.profile, arguments.region, arguments.endpoint_url)
-    began, text, finish = time.monotonic(), "", None
+    began = time.monotonic()
+    text = ""
+    finish_reason = None
     timings: Json = {}
     streamed = runtime.can_stream and not arguments.no_stream
     try:
         for event in runtime.events(body) if streamed else [runtime.reply(body)]:
             if error := event.get("error"):
                 raise CommandError(str(error.get("message", error) if isinstance(error, dict) else error))
-            for piece, reason in _pieces(event):
-                text, finish = text + piece, reason or finish
+            for delta, reason in _deltas(event):
+                text += delta
+                finish_reason = reason or finish_reason
                 if not arguments.json:
-                    print(console.inert(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+                    print(console.inert(delta) if sys.stdout.isatty() else delta, end="", flush=True)
             timings = event.get("timings") or timings
     finally:
         if text and not arguments.json and not text.endswith("\n"):
             print(flush=True)
-    if streamed and not finish:  # boto3 takes a body that ends early for a whole one
+    if streamed and not finish_reason:  # boto3 takes a body that ends early for a whole one
         raise CommandError("the stream ended before the answer did")
     timings |= {"round_trip_ms": round((time.monotonic() - began) * 1000, 3)}
     if arguments.json:
-        print(json.dumps({"text": text, "finish_reason": finish, "request_id": runtime.request_id, "timings": timings}))
+        print(
+            json.dumps(
+                {"text": text, "finish_reason": finish_reason, "request_id": runtime.request_id, "timings": timings}
+            )
+        )
     else:
-        console.say(_summary(timings, finish))
+        console.say(_summary(timings, finish_reason))
     return 0
 
 
@@ -76,7 +83,8 @@ def _body(arguments: argparse.Namespace) -> Json:
     if arguments.prompt is None and sys.stdin.isatty():
         raise CommandError("give a prompt, as an argument or on standard input")
     prompt = _read("-") if arguments.prompt in (None, "-") else arguments.prompt
-    tokens, temperature = arguments.max_new_tokens or 256, arguments.temperature or 0
+    tokens = arguments.max_new_tokens or 256
+    temperature = arguments.temperature or 0
     if arguments.chat:
         return {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens, "temperature": temperature}
     # TGI, which this may be asked to compare with, refuses a temperature of 0.
@@ -85,8 +93,8 @@ def _body(arguments: argparse.Namespace) -> Json:
     return {"inputs": prompt, "parameters": parameters | sampling}
 
 
-def _pieces(event: Json) -> Iterator[tuple[str, str | None]]:
-    """The new text in an event or a reply of any dialect, and why the answer ends there, if it does."""
+def _deltas(event: Json) -> Iterator[tuple[str, str | None]]:
+    """Yield the new text in an event or a reply of any dialect, with the finish reason if the answer ends there."""
     for choice in event.get("choices", [])[:1]:
         message = choice.get("delta") or choice.get("message") or {}
         yield message.get("content") or choice.get("text") or "", choice.get("finish_reason")
@@ -98,14 +106,14 @@ def _pieces(event: Json) -> Iterator[tuple[str, str | None]]:
         yield event["generated_text"], reason
 
 
-def _summary(timings: Json, finish: str | None) -> str:
+def _summary(timings: Json, finish_reason: str | None) -> str:
     trip = f"{timings['round_trip_ms']:.0f} ms there and back"
     if "total_ms" not in timings:
         return f"{trip}; the endpoint sent no timings"
     resumes = f", resumed {timings['resumes']}x" if timings["resumes"] else ""
     return (
         f"{timings['prompt_tokens']} tokens in ({timings['cached_tokens']} cached), {timings['generated_tokens']} out,"
-        f" ended by {finish}{resumes}\n"
+        f" ended by {finish_reason}{resumes}\n"
         f"first token {timings['first_token_ms']:.0f} ms (queue {timings['queue_ms']:.0f}),"
         f" {timings['time_per_token_ms']:.1f} ms a token, {timings['total_ms']:.0f} ms in the server, {trip}"
     )

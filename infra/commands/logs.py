@@ -1,4 +1,4 @@
-"""`mainstay logs`."""
+"""`mainstay logs`: prints or follows the containers' log, from CloudWatch."""
 
 import argparse
 import time
@@ -24,11 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     aws = Aws(arguments.profile, arguments.region)
-    groups, since = container_log.groups(aws, arguments.name), arguments.since
+    groups = container_log.groups(aws, arguments.name)
+    since = arguments.since
     seen: set[tuple[str, str]] = set()
     printed = False
     while True:
-        next_since, recent = max(since, time.time() - LATE_SECONDS), set()
+        next_since = max(since, time.time() - LATE_SECONDS)
+        recent = set()
         for line in container_log.search(aws, groups, since, arguments.filter):
             if line.milliseconds >= int(next_since * 1000):
                 recent.add((line.stream, line.id))
@@ -38,10 +40,11 @@ def run(arguments: argparse.Namespace) -> int:
             if arguments.json:
                 console.show_json({"timestamp": line.time, **line.record, "instance": line.instance})
             else:
-                console.show(line.for_person())
+                console.show(line.as_text())
         if not arguments.follow:
             if not printed:
                 console.say("No lines in that time; --since looks further back.")
             return 0
-        since, seen = next_since, recent
+        since = next_since
+        seen = recent
         time.sleep(POLL_SECONDS)

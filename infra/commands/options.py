@@ -1,4 +1,4 @@
-"""Options that the commands share, and the readers of their values. A reader never quotes what may be a secret."""
+"""Options that the commands share, and the argparse types of their values. None quotes what may be a secret."""
 
 import argparse
 import math
@@ -69,7 +69,7 @@ def ids(prefix: str) -> Callable[[str], list[str]]:
 
 
 def variable(text: str) -> tuple[str, str]:
-    """As for `docker run`, a name alone takes this shell's value, which keeps a secret off the command line."""
+    """Read NAME=VALUE. As for `docker run`, NAME alone takes the shell's value, so no secret need be typed."""
     key, equals, value = text.partition("=")
     key = key.strip()
     if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*", key):
@@ -84,18 +84,18 @@ def tag(text: str) -> tuple[str, str]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (equals and re.fullmatch(r"[\w .:/+@-]{1,128}", key) and re.fullmatch(r"[\w .:/=+@-]{0,256}", value)):
         raise argparse.ArgumentTypeError(f"must be KEY=VALUE, of letters, digits, spaces and _.:/=+-@. Given: {text!r}")
-    if not names.users_own({key: value}):
+    if not names.user_tags({key: value}):
         raise argparse.ArgumentTypeError(f"keys that begin with aws: or {names.PREFIX} are reserved. Given: {key!r}")
     return key, value
 
 
 def moment(text: str) -> float:
-    """Seconds since the epoch."""
+    """Read an age or a time, and return it in seconds since the epoch."""
     if ago := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdw])", text.strip().lower()):
         return time.time() - float(ago[1]) * _UNIT_SECONDS[ago[2]]
     try:
-        given = datetime.fromisoformat(text.strip())
+        parsed = datetime.fromisoformat(text.strip())
     except ValueError:
         rule = "an age such as 30s, 10m, 2h or 7d, or a time such as 2026-01-31T14:00"
         raise argparse.ArgumentTypeError(f"must be {rule}. Given: {text!r}") from None
-    return given.replace(tzinfo=given.tzinfo or UTC).timestamp()
+    return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()

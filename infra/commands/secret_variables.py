@@ -28,17 +28,17 @@ def read(aws: Aws | None, base: Spec, arguments: argparse.Namespace) -> Stored:
     return stored
 
 
-def opened(base: Spec, stored: Stored) -> Spec:
-    """Return `base` with its variables as the server gets them."""
+def merged(base: Spec, stored: Stored) -> Spec:
+    """Return `base` with the secret's variables among its own, as the server gets them."""
     spec = copy.deepcopy(base)
     spec.container["Environment"] = stored.values | spec.environment
     spec.environment.pop(VARIABLE, None)
     return spec
 
 
-def seal(
+def extract(
     aws: Aws | None,
-    place: EndpointId,
+    endpoint_id: EndpointId,
     base: Spec,
     spec: Spec,
     stored: Stored,
@@ -47,15 +47,15 @@ def seal(
 ) -> list[Step]:
     """Move the secret variables of `spec` to `spec.secrets`, name their secret in it, and return the steps for that.
 
-    `base` is what the endpoint was, not opened. With `is_copy` it is another endpoint, so none of it is deployed here.
+    `base` is what the endpoint was, not merged. With `is_copy` it is another endpoint, so none of it is deployed here.
     """
-    given = {key for key, _ in arguments.env}
-    new = set() if arguments.plain_secrets else _to_move(base, spec, given, is_copy)
-    untouched = stored.values.keys() - base.environment.keys() - given
+    env_names = {key for key, _ in arguments.env}
+    new = set() if arguments.plain_secrets else _to_move(base, spec, env_names, is_copy)
+    untouched = stored.values.keys() - base.environment.keys() - env_names
     spec.secrets = {key: spec.environment.pop(key) for key in sorted(new | untouched) if key in spec.environment}
     removed = [key for key in arguments.unset if key not in base.environment]
     changed = bool(new or removed) if stored.unreadable else spec.secrets != stored.values
-    number = secrets.number_of(place, stored.arn)
+    number = secrets.number_of(endpoint_id, stored.arn)
     role = spec.model["ExecutionRoleArn"]
 
     steps: list[Step] = []
@@ -64,7 +64,7 @@ def seal(
             f"the secret {stored.arn} has been deleted: pass its variables again with --env, or --unset {VARIABLE}"
         )
     if stored.arn and not secrets.made_by_deploy(stored.arn):
-        _check_left_alone(stored, spec, new, removed)
+        _refuse_edits(stored, spec, new, removed)
         arn = stored.arn
     elif number and not changed:
         arn = stored.arn
@@ -75,18 +75,18 @@ def seal(
             f"the variables in {stored.arn} cannot be carried over: {stored.unreadable}. {secrets.OPT_OUT}"
         )
     elif spec.secrets:  # another endpoint's secret is copied too, since it goes when that is deleted
-        arn, steps = store.plan(aws, place, spec, after=number)
+        arn, steps = store.plan(aws, endpoint_id, spec, after=number)
     else:
         return []
     spec.environment[VARIABLE] = arn
-    if _reach(spec) != _reach(base):
+    if _access_settings(spec) != _access_settings(base):
         secret_checks.check(None if arguments.skip_checks else aws, spec, arn)
     return steps
 
 
-def _to_move(base: Spec, spec: Spec, given: set[str], is_copy: bool) -> set[str]:
+def _to_move(base: Spec, spec: Spec, env_names: set[str], is_copy: bool) -> set[str]:
     """Return the secret variables that would be new to the endpoint's model, and say which stay in it."""
-    plain = [(key, value) for key, value in spec.environment.items() if key in given or key in base.environment]
+    plain = [(key, value) for key, value in spec.environment.items() if key in env_names or key in base.environment]
     new = secrets.newly_secret(plain, {} if is_copy else base.environment)
     if staying := sorted(secrets.newly_secret(plain, {}) - new):
         console.say(
@@ -96,8 +96,8 @@ def _to_move(base: Spec, spec: Spec, given: set[str], is_copy: bool) -> set[str]
     return new
 
 
-def _check_left_alone(stored: Stored, spec: Spec, new: set[str], removed: list[str]) -> None:
-    """A secret that the user made is theirs to edit."""
+def _refuse_edits(stored: Stored, spec: Spec, new: set[str], removed: list[str]) -> None:
+    """Raise if the options would edit a secret that the user made."""
     differing = [key for key in new if stored.values.get(key) != spec.secrets[key]]
     if edited := sorted(differing + [key for key in removed if key in stored.values]):
         raise CommandError(
@@ -106,7 +106,7 @@ def _check_left_alone(stored: Stored, spec: Spec, new: set[str], removed: list[s
         )
 
 
-def _reach(spec: Spec) -> tuple[object, ...]:
+def _access_settings(spec: Spec) -> tuple[object, ...]:
     """Return all that decides whether the containers can read their secret."""
     of_model = (spec.model.get(key) for key in ("ExecutionRoleArn", "VpcConfig", "EnableNetworkIsolation"))
     return spec.environment.get(VARIABLE), spec.container.get("Image"), *of_model

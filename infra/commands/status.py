@@ -1,4 +1,4 @@
-"""`mainstay status`."""
+"""`mainstay status`: shows an endpoint's state, release, scaling and alarms."""
 
 import argparse
 from dataclasses import asdict
@@ -9,8 +9,8 @@ from mainstay.infra.aws.session import Aws
 from mainstay.infra.commands import options
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import names, sizing, variables
-from mainstay.infra.planning.live import Endpoint, Live
 from mainstay.infra.planning.spec import Json
+from mainstay.infra.planning.state import AccountState, Endpoint
 
 RELEASES_SHOWN = 10
 
@@ -20,12 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    aws, name = Aws(arguments.profile, arguments.region), arguments.name
-    live = observe.read(aws, name)
-    if not live.endpoint:
+    aws = Aws(arguments.profile, arguments.region)
+    name = arguments.name
+    state = observe.read(aws, name)
+    if not state.endpoint:
         raise CommandError(f"there is no endpoint {name} in {aws.region}")
-    observe.look_up(aws, live, observe.release_names(aws, name)[:RELEASES_SHOWN])
-    facts = _facts(live, live.endpoint)
+    observe.look_up(aws, state, observe.release_names(aws, name)[:RELEASES_SHOWN])
+    facts = _facts(state, state.endpoint)
     if arguments.json:
         console.show_json(facts)
     else:
@@ -33,15 +34,17 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _facts(live: Live, endpoint: Endpoint) -> Json:
-    spec, description, component = endpoint.spec, endpoint.description, endpoint.component or {}
+def _facts(state: AccountState, endpoint: Endpoint) -> Json:
+    spec = endpoint.spec
+    description = endpoint.description
+    component = endpoint.component or {}
     variant: Json = next(iter(description.get("ProductionVariants", [])), {})
     target = names.rollback_target(endpoint.tags, endpoint.release)
-    releases = sorted(live.around.models.values(), key=lambda model: model["CreationTime"], reverse=True)
+    releases = sorted(state.owned.models.values(), key=lambda model: model["CreationTime"], reverse=True)
     return {
         "endpoint": endpoint.name,
-        "region": live.place.region,
-        "managed": endpoint.ours,
+        "region": state.endpoint_id.region,
+        "managed": endpoint.is_managed,
         "kind": spec.kind,
         "status": endpoint.status,
         "component_status": endpoint.component_status,
@@ -50,18 +53,18 @@ def _facts(live: Live, endpoint: Endpoint) -> Json:
         "pending_release": description.get("PendingDeploymentSummary", {}).get("EndpointConfigName"),
         "previous_release": None if target == endpoint.release else target,
         "image": spec.container["Image"],
-        "model": spec.data_uri or variables.text(spec.environment, *variables.MODEL),
+        "model": spec.data_uri or variables.value_of(spec.environment, *variables.MODEL),
         "instance_type": spec.variant.get("InstanceType"),
         "ami_version": spec.variant.get(sizing.AMI),
         "instances": variant.get("CurrentInstanceCount"),
         "desired_instances": variant.get("DesiredInstanceCount"),
         "copies": component.get("RuntimeConfig", {}).get("CurrentCopyCount"),
         "serverless": spec.variant.get("ServerlessConfig"),
-        "scaling": endpoint.registered and asdict(endpoint.registered),
-        "scaling_set_aside": bool(names.parking(endpoint.tags)),
-        "alarms": {name.rpartition("/")[2]: alarm["StateValue"] for name, alarm in live.around.alarms.items()},
+        "scaling": endpoint.registered_scaling and asdict(endpoint.registered_scaling),
+        "scaling_set_aside": bool(names.packed_keys(endpoint.tags, names.SAVED_SCALING)),
+        "alarms": {name.rpartition("/")[2]: alarm["StateValue"] for name, alarm in state.owned.alarms.items()},
         "alarm_topic": spec.alerts and spec.alerts.topic,
-        "dashboard": live.place.dashboard if live.around.dashboard else None,
+        "dashboard": state.endpoint_id.dashboard if state.owned.dashboard else None,
         "variables": variables.shown(spec.environment),
         "releases": [{"name": model["ModelName"], "created": model["CreationTime"]} for model in releases],
     }
@@ -71,11 +74,11 @@ def _rows(facts: Json) -> list[tuple[str, str | None]]:
     def listed(label: str, lines: list[str]) -> list[tuple[str, str | None]]:
         return [("" if index else label, line) for index, line in enumerate(lines)]
 
-    scaling, serverless = facts["scaling"], facts["serverless"]
-    scales = (
-        scaling
-        and f"{scaling['least']} to {scaling['most']}, by {', '.join(scaling['policies'] | scaling['schedules'])}"
-    )
+    serverless = facts["serverless"]
+    scales = None
+    if scaling := facts["scaling"]:
+        scales = f"{scaling['least']} to {scaling['most']}, by {', '.join(scaling['policies'] | scaling['schedules'])}"
+    releases = [f"{release['name']}  {release['created']:%Y-%m-%d %H:%M %Z}" for release in facts["releases"]]
     instances = f"{facts['instances'] or 0} of {facts['desired_instances'] or 0} {facts['instance_type']}"
     copies = f"{facts['component_status'] or 'missing'}, with {facts['copies'] or 0} running"
     return [
@@ -96,5 +99,5 @@ def _rows(facts: Json) -> list[tuple[str, str | None]]:
         ("Alarm topic", facts["alarm_topic"]),
         ("Dashboard", facts["dashboard"]),
         *listed("Variables", [f"{name}={value}" for name, value in sorted(facts["variables"].items())]),
-        *listed("Releases", [f"{each['name']}  {each['created']:%Y-%m-%d %H:%M %Z}" for each in facts["releases"]]),
+        *listed("Releases", releases),
     ]

@@ -18,14 +18,16 @@ from mainstay.infra.local.target import Target, read_to
 
 @dataclass(frozen=True)
 class Runtime:
+    """An emulator of the SageMaker runtime API, which forwards each call to `target`."""
+
     target: Target
     limits: rules.Limits
     endpoint: str | None
     part_bytes: int | None
 
     def app(self) -> web.Application:
-        app = web.Application(middlewares=[_answer])
-        app.on_response_prepare.append(_stamp)
+        app = web.Application(middlewares=[_handle_and_log])
+        app.on_response_prepare.append(_add_request_id)
         app.router.add_post("/endpoints/{name}/invocations", self._invoke)
         app.router.add_post("/endpoints/{name}/invocations-response-stream", self._invoke_streamed)
         for owner in ("/endpoints/{name}", "/endpoints/{name}/inference-components/{component}"):
@@ -37,13 +39,15 @@ class Runtime:
         body = await self._body(request)
         sent = rules.to_container(request.headers, rules.PLAIN)
         async with self.target.post("/invocations", sent, body, self.limits.invocation_seconds) as reply:
-            return web.Response(body=await self._whole(reply), headers=rules.to_caller(reply.headers, sent, False))
+            return web.Response(
+                body=await self._whole(reply), headers=rules.to_caller(reply.headers, sent, streamed=False)
+            )
 
     async def _invoke_streamed(self, request: web.Request) -> web.StreamResponse:
         body = await self._body(request)
         sent = rules.to_container(request.headers, rules.STREAMED)
         async with self.target.post("/invocations", sent, body, self.limits.stream_seconds) as reply:
-            response = web.StreamResponse(headers=rules.to_caller(reply.headers, sent, True))
+            response = web.StreamResponse(headers=rules.to_caller(reply.headers, sent, streamed=True))
             with suppress(ConnectionError):  # the caller has left
                 await response.prepare(request)
                 async for data in self._frames(reply):
@@ -51,12 +55,12 @@ class Runtime:
             return response
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        """SageMaker's OpenAI route: no frames, and an error keeps its status."""
+        """Serve SageMaker's OpenAI route, which has no frames, and where an error keeps its status."""
         body = await self._body(request)
         sent = rules.to_container(request.headers, rules.PLAIN)
         try:
             async with self.target.post("/v1/chat/completions", sent, body, self.limits.stream_seconds) as reply:
-                response = web.StreamResponse(headers=rules.to_caller(reply.headers, sent, False))
+                response = web.StreamResponse(headers=rules.to_caller(reply.headers, sent, streamed=False))
                 try:
                     await response.prepare(request)
                     async for part in self._parts(reply):
@@ -85,8 +89,9 @@ class Runtime:
         return body
 
     async def _parts(self, reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-        """All that arrived, and only then any error that ended it."""
-        cutter, failure = rules.Cutter(self.part_bytes), None
+        """Yield all that arrived, and only then raise any error that ended it."""
+        cutter = rules.Cutter(self.part_bytes)
+        failure = None
         try:
             async for data in reply.content.iter_any():
                 for part in cutter.feed(data):
@@ -119,17 +124,18 @@ async def _unknown(request: web.Request) -> web.StreamResponse:
 
 
 @web.middleware
-async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
-    began, note = time.monotonic(), ""
+async def _handle_and_log(request: web.Request, handler: Handler) -> web.StreamResponse:
+    began = time.monotonic()
+    note = ""
     try:
         response = await handler(request)
     except ApiError as error:
         response = web.json_response(error.body, status=error.status, headers={"x-amzn-ErrorType": error.code})
         note = f" {error.code}"
-    spent = (time.monotonic() - began) * 1000
-    print(f"{request.method} {request.rel_url.raw_path!a} {response.status}{note} {spent:.0f} ms", file=sys.stderr)
+    elapsed_ms = (time.monotonic() - began) * 1000
+    print(f"{request.method} {request.rel_url.raw_path!a} {response.status}{note} {elapsed_ms:.0f} ms", file=sys.stderr)
     return response
 
 
-async def _stamp(_: web.Request, response: web.StreamResponse) -> None:
+async def _add_request_id(_: web.Request, response: web.StreamResponse) -> None:
     response.headers["x-amzn-RequestId"] = str(uuid.uuid4())

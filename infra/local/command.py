@@ -29,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         shown = "" if default is None else " (default: %(default)s)"
         parser.add_argument(flag, metavar=metavar, type=read, default=default, help=help + shown)
 
-    size, seconds = options.whole(1, 1 << 30), options.number(0.001, 86400)
+    size = options.whole(1, 1 << 30)
+    seconds = options.number(0.001, 86400)
     option("--target", "URL", _url, "http://127.0.0.1:8080", "the running server")
     option("--port", "N", options.whole(0, 65535), 8081, f"the port on {HOST} to listen on; 0 takes a free one")
     option("--endpoint-name", "NAME", _name, None, "answer to this endpoint name alone (default: to any)")
@@ -53,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
 async def _serve(arguments: argparse.Namespace, listener: socket.socket) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, partial(_set, asyncio.get_running_loop(), stop))
+        signal.signal(number, partial(_on_signal, asyncio.get_running_loop(), stop))
     target = Target(arguments.target)
     limits = Limits(arguments.payload_bytes, arguments.invocation_seconds, arguments.stream_seconds)
     app = Runtime(target, limits, arguments.endpoint_name, arguments.part_bytes).app()
@@ -71,8 +72,8 @@ async def _serve(arguments: argparse.Namespace, listener: socket.socket) -> None
         await target.close()
 
 
-def _set(loop: asyncio.AbstractEventLoop, stop: asyncio.Event, *_: object) -> None:
-    """From a signal handler. `add_signal_handler` would do this, but Windows lacks it."""
+def _on_signal(loop: asyncio.AbstractEventLoop, stop: asyncio.Event, *_: object) -> None:
+    """Set `stop` from a signal handler. `add_signal_handler` would do this, but Windows lacks it."""
     if not stop.is_set():
         loop.call_soon_threadsafe(stop.set)
 
@@ -84,7 +85,7 @@ def _name(text: str) -> str:
 
 
 def _url(text: str) -> str:
-    """As it is copied from a curl command: the scheme may be missing, and the route may be there."""
+    """Read a URL as it is copied from a curl command: the scheme may be missing, and the route may be there."""
     with suppress(ValueError):
         url = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
         plain = not (url.query or url.fragment or url.username or " " in url.netloc or url.netloc.isdigit())

@@ -4,6 +4,8 @@ MESSAGE_CHARACTERS = 2048
 
 
 class ApiError(Exception):
+    """An error of the runtime API, with its HTTP status and its `x-amzn-ErrorType`."""
+
     def __init__(self, status: int, code: str, message: str, **fields: object) -> None:
         super().__init__(message)
         self.status = status
@@ -12,12 +14,14 @@ class ApiError(Exception):
 
 
 class Invalid(ApiError):
+    """A request that SageMaker refuses before it reaches the container."""
+
     def __init__(self, message: str, **fields: object) -> None:
         super().__init__(400, "ValidationError", message, **fields)
 
 
 class ModelError(ApiError):
-    """The container's own status, or 0 where it gave no usable reply."""
+    """A failure of the container. `original_status` is its own status, or 0 where it gave no usable reply."""
 
     def __init__(self, original_status: int, text: str) -> None:
         side = "client" if 400 <= original_status < 500 else "server"

@@ -24,8 +24,8 @@ def _frame(headers: dict[str, str], payload: bytes) -> bytes:
         for name, value in headers.items()
     )
     prelude = struct.pack(">II", 16 + len(block) + len(payload), len(block))
-    return _sealed(_sealed(prelude) + block + payload)
+    return _with_crc(_with_crc(prelude) + block + payload)
 
 
-def _sealed(data: bytes) -> bytes:
+def _with_crc(data: bytes) -> bytes:
     return data + struct.pack(">I", zlib.crc32(data))

@@ -1,4 +1,4 @@
-"""What SageMaker lets through, each way. botocore checks none of this, so a caller first meets it here or on AWS."""
+"""SageMaker's limits and the headers that it forwards. botocore checks none, so a caller meets them here or on AWS."""
 
 import re
 from collections.abc import Mapping
@@ -14,12 +14,16 @@ _VARIANT = _PREFIX + "Target-Variant"
 
 @dataclass(frozen=True)
 class Limits:
+    """SageMaker's limits on a call."""
+
     payload_bytes: int = 6 << 20
     invocation_seconds: float = 60.0
     stream_seconds: float = 480.0
 
 
 class Form(NamedTuple):
+    """The pattern that a value must match, and its description for an error."""
+
     pattern: str
     in_words: str
 
@@ -53,8 +57,8 @@ def check_endpoint(name: str, only: str | None) -> None:
         raise Invalid(f"Endpoint {name} not found. The one served here is {only}.", ErrorCode="NO_SUCH_ENDPOINT")
 
 
-def to_container(given: Mapping[str, str], allowed: Mapping[str, Form]) -> dict[str, str]:
-    headers = {name: given[name] for name in allowed if name in given}
+def to_container(request_headers: Mapping[str, str], allowed: Mapping[str, Form]) -> dict[str, str]:
+    headers = {name: request_headers[name] for name in allowed if name in request_headers}
     for name, value in headers.items():
         if not allowed[name].fits(value):  # not quoted: custom attributes may be secret
             raise Invalid(f"{name} must be {allowed[name].in_words}. Given: {len(value)} characters")

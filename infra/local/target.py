@@ -12,7 +12,7 @@ PING_SECONDS = 2.0
 
 
 async def read_to(limit: int, body: aiohttp.StreamReader) -> bytes:
-    """All of the body, or more than `limit` bytes of it."""
+    """Return all of the body, or more than `limit` bytes of it."""
     data = bytearray()
     while len(data) <= limit and (more := await body.readany()):
         data += more
@@ -20,6 +20,8 @@ async def read_to(limit: int, body: aiohttp.StreamReader) -> bytes:
 
 
 class Target:
+    """An HTTP client of the server that stands for the container."""
+
     def __init__(self, url: str) -> None:
         self.url = url
         self._session = aiohttp.ClientSession(
@@ -45,7 +47,7 @@ class Target:
     async def post(
         self, path: str, headers: Mapping[str, str], body: bytes, seconds: float
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """A successful reply, whose body can be read until `seconds` have passed. All else is a `ModelError`."""
+        """Yield a successful reply, whose body can be read until `seconds` have passed. All else is a `ModelError`."""
         timeout = aiohttp.ClientTimeout(seconds, ceil_threshold=math.inf)
         try:
             async with self._session.post(

@@ -1,7 +1,7 @@
-"""Whether the attention back end that the settings ask for can run on a machine.
+"""Checks that the attention back end that the settings name can run on a machine.
 
-The back ends' own objections need torch and the device. These are those that follow from the instance type, the
-settings and the model, and a test holds the two together.
+The back ends' own checks need torch and the device. This repeats those that follow from the instance type, the
+settings and the model, and a test keeps the two in agreement.
 """
 
 from collections.abc import Mapping
@@ -15,34 +15,37 @@ _MAX_HEAD_SIZE = 256
 _SIXTEEN_BITS = "it needs float16 or bfloat16"
 
 
-def check(settings: Settings, machine: Machine, shape: ModelConfig | None, environment: Mapping[str, str]) -> None:
-    """Raise as the engine would for a back end that it cannot use. `shape` is None if the model was not read."""
-    asked, objection = settings.attention_backend, None
-    if asked in ("flash-attn", "torch-flash"):
-        objection = _to_flash(settings, machine, shape)
-    elif asked == "triton":
-        objection = _to_triton(settings, machine, shape, environment.get("TRITON_INTERPRET") == "1")
-    if objection:
-        raise StartError(f"--attention-backend {asked} cannot be used: {objection}")
+def check(settings: Settings, machine: Machine, config: ModelConfig | None, environment: Mapping[str, str]) -> None:
+    """Raise as the engine would for a back end that it cannot use. `config` is None if the model was not read."""
+    backend = settings.attention_backend
+    reason = None
+    if backend in ("flash-attn", "torch-flash"):
+        reason = _flash_unsupported_reason(settings, machine, config)
+    elif backend == "triton":
+        reason = _triton_unsupported_reason(settings, machine, config, environment.get("TRITON_INTERPRET") == "1")
+    if reason:
+        raise StartError(f"--attention-backend {backend} cannot be used: {reason}")
 
 
-def _to_flash(settings: Settings, machine: Machine, shape: ModelConfig | None) -> str | None:
+def _flash_unsupported_reason(settings: Settings, machine: Machine, config: ModelConfig | None) -> str | None:
     if not machine.gpus or machine.is_turing:
         return "it needs a GPU of compute capability 8.0 or more"
     if settings.dtype == "float32":
         return _SIXTEEN_BITS
-    if shape and (shape.head_size > _MAX_HEAD_SIZE or shape.head_size % 8):
-        return f"it takes heads in multiples of 8 up to {_MAX_HEAD_SIZE}, and this model's are {shape.head_size}"
-    if shape and shape.score_cap and settings.attention_backend == "torch-flash":
+    if config and (config.head_size > _MAX_HEAD_SIZE or config.head_size % 8):
+        return f"it takes heads in multiples of 8 up to {_MAX_HEAD_SIZE}, and this model's are {config.head_size}"
+    if config and config.score_cap and settings.attention_backend == "torch-flash":
         return "it has no soft cap, which this model needs"
     return None
 
 
-def _to_triton(settings: Settings, machine: Machine, shape: ModelConfig | None, interpreted: bool) -> str | None:
+def _triton_unsupported_reason(
+    settings: Settings, machine: Machine, config: ModelConfig | None, interpreted: bool
+) -> str | None:
     if machine.gpus and settings.dtype == "float32":
         return _SIXTEEN_BITS
-    if shape and shape.head_size > _MAX_HEAD_SIZE:
-        return f"it takes heads of up to {_MAX_HEAD_SIZE}, and this model's are {shape.head_size}"
+    if config and config.head_size > _MAX_HEAD_SIZE:
+        return f"it takes heads of up to {_MAX_HEAD_SIZE}, and this model's are {config.head_size}"
     if not (machine.gpus or interpreted):
         return "it needs a GPU, or TRITON_INTERPRET=1"
     if machine.is_turing and settings.dtype == "bfloat16":

@@ -1,4 +1,4 @@
-"""What each instance type has to run a model on."""
+"""The memory, GPUs and CPU architecture of each SageMaker instance type."""
 
 import re
 from typing import NamedTuple
@@ -10,6 +10,8 @@ GIB = 1 << 30
 
 
 class Machine(NamedTuple):
+    """The hardware that one copy of the server runs on."""
+
     name: str
     memory_bytes: int
     gpus: int = 0
@@ -60,11 +62,11 @@ GPU_MACHINES = {
 }
 
 _CPU = re.compile(r"ml\.(?P<kind>[cmrt])(?P<generation>\d)(?P<traits>[a-z]*)\.(?P<size>medium|large|\d*xlarge)")
-_GIB_A_CORE = {"c": 2, "m": 4, "r": 8, "t": 4}
+_GIB_PER_CORE = {"c": 2, "m": 4, "r": 8, "t": 4}
 
 
 def has_local_disk(instance_type: str) -> bool:
-    """Then SageMaker refuses a volume size."""
+    """Return whether the type has instance storage, in which case SageMaker refuses a volume size."""
     parts = _CPU.fullmatch(instance_type)
     return "d" in parts["traits"] if parts else instance_type in GPU_MACHINES
 
@@ -79,7 +81,7 @@ def machine(instance_type: str) -> Machine:
         )
     size = parts["size"]
     cores = {"medium": 1, "large": 2}.get(size) or 4 * int(size.removesuffix("xlarge") or 1)
-    gib = cores * (1.875 if instance_type.startswith("ml.c4.") else _GIB_A_CORE[parts["kind"]])
+    gib = cores * (1.875 if instance_type.startswith("ml.c4.") else _GIB_PER_CORE[parts["kind"]])
     return Machine(
         instance_type,
         int(gib * GIB),

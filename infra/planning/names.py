@@ -1,4 +1,4 @@
-"""The names and tags of all that deploy creates. Users' accounts hold these, so they only ever grow.
+"""The names and tags of all that deploy creates. Users' accounts hold these, so none is ever changed or removed.
 
 A change that an older Mainstay would misread takes a new FORMAT, and this one must stay readable.
 """
@@ -15,14 +15,19 @@ from mainstay.infra.errors import CommandError
 
 FORMAT = 1
 PREFIX = "mainstay:"
+
+# On every resource. A key that ends in a colon is the prefix of a value that `pack` has spread over several tags.
 OWNER = "mainstay:endpoint"
 VERSION = "mainstay:format"
+# On the endpoint.
 HISTORY = "mainstay:history"
-PARKED = "mainstay:scaling:"
-GUARD = "mainstay:guard:"
-BAKING = "mainstay:baking"
-COPIES = "mainstay:copies"
-REMAKE = "mainstay:remake"
+ROLLOUT_POLICY = "mainstay:guard:"
+# On the endpoint while a change is under way, so that the next run can finish one that was interrupted.
+SAVED_SCALING = "mainstay:scaling:"  # autoscaling that is deregistered or suspended meanwhile
+BAKING = "mainstay:baking"  # the release that a lone copy rolls back to
+COPIES = "mainstay:copies"  # the copy count of a component that is being recreated
+RECREATING = "mainstay:remake"  # the config that a failed endpoint is being recreated with
+# On the model of a release that scales to zero.
 CONFIG = "mainstay:config"
 COMPONENT = "mainstay:component:"
 
@@ -44,47 +49,49 @@ class EndpointId(NamedTuple):
 
     @property
     def bucket(self) -> str:
-        """The SageMaker SDK's default, which AWS's managed policies already let a role read."""
+        """The default bucket. It is the SageMaker SDK's, which AWS's managed policies already let a role read."""
         return f"sagemaker-{self.region}-{self.account}"
 
     @property
-    def uploads(self) -> str:
+    def upload_prefix(self) -> str:
         return f"mainstay/{self.account}/{self.region}/{self.name}/"
 
     @property
     def dashboard(self) -> str:
-        """Dashboards belong to no region."""
+        """The dashboard's name. It includes the region, since dashboards are global."""
         return f"mainstay_{self.region}_{self.name}"
 
     @property
-    def keeper(self) -> str:
-        """The config that holds the endpoint's tags while that is deleted and made anew."""
-        return by_content(self.name, REMAKE)
+    def backup_config(self) -> str:
+        """The name of the endpoint config that holds the endpoint's tags while that is deleted and recreated."""
+        return by_content(self.name, RECREATING)
 
     def upload_bucket(self, uri: str | None) -> str | None:
-        """None unless `uri` is an upload of this endpoint's."""
-        found = re.match(rf"s3://([^/]+)/{re.escape(self.uploads)}", uri or "")
-        return found[1] if found else None
+        """Return the bucket of `uri` if that is an upload of this endpoint's, else None."""
+        match = re.match(rf"s3://([^/]+)/{re.escape(self.upload_prefix)}", uri or "")
+        return match[1] if match else None
 
     def alarm(self, kind: str) -> str:
         return f"mainstay/{self.name}/{kind}"
 
 
 def stem(name: str) -> str:
+    """Return what the names of the endpoint's models and configs begin with."""
     return name[:_STEM_CHARACTERS] + "-"
 
 
 def by_content(name: str, content: object) -> str:
-    """Models and configs cannot be edited. Named by their content, they are found again by a run that is repeated."""
+    """Return a name with a hash of `content`, so that a repeated run finds the immutable model or config again."""
     digest = hashlib.sha256(json.dumps([name, content], sort_keys=True).encode()).hexdigest()
     return stem(name) + digest[:_DIGEST_CHARACTERS]
 
 
-def marks(name: str) -> dict[str, str]:
+def owner_tags(name: str) -> dict[str, str]:
     return {OWNER: name, VERSION: str(FORMAT)}
 
 
 def is_ours(tags: Tags, name: str) -> bool:
+    """Return whether the tags mark a resource as the endpoint `name`'s. Raises if their format is another."""
     if tags.get(OWNER) != name:
         return False
     if tags.get(VERSION) != str(FORMAT):
@@ -95,37 +102,44 @@ def is_ours(tags: Tags, name: str) -> bool:
     return True
 
 
-def users_own(tags: Tags) -> dict[str, str]:
-    """AWS reserves `aws:` for tags that it sets itself."""
+def user_tags(tags: Tags) -> dict[str, str]:
+    """Return the tags that are the user's. AWS reserves `aws:` for those that it sets itself."""
     return {key: value for key, value in tags.items() if not key.lower().startswith((PREFIX, "aws:"))}
 
 
-def listed(tags: Tags) -> list[dict[str, str]]:
+def within_limit(tags: dict[str, str]) -> dict[str, str]:
+    """Return `tags`, or raise if AWS would refuse so many."""
+    if len(tags) > MAX_TAGS:
+        raise CommandError(f"the endpoint would have {len(tags)} tags with Mainstay's, and AWS allows {MAX_TAGS}")
+    return tags
+
+
+def tag_list(tags: Tags) -> list[dict[str, str]]:
     return [{"Key": key, "Value": value} for key, value in tags.items()]
 
 
-def mapped(tags: Sequence[Mapping[str, str]]) -> dict[str, str]:
+def tag_dict(tags: Sequence[Mapping[str, str]]) -> dict[str, str]:
     return {tag["Key"]: tag["Value"] for tag in tags}
 
 
 def history(tags: Tags) -> list[str]:
-    """Releases, oldest first. It is written before a change, so the last one may never have gone live."""
+    """Return the releases, oldest first. The tag is written before a change, so the last may never have served."""
     return tags.get(HISTORY, "").split()
 
 
-def release_before(tags: Tags, live: str) -> str | None:
+def release_before(tags: Tags, current: str) -> str | None:
     releases = history(tags)
-    earlier = [index for index, release in enumerate(releases) if release == live and index > 0]
+    earlier = [index for index, release in enumerate(releases) if release == current and index > 0]
     return releases[earlier[-1] - 1] if earlier else None
 
 
-def rollback_target(tags: Tags, live: str) -> str | None:
-    """`live` itself if the last release has been undone already, by SageMaker or by a rollback.
+def rollback_target(tags: Tags, current: str) -> str | None:
+    """Return the release to roll back to. That is `current` if SageMaker or a rollback has undone the last already.
 
     So a rollback can be run again, and `deploy || rollback` does not go back one release too far.
     """
     releases = history(tags)
-    return live if live in releases and live != releases[-1] else release_before(tags, live)
+    return current if current in releases and current != releases[-1] else release_before(tags, current)
 
 
 def pack(value: object, prefix: str) -> dict[str, str]:
@@ -135,27 +149,15 @@ def pack(value: object, prefix: str) -> dict[str, str]:
     return {f"{prefix}{index}": text[start : start + _TAG_CHARACTERS] for index, start in enumerate(starts)}
 
 
-def pieces(tags: Tags, prefix: str) -> list[str]:
+def packed_keys(tags: Tags, prefix: str) -> list[str]:
+    """Return the keys of the tags that `pack` made with `prefix`, in order."""
     return sorted((key for key in tags if key.startswith(prefix)), key=lambda key: (len(key), key))
 
 
 def unpack(tags: Tags, prefix: str) -> Any:
-    if not (keys := pieces(tags, prefix)):
+    if not (keys := packed_keys(tags, prefix)):
         return None
     try:
         return json.loads(zlib.decompress(base64.b64decode("".join(tags[key] for key in keys))))
     except (ValueError, zlib.error):
         raise CommandError(f"the {prefix}* tags were edited: remove them, and give those options again") from None
-
-
-def park(scaling: object) -> dict[str, str]:
-    """Scaling that is not registered at the moment waits in tags, so that an interrupted run does not lose it."""
-    return pack(scaling, PARKED)
-
-
-def parking(tags: Tags) -> list[str]:
-    return pieces(tags, PARKED)
-
-
-def parked(tags: Tags) -> Any:
-    return unpack(tags, PARKED)

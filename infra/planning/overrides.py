@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass, field
 
 from mainstay.infra.errors import CommandError
-from mainstay.infra.planning import instances, scaling, variables
+from mainstay.infra.planning import autoscaling, instances, variables
 from mainstay.infra.planning.names import EndpointId
-from mainstay.infra.planning.spec import MEMORY, NEEDS, Alerts, Json, Kind, Scaling, Spec
+from mainstay.infra.planning.spec import MEMORY, RESOURCES, Alerts, Json, Kind, Scaling, Spec
 
 ROUTINGS: dict[str, Json] = {
     "least-outstanding": {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"},
@@ -20,12 +20,13 @@ ROUTINGS: dict[str, Json] = {
 }
 _SERVERLESS = {"MemorySizeInMB": 6144, "MaxConcurrency": 5}
 _SERVERLESS_MEMORY_MB = range(1024, 6145, 1024)
+_AUTOSCALING_OPTIONS = ("min_instances", "max_instances", "target_concurrency")
 _SCRAPING = "EnableDetailedObservability"
 
 
 @dataclass(frozen=True)
 class Overrides:
-    """None leaves a setting alone, and an empty value removes it."""
+    """The options that change a `Spec`. None leaves a setting alone, and an empty value removes it."""
 
     image: str | None = None
     role: str | None = None
@@ -51,181 +52,206 @@ class Overrides:
     latency_alarm_seconds: float | None = None
 
 
-def apply(base: Spec, wishes: Overrides, name: str, model: str | None) -> Spec:
+def apply(base: Spec, overrides: Overrides, name: str, model: str | None) -> Spec:
+    """Return a copy of `base` with the overrides applied, for the endpoint `name`."""
     spec = copy.deepcopy(base)
-    _place(spec, wishes)
-    _scale(spec, wishes)
-    _connect(spec, wishes)
-    _set(spec.container, "Image", wishes.image)
-    _set(spec.model, "ExecutionRoleArn", wishes.role)
+    _apply_hosting(spec, overrides)
+    _apply_scaling(spec, overrides)
+    _apply_network_and_kms(spec, overrides)
+    _set(spec.container, "Image", overrides.image)
+    _set(spec.model, "ExecutionRoleArn", overrides.role)
     if model:
-        serve_model(spec, model)
-    for key in wishes.unset:
+        set_model(spec, model)
+    for key in overrides.unset:
         spec.environment.pop(key, None)
-    spec.environment.update(wishes.env)
-    _monitor(spec, wishes, name)
-    spec.tags = {key: value for key, value in spec.tags.items() if key not in wishes.untag} | dict(wishes.tag)
+    spec.environment.update(overrides.env)
+    _apply_monitoring(spec, overrides, name)
+    spec.tags = {key: value for key, value in spec.tags.items() if key not in overrides.untag} | dict(overrides.tag)
     return spec
 
 
-def serve_model(spec: Spec, model: str) -> None:
-    """`model` is a Hub id or an s3:// address."""
-    in_s3, archive = model.startswith("s3://"), model.endswith((".tar.gz", ".tgz"))
-    single = model.endswith(".gguf")
-    uri = None if not in_s3 else model if archive or single else model.rstrip("/") + "/"
-    source = (uri, variables.MOUNT if in_s3 else model)
-    if spec.model_source == source:
+def set_model(spec: Spec, model: str) -> None:
+    """Point `spec` at `model`, which is a Hub id or an s3:// address."""
+    is_archive = model.endswith((".tar.gz", ".tgz"))
+    is_one_object = is_archive or model.endswith(".gguf")
+    uri = None
+    model_id = model
+    if model.startswith("s3://"):
+        uri = model if is_one_object else model.rstrip("/") + "/"
+        model_id = variables.MOUNT
+    if spec.model_source == (uri, model_id):
         return
-    # The old model's revision would not exist in the new one.
-    for name in (*variables.MODEL, *(variables.REVISION if any(spec.model_source) else ())):
+    if any(spec.model_source):  # the old model's revision would not exist in the new one
+        for name in variables.REVISION:
+            spec.environment.pop(name, None)
+    for name in variables.MODEL:
         spec.environment.pop(name, None)
-    spec.environment[variables.MODEL[0]] = source[1]
+    spec.environment[variables.MODEL[0]] = model_id
     spec.container.pop("ModelDataSource", None)
     spec.container.pop("ModelDataUrl", None)
-    if in_s3 and archive:
+    if uri and is_archive:
         spec.container["ModelDataUrl"] = uri
-    elif in_s3:
-        data = {"S3Uri": uri, "S3DataType": "S3Object" if single else "S3Prefix", "CompressionType": "None"}
+    elif uri:
+        data = {"S3Uri": uri, "S3DataType": "S3Object" if is_one_object else "S3Prefix", "CompressionType": "None"}
         spec.container["ModelDataSource"] = {"S3DataSource": data}
 
 
-def check_data(spec: Spec, place: EndpointId) -> None:
+def check_data(spec: Spec, endpoint_id: EndpointId) -> None:
+    """Raise if this endpoint cannot take, or cannot rely on, the model data in S3."""
     if spec.kind == "serverless" and "ModelDataSource" in spec.container:
         raise CommandError(
             "a serverless endpoint takes no S3 prefix: pass --model with a folder, a .tar.gz or a Hub id"
         )
     upload = re.match(r"s3://[^/]+/(mainstay/\d{12}/[a-z0-9-]+/([^/]+)/)", spec.data_uri or "")
-    if upload and upload[1] != place.uploads:
+    if upload and upload[1] != endpoint_id.upload_prefix:
         raise CommandError(
             f"the model is an upload of {upload[2]}'s, and would go when that is deleted: pass --model with the folder,"
             " or with a copy elsewhere in S3"
         )
 
 
-def moved(source: Spec, old_name: str, name: str) -> tuple[Spec, list[str]]:
-    """The source as it would be under another name, and notes on what cannot come along."""
+def for_new_name(source: Spec, old_name: str, name: str) -> tuple[Spec, list[str]]:
+    """Return a copy of `source` for an endpoint of another name, and notes on what cannot be copied."""
     spec = copy.deepcopy(source)
-    left = scaling.driven_by_alarms(spec.scaling)
+    step_policies = autoscaling.user_step_policies(spec.scaling)
     if spec.scaling:
         # A custom metric's dimensions would go on naming the old endpoint.
-        text = json.dumps({key: policy for key, policy in spec.scaling.policies.items() if key not in left})
+        text = json.dumps({key: policy for key, policy in spec.scaling.policies.items() if key not in step_policies})
         spec.scaling.policies = json.loads(text.replace(f'"Value": "{old_name}"', f'"Value": "{name}"'))
-    return spec, [f"The step policy {each} is not copied: its alarms watch {old_name}." for each in left]
+    return spec, [f"The step policy {policy} is not copied: its alarms watch {old_name}." for policy in step_policies]
 
 
-def _set(where: Json, key: str, value: object) -> None:
+def _set(fields: Json, key: str, value: object) -> None:
+    """Set `key`, but leave it alone for None and remove it for an empty value."""
     if value:
-        where[key] = value
+        fields[key] = value
     elif value is not None:
-        where.pop(key, None)
+        fields.pop(key, None)
 
 
-def _refuse(wishes: Overrides, options: tuple[str, ...], why: str) -> None:
+def _refuse(overrides: Overrides, options: tuple[str, ...], why: str) -> None:
+    """Raise if any of these options was given."""
     for option in options:
-        if getattr(wishes, option):
+        if getattr(overrides, option):
             raise CommandError(f"--{option.replace('_', '-')} {why}")
 
 
-def _kind(spec: Spec, wishes: Overrides) -> Kind:
-    if wishes.serverless:
+def _kind(spec: Spec, overrides: Overrides) -> Kind:
+    if overrides.serverless:
         return "serverless"
-    if wishes.scale_to_zero is not None:
-        return "scale-to-zero" if wishes.scale_to_zero else "instances"
-    return "instances" if spec.kind == "serverless" and wishes.instance_type else spec.kind
+    if overrides.scale_to_zero is not None:
+        return "scale-to-zero" if overrides.scale_to_zero else "instances"
+    return "instances" if spec.kind == "serverless" and overrides.instance_type else spec.kind
 
 
-def _place(spec: Spec, wishes: Overrides) -> None:
-    kind = _kind(spec, wishes)
-    if kind != spec.kind or wishes.instance_type not in (None, spec.variant.get("InstanceType")):
+def _apply_hosting(spec: Spec, overrides: Overrides) -> None:
+    kind = _kind(spec, overrides)
+    if kind != spec.kind or overrides.instance_type not in (None, spec.variant.get("InstanceType")):
         spec.placement = {}
     if kind != spec.kind:
-        # Each kind scales on metrics of its own, so only the limit carries over.
-        most = spec.scaling.most if spec.scaling and "serverless" not in (kind, spec.kind) else None
-        spec.kind, spec.scaling = kind, Scaling(1, most) if most else None
-        spec.count = max(spec.count, 1) if kind == "instances" else 1
-        if kind == "serverless":
-            spec.variant = {"VariantName": spec.variant["VariantName"]}
+        _change_kind(spec, kind)
     if kind == "serverless":
-        sizing = ("instance_type", "instances", "min_instances", "max_instances", "target_concurrency")
-        _refuse(wishes, (*sizing, "scale_to_zero", "routing"), "does not apply to a serverless endpoint")
-        if wishes.memory_mb and wishes.memory_mb not in _SERVERLESS_MEMORY_MB:
-            sizes = ", ".join(map(str, _SERVERLESS_MEMORY_MB))
-            raise CommandError(
-                f"--memory-mb of a serverless endpoint must be one of {sizes}. Given: {wishes.memory_mb}"
-            )
-        serverless = _SERVERLESS | spec.variant.get("ServerlessConfig", {})
-        _set(serverless, "MemorySizeInMB", wishes.memory_mb)
-        _set(serverless, "MaxConcurrency", wishes.max_concurrency)
-        spec.variant["ServerlessConfig"] = serverless
-        return
-    _refuse(wishes, ("max_concurrency",), "goes with --serverless")
+        _apply_serverless(spec, overrides)
+    else:
+        _apply_instances(spec, overrides)
+
+
+def _change_kind(spec: Spec, kind: Kind) -> None:
+    # Each kind scales on metrics of its own, so only the limit carries over.
+    most = spec.scaling.most if spec.scaling and "serverless" not in (kind, spec.kind) else None
+    spec.kind = kind
+    spec.scaling = Scaling(least=1, most=most) if most else None
+    spec.count = max(spec.count, 1) if kind == "instances" else 1
+    if kind == "serverless":
+        spec.variant = {"VariantName": spec.variant["VariantName"]}
+
+
+def _apply_serverless(spec: Spec, overrides: Overrides) -> None:
+    for_instances = ("instance_type", "instances", *_AUTOSCALING_OPTIONS, "scale_to_zero", "routing")
+    _refuse(overrides, for_instances, "does not apply to a serverless endpoint")
+    if overrides.memory_mb and overrides.memory_mb not in _SERVERLESS_MEMORY_MB:
+        sizes = ", ".join(map(str, _SERVERLESS_MEMORY_MB))
+        raise CommandError(f"--memory-mb of a serverless endpoint must be one of {sizes}. Given: {overrides.memory_mb}")
+    serverless = _SERVERLESS | spec.variant.get("ServerlessConfig", {})
+    _set(serverless, "MemorySizeInMB", overrides.memory_mb)
+    _set(serverless, "MaxConcurrency", overrides.max_concurrency)
+    spec.variant["ServerlessConfig"] = serverless
+
+
+def _apply_instances(spec: Spec, overrides: Overrides) -> None:
+    _refuse(overrides, ("max_concurrency",), "goes with --serverless")
     spec.variant.pop("ServerlessConfig", None)
-    _set(spec.variant, "InstanceType", wishes.instance_type)
-    _reserve(spec, wishes)
-    _set(spec.variant, "RoutingConfig", wishes.routing and ROUTINGS[wishes.routing])
+    _set(spec.variant, "InstanceType", overrides.instance_type)
+    _apply_component_memory(spec, overrides)
+    _set(spec.variant, "RoutingConfig", overrides.routing and ROUTINGS[overrides.routing])
     if "AsyncInferenceConfig" in spec.config:  # its calls come from a queue, and may take up to an hour
         spec.environment.setdefault(variables.INVOCATION_SECONDS, "0")
     else:
         spec.variant.setdefault("RoutingConfig", ROUTINGS["least-outstanding"])
 
 
-def _reserve(spec: Spec, wishes: Overrides) -> None:
+def _apply_component_memory(spec: Spec, overrides: Overrides) -> None:
     if spec.kind != "scale-to-zero":
-        _refuse(wishes, ("memory_mb",), "goes with --serverless or --scale-to-zero")
-    elif wishes.memory_mb and "InstanceType" in spec.variant:
+        _refuse(overrides, ("memory_mb",), "goes with --serverless or --scale-to-zero")
+    elif overrides.memory_mb and "InstanceType" in spec.variant:
         machine = instances.machine(spec.variant["InstanceType"])
-        if wishes.memory_mb >= (whole_mb := machine.memory_bytes // instances.MIB):
-            raise CommandError(f"--memory-mb must be below the {whole_mb} of {machine.name}. Given: {wishes.memory_mb}")
-        spec.placement.setdefault(NEEDS, {})[MEMORY] = wishes.memory_mb
+        if overrides.memory_mb >= (whole_mb := machine.memory_bytes // instances.MIB):
+            raise CommandError(
+                f"--memory-mb must be below the {whole_mb} of {machine.name}. Given: {overrides.memory_mb}"
+            )
+        spec.placement.setdefault(RESOURCES, {})[MEMORY] = overrides.memory_mb
 
 
-def _scale(spec: Spec, wishes: Overrides) -> None:
-    zero, limits = spec.kind == "scale-to-zero", ("min_instances", "max_instances", "target_concurrency")
+def _apply_scaling(spec: Spec, overrides: Overrides) -> None:
     if spec.kind == "serverless":
         return
-    if zero:
-        _refuse(wishes, ("instances", "min_instances"), "does not go with scaling to zero; --max-instances does")
-    if wishes.instances:
-        _refuse(wishes, limits, "is for autoscaling, and --instances fixes the count: pass one of them")
-        spec.count, spec.scaling = wishes.instances, None
+    to_zero = spec.kind == "scale-to-zero"
+    if to_zero:
+        _refuse(overrides, ("instances", "min_instances"), "does not go with scaling to zero; --max-instances does")
+    if overrides.instances:
+        _refuse(
+            overrides, _AUTOSCALING_OPTIONS, "is for autoscaling, and --instances fixes the count: pass one of them"
+        )
+        spec.count = overrides.instances
+        spec.scaling = None
         return
     if not spec.scaling:
-        if not (zero or wishes.max_instances):
-            _refuse(wishes, limits, "needs --max-instances")
+        if not (to_zero or overrides.max_instances):
+            _refuse(overrides, _AUTOSCALING_OPTIONS, "needs --max-instances")
             return
-        spec.scaling = Scaling(1, max(spec.count, 1))
-    wanted, concurrency = spec.scaling, wishes.target_concurrency
-    wanted.least = 0 if zero else wishes.min_instances or wanted.least
-    wanted.most = wishes.max_instances or wanted.most
-    if wanted.least > wanted.most:
-        raise CommandError(f"--min-instances ({wanted.least}) must be at most --max-instances ({wanted.most})")
-    spec.count = min(max(spec.count, wanted.least), wanted.most)
+        spec.scaling = Scaling(least=1, most=max(spec.count, 1))
+    scaling = spec.scaling
+    scaling.least = 0 if to_zero else overrides.min_instances or scaling.least
+    scaling.most = overrides.max_instances or scaling.most
+    if scaling.least > scaling.most:
+        raise CommandError(f"--min-instances ({scaling.least}) must be at most --max-instances ({scaling.most})")
+    spec.count = scaling.clamp(spec.count)
     # Scaling that the user set up, be it only a schedule, is not added to unasked.
-    if concurrency or (not wanted.policies and not wanted.schedules and (zero or wanted.least < wanted.most)):
-        wanted.policies[scaling.TRACKING] = scaling.tracking_policy(
-            spec.kind, concurrency or scaling.DEFAULT_CONCURRENCY
-        )
-    if zero:
-        wanted.policies.setdefault(scaling.WAKE, scaling.wake_policy())
+    needs_policy = (to_zero or scaling.least < scaling.most) and not (scaling.policies or scaling.schedules)
+    if overrides.target_concurrency or needs_policy:
+        concurrency = overrides.target_concurrency or autoscaling.DEFAULT_CONCURRENCY
+        scaling.policies[autoscaling.TRACKING] = autoscaling.tracking_policy(spec.kind, concurrency)
+    if to_zero:
+        scaling.policies.setdefault(autoscaling.WAKE, autoscaling.wake_policy())
 
 
-def _connect(spec: Spec, wishes: Overrides) -> None:
+def _apply_network_and_kms(spec: Spec, overrides: Overrides) -> None:
     vpc = dict(spec.model.get("VpcConfig", {}))
-    _set(vpc, "Subnets", wishes.subnets)
-    _set(vpc, "SecurityGroupIds", wishes.security_groups)
+    _set(vpc, "Subnets", overrides.subnets)
+    _set(vpc, "SecurityGroupIds", overrides.security_groups)
     if len(vpc) == 1:
         raise CommandError("a VPC takes both --subnets and --security-groups; to leave it, pass both as ''")
     if len(vpc.get("Subnets", ())) > 16 or len(vpc.get("SecurityGroupIds", ())) > 5:
         raise CommandError("SageMaker takes at most 16 --subnets and 5 --security-groups")
     _set(spec.model, "VpcConfig", vpc)
-    _set(spec.config, "KmsKeyId", wishes.kms_key)
+    _set(spec.config, "KmsKeyId", overrides.kms_key)
     if spec.kind == "serverless":
         for feature in ("VpcConfig", "EnableNetworkIsolation", "DataCaptureConfig", "AsyncInferenceConfig"):
             if feature in spec.model | spec.config:
                 raise CommandError(f"this endpoint would have {feature}, which a serverless one cannot")
 
 
-def _scrape(spec: Spec, monitoring: bool) -> None:
+def _apply_scraping(spec: Spec, monitoring: bool) -> None:
     """Turn SageMaker's own scraping of /metrics off with the monitoring, and back on with it. It is on by default."""
     metrics = dict(spec.config.get("MetricsConfig", {}))
     if not monitoring and spec.kind != "serverless":
@@ -235,15 +261,15 @@ def _scrape(spec: Spec, monitoring: bool) -> None:
     _set(spec.config, "MetricsConfig", metrics)
 
 
-def _monitor(spec: Spec, wishes: Overrides, name: str) -> None:
-    if wishes.monitoring is not None:
-        _scrape(spec, wishes.monitoring)
-        spec.alerts = (spec.alerts or Alerts()) if wishes.monitoring else None
+def _apply_monitoring(spec: Spec, overrides: Overrides, name: str) -> None:
+    if overrides.monitoring is not None:
+        _apply_scraping(spec, overrides.monitoring)
+        spec.alerts = (spec.alerts or Alerts()) if overrides.monitoring else None
     if not spec.alerts:
-        _refuse(wishes, ("alarm_topic", "latency_alarm_seconds"), "needs --monitoring")
+        _refuse(overrides, ("alarm_topic", "latency_alarm_seconds"), "needs --monitoring")
         spec.environment.pop(variables.METRICS_ENDPOINT, None)
         return
     spec.environment[variables.METRICS_ENDPOINT] = name
-    if wishes.alarm_topic is not None:
-        spec.alerts.topic = wishes.alarm_topic or None
-    spec.alerts.latency_seconds = wishes.latency_alarm_seconds or spec.alerts.latency_seconds
+    if overrides.alarm_topic is not None:
+        spec.alerts.topic = overrides.alarm_topic or None
+    spec.alerts.latency_seconds = overrides.latency_alarm_seconds or spec.alerts.latency_seconds

@@ -1,4 +1,4 @@
-"""Settles what follows from the image and the model: the AMI, the time-outs and the disk."""
+"""Chooses what follows from the image and the model: the AMI, the time-outs and the volume size."""
 
 import math
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from mainstay.engine.protocol.model_config import ModelConfig, Quantization
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import fit
 from mainstay.infra.planning.instances import GIB, has_local_disk
-from mainstay.infra.planning.spec import DOWNLOAD, STARTUP, Spec
+from mainstay.infra.planning.spec import DOWNLOAD_TIMEOUT, STARTUP_TIMEOUT, Spec
 
 CUDA_LABEL = "mainstay.cuda"
 NO_CUDA = "none"
@@ -23,22 +23,27 @@ _SMALLEST_VOLUME_GIB = 30
 
 
 class Image(NamedTuple):
+    """A container image, and what ECR says of it."""
+
     uri: str
     cuda: str | None = None  # None where the label could not be read
     architecture: str | None = None
 
 
 class ModelSize(NamedTuple):
+    """What deploy could read of a model. What it could not read is None."""
+
     size_bytes: int | None = None
-    shape: ModelConfig | None = None
+    config: ModelConfig | None = None
     quantization: Quantization | None = None
     container_fetches: bool = False  # else SageMaker has put them on the disk before the start
     commit: str | None = None  # of a model on the Hub
 
 
-def settle_ami(spec: Spec, image: Image, chosen: str | None, keep: bool) -> None:
-    """`keep` leaves an AMI that was settled earlier."""
-    machine, cuda = spec.machine, image.cuda
+def choose_ami(spec: Spec, image: Image, chosen: str | None, keep: bool) -> None:
+    """Set the AMI, or raise if the image does not suit the instance type. `keep` leaves one chosen earlier."""
+    machine = spec.machine
+    cuda = image.cuda
     if image.architecture not in (None, machine.architecture):
         raise CommandError(
             f"the image is built for {image.architecture}, and {machine.name} is {machine.architecture}: build it for"
@@ -62,14 +67,17 @@ def settle_ami(spec: Spec, image: Image, chosen: str | None, keep: bool) -> None
         raise CommandError(
             f"the AMIs for CUDA 12 have no driver for the GPUs of {machine.name}: pass the CUDA 13 image"
         )
-    matching = AMIS.get(major)
-    spec.variant[AMI] = chosen or (keep and spec.variant.get(AMI)) or matching
+    earlier = spec.variant.get(AMI) if keep else None
+    spec.variant[AMI] = chosen or earlier or AMIS.get(major)
     if not spec.variant[AMI]:
         raise CommandError(f"no AMI is known for the image's CUDA {cuda}: pass --ami-version")
 
 
-def settle_room(spec: Spec, weights: ModelSize, startup_seconds: int | None, keep: bool) -> None:
-    """`keep` leaves time-outs that were settled earlier for this same model. They are never shortened unasked."""
+def choose_timeouts_and_volume(spec: Spec, weights: ModelSize, startup_seconds: int | None, keep: bool) -> None:
+    """Set the time-outs and the volume size. Time-outs are never shortened unasked.
+
+    `keep` leaves those that were chosen earlier for this same model.
+    """
     size = weights.size_bytes
     if spec.kind == "serverless":
         if startup_seconds:
@@ -77,14 +85,16 @@ def settle_room(spec: Spec, weights: ModelSize, startup_seconds: int | None, kee
         if size and size > SERVERLESS_DISK_BYTES:
             raise CommandError(f"the model has {size / 10**9:.1f} GB, and a serverless endpoint has a disk of 5")
         return
-    sized = {STARTUP: fit.startup_seconds(size, weights.container_fetches) if size else 3600}
+    timeouts = {
+        STARTUP_TIMEOUT: fit.startup_seconds(size, weights.container_fetches) if size else fit.MAX_TIMEOUT_SECONDS
+    }
     if spec.data_uri:
-        sized[DOWNLOAD] = fit.download_seconds(size) if size else 3600
-    for key, seconds in sized.items():
+        timeouts[DOWNLOAD_TIMEOUT] = fit.download_seconds(size) if size else fit.MAX_TIMEOUT_SECONDS
+    for key, seconds in timeouts.items():
         if not (keep and key in spec.variant):
             spec.variant[key] = max(seconds, spec.variant.get(key, 0))
     if startup_seconds:
-        spec.variant[STARTUP] = startup_seconds
+        spec.variant[STARTUP_TIMEOUT] = startup_seconds
     if has_local_disk(spec.variant["InstanceType"]):
         spec.variant.pop("VolumeSizeInGB", None)
     elif size and (gib := math.ceil(2 * size / GIB)) > spec.variant.get("VolumeSizeInGB", _SMALLEST_VOLUME_GIB):

@@ -1,4 +1,8 @@
-"""What an endpoint is, or is to be. It is held in the API's own terms, so what Mainstay does not know is kept too."""
+"""An endpoint's settings, existing or wanted. They are in the API's own terms, so unknown fields are kept too.
+
+A release is one version of what the containers run: a SageMaker model, with the settings that take new containers to
+change. A fleet is the instances of one endpoint config.
+"""
 
 import json
 import math
@@ -12,11 +16,11 @@ from mainstay.infra.planning.instances import MIB, Machine
 Json = dict[str, Any]
 Kind = Literal["instances", "scale-to-zero", "serverless"]
 
-DOWNLOAD = "ModelDataDownloadTimeoutInSeconds"
-STARTUP = "ContainerStartupHealthCheckTimeoutInSeconds"
+DOWNLOAD_TIMEOUT = "ModelDataDownloadTimeoutInSeconds"
+STARTUP_TIMEOUT = "ContainerStartupHealthCheckTimeoutInSeconds"
 # With inference components the config repeats these of the model's.
-SHARED = ("ExecutionRoleArn", "VpcConfig", "EnableNetworkIsolation")
-NEEDS = "ComputeResourceRequirements"
+ROLE_AND_NETWORK = ("ExecutionRoleArn", "VpcConfig", "EnableNetworkIsolation")
+RESOURCES = "ComputeResourceRequirements"
 MEMORY = "MinMemoryRequiredInMb"
 # SageMaker holds back an undocumented part of an instance's memory, and has refused a component that asked for half.
 # A copy that takes all of the GPUs has its instance to itself, whatever it reserves.
@@ -28,7 +32,10 @@ CPU_COPY_HAS = 1 / 2
 
 @dataclass
 class Scaling:
-    """Policies and scheduled actions are by name, each with the arguments that create it."""
+    """Autoscaling settings. The fields' names are stored in tags and shown by `status --json`.
+
+    Policies and scheduled actions are by name, each with the arguments that create it.
+    """
 
     least: int
     most: int
@@ -36,15 +43,22 @@ class Scaling:
     schedules: dict[str, Json] = field(default_factory=dict)
     suspended: dict[str, bool] = field(default_factory=dict)
 
+    def clamp(self, count: int) -> int:
+        return min(max(count, self.least), self.most)
+
 
 @dataclass
 class Alerts:
+    """The settings of the CloudWatch alarms."""
+
     topic: str | None = None
     latency_seconds: float = 10.0
 
 
 @dataclass
 class Spec:
+    """All that deploy sets for an endpoint: its model, endpoint config, production variant, scaling and alarms."""
+
     kind: Kind = "instances"
     model: Json = field(default_factory=lambda: {"PrimaryContainer": {"Environment": {}}})
     config: Json = field(default_factory=dict)  # without its variant
@@ -75,7 +89,8 @@ class Spec:
 
     @property
     def model_source(self) -> tuple[str | None, str]:
-        return self.data_uri, variables.text(self.environment, *variables.MODEL)
+        """The model data in S3, and the model id that the server is given."""
+        return self.data_uri, variables.value_of(self.environment, *variables.MODEL)
 
     @property
     def machine(self) -> Machine:
@@ -85,57 +100,66 @@ class Spec:
             return Machine(f"a serverless endpoint of {megabytes} MB", megabytes * MIB)
         machine = instances.machine(self.variant["InstanceType"])
         if self.kind == "scale-to-zero" and not machine.gpus:
-            reserved = self.placement.get(NEEDS, {}).get(MEMORY, 0) * MIB
+            reserved = self.placement.get(RESOURCES, {}).get(MEMORY, 0) * MIB
             return machine._replace(memory_bytes=max(reserved, int(machine.memory_bytes * CPU_COPY_HAS)))
         return machine
 
     @property
-    def release(self) -> list[Json]:
+    def release_content(self) -> list[Json]:
         """All that takes new containers to change."""
-        return [self.model, self.component("")] if self.kind == "scale-to-zero" else [self.model, self.fleet]
+        return [self.model, self.component("")] if self.kind == "scale-to-zero" else [self.model, self.fleet_config]
 
     @property
-    def fleet(self) -> Json:
-        """The config, but for the model's name and the count."""
+    def fleet_config(self) -> Json:
+        """The endpoint config, without the model's name and the count."""
         if self.kind != "scale-to-zero":
             return self.config | {"ProductionVariants": [self.variant]}
         most = self.scaling.most if self.scaling else 1
         # A rolling update starts half of the copies anew before it stops the old ones.
         managed = {"Status": "ENABLED", "MinInstanceCount": 0, "MaxInstanceCount": most + math.ceil(most / 2)}
-        variant = {key: value for key, value in self.variant.items() if key not in (DOWNLOAD, STARTUP)}
-        shared = {key: self.model[key] for key in SHARED if key in self.model}
+        variant = {key: value for key, value in self.variant.items() if key not in (DOWNLOAD_TIMEOUT, STARTUP_TIMEOUT)}
+        shared = {key: self.model[key] for key in ROLE_AND_NETWORK if key in self.model}
         return self.config | shared | {"ProductionVariants": [variant | {"ManagedInstanceScaling": managed}]}
 
     def component(self, model_name: str) -> Json:
+        """Return the inference component's Specification."""
         machine = instances.machine(self.variant["InstanceType"])
         if machine.gpus:
-            needs = {MEMORY: GPU_COPY_MEMORY_MB, "NumberOfAcceleratorDevicesRequired": machine.gpus}
+            resources = {MEMORY: GPU_COPY_MEMORY_MB, "NumberOfAcceleratorDevicesRequired": machine.gpus}
         else:
-            needs = {MEMORY: int(machine.memory_bytes * CPU_COPY_RESERVES) // MIB}
+            resources = {MEMORY: int(machine.memory_bytes * CPU_COPY_RESERVES) // MIB}
         return self.placement | {
             "ModelName": model_name,
-            NEEDS: needs | self.placement.get(NEEDS, {}),
-            "StartupParameters": {key: self.variant[key] for key in (DOWNLOAD, STARTUP) if key in self.variant},
+            RESOURCES: resources | self.placement.get(RESOURCES, {}),
+            "StartupParameters": {
+                key: self.variant[key] for key in (DOWNLOAD_TIMEOUT, STARTUP_TIMEOUT) if key in self.variant
+            },
         }
 
     def model_arguments(self, release: str) -> Json:
-        named = {variables.METRICS_RELEASE: release} if self.alerts else {}
-        container = self.container | {"Environment": self.environment | named}
+        """Return the arguments of CreateModel."""
+        release_variable = {variables.METRICS_RELEASE: release} if self.alerts else {}
+        container = self.container | {"Environment": self.environment | release_variable}
         return {"ModelName": release, **self.model, "PrimaryContainer": container}
 
     def config_arguments(self, name: str) -> Json:
-        variant = dict(self.fleet["ProductionVariants"][0])
+        """Return the arguments of CreateEndpointConfig."""
+        variant = dict(self.fleet_config["ProductionVariants"][0])
         if self.kind != "scale-to-zero":
             variant["ModelName"] = name
         if self.kind != "serverless":
             variant["InitialInstanceCount"] = max(self.count, 1)
-        return {"EndpointConfigName": name, **self.fleet, "ProductionVariants": [variant]}
+        return {"EndpointConfigName": name, **self.fleet_config, "ProductionVariants": [variant]}
 
     def release_name(self, endpoint: str) -> str:
-        return names.by_content(endpoint, self.release)
+        return names.by_content(endpoint, self.release_content)
 
     def config_name(self, endpoint: str) -> str:
-        return names.by_content(endpoint, self.fleet) if self.kind == "scale-to-zero" else self.release_name(endpoint)
+        return (
+            names.by_content(endpoint, self.fleet_config)
+            if self.kind == "scale-to-zero"
+            else self.release_name(endpoint)
+        )
 
 
 def _flatten(value: object, path: str) -> Iterator[tuple[str, str]]:
@@ -147,7 +171,9 @@ def _flatten(value: object, path: str) -> Iterator[tuple[str, str]]:
 
 
 def _scaling_settings(scaling: Scaling) -> Json:
-    policies = {name: each.get(f"{each['PolicyType']}PolicyConfiguration") for name, each in scaling.policies.items()}
+    policies = {
+        name: policy.get(f"{policy['PolicyType']}PolicyConfiguration") for name, policy in scaling.policies.items()
+    }
     return {"Min": scaling.least, "Max": scaling.most} | policies | scaling.schedules
 
 
@@ -158,15 +184,16 @@ def _settings(spec: Spec) -> dict[str, str]:
         "Scaling": spec.scaling and _scaling_settings(spec.scaling),
         "Alarms": spec.alerts and {"Topic": spec.alerts.topic, "LatencySeconds": spec.alerts.latency_seconds},
         "Tags": spec.tags,
-        "MemoryMb": spec.component("")[NEEDS][MEMORY] if spec.kind == "scale-to-zero" else None,
+        "MemoryMb": spec.component("")[RESOURCES][MEMORY] if spec.kind == "scale-to-zero" else None,
     }
     container = spec.container | {"Environment": spec.secrets | spec.environment}
     return dict(_flatten({"Kind": spec.kind} | container | model | spec.config | spec.variant | ours, ""))
 
 
 def differences(before: Spec | None, after: Spec) -> list[Json]:
-    """Secrets are compared, and then hidden."""
-    old, new = _settings(before) if before else {}, _settings(after)
+    """Return the settings that differ. Secrets are compared, and then hidden."""
+    old = _settings(before) if before else {}
+    new = _settings(after)
     stored = {f"Environment.{name}" for name in (*after.secrets, *(before.secrets if before else ()))}
 
     def shown(path: str, value: str | None) -> str | None:

@@ -31,28 +31,30 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def shown(environment: Environment) -> dict[str, str]:
+    """Return the variables with the secret values hidden."""
     return {name: HIDDEN if is_secret(name, value) else value for name, value in environment.items()}
 
 
-def given(environment: Environment, *names: str) -> str | None:
-    """Which of the names counts. As in the server, an empty variable is an unset one."""
+def first_set(environment: Environment, *names: str) -> str | None:
+    """Return the first of the names that is set. As in the server, an empty variable is an unset one."""
     return next((name for name in names if name in values.set_variables(environment)), None)
 
 
-def text(environment: Environment, *names: str) -> str:
-    name = given(environment, *names)
+def value_of(environment: Environment, *names: str) -> str:
+    """Return the value of the first of the names that is set, or an empty string."""
+    name = first_set(environment, *names)
     return environment[name].strip() if name else ""
 
 
 def server_settings(environment: Environment) -> tuple[Settings, list[str]]:
     """Return the settings of a server that SageMaker starts, and the variables without effect. Raises as it would."""
-    read = {name: value for name, value in environment.items() if name != "PORT"}  # SageMaker chooses the port
-    return arguments.parse([], read, mounted_model=MOUNT)
+    without_port = {name: value for name, value in environment.items() if name != "PORT"}  # SageMaker chooses the port
+    return arguments.parse([], without_port, mounted_model=MOUNT)
 
 
 def check(environment: Environment) -> list[str]:
     """Refuse now what SageMaker or the server would refuse many minutes from now. Returns notes."""
-    settings, idle = server_settings(environment)
+    settings, unused = server_settings(environment)
     if settings.api_key:
         raise CommandError(
             "SageMaker does not pass the Authorization header on, so every call would be refused: pass --unset API_KEY"
@@ -62,4 +64,4 @@ def check(environment: Environment) -> list[str]:
         raise CommandError(f"SageMaker takes 1024 bytes for a variable's name or value, and {too_long[0]} has more")
     if len(environment) > 100 or sum(map(sum, sizes.values())) > 32 << 10:
         raise CommandError("SageMaker takes at most 100 variables, and 32 KB of them in all")
-    return [f"These variables are kept, but have no effect: {', '.join(idle)}."] if idle else []
+    return [f"These variables are kept, but have no effect: {', '.join(unused)}."] if unused else []

@@ -13,7 +13,7 @@ from mainstay.infra.aws import container_log, execute, preflight, waiting
 from mainstay.infra.aws.errors import explained
 from mainstay.infra.aws.session import Aws
 from mainstay.infra.errors import CommandError
-from mainstay.infra.planning import scaling
+from mainstay.infra.planning import autoscaling
 from mainstay.infra.planning.sizing import Image
 from mainstay.infra.planning.steps import Plan, Upload, Wait, call
 from tests.infra.cloud import GPU_IMAGE, ROLE, TOKEN
@@ -76,7 +76,7 @@ def test_a_refusal_is_one_line_that_says_what_to_do(aws, stub, code, message, ad
 def test_a_refused_upload_says_what_to_do(aws, stub, tmp_path, code, advice):
     (tmp_path / "config.json").write_text("{}")
     stub("s3").add_client_error("put_object", code, "Refused")
-    assert advice in str(failure(aws, Upload((tmp_path / "config.json",), "bucket", "key", {})))
+    assert advice in str(failure(aws, Upload({"config.json": tmp_path / "config.json"}, "bucket", "key", {})))
 
 
 def test_a_secret_that_aws_quotes_is_not_printed(capsys):
@@ -101,9 +101,9 @@ def test_a_wait_ends_where_botocores_waiter_would_go_on(aws, stub, status):
     for each in (described("RollingBack", "old"), described(status, "old", FailureReason="No capacity.")):
         sagemaker.add_response("describe_endpoint", each)
     stub("logs").add_client_error("describe_log_streams", "AccessDeniedException", "Not allowed")
-    problem = failure(aws, Wait("endpoint", "chat", "new"))
-    assert str(problem) == f"the endpoint chat is {status}: No capacity."
-    assert problem.log == ["(they could not be read: Not allowed)"]
+    error = failure(aws, Wait("endpoint", "chat", "new"))
+    assert str(error) == f"the endpoint chat is {status}: No capacity."
+    assert error.log == ["(they could not be read: Not allowed)"]
 
 
 def test_a_new_containers_last_lines_are_found_behind_other_streams_and_short_pages(aws, stub):
@@ -119,13 +119,14 @@ def test_a_new_containers_last_lines_are_found_behind_other_streams_and_short_pa
 
 
 def test_a_call_is_repeated_until_aws_sees_what_the_last_one_made(aws, stub, capsys):
-    sagemaker, autoscaling = stub("sagemaker"), stub("application-autoscaling")
+    sagemaker = stub("sagemaker")
+    scaling_service = stub("application-autoscaling")
     sagemaker.add_client_error("create_endpoint", "ValidationException", 'Could not find endpoint configuration "new".')
     sagemaker.add_response("create_endpoint", {"EndpointArn": described("", "")["EndpointArn"]}, UPDATE.parameters)
-    autoscaling.add_client_error("put_scaling_policy", "ObjectNotFoundException", "No scalable target registered")
-    autoscaling.add_response("put_scaling_policy", {"PolicyARN": "arn"})
+    scaling_service.add_client_error("put_scaling_policy", "ObjectNotFoundException", "No scalable target registered")
+    scaling_service.add_response("put_scaling_policy", {"PolicyARN": "arn"})
     policy = call(
-        "application-autoscaling", "put_scaling_policy", PolicyName="p", **scaling.target("c", "instances", "v")
+        "application-autoscaling", "put_scaling_policy", PolicyName="p", **autoscaling.target("c", "instances", "v")
     )
     execute.run(aws, [UPDATE._replace(operation="create_endpoint"), policy])
     assert capsys.readouterr().err.count("trying again") == 2
@@ -142,7 +143,9 @@ def test_a_component_in_service_with_no_copy_has_proved_nothing(aws, stub):
     stub("logs").add_client_error("describe_log_streams", "ResourceNotFoundException", "No such group")
     found = {"InferenceComponentStatus": "InService", "Specification": {"ModelName": "new"}}
     with pytest.raises(CommandError, match="started no copy of new"):
-        waiting.judge(aws, Wait("component", "chat", "new", 1), found | {"RuntimeConfig": {"CurrentCopyCount": 0}}, 0)
+        waiting.check_outcome(
+            aws, Wait("component", "chat", "new", 1), found | {"RuntimeConfig": {"CurrentCopyCount": 0}}, 0
+        )
 
 
 def test_a_deletion_that_fails_is_not_called_done(aws, stub):
@@ -157,7 +160,7 @@ def test_a_deletion_that_fails_is_not_called_done(aws, stub):
 def test_checks_that_the_user_may_not_make_are_passed_over_aloud(aws, stub, capsys):
     stub("iam").add_client_error("get_role", "AccessDenied", "Not allowed")
     stub("ecr").add_client_error("batch_get_image", "AccessDeniedException", "Not allowed")
-    assert preflight.role(aws, aws.place("chat", "123456789012"), ROLE) == ROLE
+    assert preflight.role(aws, aws.endpoint_id("chat", "123456789012"), ROLE) == ROLE
     assert preflight.image(aws, GPU_IMAGE) == Image(GPU_IMAGE)
     assert capsys.readouterr().err.count("is not checked") == 2
 

@@ -60,14 +60,14 @@ def put(lines, group="/aws/sagemaker/Endpoints/chat", stream="AllTraffic/i-1", a
 
 
 def test_every_alarm_and_graph_is_fed_by_the_server(written):
-    found, place, spec = extracted(written), EndpointId("aws", "us-east-1", "1", "chat"), Spec(alerts=Alerts())
-    alarms = monitoring.alarms(place, spec) | monitoring.rollback_alarms(place, spec, RELEASE, {})
+    found, endpoint_id, spec = extracted(written), EndpointId("aws", "us-east-1", "1", "chat"), Spec(alerts=Alerts())
+    alarms = monitoring.alarms(endpoint_id, spec) | monitoring.rollback_alarms(endpoint_id, spec, RELEASE, {})
     watched = {
         (each["Namespace"], each["MetricName"], frozenset((d["Name"], d["Value"]) for d in each["Dimensions"]))
         for each in alarms.values()
         if "Metrics" not in each  # those are of SageMaker's own counts
     }
-    for widget in json.loads(monitoring.dashboard(place, spec))["widgets"][1:]:
+    for widget in json.loads(monitoring.dashboard(endpoint_id, spec))["widgets"][1:]:
         watched |= {
             (space, name, frozenset([tuple(rest[:2])])) for space, name, *rest in widget["properties"]["metrics"]
         }

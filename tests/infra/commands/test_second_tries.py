@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from mainstay.infra.planning import scaling
+from mainstay.infra.planning import autoscaling
 
 pytestmark = pytest.mark.slow
 
@@ -33,10 +33,10 @@ def test_an_endpoint_that_has_served_is_made_anew_only_when_asked_and_as_it_was(
     cloud.ok("deploy", "chat", "--env", "A=1", "--max-instances", 9)
     cloud.scale(8)
     cloud.scaling.put_scaling_policy(
-        **scaling.target("chat", "instances", "AllTraffic"),
+        **autoscaling.target("chat", "instances", "AllTraffic"),
         PolicyName="mine",
         PolicyType="StepScaling",
-        StepScalingPolicyConfiguration=scaling.wake_policy()["StepScalingPolicyConfiguration"],
+        StepScalingPolicyConfiguration=autoscaling.wake_policy()["StepScalingPolicyConfiguration"],
     )
     scalable, tags = cloud.scalable(), cloud.tags()
     fail(cloud)

@@ -22,9 +22,9 @@ def readers(cloud, secret):
 def test_a_token_through_updates_a_rollback_and_the_deletion(cloud, monkeypatch):
     check, checked_with = checks.model, []
 
-    def spy(aws, place, base, spec, arguments):
+    def spy(aws, endpoint_id, base, spec, arguments):
         checked_with.append(spec.environment.get("HF_TOKEN"))
-        return check(aws, place, base, spec, arguments)
+        return check(aws, endpoint_id, base, spec, arguments)
 
     monkeypatch.setattr(checks, "model", spy)
     command = (*cloud.new(), *WITH_TOKEN, "--env", "DB_PASSWORD=first one")

@@ -26,7 +26,7 @@ def verdict_on(config, instance, environment):
         with tempfile.TemporaryDirectory() as folder:
             settings, _ = variables.server_settings(environment)
             _, weights = models.in_folder(checkpoint(Path(folder), config), settings, checked=True)
-        return fit.check(weights.shape, weights.quantization, machine(f"ml.{instance}"), settings)
+        return fit.check(weights.config, weights.quantization, machine(f"ml.{instance}"), settings)
     except (CommandError, StartError) as refusal:
         return str(refusal)
 
@@ -35,15 +35,15 @@ def verdict_on(config, instance, environment):
 def test_weights_are_counted_as_a_real_checkpoint_has_them(tmp_path, change):
     with safe_open(save_tiny(checkpoint(tmp_path), **change) / "model.safetensors", "pt") as file:
         real = sum(file.get_tensor(name).numel() for name in file.keys() if "norm" not in name)  # noqa: SIM118
-    shape = models.in_folder(tmp_path, Settings(), checked=True)[1].shape
-    assert fit.estimate(shape, None, machine("ml.g5.xlarge"), Settings(), 1).weight_bytes == 2 * real
+    model_config = models.in_folder(tmp_path, Settings(), checked=True)[1].config
+    assert fit.estimate(model_config, None, machine("ml.g5.xlarge"), Settings(), 1).weight_bytes == 2 * real
 
 
 def test_a_sharded_checkpoint_uploads_its_shards_and_no_other_weights(tmp_path):
     (checkpoint(tmp_path) / "model.safetensors").unlink()
     wanted = sorted(save_tiny(tmp_path, max_shard_size="100KB").iterdir())
     (tmp_path / "consolidated.safetensors").touch()
-    assert sorted(models.in_folder(tmp_path, Settings(), checked=True)[0]) == wanted
+    assert sorted(models.in_folder(tmp_path, Settings(), checked=True)[0].values()) == wanted
 
 
 def test_the_images_are_labelled_with_the_cuda_that_deploy_expects():
@@ -119,7 +119,7 @@ def test_what_fits(config, instance, environment, verdict):
 
 def test_kv_heads_are_repeated_over_more_shards(tmp_path):
     _, weights = models.in_folder(checkpoint(tmp_path, LLAMA_8B | {"num_key_value_heads": 2}), Settings(), checked=True)
-    found = fit.estimate(weights.shape, None, machine("ml.g5.48xlarge"), Settings(), 8)
+    found = fit.estimate(weights.config, None, machine("ml.g5.48xlarge"), Settings(), 8)
     assert found.pool_tokens == (found.usable_bytes - found.weight_bytes) // (2 * 32 * 128 * 2)
 
 

@@ -15,9 +15,10 @@ _DEFAULT_BRANCH = "main"
 
 
 def is_pinned(environment: Environment) -> bool:
-    """Say whether deploy chose the commit. One that the user named stands alone."""
+    """Return whether deploy chose the commit. One that the user named has no REVISION beside it."""
     return bool(
-        re.fullmatch(r"[0-9a-f]{40}", variables.text(environment, PIN)) and variables.given(environment, FOLLOWED)
+        re.fullmatch(r"[0-9a-f]{40}", variables.value_of(environment, PIN))
+        and variables.first_set(environment, FOLLOWED)
     )
 
 
@@ -28,6 +29,6 @@ def forget(environment: dict[str, str], keep: Collection[str]) -> None:
 
 
 def pin(environment: dict[str, str], commit: str) -> None:
-    asked = variables.text(environment, *variables.REVISION) or _DEFAULT_BRANCH
-    if asked != commit:
-        environment.update({PIN: commit, FOLLOWED: asked})
+    requested = variables.value_of(environment, *variables.REVISION) or _DEFAULT_BRANCH
+    if requested != commit:
+        environment.update({PIN: commit, FOLLOWED: requested})

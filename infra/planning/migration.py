@@ -1,4 +1,4 @@
-"""Tells which server an endpoint runs before it is taken over. Only TGI's callers would notice no change."""
+"""Checks an endpoint before `--from-endpoint` migrates it. Only TGI's callers would notice no change."""
 
 import re
 
@@ -9,7 +9,7 @@ from mainstay.infra.planning.spec import Spec
 SINGLE_TENANT = "MAINSTAY_SINGLE_TENANT"
 
 # Other servers: words in their images' names, and the prefixes of their variables.
-_OTHERS = {
+_OTHER_SERVERS = {
     "LMI": ({"djl", "lmi", "deepjavalibrary"}, ("OPTION_", "SERVING_")),
     "vLLM": ({"vllm"}, ("SM_VLLM_", "VLLM_")),
     "SGLang": ({"sglang"}, ("SM_SGLANG_",)),
@@ -36,17 +36,17 @@ def check_server(name: str, source: Spec, assume_tgi: bool) -> None:
         "whose requests, replies and settings differ from TGI's and Mainstay's, so its callers would break. Deploy"
         " under another name without --from-endpoint, and move the callers to that"
     )
-    for server, (image_words, _) in _OTHERS.items():
+    for server, (image_words, _) in _OTHER_SERVERS.items():
         if words & image_words:
             raise CommandError(f"{name} runs {server} (the image {image}), {differs}")
     if _TOOLKIT_IMAGE.search(image):
         raise CommandError(f"{name} runs an inference toolkit (the image {image}), {differs}")
     if assume_tgi:
         return
-    for server, (_, prefixes) in _OTHERS.items():
-        if theirs := sorted(key for key in source.environment if key.startswith(prefixes)):
+    for server, (_, prefixes) in _OTHER_SERVERS.items():
+        if its_variables := sorted(key for key in source.environment if key.startswith(prefixes)):
             raise CommandError(
-                f"{name} runs {server} (it sets {theirs[0]}), {differs}. If it is TGI, pass --assume-tgi"
+                f"{name} runs {server} (it sets {its_variables[0]}), {differs}. If it is TGI, pass --assume-tgi"
             )
     if not (_SAME_API_IMAGE.search(image) or any(map(_SAME_API_VARIABLE.fullmatch, source.environment))):
         raise CommandError(
@@ -57,7 +57,7 @@ def check_server(name: str, source: Spec, assume_tgi: bool) -> None:
 
 def notes(spec: Spec) -> list[str]:
     """Return what the owner of a TGI endpoint should know before it becomes `spec`."""
-    if variables.given(spec.environment, SINGLE_TENANT):
+    if variables.first_set(spec.environment, SINGLE_TENANT):
         return []
     return [
         "TGI shares its prefix cache among all callers. Here a request that names no `user`, session or `cache_salt`"
