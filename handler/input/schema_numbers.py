@@ -12,17 +12,22 @@ _EXACT = 2**53  # a float holds every integer up to this
 _INT64 = 2**63
 _WIDEST = _INT64 - 1024  # the last float that llguidance writes a range up to
 _MAX_DIVISOR = 2**20  # its time and memory grow with a divisor's digits, and past 2^32 / 10 its remainders overflow
+# The direction in which each bound moves to allow less.
 _INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 
 
-def made_safe(field: str, node: Mapping[str, Any]) -> dict[str, Any]:
-    """Return one level of a schema with its bounds rounded inward, and refuse a value that would become another."""
+def check_constants(field: str, node: Mapping[str, Any]) -> None:
+    """Refuse a number in one node's `const` or `enum` that would become another."""
     for keyword in ("const", "enum"):
         for value in _numbers(node.get(keyword)):
             if not _is_written_exactly(value):
                 raise BadConstraint(field, f"`{keyword}` has {value}, which cannot be written exactly: use a string")
+
+
+def rounded_bounds(field: str, node: Mapping[str, Any]) -> dict[str, float]:
+    """Return those of one node's bounds that llguidance would misread, rounded inward."""
     bounds = [key for key in _INWARD if _is_number(node.get(key)) and not _is_plain(node[key])]
-    return {**node, **{key: _rounded_inward(field, key, node) for key in bounds}}
+    return {key: _rounded_inward(field, key, node) for key in bounds}
 
 
 def check_divisors(field: str, nodes: Iterable[Mapping[str, Any]]) -> None:
@@ -41,8 +46,12 @@ def _is_number(value: object) -> bool:
 
 def _numbers(value: object) -> list[float]:
     """Return the numbers anywhere in a JSON value."""
-    containers = (each for level in limits.levels([value]) for each in level)
-    members = (member for each in containers for member in (each.values() if isinstance(each, dict) else each))
+    containers = (container for level in limits.levels([value]) for container in level)
+    members = (
+        member
+        for container in containers
+        for member in (container.values() if isinstance(container, dict) else container)
+    )
     return list(filter(_is_number, members))
 
 
@@ -58,11 +67,13 @@ def _as_parsed(number: float) -> float:
     _, digits, exponent = Decimal(repr(number)).as_tuple()
     if isinstance(number, int) or not isinstance(exponent, int) or exponent < -308:
         return number
-    whole, scale = math.copysign(int("".join(map(str, digits))), number), float(10 ** abs(exponent))
-    return whole * scale if exponent > 0 else whole / scale
+    mantissa = math.copysign(int("".join(map(str, digits))), number)
+    scale = float(10 ** abs(exponent))
+    return mantissa * scale if exponent > 0 else mantissa / scale
 
 
 def _is_plain(number: float) -> bool:
+    """Tell whether llguidance reads a number as it is."""
     return abs(number) < _EXACT and _as_parsed(number) == number
 
 
@@ -74,14 +85,15 @@ def _spellings(number: float) -> tuple[Decimal, Decimal]:
 def _is_written_exactly(value: float) -> bool:
     if abs(value) < _EXACT or _as_parsed(value) != value:
         return _is_plain(value)
-    given = Decimal(str(value))
-    exact, shortest = _spellings(float(given))
-    return exact in (value, given) and (abs(value) < _INT64 or exact == shortest)
+    decimal = Decimal(str(value))
+    exact, shortest = _spellings(float(decimal))
+    return exact in (value, decimal) and (abs(value) < _INT64 or exact == shortest)
 
 
 def _rounded_inward(field: str, keyword: str, node: Mapping[str, Any]) -> float:
     """Return the nearest bound that allows nothing outside the given one, whichever way it is read and spelled."""
-    bound, inward = node[keyword], _INWARD[keyword]
+    bound = node[keyword]
+    inward = _INWARD[keyword]
     exclusive = keyword.startswith("exclusive") or node.get(f"exclusive{keyword.title()}") is True  # as in draft 4
     if bound * inward > _WIDEST:
         raise BadConstraint(field, f"`{keyword}` leaves no number within the range of int64. Given: {bound}")
@@ -90,6 +102,7 @@ def _rounded_inward(field: str, keyword: str, node: Mapping[str, Any]) -> float:
         while (_as_parsed(near) - bound) * inward < 0:
             near = math.nextafter(near, inward * math.inf)
         return near
-    while any((each - Decimal(bound)) * inward < exclusive for each in _spellings(near)):
+    margin = 1 if exclusive else 0
+    while any((spelling - Decimal(bound)) * inward < margin for spelling in _spellings(near)):
         near = math.nextafter(near, inward * math.inf)
     return int(near)
