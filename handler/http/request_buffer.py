@@ -1,12 +1,17 @@
 """Collects one request's bytes, and says when enough have come that gunicorn can parse them without waiting.
 
 It judges nothing: whatever is malformed counts as complete, and gunicorn's parser refuses it.
+
+gunicorn's incremental parser (`gunicorn.asgi.parser`) does not fit here. This code runs on the thread that accepts
+connections and sends the heartbeat, where that parser would check each byte of each header in Python. It also keeps
+every header as objects, which for a head of short headers take many times the bytes that the memory limit counts.
 """
 
 import re
 
 MAX_HEAD_BYTES = 64 << 10
 
+_CRLF_BYTES = 2
 _HEAD_END = re.compile(rb"\n\r?\n")
 _LENGTH = re.compile(rb"\ncontent-length:[ \t]*(\d{1,30})\s", re.IGNORECASE)
 _CHUNKED = re.compile(rb"\ntransfer-encoding:[^\n]*chunked", re.IGNORECASE)
@@ -17,6 +22,8 @@ _CHUNK_SIZE_SO_FAR = re.compile(rb"(?:[0-9a-fA-F]{1,15}(?:[ \t;][^\n]{0,256})?\r
 
 
 class RequestBuffer:
+    """The bytes of one request, and of any that were pipelined behind it."""
+
     def __init__(self, payload_limit: int) -> None:
         self.data = bytearray()
         self.complete = False
@@ -33,13 +40,16 @@ class RequestBuffer:
         return not self._head_bytes and len(self.data) > MAX_HEAD_BYTES
 
     def add(self, data: bytes) -> None:
-        searched = max(len(self.data) - 2, 0)
+        search_from = max(len(self.data) - 2, 0)  # the empty line may have begun in the last bytes
         self.data += data
         if not self._head_bytes:
-            if not (found := _HEAD_END.search(self.data, searched, MAX_HEAD_BYTES)):
+            if not (head_end := _HEAD_END.search(self.data, search_from, MAX_HEAD_BYTES)):
                 return
-            self._read_head(bytes(self.data[: found.end()]))
-        self.complete = self._chunks_ended() if self._chunked else self.oversized or len(self.data) >= self._end
+            self._read_head(bytes(self.data[: head_end.end()]))
+        if self._chunked:
+            self.complete = self._chunks_ended()
+        else:
+            self.complete = self.oversized or len(self.data) >= self._end
 
     def _read_head(self, head: bytes) -> None:
         self._head_bytes = self._end = len(head)
@@ -50,13 +60,15 @@ class RequestBuffer:
             self.oversized = int(length[1]) > self._limit
 
     def _chunks_ended(self) -> bool:
+        """Skip the chunks whose size lines have come, and tell whether there is no more to wait for."""
         data = self.data
         while (line := _CHUNK_SIZE.match(data, self._end)) and (size := int(line[1], 16)):
-            self._end = line.end() + size + 2
+            self._end = line.end() + size + _CRLF_BYTES
             self._body_bytes += size
-        arrived = self._body_bytes - max(self._end - 2 - len(data), 0)
+        missing = max(self._end - _CRLF_BYTES - len(data), 0)
+        arrived = self._body_bytes - missing
         enough = self._limit + MAX_HEAD_BYTES  # gunicorn reads a little ahead
         self.oversized = arrived > enough or len(data) > 2 * enough  # the chunks' own lines and trailers count too
-        if line:
+        if line:  # the last chunk, which trailers may follow
             return self.oversized or bool(_HEAD_END.search(data, line.end() - 1))
         return self.oversized or not _CHUNK_SIZE_SO_FAR.fullmatch(data, self._end)
