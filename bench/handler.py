@@ -21,7 +21,7 @@ from bench import free_engine
 from bench.server import Json, Server, wait_for, wire
 
 STREAMS = 256
-PLACES = 128
+MAX_CONCURRENT = 128
 USER = {"role": "user", "content": "What is the tide doing in the harbour this morning?"}
 SENTENCE = "The tide rose over the wall. "
 
@@ -39,8 +39,8 @@ def _bodies(tokens: int, stream: bool) -> dict[str, Json]:
 
 
 @contextmanager
-def _serving(workers: int, places: int, step_seconds: float = 0.0) -> Iterator[Server]:
-    flags = ("--validation-workers", str(workers), "--max-concurrent-requests", str(places))
+def _serving(workers: int, max_concurrent: int, step_seconds: float = 0.0) -> Iterator[Server]:
+    flags = ("--validation-workers", str(workers), "--max-concurrent-requests", str(max_concurrent))
     with free_engine.server(*flags, step_seconds=step_seconds) as server:
         for body in [*_bodies(2, stream=True).values()] * 10:
             server.call("/invocations", body)
@@ -59,7 +59,7 @@ def _cpu_of(server: Server, work: Callable[[], object]) -> float:
 
 
 def _at_once(port: int, requests: Sequence[bytes]) -> list[bytes]:
-    """The replies. Nothing is parsed meanwhile, so that the client leaves the cores to the server."""
+    """Send all requests, and return the replies. None is parsed meanwhile, which leaves the cores to the server."""
     with ExitStack() as stack, selectors.DefaultSelector() as selector:
         replies = [bytearray() for _ in requests]
         for request, reply in zip(requests, replies, strict=True):
@@ -90,18 +90,18 @@ def _stream_all(server: Server, body: Json, tokens: int) -> Json:
     return {"events_per_cpu_second": round(events / cpu), "events_per_second": round(events / seconds)}
 
 
-def streams(given: argparse.Namespace) -> None:
-    """At a GPU's pace each token is written alone, which is the costly case. Flat out, several share a write."""
-    for pace, step_seconds in {"8,000 a second": STREAMS / 8000 / given.workers, "flat out": 0.0}.items():
-        with _serving(given.workers, STREAMS, step_seconds) as server:
-            for dialect, body in _bodies(given.tokens, stream=True).items():
-                _report(part="streams", engine=pace, dialect=dialect, **_stream_all(server, body, given.tokens))
+def streams(args: argparse.Namespace) -> None:
+    """Measure streaming. At a GPU's pace each token is written alone; flat out, several share a write."""
+    for pace, step_seconds in {"8,000 a second": STREAMS / 8000 / args.workers, "flat out": 0.0}.items():
+        with _serving(args.workers, STREAMS, step_seconds) as server:
+            for dialect, body in _bodies(args.tokens, stream=True).items():
+                _report(part="streams", engine=pace, dialect=dialect, **_stream_all(server, body, args.tokens))
 
 
 def _round_trips(server: Server, body: Json, count: int) -> Json:
     times: list[float] = []
 
-    def ask() -> None:
+    def send_all() -> None:
         with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
             for data in [json.dumps(body).encode()] * count:
                 began = time.monotonic()
@@ -112,22 +112,23 @@ def _round_trips(server: Server, body: Json, count: int) -> Json:
                 if response.status != 200:
                     raise RuntimeError(reply)
 
-    cpu_ms = round(_cpu_of(server, ask) / count * 1000, 2)
+    cpu_ms = round(_cpu_of(server, send_all) / count * 1000, 2)
     return {"cpu_ms": cpu_ms, "median_ms": round(statistics.median(times), 2), "longest_ms": round(max(times), 2)}
 
 
-def latency(given: argparse.Namespace) -> None:
-    """The whole round trip of a one-token request counts as added, the client's share too."""
-    with _serving(given.workers, PLACES) as server:
+def latency(args: argparse.Namespace) -> None:
+    """Measure the round trip of a one-token request. All of it counts as added latency, the client's share too."""
+    with _serving(args.workers, MAX_CONCURRENT) as server:
         for dialect, body in _bodies(1, stream=False).items():
             _report(part="latency", dialect=dialect, **_round_trips(server, body, 500))
 
 
-def overload(given: argparse.Namespace) -> None:
-    """Ten times the places at once, with `/ping` asked all the while."""
-    requests = [wire("/invocations", _bodies(150, stream=True)["chat"])] * (10 * PLACES)
-    with _serving(max(given.workers, 2), PLACES, step_seconds=0.04) as server, ThreadPoolExecutor(1) as thread:
-        flood, pings = thread.submit(_at_once, server.port, requests), []
+def overload(args: argparse.Namespace) -> None:
+    """Send ten times the concurrency limit at once, and call `/ping` all the while."""
+    requests = [wire("/invocations", _bodies(150, stream=True)["chat"])] * (10 * MAX_CONCURRENT)
+    with _serving(max(args.workers, 2), MAX_CONCURRENT, step_seconds=0.04) as server, ThreadPoolExecutor(1) as thread:
+        flood = thread.submit(_at_once, server.port, requests)
+        pings = []
         while not flood.done():
             began = time.monotonic()
             if server.call("/ping").status != 200:
@@ -162,9 +163,9 @@ _SIZES: dict[str, tuple[int, Callable[[int], Json]]] = {
 }
 
 
-def sizes(given: argparse.Namespace) -> None:
-    """A `growth` of 10 or less means that cost grows no faster than the input."""
-    with _serving(1, PLACES) as server:
+def sizes(args: argparse.Namespace) -> None:
+    """Measure each input at two sizes. A `growth` of 10 or less means that cost grows no faster than the input."""
+    with _serving(1, MAX_CONCURRENT) as server:
         for name, (size, body) in _SIZES.items():
             usual = _round_trips(server, {"max_tokens": 1} | body(size), 40)["cpu_ms"]
             large = _round_trips(server, {"max_tokens": 1} | body(10 * size), 10)["cpu_ms"]
@@ -178,11 +179,11 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--workers", type=int, default=1, help="gunicorn's workers; each needs a core")
     parser.add_argument("--tokens", type=int, default=256, help="of each stream")
-    given = parser.parse_args()
-    if unknown := set(given.parts) - parts.keys():
+    args = parser.parse_args()
+    if unknown := set(args.parts) - parts.keys():
         parser.error(f"there is no part {unknown.pop()!r}")
-    for name in given.parts or parts:
-        parts[name](given)
+    for name in args.parts or parts:
+        parts[name](args)
 
 
 if __name__ == "__main__":

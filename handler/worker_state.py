@@ -1,4 +1,4 @@
-"""What the threads of one worker share."""
+"""What the threads of one HTTP worker share."""
 
 import re
 import threading
@@ -7,16 +7,17 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import structlog
+import tokenizers
 from msgspec import structs
-from tokenizers import Tokenizer
 
 from mainstay.engine.protocol.messages import Capacity
 from mainstay.engine.protocol.model_info import ModelInfo
+from mainstay.handler.errors import STILL_LOADING, Unavailable
 from mainstay.handler.generation.dispatcher import Dispatcher
 from mainstay.handler.generation.engine_client import EngineClient
 from mainstay.handler.generation.request_tracker import RequestTracker
-from mainstay.handler.input.chat_template import Template
-from mainstay.handler.input.tokenizer import Vocabulary
+from mainstay.handler.input.chat_template import ChatTemplate
+from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.observability.metrics import RequestMetrics
 from mainstay.handler.protocol.concurrency import ConcurrencyLimiter
 from mainstay.handler.protocol.config import HandlerConfig
@@ -28,10 +29,10 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger(target="handler")
 
-RECENT_SECONDS = 0.05
+STATUS_CACHE_SECONDS = 0.05
 
 
-def _traces(settings: HandlerConfig) -> "Traces | None":
+def _start_traces(settings: HandlerConfig) -> "Traces | None":
     if not settings.otlp_endpoint:
         return None
     try:
@@ -43,60 +44,74 @@ def _traces(settings: HandlerConfig) -> "Traces | None":
 
 
 class WorkerState:
-    def __init__(self, folder: RunDir, settings: HandlerConfig, supervision: Supervision) -> None:
-        self.folder = folder
+    """One worker's settings, tokenizer, engine client, dispatcher and metrics, and its view of the server's status."""
+
+    def __init__(self, run_dir: RunDir, settings: HandlerConfig, supervision: Supervision) -> None:
+        self.run_dir = run_dir
         self.supervision = supervision
         self.settings = settings
         self.metrics = RequestMetrics()
-        self.traces = _traces(settings)
-        self.places = ConcurrencyLimiter(folder.places, settings.max_concurrent_requests)
-        self.link = EngineClient(folder.engine_socket, RequestTracker(settings.max_resumes, self.metrics.incomplete))
-        self.courier = Dispatcher()
-        self._pulse = Pulse(folder.pulse, supervision.log_directly, supervision.log_through_supervisor)
-        self.courier.rounds.add(self._pulse.take)
-        self._recent = (Status(), 0.0)
-        self._vocabulary: Vocabulary | None = None
-        self._lock = threading.Lock()
-        threading.Thread(target=self._load_early, name="tokenizer-loader", daemon=True).start()
+        self.traces = _start_traces(settings)
+        self.limiter = ConcurrencyLimiter(run_dir.places, settings.max_concurrent_requests)
+        self.engine = EngineClient(run_dir.engine_socket, RequestTracker(settings.max_resumes, self.metrics.incomplete))
+        self.dispatcher = Dispatcher()
+        self._pulse = Pulse(run_dir.pulse, supervision.log_directly, supervision.log_through_supervisor)
+        self.dispatcher.periodic.add(self._pulse.take)
+        self._cached_status = Status()
+        self._cached_status_expiry = 0.0
+        self._tokenizer: Tokenizer | None = None
+        self._tokenizer_lock = threading.Lock()
+        threading.Thread(target=self._preload, name="tokenizer-loader", daemon=True).start()
 
     def status(self) -> Status:
-        status = read(self.folder.status, Status)
+        """Return the status that the supervisor last wrote, marked unhealthy if the supervisor has frozen since."""
+        status = read(self.run_dir.status, Status)
         if not self._pulse.stopped:
             return status
         takes_requests = status.state in ("ready", "healing")
         return structs.replace(status, state="unsupervised" if takes_requests else status.state, healthy=False)
 
-    def abandoned(self) -> bool:
-        """Whether the engine has failed, with no supervisor to replace it."""
-        return self._pulse.stopped and self.link.silent
-
     def recent_status(self) -> Status:
-        """So that the courier's round reads the file once, and not for each request."""
-        if time.monotonic() >= self._recent[1]:
-            self._recent = (self.status(), time.monotonic() + RECENT_SECONDS)
-        return self._recent[0]
+        """Return a briefly cached status, so that the periodic checks of all requests read the file only once."""
+        if time.monotonic() >= self._cached_status_expiry:
+            self._cached_status = self.status()
+            self._cached_status_expiry = time.monotonic() + STATUS_CACHE_SECONDS
+        return self._cached_status
+
+    def require_loaded(self) -> Capacity:
+        """Return the engine's capacity, or raise `Unavailable` while the model is loading."""
+        if capacity := self.status().capacity:
+            return capacity
+        raise Unavailable(STILL_LOADING)
+
+    def abandoned(self) -> bool:
+        """Tell whether the engine has failed, with no supervisor to replace it."""
+        return self._pulse.stopped and self.engine.silent
 
     @property
-    def vocabulary(self) -> Vocabulary:
-        """Workers start before the model is fetched, to answer `/ping`. This exists once the status has a capacity."""
-        return self._vocabulary or self._load_vocabulary()
-
-    def _load_vocabulary(self) -> Vocabulary:
-        with self._lock:
-            if self._vocabulary is None:
-                tokenizer = Tokenizer.from_file(str(self.folder.tokenizer))
-                self._vocabulary = Vocabulary(tokenizer, read(self.folder.model_info, ModelInfo))
-            return self._vocabulary
+    def tokenizer(self) -> Tokenizer:
+        """The tokenizer, once the status has a capacity. Workers start before the model is fetched, for `/ping`."""
+        return self._tokenizer or self._load_tokenizer()
 
     @cached_property
-    def template(self) -> Template:
-        return Template(self.vocabulary.card, self.settings.tool_format)
+    def chat_template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer.model_info, self.settings.tool_format)
 
     def compute_type(self, capacity: Capacity) -> str:
+        """Return the value of TGI's `x-compute-type` header, such as `1-nvidia-a10g`."""
         device = re.sub(r"[^a-z0-9]+", "-", capacity.device_name.lower())
         return self.settings.compute_type or f"{capacity.shards}-{device}"
 
-    def _load_early(self) -> None:
-        while not self.folder.model_info.stat().st_size:
+    def _load_tokenizer(self) -> Tokenizer:
+        with self._tokenizer_lock:
+            if self._tokenizer is None:
+                backend = tokenizers.Tokenizer.from_file(str(self.run_dir.tokenizer))
+                self._tokenizer = Tokenizer(backend, read(self.run_dir.model_info, ModelInfo))
+            return self._tokenizer
+
+    def _preload(self) -> None:
+        """Fill the lazy attributes once the model is fetched, or the first caller to need them would hold up all."""
+        while not self.run_dir.model_info.stat().st_size:
             time.sleep(0.1)
-        _ = self.vocabulary.grammar_end_ids, self.template  # or the first caller to need them would hold up the rest
+        _ = self.tokenizer.grammar_end_ids
+        _ = self.chat_template

@@ -1,94 +1,91 @@
-"""What a dialect provides, and the reading of bodies that all of them share."""
+"""`Dialect`: what one wire format for generation provides, from its request body to its stream's framing."""
 
-import re
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import msgspec
+from msgspec import UNSET, Struct, UnsetType
 
-from mainstay.engine.protocol.messages import Sampling
-from mainstay.handler.errors import Invalid, Malformed, RequestError, SchemaError
-from mainstay.handler.generation.context import Choice, RequestContext
-from mainstay.handler.input.limits import decode_json
+from mainstay.handler.api.body import Json
+from mainstay.handler.errors import ErrorReply, RequestError
+from mainstay.handler.generation.choice import Choice
+from mainstay.handler.generation.context import RequestContext
 from mainstay.handler.input.request import GenerateRequest
-from mainstay.handler.input.structured_output import Constraint
+from mainstay.handler.observability.timing import Timings
 from mainstay.handler.output.processor import TokenOutput
-from mainstay.handler.tools.grammar import Grammar
 
-Json = dict[str, Any]
-Shape = TypeVar("Shape")
+# JSON allows these inside a string, but a client that splits lines as Python does would end the line there.
+_LINE_BREAKS = "\x85\u2028\u2029"
 
-_GZIP = b"\x1f\x8b"
+
+class Reply(Struct, forbid_unknown_fields=True):
+    """The base of reply bodies and their parts. Keys go out in the fields' order, and an `UNSET` one is left out."""
 
 
 class Dialect(ABC):
-    """One instance serves one request."""
+    """One wire format. An instance serves one request: it maps the body in, and the output back out.
 
-    span: str
-    stream: bool
-    keep_alive: ClassVar[bytes] = b""
-    terminator: ClassVar[bytes] = b""
-    refuses_inside_stream: ClassVar[bool] = False
+    By default it streams server-sent events (SSE), has TGI's error bodies, and serves only its own routes.
+    """
+
+    # The key of the body that holds the prompt. Setting it puts the dialect on `/invocations`: see `recognizes`.
+    prompt_key: ClassVar[str] = ""
+    priority: ClassVar[int] = 0  # where two dialects recognize a body, the higher takes it
+
+    # The types that it reads and builds, for the OpenAPI description.
+    body_type: ClassVar[Any]
+    reply_type: ClassVar[Any] = None  # None if it always streams
+    event_types: ClassVar[tuple[Any, ...]] = ()
+    error_reply_type: ClassVar[Any] = ErrorReply
+
+    # A stream's framing, together with `frame`.
+    stream_content_type: ClassVar[str] = "text/event-stream"
+    keep_alive: ClassVar[bytes] = b""  # sent while no token comes
+    end_of_stream: ClassVar[bytes] = b""  # sent last, after an error too
+    refuses_inside_stream: ClassVar[bool] = False  # an invalid parameter gives status 200 and an error event
+
+    span: str  # the request's name in the log and in traces
+
+    def __init__(self, context: RequestContext, body: Json) -> None:
+        self.context = context
+        self.body = body
+        self.stream = self.wants_stream()
+
+    @classmethod
+    def recognizes(cls, context: RequestContext, body: Json) -> bool:
+        """Tell whether a body that was sent to `/invocations` is in this dialect."""
+        return body.get(cls.prompt_key) is not None
+
+    def wants_stream(self) -> bool:
+        """Tell whether the body asks for a stream. It has not been validated yet."""
+        return self.body.get("stream") is True
 
     @abstractmethod
-    def __init__(self, call: RequestContext, body: Json) -> None: ...
+    def requests(self) -> list[GenerateRequest]:
+        """Validate the body, and return a request for each of its prompts."""
 
     @abstractmethod
-    def asks(self) -> list[GenerateRequest]:
-        """One for each prompt."""
+    def reply(self) -> object:
+        """Return the unstreamed reply, once all of `context.choices` have finished."""
 
     @abstractmethod
-    def reply(self) -> Json | list[Json]:
-        """The whole answer, once the call has stopped."""
+    def events(self, choice: Choice, output: TokenOutput) -> list[Any]:
+        """Return the stream's events for one token. For the request's last token, `context.stopped` is true."""
 
-    @abstractmethod
-    def events(self, run: Choice, piece: TokenOutput) -> list[Json]:
-        """What a stream says for one piece."""
+    def frame(self, event: Struct) -> bytes:
+        """Return the bytes that carry one event, or one error, in a stream."""
+        return b"data: " + one_line_json(event) + b"\n\n"
 
     @staticmethod
-    @abstractmethod
-    def error(error: RequestError) -> tuple[Json, int]: ...
+    def error(error: RequestError, timings: Timings | UnsetType = UNSET) -> tuple[Struct, int]:
+        """Return an error's body and HTTP status. `timings` is given where the error ends a stream."""
+        return ErrorReply(str(error), error.error_type, timings), error.status
 
 
-def parse(data: bytes) -> Json:
-    if data.startswith(_GZIP):
-        raise Malformed("the body must be JSON in UTF-8, and not compressed with gzip")
-    try:
-        body = decode_json(data.decode("utf-8-sig"))
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise Malformed(f"the body must be JSON in UTF-8: {error}") from error
-    if not isinstance(body, dict):
-        raise Invalid(f"the body must be a JSON object. Given: {type(body).__name__}")
-    return body
-
-
-def convert(body: Json, shape: type[Shape]) -> Shape:
-    try:
-        return msgspec.convert(body, shape)
-    except msgspec.ValidationError as error:
-        message = str(error).replace("`$.", "`")
-        refusal = SchemaError(message)
-        refusal.logged = SchemaError(re.sub(r"""(?<= value) ['"].*['"]""", "", message)).logged  # the caller's text
-        raise refusal from error
-
-
-def sampling(**given: float | None) -> Sampling:
-    """Null means absent."""
-    return msgspec.structs.replace(Sampling(), **{name: value for name, value in given.items() if value is not None})
-
-
-def plain_grammar(constraint: Constraint | None) -> dict[str, Any]:
-    """The fields of an `GenerateRequest` whose whole answer is constrained."""
-    if constraint is None:
-        return {}
-    grammar = Grammar(lambda text: None)
-    text = grammar.text(grammar.answer(constraint))
-    return {"grammar": text, "grammar_field": constraint.field, "constraint": constraint}
-
-
-def sse(event: Json) -> bytes:
-    # Clients that split lines as Python does would end the event at any of these.
+def one_line_json(event: Struct) -> bytes:
+    """Encode an event as JSON in which no client finds a line break."""
     data = msgspec.json.encode(event)
-    for character in "" if data.isascii() else "\x85\u2028\u2029":
-        data = data.replace(character.encode(), b"\\u%04x" % ord(character))
-    return b"data: " + data + b"\n\n"
+    if not data.isascii():
+        for character in _LINE_BREAKS:
+            data = data.replace(character.encode(), b"\\u%04x" % ord(character))
+    return data

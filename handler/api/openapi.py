@@ -1,86 +1,111 @@
-"""The OpenAPI description, with each body's schema taken from the type that reads it."""
+"""The OpenAPI description, built from the route table and from the types that read bodies and build replies."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
+from flask import Response
 
-from mainstay.handler.api import replies
-from mainstay.handler.api.base import Json
-from mainstay.handler.api.openai.chat import ChatBody
-from mainstay.handler.api.openai.completion import CompletionBody
-from mainstay.handler.api.replies import ChatChunk, ChatCompletion, Completion, Error, Generated, TokenEvent
-from mainstay.handler.api.tgi import GenerateBody
-from mainstay.handler.input.tokenizer import TokenSpan
+from mainstay import VERSION
+from mainstay.handler.api.body import Json, json_response
+from mainstay.handler.api.routes import GenerationRoute, Route, invocation_dialects, route_table
+from mainstay.handler.errors import ErrorReply
+from mainstay.handler.worker_state import WorkerState
 
 
 class _Operation(NamedTuple):
+    """A route of either kind, with all the types that it may take and give."""
+
+    method: str
+    path: str
     summary: str
-    bodies: tuple[Any, ...] = ()
-    replies: tuple[Any, ...] = ()
-    events: tuple[Any, ...] = ()
-    text: bool = False
+    needs_key: bool
+    bodies: list[Any]
+    replies: list[Any]
+    errors: list[Any]
+    streams: dict[str, list[Any]]  # the events, by the stream's content type
+
+    @property
+    def types(self) -> list[Any]:
+        events = [event for events in self.streams.values() for event in events]
+        return [*self.bodies, *self.replies, *self.errors, *events]
 
 
-_HEALTH = _Operation("Health")
-_OPERATIONS = {
-    ("post", "/invocations"): _Operation(
-        "SageMaker's route: any of the bodies",
-        (GenerateBody, ChatBody, CompletionBody),
-        (list[Generated], ChatCompletion, Completion),
-        (TokenEvent, ChatChunk, Completion),
-    ),
-    ("post", "/"): _Operation(
-        "Generate, as the Hub's pipeline does", (GenerateBody,), (list[Generated],), (TokenEvent,)
-    ),
-    ("post", "/generate"): _Operation("Generate", (GenerateBody,), (Generated,)),
-    ("post", "/generate_stream"): _Operation("Generate, an event a token", (GenerateBody,), events=(TokenEvent,)),
-    ("post", "/v1/chat/completions"): _Operation("OpenAI's chat", (ChatBody,), (ChatCompletion,), (ChatChunk,)),
-    ("post", "/v1/completions"): _Operation("OpenAI's completions", (CompletionBody,), (Completion,), (Completion,)),
-    ("post", "/tokenize"): _Operation("The tokens of `inputs`", (GenerateBody,), (list[TokenSpan],)),
-    ("post", "/chat_tokenize"): _Operation("A chat body's prompt and its tokens", (ChatBody,), (replies.ChatTokens,)),
-    ("post", "/ping"): _HEALTH,
-    ("get", "/"): _HEALTH,
-    ("get", "/ping"): _HEALTH,
-    ("get", "/health"): _HEALTH,
-    ("get", "/info"): _Operation("The model and its limits", replies=(replies.Info,)),
-    ("get", "/status"): _Operation("The engine's state and its latest incidents", replies=(replies.ServerStatus,)),
-    ("get", "/metrics"): _Operation("Prometheus metrics", text=True),
-    ("get", "/v1/models"): _Operation("The model that is served", replies=(replies.Models,)),
-    ("get", "/openapi.json"): _Operation("This description", replies=(Json,)),
-}
-# These need no key.
-OPEN = {("get", "/"), ("get", "/ping"), ("post", "/ping"), ("get", "/health"), ("get", "/metrics")}
+def _distinct(types: Iterable[Any]) -> list[Any]:
+    return list(dict.fromkeys(filter(None, types)))
 
 
-def describe(version: str, needs_key: bool) -> Json:
-    types = [Error, *(kind for each in _OPERATIONS.values() for kind in each.bodies + each.replies + each.events)]
-    listed, schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
-    references = dict(zip(types, listed, strict=True))
+def _operation(route: Route | GenerationRoute) -> _Operation:
+    if isinstance(route, Route):
+        return _Operation(
+            route.method,
+            route.path,
+            route.summary,
+            route.needs_key,
+            bodies=_distinct([route.body_type]),
+            replies=_distinct([route.reply_type]),
+            errors=[ErrorReply],
+            streams={},
+        )
+    dialects = [route.dialect] if route.dialect else invocation_dialects()
+    streams: dict[str, list[Any]] = {}
+    for dialect in dialects:
+        if dialect.event_types:
+            streams.setdefault(dialect.stream_content_type, []).extend([*dialect.event_types, dialect.error_reply_type])
+    return _Operation(
+        "POST",
+        route.path,
+        route.summary,
+        needs_key=True,
+        bodies=_distinct(dialect.body_type for dialect in dialects),
+        replies=_distinct(dialect.reply_type for dialect in dialects),
+        # What is refused before it reaches a dialect, such as broken HTTP, gets an `ErrorReply` on any route.
+        errors=_distinct([*(dialect.error_reply_type for dialect in dialects), ErrorReply]),
+        streams={content_type: _distinct(events) for content_type, events in streams.items()},
+    )
 
-    def any_of(kinds: tuple[Any, ...]) -> Json:
-        return references[kinds[0]] if len(kinds) == 1 else {"anyOf": [references[each] for each in kinds]}
 
-    def as_json(kinds: tuple[Any, ...]) -> Json:
-        return {"application/json": {"schema": any_of(kinds)}} if kinds else {}
+def _describe_operation(operation: _Operation, schemas: dict[Any, Json], has_key: bool) -> Json:
+    def any_of(types: list[Any]) -> Json:
+        options = [schemas[option] for option in types]
+        return options[0] if len(options) == 1 else {"anyOf": options}
 
-    paths: dict[str, Json] = {}
-    for (method, path), given in _OPERATIONS.items():
-        content: Json = as_json(given.replies) | ({"text/plain": {}} if given.text else {})
-        if given.events:  # OpenAPI 3.1 has no word for what each event's `data` holds
-            content["text/event-stream"] = {"x-event-data": any_of((*given.events, Error))}
-        responses = {
-            "200": {"description": "Success", "content": content},
-            "default": {"description": "An error", "content": as_json((Error,))},
-        }
-        operation: Json = {"summary": given.summary, "responses": responses}
-        if given.bodies:
-            operation["requestBody"] = {"required": True, "content": as_json(given.bodies)}
-        if needs_key and (method, path) not in OPEN:
-            operation["security"] = [{"key": []}]
-        paths.setdefault(path, {})[method] = operation
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": "Mainstay", "version": version},
-        "paths": paths,
-        "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+    def as_json(types: list[Any]) -> Json:
+        return {"application/json": {"schema": any_of(types)}} if types else {}
+
+    content = {"text/plain": {}} if operation.replies == [str] else as_json(operation.replies)
+    for content_type, events in operation.streams.items():
+        content[content_type] = {"x-event-data": any_of(events)}  # OpenAPI 3.1 has no word for what an event holds
+    responses = {
+        "200": {"description": "Success", "content": content},
+        "default": {"description": "An error", "content": as_json(operation.errors)},
     }
+    description: Json = {"summary": operation.summary, "responses": responses}
+    if operation.bodies:
+        description["requestBody"] = {"required": True, "content": as_json(operation.bodies)}
+    if has_key and operation.needs_key:
+        description["security"] = [{"key": []}]
+    return description
+
+
+def _describe(state: WorkerState) -> Response:
+    operations = [_operation(route) for route in route_table()]
+    types = _distinct(used for operation in operations for used in operation.types)
+    references, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
+    schemas = dict(zip(types, references, strict=True))
+    has_key = state.settings.api_key is not None
+    paths: dict[str, Json] = {}
+    for operation in operations:
+        methods = paths.setdefault(operation.path, {})
+        methods[operation.method.lower()] = _describe_operation(operation, schemas, has_key)
+    return json_response(
+        {
+            "openapi": "3.1.0",
+            "info": {"title": "Mainstay", "version": VERSION},
+            "paths": paths,
+            "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        }
+    )
+
+
+ROUTES = [Route("GET", "/openapi.json", "This description", _describe, reply_type=Json)]

@@ -1,15 +1,16 @@
 """Reads a body's parameters as TGI, vLLM, llama.cpp or LMI would, so that none is dropped in silence.
 
 Each may be at the top level or in `parameters`, under any of those servers' names for it. One that would change the
-answer and that the dialect cannot honour is refused by name. Keys that none of them knows are ignored.
+output and that the dialect cannot honour is refused by name. Keys that none of them knows are ignored.
 """
 
 from collections.abc import Collection, Iterator
 
 import msgspec
 
-from mainstay.handler.api.base import Json
-from mainstay.handler.api.cache_keys import LABELS, joined
+from mainstay.handler.api.body import Json
+from mainstay.handler.api.cache_keys import LABELS, join_labels
+from mainstay.handler.api.routes import prompt_keys
 from mainstay.handler.errors import Invalid, SchemaError, Unsupported
 
 # Names for one thing. A dialect reads it under the first that is a field of its own.
@@ -37,7 +38,7 @@ _SAMPLER_ORDERS: tuple[object, ...] = (
     "edkypmxt",
     "dkypmxt",
 )
-# Each key that changes an answer somewhere, with the values that ask for nothing. Those that only tune another, as
+# Each key that changes the output somewhere, with the values that ask for nothing. Those that only tune another, as
 # `mirostat_tau` and `early_stopping` do, are left out: they do nothing while that one is off.
 HARMLESS: dict[str, tuple[object, ...]] = {
     # TGI
@@ -137,80 +138,80 @@ HARMLESS: dict[str, tuple[object, ...]] = {
     "stop_strings": ([],),
     "suppress_tokens": ([],),
 }
-_PROMPTS = ("inputs", "messages", "prompt")
 _NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
-def streams(body: Json) -> bool:
+def wants_stream(body: Json) -> bool:
     """Tell whether a body asks for a stream. As on LMI, `parameters` counts where the top level is silent."""
-    asked, parameters = body.get("stream"), body.get("parameters")
-    if asked is None and isinstance(parameters, dict):
-        asked = parameters.get("stream")
-    return asked is True
+    stream = body.get("stream")
+    if stream is None and isinstance(body.get("parameters"), dict):
+        stream = body["parameters"].get("stream")
+    return stream is True
 
 
 def gather(body: Json, fields: Collection[str]) -> Json:
     """Return what a body gives for a dialect's fields, under their names, and refuse what else it asks for."""
-    if len(prompts := [f"`{key}`" for key in _PROMPTS if body.get(key)]) > 1:
+    prompts = [f"`{key}`" for key in prompt_keys() if body.get(key)]
+    if len(prompts) > 1:
         raise Invalid(f"only one prompt may be given. Given: {', '.join(prompts)}")
-    found: Json = {}
-    places: dict[str, str] = {}
-    for place, key, value in _given(body):
+    values: Json = {}
+    paths: dict[str, str] = {}  # where in the body each value stood
+    for path, key, value in _entries(body):
         names = (key, *_NAMES.get(key, ()))
-        name = next((each for each in names if each in fields), None)
-        if name is None:
+        field = next((name for name in names if name in fields), None)
+        if field is None:
             _refuse_unless_harmless(names, value)
             continue
         if key == "eos_token_id" and isinstance(value, int):
             value = [value]
         if key == "metadata" and not isinstance(value, dict):  # it can name nobody
             continue
-        if name not in found or found[name] == value:
-            found[name], places[name] = value, place
-        elif name in _LISTS:
-            found[name] = _as_list(found[name]) + _as_list(value)
-        elif name in LABELS:
-            found[name] = joined(found[name], value)
+        if field not in values or values[field] == value:
+            values[field] = value
+            paths[field] = path
+        elif field in _LISTS:
+            values[field] = _as_list(values[field]) + _as_list(value)
+        elif field in LABELS:
+            values[field] = join_labels(values[field], value)
         else:
-            raise _contradiction(places[name], place)
-    newer, older = found.get("max_completion_tokens"), found.get("max_tokens")  # chat has a field for each
-    if None not in (newer, older) and newer != older:
-        raise _contradiction(places["max_completion_tokens"], places["max_tokens"])
-    for _, key, value in _given(body):
-        found |= _tuned(found, key, value)
-    return found
+            raise _contradiction(paths[field], path)
+    has_both_limits = "max_completion_tokens" in values and "max_tokens" in values  # chat has a field for each
+    if has_both_limits and values["max_completion_tokens"] != values["max_tokens"]:
+        raise _contradiction(paths["max_completion_tokens"], paths["max_tokens"])
+    for _, key, value in _entries(body):
+        _apply_modifier(values, key, value)
+    return values
 
 
-def _tuned(found: Json, key: str, value: object) -> Json:
-    """Return the fields that a key changes by tuning others, and refuse it only where it has something to tune."""
-    if key == "repeat_last_n" and value == 0:
-        return _NO_PENALTIES
-    if (
-        key == "repeat_last_n"
-        and value != -1
-        and any(found.get(name, off) != off for name, off in _NO_PENALTIES.items())
-    ):
-        raise Unsupported(key, "a penalty has no window, so leave it out or send -1")
-    if key == "parse_tool_calls" and value is False and found.get("tools") and found.get("tool_choice") != "none":
+def _apply_modifier(values: Json, key: str, value: object) -> None:
+    """Apply a key that only modifies other parameters. It is refused only where it has something to modify."""
+    if key == "repeat_last_n":
+        if value == 0:
+            values |= _NO_PENALTIES
+        elif value != -1 and any(values.get(name, off) != off for name, off in _NO_PENALTIES.items()):
+            raise Unsupported(key, "a penalty has no window, so leave it out or send -1")
+    if key == "parse_tool_calls" and value is False and values.get("tools") and values.get("tool_choice") != "none":
         raise Unsupported(key, 'to get calls as text, send `"tool_choice": "none"`')
-    return {}
 
 
 def _contradiction(earlier: str, later: str) -> Invalid:
     return Invalid(f"`{earlier}` and `{later}` mean the same, so they cannot differ", later)
 
 
-def _given(body: Json) -> Iterator[tuple[str, str, object]]:
-    """Yield each key that has a value, after its full name."""
+def _entries(body: Json) -> Iterator[tuple[str, str, object]]:
+    """Yield the path, key and value of all that is set, at the top level and then in `parameters`."""
     parameters = body.get("parameters")
     if not isinstance(parameters, dict | None):
         raise SchemaError(f"`parameters` must be an object. Given: {type(parameters).__name__}", "parameters")
-    for prefix, keys in (("", body), ("parameters.", parameters or {})):
-        for key, value in keys.items():
-            overruled = key == "max_tokens" and keys.get("max_completion_tokens") is not None  # as on OpenAI
-            overruled |= key == "stream" and keys is not body and body.get("stream") is not None
-            if value is not None and value != _UNSET.get(key) and not overruled:
-                yield prefix + key, key, value
+    for prefix, level in (("", body), ("parameters.", parameters or {})):
+        for key, value in level.items():
+            if value is None or value == _UNSET.get(key):
+                continue
+            if key == "max_tokens" and level.get("max_completion_tokens") is not None:  # overruled, as on OpenAI
+                continue
+            if key == "stream" and level is not body and body.get("stream") is not None:  # the top level wins
+                continue
+            yield prefix + key, key, value
 
 
 def _refuse_unless_harmless(names: tuple[str, ...], value: object) -> None:

@@ -1,7 +1,10 @@
-"""One request's life in a worker: it takes its places, waits for its tokens, and ends exactly once.
+"""One generation request in an HTTP worker, from its arrival to its log line.
 
-Its own thread takes the first token, whose events may hold a whole echoed prompt, and then sleeps until the end. The
-courier takes the others. They take turns under one lock, and only its own thread reports the outcome.
+`api/respond.py` calls the four steps in the order in which they stand here: `admit`, `submit`, `wait` and `end`.
+
+Three threads have a part. The engine client's thread puts tokens in the inbox. The request's own thread processes
+each choice's first token, whose events may hold a whole echoed prompt, and then sleeps until the end. The worker's
+dispatcher processes all the others. Those two work under one lock, and only the request's own thread calls `end`.
 """
 
 import re
@@ -10,33 +13,30 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Protocol
-
-import structlog
 
 from mainstay.engine.protocol.messages import Capacity, Token
 from mainstay.handler.errors import STILL_LOADING, Dropped, Overloaded, RequestError, Unavailable
 from mainstay.handler.generation import deadlines
+from mainstay.handler.generation.choice import Choice, Timestamps, measure, one_per_prompt
+from mainstay.handler.generation.report import RequestReport
 from mainstay.handler.generation.request_tracker import TrackedRequest
 from mainstay.handler.input import cache_scope
 from mainstay.handler.input.request import GenerateRequest, ValidRequest
 from mainstay.handler.input.validation import validate
-from mainstay.handler.observability import request_log, timing
-from mainstay.handler.observability.timing import Timings, milliseconds
+from mainstay.handler.observability import timing
+from mainstay.handler.observability.timing import Timings
 from mainstay.handler.output.processor import OutputProcessor, TokenOutput
 from mainstay.handler.protocol.run_dir import Status
 from mainstay.handler.worker_state import WorkerState
 
-log = structlog.get_logger(target="handler")
-
 KEEP_ALIVE_SECONDS = 15.0
-TOKENS_A_TURN = 64
+MAX_TOKENS_PER_TASK = 64  # so that one request's backlog does not hold up the dispatcher
 
-# It goes into headers and into a `name=value;` list, so any other id is replaced by one of ours.
-_PLAIN_ID = re.compile(r"[\w.:/@+-]{1,128}", re.ASCII)
-_REFUSALS = {
+# An id goes into headers and into a `name=value;` list, so any other is replaced by one of ours.
+_SAFE_ID = re.compile(r"[\w.:/@+-]{1,128}", re.ASCII)
+_UNAVAILABLE = {
     "starting": STILL_LOADING,
     "draining": "The server is shutting down; send the request again",
     "failed": "The engine could not be healed and the server is stopping; send the request again",
@@ -44,29 +44,10 @@ _REFUSALS = {
 _ABANDONED = "The engine has failed, and the supervisor that would replace it is not running; send the request again"
 
 
-def _refusal(status: Status) -> Unavailable:
-    cause = f". The cause: {status.failure}" if status.failure else ""
-    return Unavailable(_REFUSALS[status.state] + cause)
+class StreamListener(Protocol):
+    """Takes a streamed request's tokens as they come. None of its methods blocks."""
 
-
-@dataclass(eq=False)
-class Choice:
-    """One of a request's answers. The engine takes each for a request of its own."""
-
-    index: int
-    job: ValidRequest
-    answer: OutputProcessor
-    entry: TrackedRequest
-
-    @property
-    def cached_tokens(self) -> int:
-        return min(self.entry.started.cached_tokens, len(self.job.prompt_ids)) if self.entry.started else 0
-
-
-class Listener(Protocol):
-    """A stream. None of these blocks."""
-
-    def add(self, run: Choice, piece: TokenOutput) -> None: ...
+    def add(self, choice: Choice, output: TokenOutput) -> None: ...
 
     def flush(self) -> None: ...
 
@@ -74,234 +55,234 @@ class Listener(Protocol):
 
 
 class RequestContext:
-    capacity: Capacity  # set once it is admitted
+    """The state of one HTTP request: its choices, its concurrency slots and its timings. It ends exactly once."""
+
+    capacity: Capacity  # set by `admit`
 
     def __init__(
-        self, service: WorkerState, route: str, headers: Mapping[str, str], address: str, has_left: Callable[[], bool]
+        self,
+        state: WorkerState,
+        route: str,
+        headers: Mapping[str, str],
+        address: str,
+        is_disconnected: Callable[[], bool],
     ) -> None:
-        self.service = service
+        self.state = state
+        self.headers = headers  # the request's, with names in lower case
         self.key = secrets.randbits(63) + 1  # callers may reuse an id, and the engine must tell requests apart
-        given_id = headers.get("x-request-id") or headers.get("x-amzn-sagemaker-inference-id", "")
-        self.id = given_id if _PLAIN_ID.fullmatch(given_id) else f"{self.key:016x}"
-        self.runs: list[Choice] = []
-        self._names = {"request_id": self.id, "key": f"{self.key:016x}", "route": route}
-        self._span = ""
-        self._stream = False
-        self._route = route
-        self._headers = headers
-        self._caller = cache_scope.identify(route, headers, address, service.settings)
-        self._caller_left = has_left
-        self._inbox: deque[tuple[Choice, Token | RequestError]] = deque()
-        self._listener: Listener | None = None
-        self._turn = threading.Lock()
-        self._wake: SimpleQueue[None] = SimpleQueue()
-        self._flowing = False
-        self._failure: Exception | None = None
-        self._places: list[int] = []  # one for each answer that the engine has
-        self._waiting: deque[Choice] = deque()  # the answers that have no place yet
-        self._arrived = self._last_token = self._last_sign = time.monotonic()
-        self._submitted: float | None = None
-        self._first_token: float | None = None
-        self._stopped: float | None = None
-        service.metrics.arrived.inc()
-        self.describe("generate", stream=False)
+        callers_id = headers.get("x-request-id") or headers.get("x-amzn-sagemaker-inference-id", "")
+        self.id = callers_id if _SAFE_ID.fullmatch(callers_id) else f"{self.key:016x}"
+        self.choices: list[Choice] = []
 
-    @property
-    def stopped(self) -> bool:
-        """No further token will be taken, and the timings are final."""
-        return self._stopped is not None
+        self._route = route
+        self._stream = False
+        self._caller = cache_scope.identify(route, headers, address, state.settings)
+        self._is_disconnected = is_disconnected
+
+        self._slots: list[int] = []  # one for each choice that the engine has
+        self._waiting: deque[Choice] = deque()  # the choices that have no slot yet
+
+        self._inbox: deque[tuple[Choice, Token | RequestError]] = deque()
+        self._listener: StreamListener | None = None
+        self._lock = threading.Lock()
+        self._wakeups: SimpleQueue[None] = SimpleQueue()  # for the request's own thread
+        self._on_dispatcher = False  # every choice has had its first token
+        self._failure: Exception | None = None
+
+        self._times = Timestamps(arrived=time.monotonic())
+        self._last_token_time = self._times.arrived
+        self._last_write_time = self._times.arrived
+        self._report = RequestReport(state, self.id, self.key, route, headers)
 
     def describe(self, span: str, stream: bool) -> None:
-        """Say what kind of request it is. From the first time on, it is logged even if this worker dies."""
-        if span != self._span:
-            self.service.supervision.open_request(self._names["key"], request_log.if_lost(span, **self._names))
-        self._span, self._stream = span, stream
+        """Record what kind of request it is, once the dialect is known."""
+        self._report.set_span(span)
+        self._stream = stream
+
+    # Step 1: admit.
 
     def admit(self) -> None:
-        status = self.service.status()
-        if status.state in _REFUSALS or status.capacity is None:
-            raise _refusal(status)
+        """Take one concurrency slot, or refuse the request with 503 or 429."""
+        status = self.state.status()
+        if status.state in _UNAVAILABLE or status.capacity is None:
+            raise _unavailable(status)
         self.capacity = status.capacity
-        if (place := self.service.places.take()) is None:
+        if (slot := self.state.limiter.acquire()) is None:
             raise Overloaded("Model is overloaded")
-        self._places.append(place)
+        self._slots.append(slot)
 
-    def has_left(self) -> bool:
-        """For whatever waits before the request is submitted. It raises if the request must end for another reason."""
-        self._check_limits()
-        return self._caller_left()
+    # Step 2: submit.
 
-    def submit(self, asks: list[GenerateRequest]) -> None:
-        service = self.service
-        jobs = validate(asks, service.vocabulary, self.capacity, service.settings, self.has_left)
-        self._submitted = now = time.monotonic()
-        self.runs = [self._run(index, job, now) for index, job in enumerate(jobs)]
-        self._waiting.extend(self.runs)
-        self._begin_next()
-        self._borrow_places()
+    def submit(self, requests: list[GenerateRequest]) -> None:
+        """Validate and tokenize the prompts, and send the engine as many choices as there are slots for."""
+        valid = validate(requests, self.state.tokenizer, self.capacity, self.state.settings, self.should_abort)
+        now = self._times.submitted = time.monotonic()
+        self.choices = [self._new_choice(index, request, now) for index, request in enumerate(valid)]
+        self._waiting.extend(self.choices)
+        self._start_next_choice()
+        self._start_choices_on_extra_slots()
 
-    def follow(self, listener: Listener | None) -> None:
-        """Returns when every answer is whole, or raises what prevented that."""
+    def should_abort(self) -> bool:
+        """Tell whether the caller has disconnected, while its prompt is queued. Raises at a deadline or a shutdown."""
+        self._check_deadlines_and_server()
+        return self._is_disconnected()
+
+    def _new_choice(self, index: int, request: ValidRequest, now: float) -> Choice:
+        settings = self.state.settings
+        scope = cache_scope.scope(self._caller, request, self.key, settings.single_tenant)
+        submit = request.to_submit(key=self.key + index, now=now, scope=scope, group=self.key)
+        tracked = TrackedRequest(self.id, submit, deliver=lambda item: self._deliver(choice, item))
+        processor = OutputProcessor(request, self.state.tokenizer, settings.end_loops)
+        choice = Choice(index, request, processor, tracked)
+        return choice
+
+    def _start_next_choice(self) -> None:
+        self.state.engine.open(self._waiting.popleft().tracked)
+
+    def _start_choices_on_extra_slots(self) -> None:
+        while self._waiting and (slot := self.state.limiter.acquire_extra()) is not None:
+            self._slots.append(slot)
+            self._start_next_choice()
+
+    # Step 3: wait for the tokens.
+
+    def wait(self, listener: StreamListener | None) -> None:
+        """Block until every choice has finished, or raise what prevented that."""
         self._listener = listener
-        self.service.courier.rounds.add(self._look_in)
+        self.state.dispatcher.periodic.add(self._poll)
         while not self.stopped:
-            self._wake.get()
-            self._take_tokens()
-        self.service.courier.rounds.remove(self._look_in)
-        with self._turn:  # the courier may still be writing the last piece
+            self._wakeups.get()
+            self._process_inbox()
+        self.state.dispatcher.periodic.remove(self._poll)
+        with self._lock:  # the dispatcher may still be writing the last token
             if self._failure:
                 raise self._failure
 
-    def end(self, error: RequestError | None = None) -> None:
-        """Call it once the reply has been made, so that `Success` is never logged for one that could not be."""
-        with self._turn:
-            self._stop()
-        self._report(error, time.monotonic() - self._arrived)
-
-    def timings(self) -> Timings:
-        """Of a call that was submitted. A stage that it never reached takes no time, and a prompt counts once."""
-        now, runs = self._stopped or time.monotonic(), self.runs
-        submitted, generated = self._submitted or now, sum(len(run.answer.pieces) for run in runs)
-        began = min([now, *(run.entry.started.at for run in runs if run.entry.started)])
-        prompts = self._one_run_a_prompt()
-        return Timings(
-            total_ms=milliseconds(self._arrived, now),
-            validation_ms=milliseconds(self._arrived, submitted),
-            queue_ms=milliseconds(submitted, began),
-            inference_ms=milliseconds(began, now),
-            time_per_token_ms=round(milliseconds(began, now) / max(generated, 1), 3),
-            first_token_ms=milliseconds(self._arrived, self._first_token or now),
-            prompt_tokens=sum(len(run.job.prompt_ids) for run in prompts),
-            generated_tokens=generated,
-            cached_tokens=sum(run.cached_tokens for run in prompts),
-            resumes=max(run.entry.resumes for run in runs),
-            loop_period=max(run.answer.loop_period for run in runs),
-        )
-
-    def headers(self) -> dict[str, str]:
-        prompts = [run.job.ask.prompt for run in self._one_run_a_prompt()]
-        characters = sum(len(prompt) for prompt in prompts if isinstance(prompt, str))
-        timings = self.timings() if self.stopped else None
-        return timing.headers(self.id, self.service.compute_type(self.capacity), characters, timings)
-
-    def _one_run_a_prompt(self) -> list[Choice]:
-        return self.runs[:: self.runs[0].job.ask.samples]
-
-    def _begin_next(self) -> None:
-        self.service.link.open(self._waiting.popleft().entry)
-
-    def _borrow_places(self) -> None:
-        while self._waiting and (place := self.service.places.borrow()) is not None:
-            self._places.append(place)
-            self._begin_next()
-
-    def _run(self, index: int, job: ValidRequest, now: float) -> Choice:
-        scope = cache_scope.scope(self._caller, job, self.key, self.service.settings.single_tenant)
-        entry = TrackedRequest(
-            self.id, job.submission(self.key + index, now, scope, self.key), lambda item: self._post(run, item)
-        )
-        run = Choice(index, job, OutputProcessor(job, self.service.vocabulary, self.service.settings.end_loops), entry)
-        return run
-
-    def _post(self, run: Choice, item: Token | RequestError) -> None:
-        self._inbox.append((run, item))
-        if self._flowing:
-            self.service.courier.errands.put(self._take_tokens)
+    def _deliver(self, choice: Choice, item: Token | RequestError) -> None:
+        """Take a token on the engine client's thread, and tell the thread that is to process it."""
+        self._inbox.append((choice, item))
+        if self._on_dispatcher:
+            self.state.dispatcher.tasks.put(self._process_inbox)
         else:
-            self._wake.put(None)
+            self._wakeups.put(None)
 
-    def _take_tokens(self) -> None:
+    def _process_inbox(self) -> None:
         if self._inbox:
-            self._in_turn(self._read_inbox)
+            self._run_locked(self._process_tokens)
 
-    def _look_in(self) -> None:
-        if not self._turn.locked():  # or the courier would wait for a long echo
-            self._in_turn(self._check)
-
-    def _in_turn(self, work: Callable[[], None]) -> None:
-        with self._turn:
-            try:
-                if not self.stopped:
-                    work()
-            except Exception as caught:
-                self._failure = caught
-                self._stop()
-
-    def _read_inbox(self) -> None:
-        self._last_token = self._last_sign = time.monotonic()
-        for _ in range(min(len(self._inbox), TOKENS_A_TURN)):  # each of the rest has a turn coming
-            run, item = self._inbox.popleft()
-            if run.answer.finish:  # it was on its way when a stop string ended the run
+    def _process_tokens(self) -> None:
+        """Detokenize what has arrived, and write it to the stream if there is one."""
+        now = self._last_token_time = self._last_write_time = time.monotonic()
+        for _ in range(min(len(self._inbox), MAX_TOKENS_PER_TASK)):  # each of the rest has a task coming
+            choice, item = self._inbox.popleft()
+            if choice.processor.finish_reason:  # the token was on its way when a stop string ended the choice
                 continue
             if isinstance(item, RequestError):
                 raise item
-            self._first_token = self._first_token or self._last_token
-            piece = run.answer.add(item)
-            if piece.finish:
-                self._finish(run)
+            self._times.first_token = self._times.first_token or now
+            output = choice.processor.add(item)
+            if output.finish_reason:
+                self._finish_choice(choice)
             if self._listener:
-                self._listener.add(run, piece)
+                self._listener.add(choice, output)
         if self._listener:
             self._listener.flush()
-        self._flowing = self._flowing or all(run.answer.pieces or run.answer.finish for run in self.runs)
+        if not self._on_dispatcher:
+            self._on_dispatcher = all(choice.outputs or choice.processor.finish_reason for choice in self.choices)
 
-    def _finish(self, run: Choice) -> None:
-        self.service.link.close(run.entry)
+    def _finish_choice(self, choice: Choice) -> None:
+        """Pass the choice's slot on to one that waits, or release it. With the last slot, the request stops."""
+        self.state.engine.close(choice.tracked)
         if self._waiting:
-            self._begin_next()
+            self._start_next_choice()
             return
-        self.service.places.give_back(self._places.pop())  # before the write, so that a next request finds it
-        if not self._places:
+        self.state.limiter.release(self._slots.pop())  # before the write, so that the caller's next request finds it
+        if not self._slots:
+            self._stop()
+
+    def _poll(self) -> None:
+        """Run on the dispatcher four times a second, whether or not tokens come."""
+        if not self._lock.locked():  # or the dispatcher would wait for a long echo
+            self._run_locked(self._periodic_checks)
+
+    def _periodic_checks(self) -> None:
+        if self._is_disconnected():
+            raise Dropped
+        self._check_deadlines_and_server()
+        self._start_choices_on_extra_slots()
+        now = time.monotonic()
+        if self._listener and now - self._last_write_time >= KEEP_ALIVE_SECONDS:
+            self._last_write_time = now
+            self._listener.keep_alive()
+
+    def _check_deadlines_and_server(self) -> None:
+        now = time.monotonic()
+        status = self.state.recent_status()
+        if status.closing:
+            raise _unavailable(status)
+        if self._route == "/invocations":
+            deadlines.check(
+                self.state.settings,
+                stream=self._stream,
+                age=now - self._times.arrived,
+                silence=0 if self._inbox else now - self._last_token_time,
+                tokens=sum(len(choice.outputs) for choice in self.choices),
+                healing=status.state == "healing" or any(choice.tracked.resuming for choice in self.choices),
+            )
+        if not status.healthy and self.state.abandoned():
+            raise Unavailable(_ABANDONED)
+
+    def _run_locked(self, work: Callable[[], None]) -> None:
+        """Do work unless the request has stopped. An error stops it, and `wait` raises that on its own thread."""
+        with self._lock:
+            try:
+                if not self.stopped:
+                    work()
+            except Exception as error:
+                self._failure = error
+                self._stop()
+
+    # Step 4: end.
+
+    def end(self, error: RequestError | None = None) -> None:
+        """Stop the request and report it. Call it after making the reply, so that a failure there logs no `Success`."""
+        self.stop()
+        seconds = time.monotonic() - self._times.arrived
+        if self.choices:
+            self._report.ended(self.choices, self.timings(), self.capacity, error, seconds)
+        else:
+            self._report.refused(error, seconds)
+
+    def stop(self) -> None:
+        """Abort whatever the engine still runs for this request, and release its slots."""
+        with self._lock:
             self._stop()
 
     def _stop(self) -> None:
-        self._stopped = self._stopped or time.monotonic()
-        for run in self.runs:
-            self.service.link.close(run.entry)
-        while self._places:
-            self.service.places.give_back(self._places.pop())
-        self._wake.put(None)
+        self._times.stopped = self._times.stopped or time.monotonic()
+        for choice in self.choices:
+            self.state.engine.close(choice.tracked)
+        while self._slots:
+            self.state.limiter.release(self._slots.pop())
+        self._wakeups.put(None)
 
-    def _check(self) -> None:
-        if self._caller_left():
-            raise Dropped
-        self._check_limits()
-        self._borrow_places()
-        if self._listener and (now := time.monotonic()) - self._last_sign >= KEEP_ALIVE_SECONDS:
-            self._last_sign = now
-            self._listener.keep_alive()
+    # For the reply, at any time after `submit`.
 
-    def _check_limits(self) -> None:
-        now, status = time.monotonic(), self.service.recent_status()
-        if status.closing:
-            raise _refusal(status)
-        if self._route == "/invocations":
-            deadlines.check(
-                self.service.settings,
-                stream=self._stream,
-                age=now - self._arrived,
-                silence=0 if self._inbox else now - self._last_token,
-                tokens=sum(len(run.answer.pieces) for run in self.runs),
-                healing=status.state == "healing" or any(run.entry.resuming for run in self.runs),
-            )
-        if not status.healthy and self.service.abandoned():
-            raise Unavailable(_ABANDONED)
+    @property
+    def stopped(self) -> bool:
+        """Whether no further token will be processed, so that the timings are final."""
+        return self._times.stopped is not None
 
-    def _report(self, error: RequestError | None, seconds: float) -> None:
-        service = self.service
-        first, timings = (self.runs[0], self.timings()) if self.runs else (None, None)
-        fields: dict[str, object] = dict(self._names)
-        service.metrics.ended(timings, error)
-        if first and timings:
-            fields["answers"] = len(self.runs)
-            if timings.loop_period:
-                log.warning("Output repeats one cycle", request_id=self.id, loop_period=timings.loop_period)
-            if error is None:
-                service.metrics.succeeded(timings, first.job.max_new_tokens, self.capacity)
-                fields["finish_reason"] = first.answer.finish
-            if service.settings.log_text:
-                fields |= {"prompt": first.job.ask.prompt, "output": first.answer.text}
-        with service.supervision.ending_request(self._names["key"]):
-            request_log.write(self._span, first.job if first else None, timings, error, **fields)
-        if service.traces:
-            service.traces.record(self._span, self._headers, seconds, timings, error, self._names)
+    def timings(self) -> Timings:
+        return measure(self.choices, self._times, time.monotonic())
+
+    def response_headers(self) -> dict[str, str]:
+        prompts = [choice.request.params.prompt for choice in one_per_prompt(self.choices)]
+        characters = sum(len(prompt) for prompt in prompts if isinstance(prompt, str))
+        timings = self.timings() if self.stopped else None
+        return timing.headers(self.id, self.state.compute_type(self.capacity), characters, timings)
+
+
+def _unavailable(status: Status) -> Unavailable:
+    cause = f". The cause: {status.failure}" if status.failure else ""
+    return Unavailable(_UNAVAILABLE[status.state] + cause)

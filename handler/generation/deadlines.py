@@ -9,6 +9,7 @@ from mainstay.handler.protocol.config import HandlerConfig
 
 
 def check(settings: HandlerConfig, *, stream: bool, age: float, silence: float, tokens: int, healing: bool) -> None:
+    """Raise `PastDeadline` if a limit is reached. `age` and `silence` are seconds since the arrival and a token."""
     if stream:
         limits = [
             (age, settings.stream_seconds, "MAINSTAY_STREAM_SECONDS", "Ask for fewer tokens"),

@@ -1,4 +1,4 @@
-"""The one thread of a worker that carries tokens on to its callers, and looks in on each of them now and then.
+"""The one thread of a worker that carries tokens on to all its callers, and runs their periodic checks.
 
 To wake a thread for each token would cost several times what the token's text, event and write do together.
 """
@@ -9,22 +9,25 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-ROUND_SECONDS = 0.25
+PERIOD_SECONDS = 0.25
 
-Errand = Callable[[], None]  # it neither blocks nor raises
+Task = Callable[[], None]  # it neither blocks nor raises
 
 
 class Dispatcher:
+    """Runs each of `tasks` once, as it comes, and all of `periodic` four times a second."""
+
     def __init__(self) -> None:
-        self.errands: SimpleQueue[Errand] = SimpleQueue()
-        self.rounds: set[Errand] = set()
-        threading.Thread(target=self._run, name="courier", daemon=True).start()
+        self.tasks: SimpleQueue[Task] = SimpleQueue()
+        self.periodic: set[Task] = set()
+        threading.Thread(target=self._run, name="dispatcher", daemon=True).start()
 
     def _run(self) -> None:
         while True:
-            next_round = time.monotonic() + ROUND_SECONDS
+            period_end = time.monotonic() + PERIOD_SECONDS
             with suppress(Empty):
-                while (seconds := next_round - time.monotonic()) > 0:
-                    self.errands.get(timeout=seconds)()
-            for errand in self.rounds.copy():
-                errand()
+                while (seconds_left := period_end - time.monotonic()) > 0:
+                    task = self.tasks.get(timeout=seconds_left)
+                    task()
+            for task in self.periodic.copy():
+                task()

@@ -1,7 +1,7 @@
 """A worker's one connection to whichever engine is alive.
 
 The supervisor holds the listening socket, so connecting succeeds even between engines: the connection waits in the
-backlog until the next one accepts it and calls the roll.
+backlog until the next one accepts it and sends its first `ActiveRequests`.
 """
 
 import socket
@@ -17,10 +17,12 @@ from mainstay.handler.generation.request_tracker import RequestTracker, TrackedR
 log = structlog.get_logger(target="handler")
 
 RETRY_SECONDS = 0.02
-SILENT_SECONDS = 5.0  # an engine calls the roll each second, between its steps
+SILENT_SECONDS = 5.0  # an engine sends `ActiveRequests` each second, between its steps
 
 
 class EngineClient:
+    """Sends requests to the engine, and hands its events to the request tracker. It reconnects by itself."""
+
     def __init__(self, address: str, tracker: RequestTracker) -> None:
         self._address = address
         self._last_heard = time.monotonic()
@@ -36,18 +38,18 @@ class EngineClient:
     def silent(self) -> bool:
         return not self.connected or time.monotonic() - self._last_heard > SILENT_SECONDS
 
-    def open(self, entry: TrackedRequest) -> None:
+    def open(self, tracked: TrackedRequest) -> None:
         with self._lock:
-            self._tracker.open(entry)
+            self._tracker.open(tracked)
 
-    def close(self, entry: TrackedRequest) -> None:
+    def close(self, tracked: TrackedRequest) -> None:
         with self._lock:
-            self._tracker.close(entry)
+            self._tracker.close(tracked)
 
     def _run(self) -> None:
         while True:
             try:
-                self._converse()
+                self._connect_and_read()
             except ConnectionError:
                 pass
             except Exception:  # if this thread ended, every request of the worker would wait for ever
@@ -55,8 +57,9 @@ class EngineClient:
                 time.sleep(1)
             time.sleep(RETRY_SECONDS)
 
-    def _converse(self) -> None:
-        frames, outbox = Frames(list[Event]), None
+    def _connect_and_read(self) -> None:
+        frames = Frames(list[Event])
+        outbox = None
         with socket.socket(socket.AF_UNIX) as sock:
             sock.connect(self._address)
             try:
@@ -90,7 +93,8 @@ class _Outbox:
                 self._unsent.append(data)
                 return
             with suppress(OSError):
-                data = data[self._socket.send(data, socket.MSG_DONTWAIT) :]
+                sent = self._socket.send(data, socket.MSG_DONTWAIT)
+                data = data[sent:]
             if data:
                 self._unsent.append(data)
                 threading.Thread(

@@ -1,4 +1,4 @@
-"""A worker's books on its requests, from which any of them can be resumed on any engine.
+"""Tracks each open request's tokens, so that it can be resubmitted after an engine restart.
 
 To resume is to submit the prompt and the tokens received so far. The engine is trusted for the next token and for
 nothing else: positions and endings are checked here. This module has no socket, thread or clock.
@@ -31,18 +31,22 @@ MAX_INCOMPLETE = 5
 
 @dataclass(eq=False)
 class TrackedRequest:
+    """One request to the engine, over all the times that it is submitted."""
+
     request_id: str
     request: Submit  # its tokens grow as they arrive
     deliver: Callable[[Token | RequestError], None]
-    ticket: int | None = None
+    ticket: int | None = None  # names the current submission, so that an earlier one's events are ignored
     started: Started | None = None
     prompt_scores: PromptScores | None = None
     resumes: int = 0
-    incomplete: int = 0
-    resuming: bool = False
+    incomplete: int = 0  # how often a living engine has dropped it
+    resuming: bool = False  # no token has come since the last resume
 
 
 class RequestTracker:
+    """Submits a worker's open requests, checks the tokens that come back, and resumes what an engine drops."""
+
     def __init__(self, max_resumes: int, on_incomplete: Callable[[str], None] = lambda reason: None) -> None:
         self._max_resumes = max_resumes
         self._on_incomplete = on_incomplete
@@ -55,100 +59,102 @@ class RequestTracker:
     def connected(self) -> bool:
         return self._send is not None
 
-    def open(self, entry: TrackedRequest) -> None:
-        self._open[entry] = None
-        self._submit(entry)
+    def open(self, tracked: TrackedRequest) -> None:
+        self._open[tracked] = None
+        self._submit(tracked)
 
-    def close(self, entry: TrackedRequest) -> None:
-        self._open.pop(entry, None)
-        self._withdraw(entry)
+    def close(self, tracked: TrackedRequest) -> None:
+        self._open.pop(tracked, None)
+        self._cancel(tracked)
 
     def connect(self, send: Callable[[Command], None]) -> None:
         self._send = send
-        for entry in self._open:
-            self._submit(entry)
+        for tracked in self._open:
+            self._submit(tracked)
 
     def disconnect(self) -> None:
         self._send = None
-        for entry in list(self._submitted.values()):
-            self._resume(entry)
+        for tracked in list(self._submitted.values()):
+            self._resume(tracked)
 
     def receive(self, event: Event) -> None:
         if isinstance(event, ActiveRequests):
             self._check_roll(event)
-        elif (entry := self._submitted.get(event.ticket)) is None:
+        elif (tracked := self._submitted.get(event.ticket)) is None:
             return
         elif isinstance(event, Token):
-            self._accept(entry, event)
+            self._accept_token(tracked, event)
         elif isinstance(event, Started):
-            entry.started = entry.started or event
+            tracked.started = tracked.started or event
         elif isinstance(event, PromptScores):
-            entry.prompt_scores = event
+            tracked.prompt_scores = event
         elif isinstance(event, Failure):
-            kind = ConstraintMissed if event.of_constraint else GenerationFailed
-            self._fail(entry, kind(event.message))
+            error_class = ConstraintMissed if event.of_constraint else GenerationFailed
+            self._fail(tracked, error_class(event.message))
 
-    def _accept(self, entry: TrackedRequest, token: Token) -> None:
-        request = entry.request
+    def _accept_token(self, tracked: TrackedRequest, token: Token) -> None:
+        request = tracked.request
         if token.position < len(request.tokens):
             return
         if token.position > len(request.tokens):
-            self._resume_incomplete(entry, "gap")
+            self._resume_incomplete(tracked, "gap")
             return
         request.tokens.append(token.id)
-        entry.resuming = False
+        tracked.resuming = False
         engine_ended = token.last
         token.last = token.id in request.stop_ids or len(request.tokens) == request.max_length
-        entry.deliver(token)
+        tracked.deliver(token)
         if token.last:
-            self.close(entry)
+            self.close(tracked)
         elif engine_ended:
-            self._resume_incomplete(entry, "unfinished")
+            self._resume_incomplete(tracked, "unfinished")
 
-    def _check_roll(self, roll: ActiveRequests) -> None:
-        held = set(roll.held)
-        for ticket, entry in list(self._submitted.items()):
-            if ticket <= roll.received and ticket not in held:
-                self._resume_incomplete(entry, "starved" if ticket in roll.starved else "lost")
+    def _check_roll(self, active: ActiveRequests) -> None:
+        """Resume each request that the engine has received and no longer holds."""
+        held = set(active.held)
+        for ticket, tracked in list(self._submitted.items()):
+            if ticket <= active.received and ticket not in held:
+                self._resume_incomplete(tracked, "starved" if ticket in active.starved else "lost")
 
-    def _resume_incomplete(self, entry: TrackedRequest, reason: str) -> None:
-        entry.incomplete += 1
-        generated = len(entry.request.tokens) - entry.request.prompt_length
-        log.error("Incomplete generation", request_id=entry.request_id, reason=reason, generated_tokens=generated)
+    def _resume_incomplete(self, tracked: TrackedRequest, reason: str) -> None:
+        tracked.incomplete += 1
+        generated = len(tracked.request.tokens) - tracked.request.prompt_length
+        log.error("Incomplete generation", request_id=tracked.request_id, reason=reason, generated_tokens=generated)
         self._on_incomplete(reason)
-        if entry.incomplete >= MAX_INCOMPLETE:
-            self._fail(entry, Incomplete(f"the engine left this request unfinished {entry.incomplete} times"))
+        if tracked.incomplete >= MAX_INCOMPLETE:
+            self._fail(tracked, Incomplete(f"the engine left this request unfinished {tracked.incomplete} times"))
         else:
-            self._resume(entry)
+            self._resume(tracked)
 
-    def _resume(self, entry: TrackedRequest) -> None:
-        if entry.resumes >= self._max_resumes:
-            self._fail(entry, Incomplete(f"interrupted again after {entry.resumes} resumes (MAINSTAY_MAX_RESUMES)"))
+    def _resume(self, tracked: TrackedRequest) -> None:
+        if tracked.resumes >= self._max_resumes:
+            self._fail(tracked, Incomplete(f"interrupted again after {tracked.resumes} resumes (MAINSTAY_MAX_RESUMES)"))
             return
-        self._withdraw(entry)
-        entry.resumes += 1
-        entry.resuming = True
-        self._submit(entry)
+        self._cancel(tracked)
+        tracked.resumes += 1
+        tracked.resuming = True
+        self._submit(tracked)
 
-    def _submit(self, entry: TrackedRequest) -> None:
+    def _submit(self, tracked: TrackedRequest) -> None:
         if self._send is None:
             return
-        entry.ticket = self._last_ticket = self._last_ticket + 1
-        self._submitted[entry.ticket] = entry
-        request = entry.request
-        unscored = request.score_prompt and entry.prompt_scores is None
+        self._last_ticket += 1
+        tracked.ticket = self._last_ticket
+        self._submitted[tracked.ticket] = tracked
+        request = tracked.request
+        unscored = request.score_prompt and tracked.prompt_scores is None
         self._send(
-            msgspec.structs.replace(request, ticket=entry.ticket, tokens=request.tokens[:], score_prompt=unscored)
+            msgspec.structs.replace(request, ticket=tracked.ticket, tokens=request.tokens[:], score_prompt=unscored)
         )
 
-    def _withdraw(self, entry: TrackedRequest) -> None:
-        if entry.ticket is None:
+    def _cancel(self, tracked: TrackedRequest) -> None:
+        if tracked.ticket is None:
             return
         if self._send:
-            self._send(Cancel(entry.ticket))
-        del self._submitted[entry.ticket]
-        entry.ticket = None
+            self._send(Cancel(tracked.ticket))
+        del self._submitted[tracked.ticket]
+        tracked.ticket = None
 
-    def _fail(self, entry: TrackedRequest, error: RequestError) -> None:
-        self.close(entry)
-        entry.deliver(error)
+    def _fail(self, tracked: TrackedRequest, error: RequestError) -> None:
+        self.close(tracked)
+        tracked.deliver(error)

@@ -13,31 +13,34 @@ from typing import Any
 
 import msgspec
 
+from mainstay.handler.errors import ErrorReply
 from mainstay.handler.http.request_buffer import RequestBuffer
 
 IDLE_SECONDS = 75.0  # longer than a load balancer's 60 s, so that it never reuses a connection that we are closing
 SENDING_SECONDS = 10.0
 READING_SECONDS = 30.0
 # Each of these bytes buys a caller one more second, up to the limits above. So a trickle counts as a stall.
-LEAST_BYTES_A_SECOND = 1000
+MIN_BYTES_PER_SECOND = 1000
 MAX_UNSENT_BYTES = 4 << 20
 _REPLY_START = b"HTTP/1."
 AHEAD_SECONDS = 0.2  # between two bytes of that, when they are sent ahead
 
 
 class Connection:
+    """One client connection: the request that is arriving, the reply bytes that wait, and the deadline for both."""
+
     def __init__(self, sock: socket.socket, peer: Any, payload_limit: int) -> None:
         sock.setblocking(False)
         self.socket = sock
         self.peer = peer
-        self.arrival = RequestBuffer(payload_limit)
+        self.request_buffer = RequestBuffer(payload_limit)
         self.unsent = bytearray()
         self.closing = False  # no further request is read
         self.discarded_bytes = 0
-        self.moved = time.monotonic()  # when a byte last came or went
-        self.deadline = self.moved + IDLE_SECONDS
+        self.last_active = time.monotonic()  # when a byte last came or went
+        self.deadline = self.last_active + IDLE_SECONDS
         self._payload_limit = payload_limit
-        self._most_unsent = 0
+        self._max_unsent = 0
         self._reply_begun = False
         self._sent_ahead = b""
         self._next_ahead = 0.0
@@ -45,7 +48,7 @@ class Connection:
 
     @property
     def held_bytes(self) -> int:
-        return len(self.arrival.data) + len(self.unsent)
+        return len(self.request_buffer.data) + len(self.unsent)
 
     @property
     def in_transit(self) -> int:
@@ -54,11 +57,12 @@ class Connection:
             return int.from_bytes(fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
         return 0
 
-    def wait_if_reading(self) -> None:
+    def extend_if_reading(self) -> None:
         """Give more time to a caller who is still taking its reply from the kernel."""
-        last, self._last_in_transit = self._last_in_transit, self.in_transit
+        last = self._last_in_transit
+        self._last_in_transit = self.in_transit
         if self._last_in_transit not in (0, last):
-            self.wait(READING_SECONDS)
+            self.set_timeout(READING_SECONDS)
 
     def receive(self) -> None:
         try:
@@ -69,26 +73,28 @@ class Connection:
             raise ConnectionResetError
         if self.closing:
             self.discarded_bytes += len(data)
-        elif not self.arrival.data:
-            self.wait(SENDING_SECONDS)
+        elif not self.request_buffer.data:
+            self.set_timeout(SENDING_SECONDS)
         self._credit(len(data), SENDING_SECONDS)
         if not self.closing:
-            self.arrival.add(data)
+            self.request_buffer.add(data)
 
     def take_request(self) -> RequestBuffer:
+        """Return the buffered request, and begin a new buffer for the next."""
         self._reply_begun = False
-        taken, self.arrival = self.arrival, RequestBuffer(self._payload_limit)
-        return taken
+        request = self.request_buffer
+        self.request_buffer = RequestBuffer(self._payload_limit)
+        return request
 
-    def has_left(self) -> bool:
-        """Whether the caller has closed its socket, and not only its sending half.
+    def is_disconnected(self) -> bool:
+        """Tell whether the caller has closed its socket, and not only its sending half.
 
         The two look the same until something is written, which a closed socket answers with a reset. So if the reply
         has not begun, its first bytes are sent ahead, one at a time: a proxy needs several to pass the reset on.
         """
-        watched = select.poll()
-        watched.register(self.socket, getattr(select, "POLLRDHUP", select.POLLHUP))  # a peek would stop at a stray byte
-        if not watched.poll(0):
+        poller = select.poll()
+        poller.register(self.socket, getattr(select, "POLLRDHUP", select.POLLHUP))  # a peek would stop at a stray byte
+        if not poller.poll(0):
             return False
         if not self._reply_begun and self._sent_ahead != _REPLY_START and time.monotonic() >= self._next_ahead:
             self._next_ahead = time.monotonic() + AHEAD_SECONDS
@@ -96,17 +102,17 @@ class Connection:
             with suppress(OSError):
                 self.socket.send(byte)
                 self._sent_ahead += byte
-        return any(events & (select.POLLHUP | select.POLLERR) for _, events in watched.poll(0))
+        return any(events & (select.POLLHUP | select.POLLERR) for _, events in poller.poll(0))
 
     def refuse(self, status: HTTPStatus, error_type: str, message: str) -> None:
         """Send an error in TGI's shape, as the last reply."""
-        body = msgspec.json.encode({"error": message, "error_type": error_type})
+        body = msgspec.json.encode(ErrorReply(message, error_type))
         head = f"HTTP/1.1 {status.value} {status.phrase}\r\nConnection: close\r\nContent-Type: application/json\r\n"
         with suppress(OSError):
             self.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
         self.closing = True
 
-    def wait(self, seconds: float) -> None:
+    def set_timeout(self, seconds: float) -> None:
         self.deadline = time.monotonic() + seconds
 
     def flush(self) -> None:
@@ -116,31 +122,35 @@ class Connection:
             self._credit(sent, READING_SECONDS)
 
     def sendall(self, data: bytes) -> None:
+        """Send what the socket takes, and buffer the rest. Raises `BrokenPipeError` if the caller does not read."""
         if data and not self._reply_begun:
             data = data.removeprefix(self._sent_ahead)
-            self._reply_begun, self._sent_ahead = True, b""
+            self._reply_begun = True
+            self._sent_ahead = b""
         if self.unsent:
             self.flush()
-            if self.unsent and (len(self.unsent) > self._most_unsent or time.monotonic() > self.deadline):
+            if self.unsent and (len(self.unsent) > self._max_unsent or time.monotonic() > self.deadline):
                 self.unsent.clear()
                 self.socket.shutdown(socket.SHUT_RDWR)  # so that nothing can follow the gap
                 raise BrokenPipeError(errno.EPIPE, "the caller does not read")
         if not self.unsent:
             with suppress(BlockingIOError):
-                data = data[self.socket.send(data) :]
+                sent = self.socket.send(data)
+                data = data[sent:]
             if data:
-                self.moved = time.monotonic()
-                self.wait(READING_SECONDS)
-                self._most_unsent = len(data) + MAX_UNSENT_BYTES  # one event may be larger than the limit
+                self.last_active = time.monotonic()
+                self.set_timeout(READING_SECONDS)
+                self._max_unsent = len(data) + MAX_UNSENT_BYTES  # one event may be larger than the limit
         self.unsent += data
 
     def shutdown(self, how: int) -> None:
-        """gunicorn gives up on a reply with this and `close`. Refused, it leaves the closing to the worker."""
+        """Refuse, so that the closing is left to the worker. gunicorn gives up on a reply with this and `close`."""
         raise BrokenPipeError
 
     def close(self) -> None:
         self.closing = True
 
-    def _credit(self, size: int, most_seconds: float) -> None:
-        self.moved = time.monotonic()
-        self.deadline = min(self.deadline + size / LEAST_BYTES_A_SECOND, self.moved + most_seconds)
+    def _credit(self, size: int, max_seconds: float) -> None:
+        """Extend the deadline for bytes that came or went."""
+        self.last_active = time.monotonic()
+        self.deadline = min(self.deadline + size / MIN_BYTES_PER_SECOND, self.last_active + max_seconds)

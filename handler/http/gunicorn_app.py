@@ -18,23 +18,24 @@ from mainstay.handler.protocol.run_dir import FINISH_SIGNAL, RunDir
 from mainstay.handler.protocol.supervision import Supervision
 from mainstay.handler.worker_state import WorkerState
 
-# Each place can hold a thread for minutes. These are left for `/ping`, refusals and the routes that take no place.
+# Each concurrency slot can hold a thread for minutes. These are for `/ping`, refusals and routes that take no slot.
 SPARE_THREADS = 64
 SPARE_CONNECTIONS = 4096
 SPARE_FILES = 64
 
 
 class Logger(glogging.Logger):  # type: ignore[misc]
+    """Hands gunicorn's warnings to the process's own logging."""
+
     def setup(self, cfg: Any) -> None:
-        """Hand gunicorn's warnings to the process's own logging."""
         super().setup(cfg)
         self.error_log.handlers.clear()
         self.error_log.setLevel(logging.WARNING)
         self.error_log.propagate = True
 
 
-def _allow_files(wanted: int) -> int:
-    """The usual limit of 1,024 would end a worker in a flood. Gives how many of them may be open."""
+def _raise_file_limit(wanted: int) -> int:
+    """Raise the limit on open files, and return it. The usual 1,024 would end a worker in a flood."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
@@ -47,8 +48,8 @@ def _config(settings: HandlerConfig) -> Config:
     for name, value in {
         "workers": settings.validation_workers,
         "threads": threads,
-        "worker_connections": _allow_files(threads + SPARE_CONNECTIONS + SPARE_FILES) - SPARE_FILES,
-        # The lobby limits the head as a whole, and these are to refuse nothing that it lets by.
+        "worker_connections": _raise_file_limit(threads + SPARE_CONNECTIONS + SPARE_FILES) - SPARE_FILES,
+        # `RequestBuffer` limits the head as a whole, and these are to refuse nothing that it lets by.
         "limit_request_line": 0,
         "limit_request_fields": MAX_HEAD_BYTES,
         "limit_request_field_size": MAX_HEAD_BYTES,
@@ -57,16 +58,16 @@ def _config(settings: HandlerConfig) -> Config:
     return config
 
 
-def serve(folder: RunDir, settings: HandlerConfig, listener: int, seat: int, supervision: Supervision) -> None:
+def serve(run_dir: RunDir, settings: HandlerConfig, listener: int, worker_index: int, supervision: Supervision) -> None:
     """Serve until `FINISH_SIGNAL`, and then until every reply has been read."""
-    count_in(folder.metrics[seat])
-    service = WorkerState(folder, settings, supervision)
-    service.metrics.count_lost(folder.metrics[seat])
+    count_in(run_dir.metrics[worker_index])
+    state = WorkerState(run_dir, settings, supervision)
+    state.metrics.count_lost(run_dir.metrics[worker_index])
     config = _config(settings)
-    worker = Worker(create_app(service), socket.socket(fileno=listener), config, Logger(config), settings.payload_limit)
+    worker = Worker(create_app(state), socket.socket(fileno=listener), config, Logger(config), settings.payload_limit)
     signal.signal(FINISH_SIGNAL, worker.handle_exit)
-    # By way of the courier and then the worker's loop, so that the beats stop if either is stuck.
-    service.courier.rounds.add(lambda: worker.method_queue.defer(supervision.beat))
+    # The heartbeat goes by way of the dispatcher and then the worker's loop, so that it stops if either is stuck.
+    state.dispatcher.periodic.add(lambda: worker.method_queue.defer(supervision.beat))
     supervision.show_serving(True)
     worker.run()
     supervision.show_serving(False)

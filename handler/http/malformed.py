@@ -16,11 +16,11 @@ _STATUSES = {
     errors.LimitRequestLine: HTTPStatus.REQUEST_URI_TOO_LONG,
     errors.UnsupportedTransferCoding: HTTPStatus.NOT_IMPLEMENTED,
 }
-_OUR_OWN = (errors.InvalidResponseHeader, errors.InvalidResponseHeaderName)
+_RESPONSE_ERRORS = (errors.InvalidResponseHeader, errors.InvalidResponseHeaderName)
 
 
 def refuse(connection: Connection, error: Exception) -> None:
-    if not isinstance(error, errors.ParseException) or isinstance(error, _OUR_OWN):
+    if not isinstance(error, errors.ParseException) or isinstance(error, _RESPONSE_ERRORS):
         log.error("Unexpected error", exc_info=error)
         connection.refuse(HTTPStatus.INTERNAL_SERVER_ERROR, "internal", "Internal error; the log has it")
         return

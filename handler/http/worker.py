@@ -25,23 +25,30 @@ from mainstay.handler.http.connection import Connection
 from mainstay.handler.http.idle_connections import IdleConnections
 
 HELD_BYTES = 128 << 20  # of requests and replies that have no thread
-# Threads that all want the interpreter at once would slow the streams and `/ping`, and finish no sooner. So only a few
-# requests are begun at a time, each making way when it ends or has had time to reach the engine.
-BEGUN_AT_ONCE = 8
-BEGINNING_SECONDS = 0.01
+# Threads that all want the GIL at once would slow the streams and `/ping`, and finish no sooner. So only a few
+# requests are started at a time, each making way when it ends or has had time to reach the engine.
+MAX_STARTING = 8
+STARTING_SECONDS = 0.01
 URGENT_THREADS = 8
 _URGENT = (b"GET /ping ", b"POST /ping ", b"GET /health ", b"GET / ", b"GET /status ", b"GET /metrics ")
 
 
 class Worker(ThreadWorker):  # type: ignore[misc]
+    """An HTTP worker's event loop. It accepts connections, queues whole requests, and gives each a pool thread."""
+
     def __init__(
         self, app: WSGIApplication, listener: socket.socket, config: Any, log: Any, payload_limit: int
     ) -> None:
         # What gunicorn's methods use. Its own start is not called: that makes a temporary file for its arbiter.
-        self.wsgi, self.sockets, self.cfg, self.log = app, [listener], config, log
+        self.wsgi = app
+        self.sockets = [listener]
+        self.cfg = config
+        self.log = log
         self.alive = True
-        self.nr, self.max_requests = 0, sys.maxsize
-        self.keepalived_conns, self.max_keepalived = (), sys.maxsize  # the lobby has those, and its own limit
+        self.nr = 0
+        self.max_requests = sys.maxsize
+        self.keepalived_conns = ()  # `IdleConnections` has those, and its own limit
+        self.max_keepalived = sys.maxsize
         self.worker_connections = config.worker_connections
         self.tpool = self.get_thread_pool()
         self.poller = selectors.DefaultSelector()
@@ -50,27 +57,27 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         self._accepting = False
 
         self._payload_limit = payload_limit
-        self._lobby = IdleConnections(self.poller, self._arrived)
-        self._line: deque[Connection] = deque()
-        self._line_bytes = 0
-        self._beginning: dict[Connection, float] = {}
+        self._idle = IdleConnections(self.poller, self._on_request)
+        self._queue: deque[Connection] = deque()  # whole requests that wait for a thread
+        self._queued_bytes = 0
+        self._starting: dict[Connection, float] = {}  # until when each counts as starting
         self._serving = 0
-        self._next_round = 0.0
+        self._next_expiry = 0.0
         self._address = listener.getsockname()
 
     def run(self) -> None:
-        """Serve until `handle_exit`, and on while any reply is unread. Who calls meanwhile is still answered."""
+        """Serve until `handle_exit`, and on while any reply is unread. New requests are still answered meanwhile."""
         self.poller.register(self.method_queue.fileno(), selectors.EVENT_READ, self.method_queue.run_callbacks)
-        while self.alive or self._serving or self._line or self._lobby.has_unread_replies:
-            self.set_accept_enabled(len(self._line) + self._serving < self.worker_connections)
-            self._turn()
+        while self.alive or self._serving or self._queue or self._idle.has_unread_replies:
+            self.set_accept_enabled(len(self._queue) + self._serving < self.worker_connections)
+            self._step()
         self.tpool.shutdown(wait=False)
 
     def accept(self, listener: socket.socket) -> None:
-        """All who wait, since a `/ping` may be the last of them."""
+        """Accept all connections that wait, since a `/ping` may be the last of them."""
         for _ in range(self.cfg.backlog):
-            full = len(self._lobby) + len(self._line) + self._serving >= self.worker_connections
-            if full and not self._lobby.free_a_connection():
+            full = len(self._idle) + len(self._queue) + self._serving >= self.worker_connections
+            if full and not self._idle.evict_oldest():
                 return
             try:
                 sock, peer = listener.accept()
@@ -79,65 +86,76 @@ class Worker(ThreadWorker):  # type: ignore[misc]
             except OSError as error:
                 if error.errno not in (errno.EMFILE, errno.ENFILE):
                     raise
-                self._lobby.free_a_connection()
+                self._idle.evict_oldest()
                 return
-            self._lobby.enter(Connection(sock, peer, self._payload_limit))
+            self._idle.add(Connection(sock, peer, self._payload_limit))
 
-    def _turn(self) -> None:
-        self.wait_for_and_dispatch_events(timeout=BEGINNING_SECONDS / 2 if self._line else 0.5)
-        now, room = time.monotonic(), max(HELD_BYTES, 4 * self._payload_limit)
-        self._beginning = {each: until for each, until in self._beginning.items() if until > now}
-        while self._line and len(self._beginning) < BEGUN_AT_ONCE and self._serving < self.cfg.threads - URGENT_THREADS:
-            connection = self._line.popleft()
-            self._line_bytes -= connection.held_bytes
-            self._beginning[connection] = now + BEGINNING_SECONDS
-            self._begin(connection)
-        while self._lobby.held_bytes + self._line_bytes > room and self._lobby.free_bytes():
-            pass
-        if now >= self._next_round:
-            self._next_round = now + 1
-            self._lobby.expire()
+    def _step(self) -> None:
+        self.wait_for_and_dispatch_events(timeout=STARTING_SECONDS / 2 if self._queue else 0.5)
+        now = time.monotonic()
+        self._start_queued(now)
+        self._enforce_memory_limit()
+        if now >= self._next_expiry:
+            self._next_expiry = now + 1
+            self._idle.expire()
 
-    def _arrived(self, connection: Connection) -> None:
-        if connection.arrival.data.startswith(_URGENT):
-            self._begin(connection)
-        elif len(self._line) + self._serving >= self.worker_connections - URGENT_THREADS:
-            self._lobby.refuse_as_overloaded(connection)  # the last descriptors are for `/ping`
+    def _start_queued(self, now: float) -> None:
+        self._starting = {connection: until for connection, until in self._starting.items() if until > now}
+        max_serving = self.cfg.threads - URGENT_THREADS
+        while self._queue and len(self._starting) < MAX_STARTING and self._serving < max_serving:
+            connection = self._queue.popleft()
+            self._queued_bytes -= connection.held_bytes
+            self._starting[connection] = now + STARTING_SECONDS
+            self._start(connection)
+
+    def _enforce_memory_limit(self) -> None:
+        limit = max(HELD_BYTES, 4 * self._payload_limit)
+        while self._idle.held_bytes + self._queued_bytes > limit:
+            if not self._idle.evict_for_memory():
+                return
+
+    def _on_request(self, connection: Connection) -> None:
+        if connection.request_buffer.data.startswith(_URGENT):
+            self._start(connection)
+        elif len(self._queue) + self._serving >= self.worker_connections - URGENT_THREADS:
+            self._idle.refuse_as_overloaded(connection)  # the last descriptors are for `/ping`
         else:
-            self._line.append(connection)
-            self._line_bytes += connection.held_bytes
+            self._queue.append(connection)
+            self._queued_bytes += connection.held_bytes
 
-    def _begin(self, connection: Connection) -> None:
+    def _start(self, connection: Connection) -> None:
         self._serving += 1
         with suppress(RuntimeError):  # the host allows no further thread; it is queued for one that there is
             self.tpool.submit(self._serve, connection)
 
     def _serve(self, connection: Connection) -> None:
-        arrival, rest = connection.take_request(), None
-        # In pieces, since for each chunk that it reads, gunicorn copies all that it has been handed.
-        pieces = iter(partial(BytesIO(arrival.data).read, 8192), b"")
-        parser: Any = RequestParser(self.cfg, pieces, connection.peer)
-        arrival.data.clear()
+        """Parse one request and run the app, on a pool thread."""
+        request_buffer = connection.take_request()
+        rest = None
+        # In blocks, since for each chunk that it reads, gunicorn copies all that it has been handed.
+        blocks = iter(partial(BytesIO(request_buffer.data).read, 8192), b"")
+        parser: Any = RequestParser(self.cfg, blocks, connection.peer)
+        request_buffer.data.clear()
         try:
             request = next(parser)
-            request._expected_100_continue = False  # the lobby has seen to it
-            if arrival.oversized:
+            request._expected_100_continue = False  # `IdleConnections` has seen to it
+            if request_buffer.oversized:
                 request.force_close()
-            ends = SimpleNamespace(sock=connection, client=connection.peer, server=self._address)
+            gunicorn_connection = SimpleNamespace(sock=connection, client=connection.peer, server=self._address)
             with suppress(StopIteration):
-                if self.handle_request(request, ends) and parser.finish_body():
-                    rest = parser.unreader.take_buffered() + b"".join(pieces)
+                if self.handle_request(request, gunicorn_connection) and parser.finish_body():
+                    rest = parser.unreader.take_buffered() + b"".join(blocks)
         except (OSError, NoMoreData):
             pass
         except Exception as error:
             malformed.refuse(connection, error)
         finally:
-            self.method_queue.defer(self._served, connection, rest)
+            self.method_queue.defer(self._on_served, connection, rest)
 
-    def _served(self, connection: Connection, rest: bytes | None) -> None:
-        """`rest` is what came after the request, or None if no other may follow."""
+    def _on_served(self, connection: Connection, rest: bytes | None) -> None:
+        """Take a connection back from its thread. `rest` came after the request, and is None if none may follow."""
         self._serving -= 1
-        self._beginning.pop(connection, None)
+        self._starting.pop(connection, None)
         connection.closing = rest is None
-        connection.arrival.add(rest or b"")
-        self._lobby.enter(connection)
+        connection.request_buffer.add(rest or b"")
+        self._idle.add(connection)

@@ -1,4 +1,4 @@
-"""Tells callers apart, and so decides with whom a request may share cached prompts.
+"""Tells callers apart, and so decides with whom a request may share the prefix cache.
 
 A hit in the prefix cache shows in `cached_tokens` and in the timings, so whoever shares a page can test guesses at it.
 """
@@ -19,6 +19,8 @@ _PROXY_HEADERS = ("x-forwarded-for", "forwarded", "x-real-ip")
 
 
 class Caller(NamedTuple):
+    """All that the server can tell about who sent a request."""
+
     credential: str = ""
     address: str = ""
     session: str = ""
@@ -27,7 +29,8 @@ class Caller(NamedTuple):
 
 
 def identify(route: str, headers: Mapping[str, str], address: str, settings: HandlerConfig) -> Caller:
-    credential, session = headers.get("authorization", ""), headers.get(SESSION_HEADER, "")
+    credential = headers.get("authorization", "")
+    session = headers.get(SESSION_HEADER, "")
     if session == "NEW_SESSION":  # which asks for an id, and is none
         session = ""
     if settings.behind_sagemaker or route == "/invocations":
@@ -35,15 +38,15 @@ def identify(route: str, headers: Mapping[str, str], address: str, settings: Han
     return Caller(credential, address, session, forwarded=tuple(headers.get(name, "") for name in _PROXY_HEADERS))
 
 
-def scope(caller: Caller, job: ValidRequest, call_key: int, single_tenant: bool) -> Scope:
-    """Return the salts of a request's pages. The answers of one call share theirs."""
-    ask = job.ask
+def scope(caller: Caller, request: ValidRequest, request_key: int, single_tenant: bool) -> Scope:
+    """Return the salts of a request's pages. The choices of one HTTP request share theirs."""
+    params = request.params
     if single_tenant:
-        return Scope(own=_salt(ask.cache_salt))
-    tenant = (caller.credential, caller.address, caller.forwarded, caller.hidden, ask.cache_salt)
-    anonymous = caller.hidden and not (ask.user or caller.session or ask.cache_salt)
-    own = _salt(call_key) if anonymous else _salt(ask.user, caller.session)
-    return Scope(_salt(*tenant), job.shared_tokens, own, anonymous)
+        return Scope(own=_salt(params.cache_salt))
+    tenant = (caller.credential, caller.address, caller.forwarded, caller.hidden, params.cache_salt)
+    anonymous = caller.hidden and not (params.user or caller.session or params.cache_salt)
+    own = _salt(request_key) if anonymous else _salt(params.user, caller.session)
+    return Scope(_salt(*tenant), request.shared_tokens, own, anonymous)
 
 
 def _salt(*names: object) -> bytes:

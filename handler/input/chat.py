@@ -1,158 +1,181 @@
-"""The messages and tools of a chat body, checked and put as templates expect them."""
+"""Builds the prompt and the grammar for a conversation. Any dialect that has messages maps its body to this."""
 
-from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from itertools import takewhile
+from typing import Any, NamedTuple
 
-import msgspec
-from msgspec import Struct
+from msgspec import Struct, json
 
-from mainstay.handler.errors import Invalid, Unsupported
+from mainstay.handler.errors import Invalid
 from mainstay.handler.input import limits
-from mainstay.handler.tools import history
+from mainstay.handler.input.chat_template import ChatTemplate
+from mainstay.handler.input.control_tokens import ControlSpans, ControlTokens
+from mainstay.handler.input.messages import (
+    Message,
+    NamedToolChoice,
+    Tool,
+    ToolChoice,
+    resolve_tool_choice,
+    template_messages,
+)
+from mainstay.handler.input.request import GenerateRequest
+from mainstay.handler.input.structured_output import Constraint
+from mainstay.handler.input.tokenizer import Tokenizer
+from mainstay.handler.tools.formats import ToolFormat
+from mainstay.handler.tools.grammar import GrammarBuilder
+from mainstay.handler.tools.history import TemplateMessage
+from mainstay.handler.tools.parser import ParserConfig, Thinking, thinking_after
 
 
-class ContentPart(Struct):
-    type: str
-    text: str | None = None
+class Conversation(Struct, kw_only=True):
+    """Messages and tools, with the options that decide how the chat template renders them."""
+
+    messages: list[Message]
+    tools: list[Tool] = []
+    tool_choice: str | NamedToolChoice | None = None
+    tool_prompt: str | None = None  # added to the last user message, where there are tools
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    template_kwargs: dict[str, Any] = {}
 
 
-class Called(Struct):
-    name: str
-    arguments: str | dict[str, Any] | None = None
+class ChatPrompt(NamedTuple):
+    """A rendered conversation."""
+
+    text: str
+    controls: ControlSpans
+    thinking: Thinking
+    shared_text: str  # the start of `text` that no turn of the conversation has a part in
 
 
-class ToolCall(Struct):
-    function: Called
-    id: str | int | None = None
+def chat_request(
+    conversation: Conversation,
+    tokenizer: Tokenizer,
+    template: ChatTemplate,
+    should_abort: Callable[[], bool],
+    constraint: Constraint | None = None,
+    ignore_eos: bool = False,
+) -> GenerateRequest:
+    """Return the request for a conversation's next turn. The dialect then adds its limits and sampling parameters."""
+    tool_choice = resolve_tool_choice(conversation.tools, conversation.tool_choice)
+    prompt = build_prompt(conversation, tokenizer, template, should_abort)
+    fully_constrained = constraint is not None or tool_choice.forced
+    thinking = prompt.thinking
+    # A model that does not reason is not let out of its constraint to try.
+    if thinking == "maybe" and fully_constrained and not template.supports_thinking:
+        thinking = "no"
+    one_call = not conversation.parallel_tool_calls or tool_choice.mode == "named"
+    if constraint and tool_choice.forced:
+        if constraint.field != "response_format":
+            raise Invalid(f"`{constraint.field}` cannot be given when `tool_choice` forces a call", constraint.field)
+        constraint = None  # the forced call takes its place
+    builder = GrammarBuilder(tokenizer.special_id)
+    rule = _start_rule(builder, template.tool_format, tool_choice, constraint, one_call)
+    return GenerateRequest(
+        prompt=prompt.text,
+        prompt_field="messages",
+        controls=prompt.controls,
+        shared_text=prompt.shared_text,
+        add_special_tokens=False,  # the template brings its own BOS
+        ignore_eos=ignore_eos,
+        # A grammar for the whole output decides where it ends, and may need the marker's text.
+        end_markers=() if fully_constrained or ignore_eos else tokenizer.model_info.end_markers,
+        grammar=builder.build(rule, thinking) if rule else "",
+        grammar_field=constraint.field if constraint else "tools",
+        constraint=constraint,
+        tool_choice=tool_choice,
+        parser_config=ParserConfig(
+            thinking=thinking,
+            format=template.tool_format if tool_choice.functions else None,
+            schemas=tool_choice.schemas,
+            one_call=one_call,
+            constrained=constraint is not None,
+        ),
+    )
 
 
-class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] | None = None
-    name: str | None = None
-    tool_calls: list[ToolCall] | None = None
-    tool_call_id: str | int | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    function_call: Any = None
+def _start_rule(
+    builder: GrammarBuilder, format: ToolFormat, tool_choice: ToolChoice, constraint: Constraint | None, one_call: bool
+) -> str | None:
+    """Return the grammar's rule for all that follows the reasoning, or None if the output is free."""
+    enforced = tool_choice.enforced_schemas
+    schemas = {name: enforced.get(name, {}) for name in tool_choice.schemas}
+    if tool_choice.forced:
+        return builder.calls(format, schemas, one_call)
+    if constraint:
+        calls = [builder.calls(format, schemas, one_call, marked=True)] if schemas else []
+        return builder.rule(" | ".join([builder.content(constraint), *calls]))
+    if enforced:
+        return builder.text_or_calls(format, schemas, one_call)
+    return None
 
 
-class Function(Struct):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    arguments: dict[str, Any] | None = None  # TGI's name for `parameters`
-    strict: bool | None = None
-
-    @property
-    def schema(self) -> dict[str, Any]:
-        return self.parameters or self.arguments or {"type": "object", "properties": {}, "additionalProperties": False}
-
-
-class Tool(Struct):
-    function: Function
-    type: Literal["function"] = "function"
-
-    def for_template(self) -> history.Message:
-        given = self.function
-        described = {"name": given.name, "description": given.description or "", "parameters": given.schema}
-        return {"type": "function", "function": described}
+def build_prompt(
+    conversation: Conversation,
+    tokenizer: Tokenizer,
+    template: ChatTemplate,
+    should_abort: Callable[[], bool] | None = None,
+) -> ChatPrompt:
+    """Render a conversation. A long one is queued, since a template takes much memory and holds the GIL."""
+    work = partial(render, conversation, template, tokenizer.control_tokens)
+    return tokenizer.run_queued(work, len(json.encode(conversation)), should_abort)
 
 
-class Named(Struct):
-    name: str
+def render(conversation: Conversation, template: ChatTemplate, control_tokens: ControlTokens) -> ChatPrompt:
+    """Apply the chat template, such that none of the caller's text becomes a control token."""
+    messages = [control_tokens.mark_message(message) for message in _checked_messages(conversation)]
+    tools = control_tokens.mark([tool.for_template() for tool in conversation.tools])
+    variables = {name: control_tokens.mark(value) for name, value in _template_variables(conversation).items()}
+    continues = _continues_final_message(conversation, messages[-1])
+    marked_text = template.render(
+        messages,
+        tools,
+        add_generation_prompt=not continues and conversation.add_generation_prompt is not False,
+        continue_final_message=continues,
+        variables=variables,
+    )
+    text, controls = control_tokens.unmark_prompt(marked_text)
+    thinking = thinking_after(marked_text, prefilled=messages[-1]["content"] if continues else None)
+
+    system_messages = list(takewhile(lambda message: message["role"] == "system", messages))
+    # Any other variable may hold a user's own text.
+    flags = {name: value for name, value in variables.items() if isinstance(value, bool) or name == "reasoning_effort"}
+    return ChatPrompt(text, controls, thinking, template.shared_prefix(text, system_messages, tools, flags))
 
 
-class NamedChoice(Struct):
-    function: Named | None = None
-    name: str | None = None
+def _checked_messages(conversation: Conversation) -> list[TemplateMessage]:
+    if not conversation.messages:
+        raise Invalid("`messages` cannot be empty", "messages")
+    if conversation.add_generation_prompt and conversation.continue_final_message:
+        raise Invalid("`add_generation_prompt` and `continue_final_message` cannot both be true")
+    messages = list(template_messages(conversation.messages))
+    limits.at_most(limits.MAX_TOOLS, conversation.tools, "tools", "tools")
+    user_messages = [message for message in messages if message["role"] == "user"]
+    if conversation.tools and conversation.tool_prompt and user_messages:
+        user_messages[-1]["content"] += f"\n---\n{conversation.tool_prompt}"
+    return messages
 
 
-class ToolChoice(NamedTuple):
-    mode: Literal["none", "auto", "required", "named"]
-    functions: list[Function]  # those that may be called
-
-    @property
-    def forced(self) -> bool:
-        return self.mode in ("required", "named")
-
-    @property
-    def schemas(self) -> dict[str, dict[str, Any]]:
-        return {each.name: each.schema for each in self.functions}
+def _continues_final_message(conversation: Conversation, final: TemplateMessage) -> bool:
+    """Tell whether the model goes on with the last message. By default it does with an assistant's, as in TGI 3."""
+    if conversation.continue_final_message is not None:
+        return conversation.continue_final_message
+    is_prefill = final["role"] == "assistant" and "tool_calls" not in final
+    return is_prefill and conversation.add_generation_prompt is None
 
 
-def offer(tools: list[Tool], choice: str | NamedChoice | None) -> ToolChoice:
-    by_name: dict[str, Function] = {}
-    for index, tool in enumerate(tools):
-        field, name = f"tools[{index}].function", tool.function.name
-        if not name or name in by_name or not set(name).isdisjoint("[{<> \t\r\n"):
-            rule = "must be unique, not empty, and without spaces or brackets"
-            raise Invalid(f"`{field}.name` {rule}", f"{field}.name")
-        if tool.function.schema.get("type", "object") != "object":
-            raise Invalid(f"`{field}.parameters` must be a schema of the type `object`", f"{field}.parameters")
-        by_name[name] = tool.function
-    if choice == "none" or (not tools and choice in (None, "auto")):
-        return ToolChoice("none", [])
-    if not tools:
-        raise Invalid("`tool_choice` asks for a call, but there are no `tools`", "tool_choice")
-    if choice in (None, "auto", "required"):
-        return ToolChoice("required" if choice == "required" else "auto", list(by_name.values()))
-    wanted = (choice.function or choice).name if isinstance(choice, NamedChoice) else choice
-    if wanted not in by_name:
-        raise Invalid("`tool_choice` must be `auto`, `none`, `required` or name one of the `tools`", "tool_choice")
-    return ToolChoice("named", [by_name[wanted]])
-
-
-def for_template(messages: list[Message]) -> Iterator[history.Message]:
-    limits.at_most(limits.MAX_MESSAGES, messages, "messages", "messages")
-    names: dict[str, str] = {}  # of the tools that were called, by the call's id
-    for index, message in enumerate(messages):
-        field = f"messages[{index}]"
-        if message.function_call:
-            raise Unsupported(f"{field}.function_call", "use `tool_calls`")
-        # Templates do not know `developer`: some drop it silently.
-        role = "system" if message.role == "developer" else message.role
-        plain: history.Message = {"role": role, "content": _content(field, message)}
-        if message.tool_calls:  # some templates ask only whether the key is there
-            if role != "assistant":
-                raise Invalid(f"`{field}.tool_calls` needs the role `assistant`", f"{field}.tool_calls")
-            limits.at_most(limits.MAX_CALLS_A_MESSAGE, message.tool_calls, f"{field}.tool_calls", "calls")
-            plain["tool_calls"] = [
-                _call(f"{field}.tool_calls[{at}]", each) for at, each in enumerate(message.tool_calls)
-            ]
-            names |= {each["id"]: each["function"]["name"] for each in plain["tool_calls"]}
-        name = message.name
-        if role == "tool":
-            plain["tool_call_id"] = _id(message.tool_call_id)
-            name = name or names.get(plain["tool_call_id"])
-        if name:
-            plain["name"] = name
-        if thought := message.reasoning or message.reasoning_content:
-            plain["reasoning"] = plain["reasoning_content"] = thought
-        yield plain
-
-
-def _content(field: str, message: Message) -> str:
-    content = message.content
-    if content is None and message.role != "assistant":
-        raise Invalid(f"`{field}.content` is required", f"{field}.content")
-    if not isinstance(content, list):
-        return content or ""
-    if any(part.type != "text" or part.text is None for part in content):
-        raise Unsupported(f"{field}.content", "each part must have the type `text`, and a `text`")
-    return "\n".join(part.text or "" for part in content)
-
-
-def _call(field: str, call: ToolCall) -> history.Message:
-    arguments = call.function.arguments or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = msgspec.convert(limits.decode_json(arguments), dict[str, Any] | None) or {}
-        except msgspec.DecodeError as error:
-            field += ".function.arguments"
-            raise Invalid(f"`{field}` must be a JSON object, or one in a string: {error}", field) from error
-    return {"id": _id(call.id), "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
-
-
-def _id(given: str | int | None) -> str:
-    return "" if given is None else str(given)
+def _template_variables(conversation: Conversation) -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    if effort := conversation.reasoning_effort:
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    variables |= conversation.template_kwargs
+    if conversation.enable_thinking is not None:
+        if conversation.template_kwargs.get("enable_thinking") not in (None, conversation.enable_thinking):
+            names = "`enable_thinking` and `chat_template_kwargs.enable_thinking`"
+            raise Invalid(f"{names} mean the same, so they cannot differ", "enable_thinking")
+        variables["enable_thinking"] = conversation.enable_thinking
+    return variables

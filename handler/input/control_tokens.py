@@ -16,14 +16,14 @@ from tokenizers import AddedToken, Tokenizer
 
 from mainstay.engine.protocol.model_info import ModelInfo
 from mainstay.handler.tools.formats import FORMATS
-from mainstay.handler.tools.history import Message
+from mainstay.handler.tools.history import TemplateMessage
 from mainstay.handler.tools.parser import END_THINK, THINK
 
 Span = tuple[int, int]
 
 # Digits pass through a template's `tojson`, `upper` and `trim` unchanged. No caller can guess this many.
 _MARK = str(10**19 + secrets.randbelow(9 * 10**19))
-_KNOWN_MARKERS = {THINK, END_THINK, *(marker for each in FORMATS.values() for marker in each.markers)}
+_KNOWN_MARKERS = {THINK, END_THINK, *(marker for format in FORMATS.values() for marker in format.markers)}
 _OTHER_MARKER = re.compile(r"think|tool.?call", re.IGNORECASE)
 # Templates look these keys up, so they must stay as they are.
 _LOOKED_UP = {"type", "function", "name", "description", "parameters", "arguments", "properties", "required", "id"}
@@ -31,14 +31,14 @@ _BRACKETED = re.compile(r"<.+>|\[.+\]")
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 
 
-class Controls(NamedTuple):
+class ControlSpans(NamedTuple):
     """Where a chat prompt spells control tokens."""
 
     real: Sequence[Span] = ()  # those that the template wrote
     quoted: bool = False  # a caller's text spells some too
 
-    def before(self, end: int) -> "Controls":
-        return Controls([span for span in self.real if span[1] <= end], self.quoted)
+    def before(self, end: int) -> "ControlSpans":
+        return ControlSpans([span for span in self.real if span[1] <= end], self.quoted)
 
 
 def unmarked(text: str) -> str:
@@ -62,81 +62,87 @@ def _any_of(texts: Collection[str]) -> str:
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: Tokenizer, card: ModelInfo) -> None:
-        templates = f"{card.chat_template} {card.tool_template}"
+    """A tokenizer's control tokens, and the marking that tells the template's from those that a caller spelled."""
+
+    def __init__(self, tokenizer: Tokenizer, model_info: ModelInfo) -> None:
+        templates = f"{model_info.chat_template} {model_info.tool_template}"
         self._tokenizer = tokenizer
         self._added: dict[int, AddedToken] = tokenizer.get_added_tokens_decoder()
         self._ids = {token.content: id for id, token in self._added.items() if _is_control(token, templates)}
         self.ids = frozenset(self._ids.values())
-        self._spelling = re.compile(_any_of(self._ids))
+        self._any_control = re.compile(_any_of(self._ids))
         # Every bracket is marked, since a template that cuts or joins texts can make a whole token of the parts.
         self._beginnings = {text[0] if text[0] in "<[" else text for text in self._ids}
         # Qwen3-Coder's template puts brackets of its own around a schema's keys.
         insides = {text[1:-1].removeprefix("/") for text in self._ids if _BRACKETED.fullmatch(text)}
         self._inside = re.compile(rf"/?(?:{_any_of(insides)})(?:[>\]]|\Z)")
         markers = _KNOWN_MARKERS | set(filter(_OTHER_MARKER.search, self._ids))
-        self._marker = re.compile(f"({_any_of(markers)})")
+        self._any_marker = re.compile(f"({_any_of(markers)})")
 
     def mark(self, value: Any) -> Any:
         """Return a JSON value with the marks in all of its strings."""
         if isinstance(value, list):
-            return [self.mark(each) for each in value]
+            return [self.mark(item) for item in value]
         if isinstance(value, dict):
-            return {self._mark_key(key): self.mark(each) for key, each in value.items()}
+            return {self._mark_key(key): self.mark(item) for key, item in value.items()}
         if isinstance(value, str):
             for beginning in self._beginnings:
                 value = value.replace(beginning, beginning[0] + _MARK + beginning[1:])
         return value
 
-    def mark_message(self, message: Message) -> Message:
-        """Return it marked. What an assistant said keeps the markers of its reasoning and its calls."""
+    def mark_message(self, message: TemplateMessage) -> TemplateMessage:
+        """Return a message with the marks. An assistant's text keeps its reasoning and tool call markers as tokens."""
         marked = {}
         for key, value in message.items():
             if key == "role":
                 marked[key] = value
             elif message["role"] == "assistant" and key in ("content", "reasoning", "reasoning_content"):
-                parts = self._marker.split(value)
+                parts = self._any_marker.split(value)  # the markers are at the odd indexes
                 parts[::2] = map(self.mark, parts[::2])
                 marked[key] = "".join(parts)
             else:
                 marked[key] = self.mark(value)
         return marked
 
-    def find(self, marked: str) -> tuple[str, Controls]:
+    def unmark_prompt(self, marked: str) -> tuple[str, ControlSpans]:
         """Return a rendered prompt without its marks, and which of its control tokens had none."""
         parts = marked.split(_MARK)
-        text, marks = "".join(parts), list(accumulate(map(len, parts[:-1])))
-        spans = [found.span() for found in self._spelling.finditer(text)]
+        text = "".join(parts)
+        marks = list(accumulate(map(len, parts[:-1])))  # where in `text` each stood
+        spans = [match.span() for match in self._any_control.finditer(text)]
         real = [(start, end) for start, end in spans if bisect_right(marks, start) == bisect_right(marks, end)]
-        return text, Controls(real, quoted=len(real) < len(spans))
+        return text, ControlSpans(real, quoted=len(real) < len(spans))
 
-    def are_only_real(self, ids: list[int], controls: Controls) -> bool:
+    def are_only_real(self, ids: list[int], controls: ControlSpans) -> bool:
         """Tell whether the plain tokenizer's ids will do. Its normalizer can make a control token of a lookalike."""
         return not controls.quoted and sum(map(self.ids.__contains__, ids)) <= len(controls.real)
 
-    def encode(self, text: str, controls: Controls) -> tuple[list[int], list[Span]]:
+    def encode(self, text: str, controls: ControlSpans) -> tuple[list[int], list[Span]]:
         """Return the ids of a prompt in which only the real control tokens count, and each id's part of the text."""
-        parts, done = [], 0
+        parts = []
+        done = 0
         for start, end in controls.real:
             parts += [text[done:start], _alias(self._ids[text[start:end]])]
             done = end
         tokenizer, true_ids = self._with_aliases
         [encoding] = tokenizer.encode_batch(["".join([*parts, text[done:]])], add_special_tokens=False)
-        real, shift = iter(controls.real), 0
+        real = iter(controls.real)
+        shift = 0  # how much longer the aliases have made the text so far
         ids: list[int] = []
         spans: list[Span] = []
-        for given, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            id = true_ids.get(given, given)
+        for encoded_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            id = true_ids.get(encoded_id, encoded_id)
+            span = (start - shift, end - shift)
             if id not in self.ids:
-                spelled, span = [id], (start - shift, end - shift)
-            elif given in true_ids:
-                spelled, span = [id], next(real)
+                new_ids = [id]
+            elif encoded_id in true_ids:  # an alias, so the template wrote it
+                new_ids = [id]
+                span = next(real)
                 shift += len(_alias(id)) - (span[1] - span[0])
             else:
-                span = (start - shift, end - shift)
-                spelled = self._a_character_at_a_time(id, text[span[0] : span[1]])
-            ids += spelled
-            spans += [span] * len(spelled)
+                new_ids = self._a_character_at_a_time(id, text[span[0] : span[1]])
+            ids += new_ids
+            spans += [span] * len(new_ids)
         return ids, spans
 
     def _a_character_at_a_time(self, id: int, text: str) -> list[int]:
@@ -159,8 +165,8 @@ class ControlTokens:
         for id in self.ids:
             tokens[id] = AddedToken(_alias(id), lstrip=tokens[id].lstrip, rstrip=tokens[id].rstrip, normalized=False)
         tokenizer.add_tokens(list(tokens.values()))
-        given = {token.content: id for id, token in tokenizer.get_added_tokens_decoder().items()}
-        return tokenizer, {given[token.content]: id for id, token in tokens.items()}
+        new_ids = {token.content: id for id, token in tokenizer.get_added_tokens_decoder().items()}
+        return tokenizer, {new_ids[token.content]: id for id, token in tokens.items()}
 
     def _mark_key(self, key: str) -> str:
         marked: str = self.mark(key)

@@ -14,7 +14,7 @@ MAX_CALLS_A_MESSAGE = 128
 MAX_CHOICES = 10_000
 MAX_CHOICE_CHARACTERS = 10_000
 MAX_STOP_IDS = 256
-# These three count over all of a request's answers, since `n` multiplies them at no cost in the body's size.
+# These three count over all of a request's choices, since `n` multiplies them at no cost in the body's size.
 MAX_BIASES = 500_000
 MAX_PROMPT_LOGPROBS = 2_000_000
 MAX_REPLY_TOKENS = 1 << 20  # a token's top tokens count too
@@ -29,21 +29,22 @@ MAX_REFERENCE_DEPTH = 1000
 MAX_REGEX_CHARACTERS = 10_000
 
 
-def at_most(most: int, given: Sized, field: str, things: str) -> None:
-    if len(given) > most:
-        raise Invalid(f"`{field}` takes up to {most} {things}. Given: {len(given)}", field)
+def at_most(limit: int, items: Sized, field: str, unit: str) -> None:
+    """Refuse a field that has more than `limit` items."""
+    if len(items) > limit:
+        raise Invalid(f"`{field}` takes up to {limit} {unit}. Given: {len(items)}", field)
 
 
 def levels(value: object) -> Iterator[list[Any]]:
-    """The objects and arrays of a JSON value, a depth at a time."""
+    """Yield the objects and arrays of a JSON value, a depth at a time."""
     level = [value]
-    while level := [each for each in level if isinstance(each, (dict, list))]:
+    while level := [node for node in level if isinstance(node, (dict, list))]:
         yield level
-        level = [inner for each in level for inner in (each.values() if isinstance(each, dict) else each)]
+        level = [child for node in level for child in (node.values() if isinstance(node, dict) else node)]
 
 
 def decode_json(text: str) -> Any:
-    """Templates and encoders recurse, so nothing deep gets past here. Raises `msgspec.DecodeError`."""
+    """Decode JSON, or raise `msgspec.DecodeError`. Deep nesting is refused, since templates and encoders recurse."""
     too_deep = msgspec.DecodeError(f"it is nested more than {MAX_NESTING} deep")
     try:
         value = msgspec.json.decode(text)

@@ -81,7 +81,7 @@ def json_rule(field: str, schema: Mapping[str, Any]) -> str:
     return f"%json {json.dumps(adapted, ensure_ascii=False)}"
 
 
-def fewest_keys(schema: Mapping[str, Any]) -> int:
+def largest_min_properties(schema: Mapping[str, Any]) -> int:
     bounds = (node.get("minProperties") for node in _objects(schema))
     return max((int(bound) for bound in bounds if isinstance(bound, int | float)), default=0)
 
@@ -143,7 +143,7 @@ def from_structured(prefix: str, spec: StructuredOutputs | None) -> list[Constra
     return constraints
 
 
-def only(constraints: list[Constraint]) -> Constraint | None:
+def at_most_one(constraints: list[Constraint]) -> Constraint | None:
     """Return the one constraint, or refuse several. Some libraries send one schema under two names."""
     if len({constraint.rule for constraint in constraints}) > 1:
         fields = ", ".join(f"`{constraint.field}`" for constraint in constraints)

@@ -7,177 +7,194 @@ from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from itertools import accumulate, takewhile
 
+import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from msgspec import Struct, json
-from tokenizers import Encoding, Tokenizer
 
 from mainstay.engine.protocol.messages import MAX_PARSER_ROW_ITEMS
 from mainstay.engine.protocol.model_info import ModelInfo
 from mainstay.handler.errors import BadConstraint, Overloaded
-from mainstay.handler.input.control_tokens import Controls, ControlTokens, Span
+from mainstay.handler.input.control_tokens import ControlSpans, ControlTokens, Span
 from mainstay.handler.input.lanes import Lanes, Result
 
-# Tokenizing takes some hundred bytes a character, so texts longer than this take turns.
+# Tokenizing takes some hundred bytes a character, so texts longer than this are queued.
 LARGE_CHARACTERS = 100_000
 LARGE_GRAMMAR_CHARACTERS = 10_000
 CHARACTERS_A_TOKEN = 4
-# `/tokenize` takes no place, so nothing else keeps it from holding every thread while they wait.
-MAX_LARGE_EXCERPTS = 16
-SMALL_EXCERPTS_AT_ONCE = 2  # more would end no sooner, and would keep the interpreter from `/ping` and the streams
+# `/tokenize` takes no concurrency slot, so nothing else keeps its calls from holding every thread while they wait.
+MAX_LARGE_TOKENIZE_CALLS = 16
+MAX_SMALL_TOKENIZE_CALLS = 2  # more at once would end no sooner, and would keep the GIL from `/ping` and the streams
 MAX_CAUSE_CHARACTERS = 500
+
+_NO_SPAN = (0, 0)
 
 
 class TokenSpan(Struct, gc=False):
+    """A token, and the part of the text that it came from. Offsets count UTF-8 bytes, as TGI's do."""
+
     id: int
     text: str
     start: int = 0
     stop: int = 0
 
 
-def _cause(error: str) -> str:
-    """llguidance also quotes the grammar around the place, which is ours and not the caller's."""
-    lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*\d*\s*\||\s*\^+$", line)]
-    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(filter(None, lines)))[
-        :MAX_CAUSE_CHARACTERS
-    ]
+class Tokenizer:
+    """Encodes, decodes and compiles grammars for all the threads of a worker, and queues the large jobs."""
 
-
-def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    """Other threads run meanwhile."""
-    limits = LLParserLimits(max_items_in_row=MAX_PARSER_ROW_ITEMS, verbose_errors=False)
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-    matcher.compute_bitmask()
-    return matcher
-
-
-def _leading(mask: Iterable[int]) -> int:
-    return len(list(takewhile(bool, mask)))
-
-
-class Vocabulary:
-    def __init__(self, tokenizer: Tokenizer, card: ModelInfo) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, model_info: ModelInfo) -> None:
         # A tokenizer file may ask for either, and a prompt is never cut or padded unasked.
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        self._tokenizer = tokenizer
-        self._tokenizing = Lanes(LARGE_CHARACTERS)
-        self._compiling = Lanes(LARGE_GRAMMAR_CHARACTERS)
-        self._small_excerpts = threading.Semaphore(SMALL_EXCERPTS_AT_ONCE)
-        self._large_excerpts = threading.Semaphore(MAX_LARGE_EXCERPTS)
-        self.card = card
-        self.control_tokens = ControlTokens(tokenizer, card)
-        added = tokenizer.get_added_tokens_decoder()
-        self.special_ids = frozenset(id for id, token in added.items() if token.special)
-        self.added_texts: dict[int, str] = {id: token.content for id, token in added.items()}
-        self._added: dict[str, int] = {token.content: id for id, token in added.items()}
-
-    @cached_property
-    def _for_grammars(self) -> LLTokenizer | None:
-        try:
-            return LLTokenizer(self._tokenizer.to_str(), eos_token=sorted(self.card.eos_ids) or None)
-        except ValueError:  # it knows only tokens that stand for bytes; the engine logs this
-            return None
-
-    @cached_property
-    def grammar_end_ids(self) -> frozenset[int]:
-        return frozenset(self._for_grammars.eos_tokens if self._for_grammars else ())
+        backend.no_truncation()
+        backend.no_padding()
+        added_tokens = backend.get_added_tokens_decoder()
+        self.model_info = model_info
+        self.vocab_size = model_info.token_ids
+        self.control_tokens = ControlTokens(backend, model_info)
+        self.special_ids = frozenset(id for id, token in added_tokens.items() if token.special)
+        self.added_texts: dict[int, str] = {id: token.content for id, token in added_tokens.items()}
+        self._added_ids = {text: id for id, text in self.added_texts.items()}
+        self._backend = backend
+        self._text_lanes = Lanes(LARGE_CHARACTERS)
+        self._grammar_lanes = Lanes(LARGE_GRAMMAR_CHARACTERS)
+        self._small_tokenize_calls = threading.Semaphore(MAX_SMALL_TOKENIZE_CALLS)
+        self._large_tokenize_calls = threading.Semaphore(MAX_LARGE_TOKENIZE_CALLS)
 
     def encode(
         self,
         text: str,
         add_special_tokens: bool = True,
         truncate: int | None = None,
-        has_left: Callable[[], bool] = lambda: False,
-        controls: Controls | None = None,
+        should_abort: Callable[[], bool] = lambda: False,
+        controls: ControlSpans | None = None,
     ) -> list[int]:
-        """Truncation keeps the end of the text, and the tokens that the tokenizer puts first, such as BOS."""
+        """Return a text's ids. Truncation keeps its end, and the tokens that the tokenizer puts first, such as BOS."""
         work = partial(self._encode, text, add_special_tokens, truncate, controls)
-        return self.in_turn(work, len(text), has_left)
+        return self.run_queued(work, len(text), should_abort)
 
     def decode(self, ids: list[int]) -> str:
-        text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
+        text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
 
-    def excerpts(
-        self, inputs: str | list[int], add_special_tokens: bool = True, controls: Controls | None = None
-    ) -> bytes:
-        """As JSON, each token with the part of the text that it came from. Offsets count UTF-8 bytes, as TGI's do."""
-        work = partial(self._excerpts, inputs, add_special_tokens, controls)
-        size = len(inputs) if isinstance(inputs, str) else len(inputs) * CHARACTERS_A_TOKEN
-        return self.in_turn(work, size)
+    def token_bytes(self, id: int) -> bytes:
+        """Return a token's own bytes, which may be part of a character."""
+        return self._llguidance.decode_bytes([id]) if self._llguidance else self.decode([id]).encode()
 
-    def in_turn(self, work: Callable[[], Result], size: int, has_left: Callable[[], bool] | None = None) -> Result:
-        """Do work on `size` characters of text. A request that holds no place gives no `has_left`, and may get 429."""
-        if has_left:
-            return self._tokenizing.run(work, size, has_left)
-        if size <= LARGE_CHARACTERS:
-            with self._small_excerpts:
+    def token_text(self, id: int) -> str:
+        return self.token_bytes(id).decode(errors="replace")
+
+    def token_spans(
+        self, inputs: str | list[int], add_special_tokens: bool = True, controls: ControlSpans | None = None
+    ) -> bytes:
+        """Return a prompt's list of `TokenSpan`, encoded as JSON."""
+        work = partial(self._token_spans, inputs, add_special_tokens, controls)
+        characters = len(inputs) if isinstance(inputs, str) else len(inputs) * CHARACTERS_A_TOKEN
+        return self.run_queued(work, characters)
+
+    def run_queued(
+        self, work: Callable[[], Result], characters: int, should_abort: Callable[[], bool] | None = None
+    ) -> Result:
+        """Do work on a text, queued by its size. A request with no slot gives no `should_abort`, and may get 429."""
+        if should_abort:
+            return self._text_lanes.run(work, characters, should_abort)
+        if characters <= LARGE_CHARACTERS:
+            with self._small_tokenize_calls:
                 return work()
-        if not self._large_excerpts.acquire(blocking=False):
+        if not self._large_tokenize_calls.acquire(blocking=False):
             raise Overloaded("Too many long texts are being tokenized")
         try:
-            return self._tokenizing.run(work, size, lambda: False)
+            return self._text_lanes.run(work, characters, should_abort=lambda: False)
         finally:
-            self._large_excerpts.release()
+            self._large_tokenize_calls.release()
 
-    def raw(self, id: int) -> bytes:
-        """A token's own bytes, which may be part of a character."""
-        return self._for_grammars.decode_bytes([id]) if self._for_grammars else self.decode([id]).encode()
-
-    def spelling(self, id: int) -> str:
-        return self.raw(id).decode(errors="replace")
+    @cached_property
+    def grammar_end_ids(self) -> frozenset[int]:
+        """The tokens that a grammar allows at its end."""
+        return frozenset(self._llguidance.eos_tokens if self._llguidance else ())
 
     def special_id(self, text: str) -> int | None:
-        """Of a token that a grammar can only name by its id. llguidance counts more of them so than the tokenizer."""
-        id = self._added.get(text)
-        return id if id is not None and (not self._for_grammars or self._for_grammars.is_special_token(id)) else None
+        """Return the id of a token that a grammar can name only by id. llguidance has more such than the tokenizer."""
+        id = self._added_ids.get(text)
+        if id is None or (self._llguidance and not self._llguidance.is_special_token(id)):
+            return None
+        return id
 
-    def compile(self, grammar: str, field: str, has_left: Callable[[], bool]) -> Callable[[str], bool]:
-        """Compile a grammar as the engine will, or refuse it. Return a test of whether it takes a text as a whole."""
-        tokenizer = self._for_grammars
+    def compile_grammar(self, grammar: str, field: str, should_abort: Callable[[], bool]) -> Callable[[str], bool]:
+        """Compile a grammar as the engine will, or refuse it. Return a test of whether it accepts a whole text."""
+        tokenizer = self._llguidance
         if not tokenizer:
             raise BadConstraint(field, "no constraint can be followed with this model's tokenizer")
-        matcher = self._compiling.run(partial(_compile, tokenizer, grammar), len(grammar), has_left)
+        matcher = self._grammar_lanes.run(partial(_compile, tokenizer, grammar), len(grammar), should_abort)
         if error := matcher.get_error():
-            raise BadConstraint(field, _cause(error))
+            raise BadConstraint(field, _grammar_error_cause(error))
 
         def accepts(text: str) -> bool:
-            following = matcher.deep_copy()
+            copy = matcher.deep_copy()
             tokens = tokenizer.tokenize_bytes(text.encode(), parse_special=True)
-            return all(map(following.consume_token, tokens)) and following.is_accepting()
+            return all(map(copy.consume_token, tokens)) and copy.is_accepting()
 
         return accepts
 
+    @cached_property
+    def _llguidance(self) -> LLTokenizer | None:
+        try:
+            return LLTokenizer(self._backend.to_str(), eos_token=sorted(self.model_info.eos_ids) or None)
+        except ValueError:  # it knows only tokens that stand for bytes; the engine logs this
+            return None
+
     def _encode(
-        self, text: str, add_special_tokens: bool, truncate: int | None, controls: Controls | None
+        self, text: str, add_special_tokens: bool, truncate: int | None, controls: ControlSpans | None
     ) -> list[int]:
-        # A batch call lets other threads run, so a long prompt stalls no stream. This one keeps no offsets.
-        [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        # A batch call releases the GIL, so a long prompt stalls no stream. This one keeps no offsets.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         if controls is not None and not self.control_tokens.are_only_real(ids, controls):
-            ids, _ = self._as_text(text, controls, encoding)
+            ids, _ = self._encode_with_real_controls(text, controls, encoding)
         if truncate is None or len(ids) <= truncate:
             return ids
-        added = min(_leading(encoding.special_tokens_mask), truncate - 1)
-        return ids[:added] + ids[added - truncate :]
+        head_tokens = min(_count_leading(encoding.special_tokens_mask), truncate - 1)
+        tail_tokens = truncate - head_tokens
+        return ids[:head_tokens] + ids[-tail_tokens:]
 
-    def _as_text(self, text: str, controls: Controls, plain: Encoding) -> tuple[list[int], list[Span]]:
-        """Encode it again with only its real control tokens, between the tokens that were added to `plain`."""
+    def _encode_with_real_controls(
+        self, text: str, controls: ControlSpans, plain: tokenizers.Encoding
+    ) -> tuple[list[int], list[Span]]:
+        """Encode a text again with only its real control tokens, between the tokens that were added to `plain`."""
         ids, spans = self.control_tokens.encode(text, controls)
-        given, added = plain.ids, plain.special_tokens_mask
-        first, last = given[: _leading(added)], given[len(given) - _leading(reversed(added)) :]
-        return first + ids + last, [(0, 0)] * len(first) + spans + [(0, 0)] * len(last)
+        plain_ids = plain.ids
+        is_added = plain.special_tokens_mask
+        head = plain_ids[: _count_leading(is_added)]
+        tail = plain_ids[len(plain_ids) - _count_leading(reversed(is_added)) :]
+        return head + ids + tail, [_NO_SPAN] * len(head) + spans + [_NO_SPAN] * len(tail)
 
-    def _excerpts(self, inputs: str | list[int], add_special_tokens: bool, controls: Controls | None) -> bytes:
+    def _token_spans(self, inputs: str | list[int], add_special_tokens: bool, controls: ControlSpans | None) -> bytes:
         if not isinstance(inputs, str):  # ids come from no text, so like BOS they cover none of it
-            known = {id: TokenSpan(id, self.decode([id])) for id in set(inputs)}
-            return json.encode([known[id] for id in inputs])
-        [encoding] = self._tokenizer.encode_batch([inputs], add_special_tokens=add_special_tokens)
-        ids, spans = encoding.ids, encoding.offsets
+            by_id = {id: TokenSpan(id, self.decode([id])) for id in set(inputs)}
+            return json.encode([by_id[id] for id in inputs])
+        [encoding] = self._backend.encode_batch([inputs], add_special_tokens=add_special_tokens)
+        ids = encoding.ids
+        spans = encoding.offsets
         if controls is not None and not self.control_tokens.are_only_real(ids, controls):
-            ids, spans = self._as_text(inputs, controls, encoding)
+            ids, spans = self._encode_with_real_controls(inputs, controls, encoding)
         byte_at = array("I", accumulate((len(character.encode()) for character in inputs), initial=0))
         tokens = zip(ids, spans, strict=True)
         return json.encode(
             [TokenSpan(id, inputs[start:stop], byte_at[start], byte_at[stop]) for id, (start, stop) in tokens]
         )
+
+
+def _compile(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    """Compile a grammar and compute its first mask. llguidance releases the GIL meanwhile."""
+    limits = LLParserLimits(max_items_in_row=MAX_PARSER_ROW_ITEMS, verbose_errors=False)
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+    matcher.compute_bitmask()
+    return matcher
+
+
+def _grammar_error_cause(error: str) -> str:
+    """Return llguidance's error without its quotation of the grammar, which is ours and not the caller's."""
+    lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*\d*\s*\||\s*\^+$", line)]
+    cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(filter(None, lines)))
+    return cause[:MAX_CAUSE_CHARACTERS]
+
+
+def _count_leading(mask: Iterable[int]) -> int:
+    return len(list(takewhile(bool, mask)))

@@ -1,10 +1,9 @@
-"""The rules that every dialect shares. Messages name the field, the rule and the numbers, in TGI's words."""
+"""Validates and tokenizes a request of any dialect. Errors name the field, the rule and the value, in TGI's words."""
 
 import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from hashlib import blake2b
-from itertools import takewhile
 
 import msgspec
 
@@ -12,158 +11,206 @@ from mainstay.engine.protocol.messages import Capacity
 from mainstay.handler.errors import Invalid, TooLong
 from mainstay.handler.input import limits
 from mainstay.handler.input.request import GenerateRequest, ValidRequest
-from mainstay.handler.input.tokenizer import Vocabulary
+from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.protocol.config import HandlerConfig
 
 OPENAI_TOP_TOKENS = 20
 
 
-def require(holds: bool, field: str, rule: str, given: object) -> None:
-    if not holds:
-        raise Invalid(f"`{field}` {rule}. Given: {given}", field)
-
-
 def validate(
-    asks: list[GenerateRequest],
-    vocabulary: Vocabulary,
+    requests: list[GenerateRequest],
+    tokenizer: Tokenizer,
     capacity: Capacity,
     settings: HandlerConfig,
-    has_left: Callable[[], bool],
+    should_abort: Callable[[], bool],
 ) -> list[ValidRequest]:
-    """A job for each sample of each prompt. The asks differ only in their prompts."""
-    first, most = asks[0], settings.max_concurrent_requests
-    _check_parameters(first, capacity, settings)
-    limits.at_most(limits.MAX_STOP_IDS, first.stop_ids, "stop_token_ids", "ids")
-    check_ids(list(first.bias), "logit_bias", vocabulary)
-    check_ids(list(first.stop_ids), "stop_token_ids", vocabulary)
-    given = f"{first.samples} for each of {len(asks)} prompts" if len(asks) > 1 else first.samples
-    rule = f"must make from 1 to {most} answers (MAX_CONCURRENT_REQUESTS)"
-    require(0 < len(asks) * first.samples <= most, "n", rule, given)
-    most_tokens = _reply_room(first, len(asks) * first.samples)
-    jobs = [job for ask in asks for job in _jobs(ask, most_tokens, vocabulary, capacity, has_left)]
-    _check_totals(first, jobs)
-    return _with_grammar(jobs, vocabulary, settings, has_left) if first.grammar else jobs  # the costliest, so the last
+    """Return a valid request for each sample of each prompt. The `requests` differ only in their prompts."""
+    params = requests[0]
+    _check_parameters(params, capacity, settings)
+    limits.at_most(limits.MAX_STOP_IDS, params.stop_ids, "stop_token_ids", "ids")
+    check_ids(list(params.bias), "logit_bias", tokenizer)
+    check_ids(list(params.stop_ids), "stop_token_ids", tokenizer)
+    choices = _count_choices(requests, settings)
+    token_limit = _tokens_per_choice(params, choices)
+    valid: list[ValidRequest] = []
+    for request in requests:
+        valid += _samples(request, token_limit, tokenizer, capacity, should_abort)
+    _check_totals(params, valid)
+    if params.grammar:  # the costliest check, so the last
+        return _with_compiled_grammar(valid, tokenizer, settings, should_abort)
+    return valid
 
 
-def _reply_room(ask: GenerateRequest, answers: int) -> int:
-    """Return how many tokens each answer may have, and refuse a request that names more. A reply is held in memory."""
-    room = limits.MAX_REPLY_TOKENS // (answers * (ask.sampling.top_tokens + 1))
-    rule = (
-        f"must be <= {room} for {answers} answers with {ask.sampling.top_tokens} top tokens,"
-        f" since a reply holds up to {limits.MAX_REPLY_TOKENS} tokens, counting the top tokens"
-    )
-    require((ask.max_new_tokens or 1) <= room, ask.limit_field, rule, ask.max_new_tokens)
-    return room
+def require(holds: bool, field: str, rule: str, value: object) -> None:
+    if not holds:
+        raise Invalid(f"`{field}` {rule}. Given: {value}", field)
 
 
-def _check_totals(ask: GenerateRequest, jobs: list[ValidRequest]) -> None:
-    biases, most = len(jobs) * len(ask.bias), limits.MAX_BIASES
-    require(biases <= most, "logit_bias", f"takes up to {most} ids, counted once for each answer", biases)
-    if ask.score_prompt or ask.echo:
-        scores = sum(len(job.prompt_ids) for job in jobs) * (ask.sampling.top_tokens + 1)
-        rule = (
-            f"can have up to {limits.MAX_PROMPT_LOGPROBS} tokens in a reply, counting each answer's and the top tokens"
-        )
-        require(scores <= limits.MAX_PROMPT_LOGPROBS, ask.prompt_field, rule, scores)
-
-
-def _jobs(
-    ask: GenerateRequest, most_tokens: int, vocabulary: Vocabulary, capacity: Capacity, has_left: Callable[[], bool]
-) -> Iterator[ValidRequest]:
-    ids = _prompt_ids(ask, vocabulary, has_left)
-    new_tokens = min(_new_tokens(ask, len(ids), capacity), most_tokens)
-    rule = f"must be >= 0 and <= the {new_tokens} tokens that may be generated"
-    require(0 <= ask.min_new_tokens <= new_tokens, "min_tokens", rule, ask.min_new_tokens)
-    # A grammar that has come to its end allows nothing else.
-    ends = vocabulary.grammar_end_ids if ask.grammar else frozenset() if ask.ignore_eos else vocabulary.card.eos_ids
-    # A retry draws a new seed, and is still the same request.
-    identity = [ids, new_tokens, ask.sampling, ask.seed, ask.score_prompt, ask.ignore_eos, ask.grammar, ask.bias]
-    fingerprint = int.from_bytes(blake2b(msgspec.json.encode(identity), digest_size=8).digest())
-    top_k = min(ask.sampling.top_k, vocabulary.card.token_ids)
-    shared_tokens = _shared_tokens(ask, ids, vocabulary, has_left)
-    for sample in range(ask.samples):
-        seed = secrets.randbits(63) if ask.seed is None else (ask.seed + sample) % 2**64
-        sampling = msgspec.structs.replace(ask.sampling, seed=seed, top_k=top_k)
-        yield ValidRequest(ask, ids, new_tokens, sampling, ends | ask.stop_ids, fingerprint, shared_tokens)
-
-
-def _shared_tokens(ask: GenerateRequest, ids: list[int], vocabulary: Vocabulary, has_left: Callable[[], bool]) -> int:
-    """Count the leading ids that spell only `ask.shared_text`. A token that reaches past it does not count."""
-    may_be_truncated = len(ids) == ask.truncate
-    if not ask.shared_text or may_be_truncated:
-        return 0
-    controls = ask.controls and ask.controls.before(len(ask.shared_text))
-    shared = vocabulary.encode(ask.shared_text, ask.add_special_tokens, None, has_left, controls)
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(shared, ids, strict=False)))
-
-
-def _with_grammar(
-    jobs: list[ValidRequest], vocabulary: Vocabulary, settings: HandlerConfig, has_left: Callable[[], bool]
-) -> list[ValidRequest]:
-    ask = jobs[0].ask
-    if settings.disable_grammar_support:
-        raise Invalid("grammar is not supported, since DISABLE_GRAMMAR_SUPPORT is set", ask.grammar_field)
-    accepts = vocabulary.compile(ask.grammar, ask.grammar_field, has_left)
-    can_be_cut_short = ask.constraint and (ask.stop or ask.stop_ids)
-    return [replace(job, accepts=accepts) for job in jobs] if can_be_cut_short else jobs
-
-
-def check_ids(ids: list[int], field: str, vocabulary: Vocabulary) -> None:
-    limit = vocabulary.card.token_ids
+def check_ids(ids: list[int], field: str, tokenizer: Tokenizer) -> None:
+    limit = tokenizer.vocab_size
     for index, token in enumerate(ids):
         if not 0 <= token < limit:
             raise Invalid(f"`{field}` token ids must be >= 0 and < {limit}. Given: {token} at index {index}", field)
 
 
-def _check_parameters(ask: GenerateRequest, capacity: Capacity, settings: HandlerConfig) -> None:
-    given = ask.sampling
-    require(given.temperature >= 0, "temperature", "must be strictly positive, or 0 for greedy", given.temperature)
-    require(given.repetition_penalty > 0, "repetition_penalty", "must be strictly positive", given.repetition_penalty)
+def _check_parameters(request: GenerateRequest, capacity: Capacity, settings: HandlerConfig) -> None:
+    sampling = request.sampling
+    temperature = sampling.temperature
+    require(temperature >= 0, "temperature", "must be strictly positive, or 0 for greedy", temperature)
+    penalty = sampling.repetition_penalty
+    require(penalty > 0, "repetition_penalty", "must be strictly positive", penalty)
     for field, penalty in (
-        ("frequency_penalty", given.frequency_penalty or given.share_penalty),
-        ("presence_penalty", given.presence_penalty),
+        ("frequency_penalty", sampling.frequency_penalty or sampling.share_penalty),
+        ("presence_penalty", sampling.presence_penalty),
     ):
         require(-2 <= penalty <= 2, field, "must be >= -2.0 and <= 2.0", penalty)
-    for field, mass in (("top_p", given.top_p), ("typical_p", given.typical_p)):
+    for field, mass in (("top_p", sampling.top_p), ("typical_p", sampling.typical_p)):
         require(0 < mass <= 1, field, "must be > 0.0 and <= 1.0", mass)
-    require(0 <= given.min_p <= 1, "min_p", "must be >= 0.0 and <= 1.0", given.min_p)
-    if ask.max_new_tokens is not None:
-        require(ask.max_new_tokens > 0, ask.limit_field, "must be strictly positive", ask.max_new_tokens)
-    most = settings.max_stop_sequences
-    require(len(ask.stop) <= most, "stop", f"supports up to {most} stop sequences", len(ask.stop))
-    require(all(ask.stop), "stop", "sequences cannot be empty", '""')
-    most = max(settings.max_top_n_tokens, OPENAI_TOP_TOKENS if given.raw_logprobs else 0)
-    require(0 <= given.top_tokens <= most, ask.top_field, f"must be >= 0 and <= {most}", given.top_tokens)
-    if ask.seed is not None:
-        require(-(2**63) <= ask.seed < 2**64, "seed", "must fit in 64 bits", ask.seed)
-    if ask.truncate is not None:
-        most = capacity.max_input_tokens
-        rule = f"must be strictly positive and less than {most}"
-        require(0 < ask.truncate <= most, ask.truncate_field, rule, ask.truncate)
+    require(0 <= sampling.min_p <= 1, "min_p", "must be >= 0.0 and <= 1.0", sampling.min_p)
+    if request.max_new_tokens is not None:
+        require(request.max_new_tokens > 0, request.limit_field, "must be strictly positive", request.max_new_tokens)
+    max_stops = settings.max_stop_sequences
+    require(len(request.stop) <= max_stops, "stop", f"supports up to {max_stops} stop sequences", len(request.stop))
+    require(all(request.stop), "stop", "sequences cannot be empty", '""')
+    max_top = max(settings.max_top_n_tokens, OPENAI_TOP_TOKENS if sampling.raw_logprobs else 0)
+    rule = f"must be >= 0 and <= {max_top}"
+    require(0 <= sampling.top_tokens <= max_top, request.top_field, rule, sampling.top_tokens)
+    if request.seed is not None:
+        require(-(2**63) <= request.seed < 2**64, "seed", "must fit in 64 bits", request.seed)
+    if request.truncate is not None:
+        rule = f"must be strictly positive and less than {capacity.max_input_tokens}"
+        require(0 < request.truncate <= capacity.max_input_tokens, request.truncate_field, rule, request.truncate)
 
 
-def _prompt_ids(ask: GenerateRequest, vocabulary: Vocabulary, has_left: Callable[[], bool]) -> list[int]:
-    if not isinstance(ask.prompt, str):
-        ids = ask.prompt
-    elif ask.prompt:
-        ids = vocabulary.encode(ask.prompt, ask.add_special_tokens, ask.truncate, has_left, ask.controls)
+def _count_choices(requests: list[GenerateRequest], settings: HandlerConfig) -> int:
+    samples = requests[0].samples
+    choices = len(requests) * samples
+    limit = settings.max_concurrent_requests
+    asked = f"{samples} for each of {len(requests)} prompts" if len(requests) > 1 else samples
+    require(0 < choices <= limit, "n", f"must make from 1 to {limit} answers (MAX_CONCURRENT_REQUESTS)", asked)
+    return choices
+
+
+def _tokens_per_choice(request: GenerateRequest, choices: int) -> int:
+    """Return how many tokens each choice may have, and refuse a request that names more. A reply is held in memory."""
+    top_tokens = request.sampling.top_tokens
+    limit = limits.MAX_REPLY_TOKENS // (choices * (top_tokens + 1))
+    rule = (
+        f"must be <= {limit} for {choices} answers with {top_tokens} top tokens,"
+        f" since a reply holds up to {limits.MAX_REPLY_TOKENS} tokens, counting the top tokens"
+    )
+    require((request.max_new_tokens or 1) <= limit, request.limit_field, rule, request.max_new_tokens)
+    return limit
+
+
+def _samples(
+    request: GenerateRequest,
+    token_limit: int,
+    tokenizer: Tokenizer,
+    capacity: Capacity,
+    should_abort: Callable[[], bool],
+) -> Iterator[ValidRequest]:
+    """Tokenize one prompt, and yield a valid request for each of its samples."""
+    prompt_ids = _prompt_ids(request, tokenizer, should_abort)
+    max_new_tokens = min(_max_new_tokens(request, len(prompt_ids), capacity), token_limit)
+    rule = f"must be >= 0 and <= the {max_new_tokens} tokens that may be generated"
+    require(0 <= request.min_new_tokens <= max_new_tokens, "min_tokens", rule, request.min_new_tokens)
+    stop_ids = _eos_ids(request, tokenizer) | request.stop_ids
+    fingerprint = _fingerprint(request, prompt_ids, max_new_tokens)
+    top_k = min(request.sampling.top_k, tokenizer.vocab_size)
+    shared_tokens = _shared_tokens(request, prompt_ids, tokenizer, should_abort)
+    for sample in range(request.samples):
+        seed = secrets.randbits(63) if request.seed is None else (request.seed + sample) % 2**64
+        sampling = msgspec.structs.replace(request.sampling, seed=seed, top_k=top_k)
+        yield ValidRequest(request, prompt_ids, max_new_tokens, sampling, stop_ids, fingerprint, shared_tokens)
+
+
+def _prompt_ids(request: GenerateRequest, tokenizer: Tokenizer, should_abort: Callable[[], bool]) -> list[int]:
+    prompt = request.prompt
+    if not isinstance(prompt, str):
+        ids = prompt
+    elif prompt:
+        ids = tokenizer.encode(prompt, request.add_special_tokens, request.truncate, should_abort, request.controls)
     else:
         ids = []
     if not ids:
-        raise Invalid(f"`{ask.prompt_field}` cannot be empty", ask.prompt_field)
-    check_ids(ids, ask.prompt_field, vocabulary)
-    return ids[-ask.truncate :] if ask.truncate else ids
+        raise Invalid(f"`{request.prompt_field}` cannot be empty", request.prompt_field)
+    check_ids(ids, request.prompt_field, tokenizer)
+    return ids[-request.truncate :] if request.truncate else ids
 
 
-def _new_tokens(ask: GenerateRequest, prompt_tokens: int, capacity: Capacity) -> int:
-    total, room = capacity.max_total_tokens, capacity.max_total_tokens - prompt_tokens
-    if ask.max_new_tokens is not None and ask.max_new_tokens > room:
+def _max_new_tokens(request: GenerateRequest, prompt_tokens: int, capacity: Capacity) -> int:
+    room = capacity.max_total_tokens - prompt_tokens
+    if request.max_new_tokens is not None and request.max_new_tokens > room:
         message = (
-            f"`inputs` tokens + `max_new_tokens` must be <= {total}."
-            f" Given: {prompt_tokens} `inputs` tokens and {ask.max_new_tokens} `max_new_tokens`"
+            f"`inputs` tokens + `max_new_tokens` must be <= {capacity.max_total_tokens}."
+            f" Given: {prompt_tokens} `inputs` tokens and {request.max_new_tokens} `max_new_tokens`"
         )
-        raise TooLong(message, total, prompt_tokens, ask.max_new_tokens)
+        raise TooLong(message, capacity.max_total_tokens, prompt_tokens, request.max_new_tokens)
     if prompt_tokens > capacity.max_input_tokens:
         message = f"`inputs` must have less than {capacity.max_input_tokens} tokens. Given: {prompt_tokens}"
-        raise TooLong(message, capacity.max_input_tokens, prompt_tokens, None)
-    return ask.max_new_tokens or min(ask.default_new_tokens or room, room)
+        raise TooLong(message, capacity.max_input_tokens, prompt_tokens, new_tokens=None)
+    return request.max_new_tokens or min(request.default_new_tokens or room, room)
+
+
+def _eos_ids(request: GenerateRequest, tokenizer: Tokenizer) -> frozenset[int]:
+    if request.grammar:  # at its end a grammar allows nothing else, so these cannot be ignored
+        return tokenizer.grammar_end_ids
+    return frozenset() if request.ignore_eos else tokenizer.model_info.eos_ids
+
+
+def _fingerprint(request: GenerateRequest, prompt_ids: list[int], max_new_tokens: int) -> int:
+    """Hash what the engine computes. A seed that we draw is left out: a retry draws another, and is the same."""
+    identity = [
+        prompt_ids,
+        max_new_tokens,
+        request.sampling,
+        request.seed,
+        request.score_prompt,
+        request.ignore_eos,
+        request.grammar,
+        request.bias,
+    ]
+    return int.from_bytes(blake2b(msgspec.json.encode(identity), digest_size=8).digest())
+
+
+def _shared_tokens(
+    request: GenerateRequest, prompt_ids: list[int], tokenizer: Tokenizer, should_abort: Callable[[], bool]
+) -> int:
+    """Count the leading ids that spell only `request.shared_text`. A token that reaches past it does not count."""
+    may_be_truncated = len(prompt_ids) == request.truncate
+    if not request.shared_text or may_be_truncated:
+        return 0
+    controls = request.controls and request.controls.before(len(request.shared_text))
+    shared_ids = tokenizer.encode(
+        request.shared_text, request.add_special_tokens, should_abort=should_abort, controls=controls
+    )
+    count = 0
+    for shared_id, prompt_id in zip(shared_ids, prompt_ids, strict=False):
+        if shared_id != prompt_id:
+            break
+        count += 1
+    return count
+
+
+def _check_totals(params: GenerateRequest, valid: list[ValidRequest]) -> None:
+    """Check the limits that count over all choices."""
+    biases = len(valid) * len(params.bias)
+    rule = f"takes up to {limits.MAX_BIASES} ids, counted once for each answer"
+    require(biases <= limits.MAX_BIASES, "logit_bias", rule, biases)
+    if params.score_prompt or params.echo:
+        logprobs = sum(len(request.prompt_ids) for request in valid) * (params.sampling.top_tokens + 1)
+        limit = limits.MAX_PROMPT_LOGPROBS
+        rule = f"can have up to {limit} tokens in a reply, counting each answer's and the top tokens"
+        require(logprobs <= limit, params.prompt_field, rule, logprobs)
+
+
+def _with_compiled_grammar(
+    valid: list[ValidRequest], tokenizer: Tokenizer, settings: HandlerConfig, should_abort: Callable[[], bool]
+) -> list[ValidRequest]:
+    params = valid[0].params
+    if settings.disable_grammar_support:
+        raise Invalid("grammar is not supported, since DISABLE_GRAMMAR_SUPPORT is set", params.grammar_field)
+    accepts = tokenizer.compile_grammar(params.grammar, params.grammar_field, should_abort)
+    can_be_cut_short = params.constraint and (params.stop or params.stop_ids)
+    return [replace(request, accepts=accepts) for request in valid] if can_be_cut_short else valid

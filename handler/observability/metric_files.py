@@ -16,15 +16,21 @@ from prometheus_client.registry import Collector
 
 
 def count_in(path: Path) -> None:
-    """Count on from what the process before this one left in the file. Call it before making any metric."""
+    """Keep this process's metrics in a file, going on from its predecessor's. Call it before making any metric."""
     stored = MmapedDict(str(path))  # type: ignore[no-untyped-call]
     lock = threading.Lock()
 
     class Value:
         def __init__(
-            self, kind: str, family: str, name: str, labels: Sequence[str], given: Sequence[str], description: str
+            self,
+            kind: str,
+            family: str,
+            name: str,
+            labels: Sequence[str],
+            label_values: Sequence[str],
+            description: str,
         ) -> None:
-            self._key = json.dumps([kind, family, description, name, dict(zip(labels, given, strict=True))])
+            self._key = json.dumps([kind, family, description, name, dict(zip(labels, label_values, strict=True))])
             with lock:
                 self._value, _ = stored.read_value(self._key)  # type: ignore[no-untyped-call]
 
@@ -37,6 +43,8 @@ def count_in(path: Path) -> None:
 
 
 class FileCollector(Collector):
+    """Sums the metrics in several processes' files."""
+
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = paths
 
@@ -46,7 +54,7 @@ class FileCollector(Collector):
             for key, value, _, _ in MmapedDict.read_all_values_from_file(str(path)):  # type: ignore[no-untyped-call]
                 totals[key] += value
         families: dict[str, Metric] = {}
-        below: dict[tuple[str, ...], float] = defaultdict(float)  # by series; its buckets come smallest first
+        cumulative: dict[tuple[str, ...], float] = defaultdict(float)  # by series; its buckets come smallest first
         for key, value in totals.items():
             kind, family, description, name, labels = json.loads(key)
             if family not in families:
@@ -57,8 +65,8 @@ class FileCollector(Collector):
                 continue
             others = {label: text for label, text in labels.items() if label != "le"}
             series = (family, *others.values())
-            below[series] += value
-            metric.add_sample(name, dict(sorted(labels.items())), below[series])
+            cumulative[series] += value
+            metric.add_sample(name, dict(sorted(labels.items())), cumulative[series])
             if labels["le"] == "+Inf":
-                metric.add_sample(f"{family}_count", others, below[series])
+                metric.add_sample(f"{family}_count", others, cumulative[series])
         yield from families.values()

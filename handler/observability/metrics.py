@@ -23,12 +23,15 @@ _DURATIONS = {
     "queue_ms": ("tgi_request_queue_duration", "Seconds before a request's first step"),
     "inference_ms": ("tgi_request_inference_duration", "Seconds from a request's first step to its end"),
     "time_per_token_ms": ("tgi_request_mean_time_per_token_duration", "Inference seconds for each generated token"),
+    # Time to first token (TTFT).
     "first_token_ms": ("mainstay_request_first_token_seconds", "Seconds from a request's arrival to its first token"),
 }
 _FAILURE_LABELS = {"incomplete_generation": "incomplete", "template_error": "template"}
 
 
 class RequestMetrics:
+    """One HTTP worker's counters and histograms of requests."""
+
     def __init__(self) -> None:
         self.arrived = Counter("tgi_request_count", "Generation requests received")
         self._succeeded = Counter("tgi_request_success", "Requests answered in full")
@@ -42,7 +45,8 @@ class RequestMetrics:
 
     def count_lost(self, path: Path) -> None:
         """Count as failed the requests that arrived at the last worker to use this file, and never ended."""
-        totals = {each.name: sum(sample.value for sample in each.samples) for each in FileCollector([path]).collect()}
+        metrics = FileCollector([path]).collect()
+        totals = {metric.name: sum(sample.value for sample in metric.samples) for metric in metrics}
         ended = totals["tgi_request_success"] + totals.get("tgi_request_failure", 0)
         if lost := totals["tgi_request_count"] - ended:
             self._failed.labels(_FAILURE_LABELS[LOST.error_type]).inc(lost)
@@ -53,7 +57,8 @@ class RequestMetrics:
     def ended(self, timings: Timings | None, error: RequestError | None) -> None:
         if timings:
             self._resumes.inc(timings.resumes)
-            self._loops.inc(bool(timings.loop_period))
+            if timings.loop_period:
+                self._loops.inc()
         if error:
             self._failed.labels(_FAILURE_LABELS.get(error.error_type, error.error_type)).inc()
 
@@ -63,21 +68,23 @@ class RequestMetrics:
             histogram.observe(getattr(timings, field) / 1000)
         with self._lock:  # their buckets follow the limits, which are not known when the worker starts
             self._lengths = self._lengths or [
-                _tokens("tgi_request_input_length", "Prompt tokens", capacity.max_input_tokens),
-                _tokens("tgi_request_generated_tokens", "Generated tokens", capacity.max_total_tokens),
-                _tokens("tgi_request_max_new_tokens", "Tokens a request was allowed", capacity.max_total_tokens),
+                _token_histogram("tgi_request_input_length", "Prompt tokens", capacity.max_input_tokens),
+                _token_histogram("tgi_request_generated_tokens", "Generated tokens", capacity.max_total_tokens),
+                _token_histogram(
+                    "tgi_request_max_new_tokens", "Tokens a request was allowed", capacity.max_total_tokens
+                ),
             ]
         counts = (timings.prompt_tokens, timings.generated_tokens, max_new_tokens)
         for histogram, count in zip(self._lengths, counts, strict=True):
             histogram.observe(count)
 
 
-def _tokens(name: str, description: str, limit: int) -> Histogram:
+def _token_histogram(name: str, description: str, limit: int) -> Histogram:
     return Histogram(name, description, buckets=[limit * step / 100 for step in range(1, 101)])
 
 
 class StepMetrics:
-    """Written by the engine's process. A step that holds any prompt tokens counts as `prefill`."""
+    """The metrics of engine steps, written by the engine's process. A step with any prompt tokens is a `prefill`."""
 
     def __init__(self) -> None:
         self._count = Counter("tgi_batch_inference_count", "Steps run", ["method"])

@@ -24,22 +24,27 @@ _SPAN_TIMES = {
 
 
 def write(
-    name: str, job: ValidRequest | None, timings: Timings | None, error: RequestError | None, **fields: Any
+    name: str, request: ValidRequest | None, timings: Timings | None, error: RequestError | None, **fields: Any
 ) -> None:
+    """Log a request's outcome. One that was refused has no `request` or `timings`."""
     span = {"name": name}
-    if job:
+    if request:
         # Numbers only: stop strings are the caller's text.
-        parameters = {"max_new_tokens": job.max_new_tokens, **structs.asdict(job.ask.sampling), "seed": job.ask.seed}
+        parameters = {
+            "max_new_tokens": request.max_new_tokens,
+            **structs.asdict(request.params.sampling),
+            "seed": request.params.seed,
+        }
         span["parameters"] = ", ".join(f"{key}: {value}" for key, value in parameters.items())
-        span["seed"] = "None" if job.seed is None else f"Some({job.seed})"
+        span["seed"] = "None" if request.seed is None else f"Some({request.seed})"
     if timings:
         fields |= structs.asdict(timings)
         span |= {key: _duration(fields[field]) for key, field in _SPAN_TIMES.items()}
     if error is None:
         log.info("Success", span=span, spans=[span], status=200, **fields)
     else:
-        report = log.warning if isinstance(error, Dropped) else log.error
-        report(error.logged, span=span, spans=[span], status=error.status, error_type=error.error_type, **fields)
+        emit = log.warning if isinstance(error, Dropped) else log.error
+        emit(error.logged, span=span, spans=[span], status=error.status, error_type=error.error_type, **fields)
 
 
 def if_lost(name: str, **fields: Any) -> dict[str, Any]:
@@ -50,6 +55,7 @@ def if_lost(name: str, **fields: Any) -> dict[str, Any]:
 
 
 def _duration(milliseconds: float) -> str:
+    """Format a duration as TGI's log does."""
     if milliseconds >= 1000:
         return f"{milliseconds / 1000:g}s"
     return f"{milliseconds:g}ms" if milliseconds >= 1 else f"{milliseconds * 1000:g}µs"

@@ -6,16 +6,18 @@ CUSTOM_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
 
 
 class Timings(Struct, frozen=True):
+    """A request's latencies and token counts. The total is validation, queue time and inference together."""
+
     total_ms: float
     validation_ms: float
-    queue_ms: float
-    inference_ms: float
-    time_per_token_ms: float
-    first_token_ms: float
+    queue_ms: float  # from its submission to its first engine step
+    inference_ms: float  # prefill and decode
+    time_per_token_ms: float  # as TGI has it; unlike time per output token (TPOT), it includes the prefill
+    first_token_ms: float  # time to first token (TTFT), from the request's arrival
     prompt_tokens: int
     generated_tokens: int
-    cached_tokens: int
-    resumes: int
+    cached_tokens: int  # prompt tokens that were prefix cache hits
+    resumes: int  # how often it was resubmitted to an engine
     loop_period: int  # in tokens; 0 unless the output fell into a loop
 
 
@@ -24,7 +26,7 @@ def milliseconds(start: float, end: float) -> float:
 
 
 def headers(request_id: str, compute_type: str, characters: int, timings: Timings | None) -> dict[str, str]:
-    """A stream's headers leave before it has timings."""
+    """Return a reply's headers. A stream's are sent before it has timings."""
     attributes = structs.asdict(timings) if timings else {}
     attributes |= {"compute_type": compute_type, "compute_characters": characters, "request_id": request_id}
     fields: dict[str, object] = {
@@ -34,7 +36,7 @@ def headers(request_id: str, compute_type: str, characters: int, timings: Timing
         CUSTOM_ATTRIBUTES: ";".join(f"{name}={value}" for name, value in attributes.items()),
     }
     if timings:
-        spans = ("total", "validation", "queue", "inference", "first_token")
+        stages = ("total", "validation", "queue", "inference", "first_token")
         fields |= {
             "x-compute-time": f"{timings.total_ms / 1000:.6f}",
             "x-total-time": int(timings.total_ms),
@@ -47,9 +49,10 @@ def headers(request_id: str, compute_type: str, characters: int, timings: Timing
             "x-generated-tokens": timings.generated_tokens,
             "x-resumes": timings.resumes,
             "x-loop-period": timings.loop_period,
-            "Server-Timing": ", ".join(f"{span};dur={attributes[f'{span}_ms']}" for span in spans),
+            "Server-Timing": ", ".join(f"{stage};dur={attributes[f'{stage}_ms']}" for stage in stages),
         }
     return {name: str(value) for name, value in fields.items()}
 
 
-HEADER_NAMES = ["x-request-id", *headers("", "", 0, Timings(*[0] * len(Timings.__struct_fields__)))]
+_ZERO = Timings(**dict.fromkeys(Timings.__struct_fields__, 0))
+HEADER_NAMES = ["x-request-id", *headers(request_id="", compute_type="", characters=0, timings=_ZERO)]

@@ -16,6 +16,8 @@ from mainstay.handler.observability.timing import Timings
 
 
 class Traces:
+    """One worker's OTLP exporter."""
+
     def __init__(self, endpoint: str, service_name: str) -> None:
         provider = TracerProvider(resource=Resource.create({"service.name": service_name}))
         provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint)))
@@ -30,17 +32,18 @@ class Traces:
         error: RequestError | None,
         attributes: dict[str, str],
     ) -> None:
-        """Made when the request has ended, from durations that a step of the wall clock cannot have changed."""
+        """Export a request that has ended. The spans come from durations, which no step of the wall clock changes."""
         end = time.time_ns()
-        at = end - int(seconds * 1e9)
+        start = end - int(seconds * 1e9)
         counts = structs.asdict(timings) if timings else {}
         span = self._tracer.start_span(
-            name, extract(headers), trace.SpanKind.SERVER, attributes | counts, start_time=at
+            name, extract(headers), trace.SpanKind.SERVER, attributes | counts, start_time=start
         )
-        for stage in ("validation", "queue", "inference") if timings else ():
-            child = self._tracer.start_span(stage, trace.set_span_in_context(span), start_time=at)
-            at = min(at + int(counts[f"{stage}_ms"] * 1e6), end)
-            child.end(at)
+        stages = ("validation", "queue", "inference") if timings else ()
+        for stage in stages:
+            child = self._tracer.start_span(stage, trace.set_span_in_context(span), start_time=start)
+            start = min(start + int(counts[f"{stage}_ms"] * 1e6), end)
+            child.end(start)
         if error:
             span.set_status(trace.StatusCode.ERROR, error.error_type)
         span.end(end)

@@ -1,118 +1,87 @@
-"""From tokens to text, a token at a time. An unstreamed answer is these pieces joined, so the two cannot differ."""
+"""Incremental detokenization. An unstreamed reply is the streamed texts joined, so the two cannot differ."""
 
 from collections.abc import Callable
 
 # What a decoder writes for bytes that are not yet, or never will be, a character.
-UNFINISHED = "\ufffd"
+REPLACEMENT = "\ufffd"
 _CHARACTER_TOKENS = 4  # the most that one character can be split into
 _MAX_WINDOW_TOKENS = 64
 
 
 class Detokenizer:
-    """An answer may finish a character that its prompt began. If it does not, those bytes are no part of it."""
+    """Returns the text that each token adds.
+
+    The output may finish a character that the prompt began. If it does not, those bytes are no part of it.
+    """
 
     def __init__(self, decode: Callable[[list[int]], str], prompt_ids: list[int]) -> None:
         self._window = _Window(decode, prompt_ids)
-        self._apart: _Window | None = None  # reads the answer without those bytes, until it is clear which holds
-        if self._window.open_ended:
-            whole = [id for id in prompt_ids[-_MAX_WINDOW_TOKENS:] if UNFINISHED not in decode([id])]
-            self._apart = _Window(decode, whole[-1:])
+        self._fallback: _Window | None = None  # decodes the output without those bytes, until it is clear which holds
+        if self._window.ends_inside_character:
+            complete_ids = [id for id in prompt_ids[-_MAX_WINDOW_TOKENS:] if REPLACEMENT not in decode([id])]
+            self._fallback = _Window(decode, complete_ids[-1:])
 
     def add(self, token: int) -> str:
-        new = self._window.add(token)
-        if self._apart is None:
-            return new
-        alone = self._apart.add(token)
-        if not (new or alone):
+        text = self._window.add(token)
+        if self._fallback is None:
+            return text
+        fallback_text = self._fallback.add(token)
+        if not (text or fallback_text):
             return ""
-        if not new or new.startswith(UNFINISHED):
-            self._window, new = self._apart, alone
-        self._apart = None
-        return new
+        if not text or text.startswith(REPLACEMENT):
+            self._window = self._fallback
+            text = fallback_text
+        self._fallback = None
+        return text
 
 
 class _Window:
-    """Decodes a short window, since how a token reads depends on the one before: its space, or half a character."""
+    """Decodes the last few tokens together, since a token's text depends on the one before: a space, or some bytes."""
 
     def __init__(self, decode: Callable[[list[int]], str], prompt_ids: list[int]) -> None:
         self._decode = decode
-        # A window that began inside a character would make some decoders reject the good bytes after it.
-        starts = range(max(len(prompt_ids) - _CHARACTER_TOKENS, 0), -1, -1)[:_CHARACTER_TOKENS]
-        self._window = prompt_ids[next((at for at in starts if self._begins_character(prompt_ids, at)), starts[0]) :]
-        self._settled = len(self._window)
-        # And a prompt of token ids may end inside one.
-        self._shown = max(len(decode(self._window[:end]).rstrip(UNFINISHED)) for end in range(self._settled + 1))
+        self._ids = prompt_ids[self._first_index(prompt_ids) :]
+        self._context_tokens = len(self._ids)  # those at the start that are kept only for the sake of the next
+        # Of the window's text. A prompt of token ids may end inside a character, which is then not yet shown.
+        prefixes = (decode(self._ids[:end]) for end in range(len(self._ids) + 1))
+        self._shown_characters = max(len(prefix.rstrip(REPLACEMENT)) for prefix in prefixes)
 
     @property
-    def open_ended(self) -> bool:
-        return self._decode(self._window).endswith(UNFINISHED)
+    def ends_inside_character(self) -> bool:
+        return self._decode(self._ids).endswith(REPLACEMENT)
 
     def add(self, token: int) -> str:
-        self._window.append(token)
-        text = self._decode(self._window)
-        whole = text.rstrip(UNFINISHED)
-        new = whole[self._shown :]
-        self._shown += len(new)
-        if len(self._window) > _MAX_WINDOW_TOKENS:
-            return new + self._shorten(text)
-        if new and whole == text:
-            latest = self._decode(self._window[self._settled :])
-            if not latest.startswith(UNFINISHED):
-                self._window, self._shown = self._window[self._settled :], len(latest)
-            self._settled = len(self._window)
-        return new
+        self._ids.append(token)
+        text = self._decode(self._ids)
+        complete_text = text.rstrip(REPLACEMENT)
+        new_text = complete_text[self._shown_characters :]
+        self._shown_characters += len(new_text)
+        if len(self._ids) > _MAX_WINDOW_TOKENS:
+            return new_text + self._shorten(text)
+        if new_text and complete_text == text:
+            latest_ids = self._ids[self._context_tokens :]
+            latest_text = self._decode(latest_ids)
+            if not latest_text.startswith(REPLACEMENT):
+                self._ids = latest_ids
+                self._shown_characters = len(latest_text)
+            self._context_tokens = len(self._ids)
+        return new_text
 
     def _shorten(self, text: str) -> str:
-        """Bytes that never make a character would cost more with each token. All but the last few are given up on."""
-        open_ended = min(len(text) - self._shown, _CHARACTER_TOKENS - 1)
-        given_up = text[self._shown : len(text) - open_ended]
-        self._window = self._window[-2 * _CHARACTER_TOKENS :]
-        self._settled, self._shown = 0, max(len(self._decode(self._window)) - open_ended, 0)
+        """Give up on all but the last few bytes that make no character, since they would cost more with each token."""
+        pending = min(len(text) - self._shown_characters, _CHARACTER_TOKENS - 1)
+        given_up = text[self._shown_characters : len(text) - pending]
+        self._ids = self._ids[-2 * _CHARACTER_TOKENS :]
+        self._context_tokens = 0
+        self._shown_characters = max(len(self._decode(self._ids)) - pending, 0)
         return given_up
 
-    def _begins_character(self, ids: list[int], at: int) -> bool:
-        return any(self._decode(ids[at : at + 1 + more])[:1] != UNFINISHED for more in range(_CHARACTER_TOKENS))
+    def _first_index(self, ids: list[int]) -> int:
+        """Return where in the prompt to begin. Begun inside a character, some decoders reject the good bytes too."""
+        latest = max(len(ids) - _CHARACTER_TOKENS, 0)
+        candidates = range(latest, -1, -1)[:_CHARACTER_TOKENS]
+        return next((index for index in candidates if self._begins_character(ids, index)), latest)
 
-
-class StopStrings:
-    """Ends a text at the first stop string or end marker to be completed, wherever the tokens' edges fall."""
-
-    def __init__(self, stops: tuple[str, ...], keep: bool, end_markers: tuple[str, ...] = ()) -> None:
-        self._stops = stops
-        self._keep = keep
-        self._endings = stops + end_markers
-        self._removed = end_markers if keep else self._endings
-        self._tail = ""  # the end of the text, as far as it could be the start of an ending
-        self._shown = 0  # how much of that has been shown
-        self.matched: str | None = None  # the stop string
-        self.at_end_marker = False
-
-    def add(self, new: str) -> str:
-        """Return the text that may be shown now. An ending that is to be removed is never shown, even in part."""
-        if not self._endings:
-            return new
-        shown, text = self._shown, self._tail + new
-        found = [(at + len(each), at, each) for each in self._endings if (at := text.find(each)) >= 0]
-        if found:
-            end, start, ending = min(found)
-            self.matched = ending if ending in self._stops else None
-            self._tail, self.at_end_marker = "", self.matched is None
-            return text[shown : start if ending in self._removed else end]
-        safe = _possible_start(text, self._endings)
-        self._tail = text[safe:]
-        self._shown = _possible_start(self._tail, self._removed)
-        return text[shown : safe + self._shown]
-
-    def add_hidden(self, spelling: str) -> None:
-        """A special token is no part of the text, but a caller may name it as a stop. TGI matches a part of it too."""
-        self.matched = next(
-            (stop for stop in self._stops if stop == spelling or (self._keep and stop in spelling)), None
-        )
-
-    def rest(self) -> str:
-        return self._tail[self._shown :]
-
-
-def _possible_start(text: str, endings: tuple[str, ...]) -> int:
-    """Return the first place from which the rest of `text` begins one of `endings`, or else its length."""
-    return next((at for at in range(len(text)) if any(each.startswith(text[at:]) for each in endings)), len(text))
+    def _begins_character(self, ids: list[int], index: int) -> bool:
+        texts = (self._decode(ids[index : index + count]) for count in range(1, _CHARACTER_TOKENS + 1))
+        return any(not text.startswith(REPLACEMENT) for text in texts)

@@ -1,109 +1,124 @@
-"""Builds an answer from tokens: its text, and why it ends. Every dialect reads the same pieces."""
+"""Turns a choice's tokens into text, and decides its finish reason. Every dialect reads the same outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from mainstay.engine.protocol.messages import Token
 from mainstay.handler.input.request import ValidRequest
-from mainstay.handler.input.tokenizer import Vocabulary
-from mainstay.handler.output.detokenizer import Detokenizer, StopStrings
+from mainstay.handler.input.tokenizer import Tokenizer
+from mainstay.handler.output.detokenizer import Detokenizer
 from mainstay.handler.output.repeated_keys import check_keys
-from mainstay.handler.output.repetition import REPEATED_TOKENS, LoopDetector, may_end
-from mainstay.handler.tools.output import Kind, Part
+from mainstay.handler.output.repetition import REPEATED_TOKENS, LoopDetector, may_end_loops
+from mainstay.handler.output.stop import StopStrings
+from mainstay.handler.tools.output import Part, PartKind
 from mainstay.handler.tools.parser import OutputParser
 
-Finish = Literal["length", "eos_token", "stop_sequence"]
+FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 
 class TokenOutput(NamedTuple):
+    """One generated token, and what it adds to the reply."""
+
     id: int
-    text: str  # what this token adds to the answer
+    text: str  # empty while a character or a possible stop string is incomplete
     special: bool
     logprob: float
-    top: Sequence[tuple[int, float]]
-    finish: Finish | None
-    parts: Sequence[Part] = ()  # the text that can now be told to be reasoning, content or a call
+    top: Sequence[tuple[int, float]]  # the likeliest ids at this position, with their logprobs
+    finish_reason: FinishReason | None
+    parts: Sequence[Part] = ()  # the text that can now be told to be reasoning, content or a tool call
 
 
 class OutputProcessor:
-    def __init__(self, job: ValidRequest, vocabulary: Vocabulary, end_loops: str) -> None:
-        ask = job.ask
-        self.pieces: list[TokenOutput] = []
-        self.finish: Finish | None = None
-        self.unfinished = False  # a stop ended it before it fitted its constraint
+    """Takes one choice's tokens through the detokenizer, the stop strings, the loop detector and the tool parser."""
+
+    def __init__(self, request: ValidRequest, tokenizer: Tokenizer, end_loops: str) -> None:
+        params = request.params
+        self.outputs: list[TokenOutput] = []
+        self.finish_reason: FinishReason | None = None
+        self.cut_short = False  # a stop ended the output before it fitted its constraint
         self.loop_period = 0
-        self.reader = OutputParser(ask.reading)
-        self._markers = set(map(vocabulary.special_id, ask.reading.markers))
-        self.stops = StopStrings(ask.stop, ask.keep_stop, ask.end_markers)
-        self._job = job
-        self._vocabulary = vocabulary
-        self._detokenizer = Detokenizer(vocabulary.decode, job.prompt_ids)
-        self._loops = LoopDetector()
-        self._writing: Kind | None = None
-        self._ends_loops = may_end(end_loops, ask.max_new_tokens is not None, ask.ignore_eos)
+        self.parser = OutputParser(params.parser_config)
+        self.stop_strings = StopStrings(params.stop, params.keep_stop, params.end_markers)
+        self._request = request
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer.decode, request.prompt_ids)
+        self._marker_ids = set(map(tokenizer.special_id, params.parser_config.markers))  # the parser must see these
+        self._loop_detector = LoopDetector()
+        self._ends_loops = may_end_loops(end_loops, params.max_new_tokens is not None, params.ignore_eos)
+        self._current_kind: PartKind | None = None
 
     @property
     def text(self) -> str:
-        return "".join(piece.text for piece in self.pieces)
+        return "".join(output.text for output in self.outputs)
+
+    @property
+    def parts(self) -> Iterator[Part]:
+        return (part for output in self.outputs for part in output.parts)
 
     def add(self, token: Token) -> TokenOutput:
-        if self._job.ask.prompt_only:
-            self.finish = "length"
-            return TokenOutput(token.id, "", False, 0.0, (), self.finish)
-        eos = token.id in self._job.stop_ids
-        special = eos or token.id in self._vocabulary.special_ids
-        if eos:
-            text = ""
-        elif special and not (self._job.ask.show_special_tokens or token.id in self._markers):
-            text = ""
-            self.stops.add_hidden(self._vocabulary.decode([token.id]))
-        else:
-            text = self.stops.add(self._decode(token.id))
-        period = self._loops.add(token.id, text)
-        self.loop_period = self.loop_period or period or 0
-        parts = self.reader.add(text)
+        if self._request.params.prompt_only:
+            self.finish_reason = "length"
+            return TokenOutput(token.id, text="", special=False, logprob=0.0, top=(), finish_reason="length")
+        is_eos = token.id in self._request.stop_ids
+        is_special = is_eos or token.id in self._tokenizer.special_ids
+        text = "" if is_eos else self._visible_text(token.id, is_special)
+        loop_period = self._loop_detector.add(token.id, text)
+        if loop_period and not self.loop_period:
+            self.loop_period = loop_period
+        parts = self.parser.add(text)
         if parts:
-            self._writing = parts[-1].kind
-        finish: Finish | None = None
-        if eos or self.stops.at_end_marker:
-            finish = "eos_token"
-        elif self.stops.matched or self.reader.output.full:
-            finish = "stop_sequence"
-        elif token.last or (period and self._ends_loops and not self._may_repeat()):
-            finish = "length"
-        if finish:
-            rest, self.finish = self.stops.rest(), finish
-            text += rest
-            parts += self.reader.add(rest) + self.reader.close(natural=finish == "eos_token")
-        self.pieces.append(TokenOutput(token.id, text, special, token.logprob, token.top, finish, parts))
-        if finish:
-            self._check_fit(token.id, finish)
-        return self.pieces[-1]
+            self._current_kind = parts[-1].kind
 
-    def _decode(self, id: int) -> str:
-        """Return the text that a token adds."""
-        text, added = self._detokenizer.add(id), self._vocabulary.added_texts
-        if self._job.ask.join_added_tokens and self.pieces and self.pieces[-1].id in added:
-            return added.get(id, text)
-        return text
+        finish_reason: FinishReason | None = None
+        if is_eos or self.stop_strings.at_end_marker:
+            finish_reason = "eos_token"
+        elif self.stop_strings.matched or self.parser.output.at_call_limit:
+            finish_reason = "stop_sequence"
+        elif token.last or (loop_period and self._ends_loops and not self._may_repeat()):
+            finish_reason = "length"
+        if finish_reason:
+            self.finish_reason = finish_reason
+            held_back = self.stop_strings.held_back()
+            text += held_back
+            parts += self.parser.add(held_back)
+            parts += self.parser.close(natural=finish_reason == "eos_token")
+
+        output = TokenOutput(token.id, text, is_special, token.logprob, token.top, finish_reason, parts)
+        self.outputs.append(output)
+        if finish_reason:
+            self._check_constraint(token.id)
+        return output
+
+    def _visible_text(self, id: int, is_special: bool) -> str:
+        """Detokenize a token, and return the text that the stop strings let through."""
+        params = self._request.params
+        if is_special and not (params.show_special_tokens or id in self._marker_ids):
+            self.stop_strings.add_hidden(self._tokenizer.decode([id]))
+            return ""
+        text = self._detokenizer.add(id)
+        if params.join_added_tokens and self.outputs and self.outputs[-1].id in self._tokenizer.added_texts:
+            text = self._tokenizer.added_texts.get(id, text)
+        return self.stop_strings.add(text)
 
     def _may_repeat(self) -> bool:
         """Tell whether a cycle here may be what the caller asked for."""
-        ask = self._job.ask
-        if len(self.pieces) < ask.min_new_tokens + REPEATED_TOKENS:  # it had no way to end when the cycle began
+        params = self._request.params
+        if len(self.outputs) < params.min_new_tokens + REPEATED_TOKENS:  # it had no way to end when the cycle began
             return True
-        if self._writing in ("name", "arguments") or self._loops.in_table_or_code:
+        if self._current_kind in ("name", "arguments") or self._loop_detector.in_table_or_code:
             return True
-        beside_calls = self._writing == "content" and ask.reading.format and not ask.reading.constrained
-        return bool(ask.grammar) and not (self._writing == "reasoning" or beside_calls)
+        if not params.grammar or self._current_kind == "reasoning":
+            return False
+        grammar_is_for_calls_only = params.parser_config.format and not params.parser_config.constrained
+        return not (self._current_kind == "content" and grammar_is_for_calls_only)
 
-    def _check_fit(self, last_id: int, finish: Finish) -> None:
-        """Look for what a grammar cannot prevent: a stop inside the answer, and a key that is written twice."""
-        job = self._job
-        if finish == "length" or not job.ask.grammar:
+    def _check_constraint(self, last_id: int) -> None:
+        """Look for what a grammar cannot prevent: a stop inside the output, and a key that is written twice."""
+        request = self._request
+        if self.finish_reason == "length" or not request.params.grammar:
             return
-        stopped = self.stops.matched or (finish == "eos_token" and last_id not in self._vocabulary.grammar_end_ids)
-        if stopped and job.accepts and not job.accepts(self.text):
-            self.unfinished = True
+        at_stop_token = self.finish_reason == "eos_token" and last_id not in self._tokenizer.grammar_end_ids
+        if (self.stop_strings.matched or at_stop_token) and request.accepts and not request.accepts(self.text):
+            self.cut_short = True
         else:
-            check_keys(job.ask, (part for piece in self.pieces for part in piece.parts))
+            check_keys(request.params, self.parts)

@@ -1,9 +1,11 @@
-"""What the handler is told: its own settings at start, and the facts of the model once that has been fetched."""
+"""The settings that an HTTP worker is started with."""
 
 from msgspec import Struct
 
 
 class HandlerConfig(Struct, frozen=True):
+    """The handler's share of the server's settings, under the same names."""
+
     model_id: str
     validation_workers: int
     max_concurrent_requests: int

@@ -20,19 +20,23 @@ State = Literal["starting", "ready", "healing", "draining", "failed", "unsupervi
 Record = TypeVar("Record")
 
 FINISH_SIGNAL = signal.SIGUSR2  # tells a worker to exit once its replies have been read
-UNSUPERVISED_ROUNDS = 16  # of a worker's courier, four seconds: with no pulse in so many, the supervisor is frozen
+UNSUPERVISED_ROUNDS = 16  # periodic checks, or four seconds: with no pulse in so many, the supervisor is frozen
 
 _HEADER = struct.Struct("II")  # a record's length and checksum
 _READ_ATTEMPTS = 2000
 
 
 class Gpu(Struct):
+    """One rank's GPU, and what NVML says of it."""
+
     rank: int
     uuid: str
     nvml: dict[str, int | str] = {}
 
 
 class Incident(Struct):
+    """One failure of a process: its cause, the requests that it touched, and how long recovery took."""
+
     timestamp: str
     cause: str
     detail: str
@@ -51,6 +55,8 @@ class Incident(Struct):
 
 
 class Status(Struct, frozen=True):
+    """The server's status, as the supervisor writes it for the workers."""
+
     state: State = "starting"
     healthy: bool = False
     engine_pids: list[int] = []
@@ -65,7 +71,7 @@ class Status(Struct, frozen=True):
     process_incident_counts: dict[str, int] = {}  # the others', by process
     degraded: tuple[str, ...] = ()
     failure: str | None = None  # why healing was given up
-    capacity: Capacity | None = None
+    capacity: Capacity | None = None  # once the model is loaded
     closing: bool = False  # requests still open must end now
 
     @property
@@ -86,7 +92,7 @@ class RunDir(Struct, frozen=True):
     capacity: Path
     rendezvous_file: Path
     notes: Path
-    places: Path
+    places: Path  # the concurrency limiter's slots
     metrics: list[Path]  # one for each worker, and last the engine's
     engine_socket: str
 
@@ -98,13 +104,13 @@ def write(path: Path, record: object) -> None:
         file.write(_HEADER.pack(len(data), zlib.crc32(data)) + data)
 
 
-def read(path: Path, kind: type[Record]) -> Record:
+def read(path: Path, record_type: type[Record]) -> Record:
     """Return the old record or the new one: a reading that overlaps a write fails its checksum, and is taken again."""
     for _ in range(_READ_ATTEMPTS):
         stored = path.read_bytes()
         length, checksum = _HEADER.unpack_from(stored)
         data = stored[_HEADER.size : _HEADER.size + length]
         if zlib.crc32(data) == checksum:
-            return msgspec.json.decode(data, type=kind, dec_hook=lambda _, text: Path(text))
+            return msgspec.json.decode(data, type=record_type, dec_hook=lambda _, text: Path(text))
         time.sleep(0.001)
     raise OSError(f"{path} holds no whole record")

@@ -13,7 +13,7 @@ class Supervision(Protocol):
     """What a worker tells its supervisor."""
 
     def beat(self) -> None:
-        """Show a sign of life."""
+        """Send a heartbeat."""
 
     def show_serving(self, serving: bool) -> None: ...
 
@@ -21,7 +21,7 @@ class Supervision(Protocol):
         """Have the supervisor log this line if the worker dies before the request ends."""
 
     def ending_request(self, key: str) -> AbstractContextManager[None]:
-        """The line that is logged inside this is the request's own, and takes the place of that one."""
+        """Return a context in which the request logs its own line, which replaces that of `open_request`."""
 
     def log_directly(self) -> None:
         """Write to standard output from now on, since a frozen supervisor may be killed with what it was sent."""
@@ -30,7 +30,7 @@ class Supervision(Protocol):
 
 
 class Pulse:
-    """Notices a frozen supervisor. It counts its owner's rounds and not seconds, so a paused machine is none."""
+    """Detects a frozen supervisor by its heartbeat. It counts checks and not seconds, so a paused machine is none."""
 
     def __init__(self, path: Path, on_stop: Callable[[], None], on_resume: Callable[[], None]) -> None:
         self.seen_at = time.monotonic()
@@ -38,22 +38,23 @@ class Pulse:
         self._on_stop = on_stop
         self._on_resume = on_resume
         self._last = -1
-        self._still_rounds = 0
+        self._missed_checks = 0
 
     @property
     def stopped(self) -> bool:
-        return self._still_rounds >= UNSUPERVISED_ROUNDS and read(self._path, int) == self._last
+        return self._missed_checks >= UNSUPERVISED_ROUNDS and read(self._path, int) == self._last
 
     def take(self) -> None:
-        """Call it once in each round, four times a second."""
+        """Check the supervisor's heartbeat. Call it four times a second."""
         last = self._last
         with suppress(OSError):  # no descriptor is free just now
             self._last = read(self._path, int)
         if self._last == last:
-            self._still_rounds += 1
-            if self._still_rounds == UNSUPERVISED_ROUNDS:
+            self._missed_checks += 1
+            if self._missed_checks == UNSUPERVISED_ROUNDS:
                 self._on_stop()
             return
-        if self._still_rounds >= UNSUPERVISED_ROUNDS:
+        if self._missed_checks >= UNSUPERVISED_ROUNDS:
             self._on_resume()
-        self._still_rounds, self.seen_at = 0, time.monotonic()
+        self._missed_checks = 0
+        self.seen_at = time.monotonic()

@@ -20,23 +20,26 @@ def _any_but(characters: str) -> re.Pattern[str]:
 
 
 class Cursor:
+    """A position in text that is still arriving. What is taken stays unclaimed until `claim` says what it was."""
+
     def __init__(self) -> None:
         self.ended = False
         self._text = ""
-        self._at = 0
+        self._position = 0
         self._taken: list[str] = []
 
     def feed(self, text: str) -> None:
-        self._text, self._at = self._text[self._at :] + text, 0
+        self._text = self._text[self._position :] + text
+        self._position = 0
 
     def peek(self) -> Scan[str]:
-        """The next character, or nothing at the end."""
-        while self._at == len(self._text) and not self.ended:
+        """Return the next character, or "" at the end."""
+        while self._position == len(self._text) and not self.ended:
             yield
-        return self._text[self._at : self._at + 1]
+        return self._text[self._position : self._position + 1]
 
     def sees(self, *options: str) -> Scan[str]:
-        """The first of these that comes next, or nothing."""
+        """Return the first option that comes next, or "" if none does."""
         for option in options:
             while not self.ended and option != (ahead := self._ahead(option)) and option.startswith(ahead):
                 yield
@@ -45,26 +48,28 @@ class Cursor:
         return ""
 
     def ends_within(self, option: str) -> Scan[bool]:
-        """Whether all that is left is a beginning of this."""
+        """Tell whether the text ends inside `option`."""
         return not (yield from self.sees(option)) and self.ended and option.startswith(self._ahead(option))
 
     def accept(self, *options: str) -> Scan[str]:
-        return self.take(len((yield from self.sees(*options))))
+        """Take and return the first option that comes next, or "" if none does."""
+        option = yield from self.sees(*options)
+        return self.take(len(option))
 
     def skip_spaces(self) -> Scan[None]:
         while (yield from self.accept(*SPACES)):
             pass
 
     def take(self, characters: int) -> str:
-        taken = self._text[self._at : self._at + characters]
-        self._at += len(taken)
+        taken = self._text[self._position : self._position + characters]
+        self._position += len(taken)
         self._taken.append(taken)
         return taken
 
     def take_run(self, stop_at: str = "") -> str:
-        """The next character, and what has already come after it, up to any of `stop_at`."""
-        run = _any_but(stop_at).match(self._text, self._at + 1)
-        return self.take(run.end() - self._at if run else 0)
+        """Take the next character, and what has already come after it, up to any of `stop_at`."""
+        run = _any_but(stop_at).match(self._text, self._position + 1)
+        return self.take(run.end() - self._position if run else 0)
 
     def take_until(self, stop_at: str) -> Scan[str]:
         runs = []
@@ -75,12 +80,13 @@ class Cursor:
     @property
     def unclaimed(self) -> bool:
         """Whether more than spaces was taken since the last claim."""
-        return any(each.strip(SPACES) for each in self._taken)
+        return any(text.strip(SPACES) for text in self._taken)
 
     def claim(self) -> str:
-        """All that was taken since the last claim."""
-        taken, self._taken = "".join(self._taken), []
+        """Return all that was taken since the last claim."""
+        taken = "".join(self._taken)
+        self._taken.clear()
         return taken
 
     def _ahead(self, like: str) -> str:
-        return self._text[self._at : self._at + len(like)]
+        return self._text[self._position : self._position + len(like)]

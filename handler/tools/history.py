@@ -7,11 +7,12 @@ from hashlib import blake2b
 from itertools import groupby
 from typing import Any
 
-from mainstay.handler.tools.formats import Format
+from mainstay.handler.tools.formats import ToolFormat
 
-Message = dict[str, Any]
+TemplateMessage = dict[str, Any]  # a message as a chat template takes it
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
+_ID_LENGTH = 9
 _INSTRUCTIONS = """\
 You have access to the following tools:
 <tools>{tools}</tools>
@@ -23,58 +24,65 @@ Once you have a tool's result, or if no tool is needed, answer the user in plain
 
 
 def short_id(source: str) -> str:
-    return "".join(_ID_CHARACTERS[each % 62] for each in blake2b(source.encode(), digest_size=9).digest())
+    """Hash a text to a tool call id of 9 letters and digits."""
+    digest = blake2b(source.encode(), digest_size=_ID_LENGTH).digest()
+    return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest)
 
 
-def for_template(messages: list[Message], format: Format) -> list[Message]:
-    """For a template that knows tools."""
+def for_template(messages: list[TemplateMessage], format: ToolFormat) -> list[TemplateMessage]:
+    """Return the messages for a template that knows tools."""
     if format.short_ids:
         messages = [_with_short_ids(message) for message in messages]
-    return list(_a_call_a_turn(messages)) if format.one_call_a_turn else messages
+    return list(_one_call_per_turn(messages)) if format.one_call_per_turn else messages
 
 
-def as_plain_text(messages: list[Message], tools: list[Message], format: Format, takes_system: bool) -> list[Message]:
-    """For one that does not: the tools go in the first message, calls are written out, and results are the user's."""
-    plain: list[Message] = []
-    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+def as_plain_text(
+    messages: list[TemplateMessage], tools: list[dict[str, Any]], format: ToolFormat, takes_system: bool
+) -> list[TemplateMessage]:
+    """Return the messages for a template that knows no tools.
+
+    The tools go in the first message, calls are written out, and their results become the user's.
+    """
+    plain: list[TemplateMessage] = []
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            results = (f"<tool_response>{message['content']}</tool_response>" for message in run)
+            results = (f"<tool_response>{message['content']}</tool_response>" for message in group)
             plain.append({"role": "user", "content": "\n".join(results)})
         else:
-            plain += (_with_calls_written(message, format) for message in run)
+            plain += (_with_calls_written(message, format) for message in group)
     if not tools:
         return plain
     example = format.write([("tool_name", {"argument_name": "value"})])
     instructions = _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False), example=example)
-    system = [each["content"] for each in plain if each["role"] == "system"]
+    system = [message["content"] for message in plain if message["role"] == "system"]
     if system or takes_system:  # as one message, since some templates keep only the last
-        others = [each for each in plain if each["role"] != "system"]
+        others = [message for message in plain if message["role"] != "system"]
         return [{"role": "system", "content": "\n\n".join([*system, instructions])}, *others]
     first, *rest = plain
     return [first | {"content": f"{instructions}\n\n{first['content']}"}, *rest]
 
 
-def _with_calls_written(message: Message, format: Format) -> Message:
+def _with_calls_written(message: TemplateMessage, format: ToolFormat) -> TemplateMessage:
     if "tool_calls" not in message:
         return message
     written = format.write(
-        [(each["function"]["name"], each["function"]["arguments"]) for each in message["tool_calls"]]
+        [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
     )
     return {"role": "assistant", "content": "\n".join(filter(None, [message["content"], written]))}
 
 
-def _with_short_ids(message: Message) -> Message:
+def _with_short_ids(message: TemplateMessage) -> TemplateMessage:
     def shortened(id: str) -> str:
-        return id if len(id) == 9 and id.isascii() and id.isalnum() else short_id(id)
+        return id if len(id) == _ID_LENGTH and id.isascii() and id.isalnum() else short_id(id)
 
     if "tool_calls" in message:
-        return message | {"tool_calls": [each | {"id": shortened(each["id"])} for each in message["tool_calls"]]}
+        return message | {"tool_calls": [call | {"id": shortened(call["id"])} for call in message["tool_calls"]]}
     return message | {"tool_call_id": shortened(message["tool_call_id"])} if "tool_call_id" in message else message
 
 
-def _a_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Each of several calls gets a turn of its own, followed by its result."""
-    waiting: list[Message] = []
+def _one_call_per_turn(messages: list[TemplateMessage]) -> Iterator[TemplateMessage]:
+    """Give each of several calls a turn of its own, followed by its result."""
+    waiting: list[TemplateMessage] = []
     for message in messages:
         if message["role"] != "tool":
             yield from waiting

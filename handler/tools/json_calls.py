@@ -1,6 +1,6 @@
-"""Reads calls whose arguments are JSON. They are passed on as they are written, so there is nothing to get wrong.
+"""Parses tool calls whose arguments are JSON. They are passed on as they are written, so there is nothing to get wrong.
 
-A call is announced only once it names a tool on offer and its arguments have opened. Whatever a reader has taken and
+A call is announced only once it names a tool on offer and its arguments have opened. Whatever a function has taken and
 not claimed when it returns goes back to the caller as content.
 """
 
@@ -9,24 +9,28 @@ from collections.abc import Callable
 import msgspec
 
 from mainstay.handler.tools.cursor import SPACES, Cursor, Scan
-from mainstay.handler.tools.output import Output
+from mainstay.handler.tools.output import ParsedOutput
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
-TOOL_CALLS, ARGS, CALL_ID = "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"
+OPEN = "<tool_call>"
+CLOSE = "</tool_call>"
+TOOL_CALLS = "[TOOL_CALLS]"
+ARGS = "[ARGS]"
+CALL_ID = "[CALL_ID]"
 PYTHON_TAG = "<|python_tag|>"
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
-_IDLE_KEYS = ("id", "type")
+_IGNORED_KEYS = ("id", "type")
 
 
-def read_tagged(cursor: Cursor, output: Output) -> Scan[None]:
-    """Hermes has an object between the tags, and SmolLM2 an array."""
+def read_tagged(cursor: Cursor, output: ParsedOutput) -> Scan[None]:
+    """Read what stands between `<tool_call>` tags: an object from Hermes, an array from SmolLM2."""
     yield from cursor.accept(OPEN)
     if (yield from read_calls(cursor, output)):
         yield from close(cursor, CLOSE)
 
 
-def read_mistral(cursor: Cursor, output: Output) -> Scan[None]:
+def read_mistral(cursor: Cursor, output: ParsedOutput) -> Scan[None]:
+    """Read what follows `[TOOL_CALLS]`: JSON, or a name and then `[ARGS]`."""
     yield from cursor.accept(TOOL_CALLS)
     yield from cursor.skip_spaces()
     if (yield from cursor.sees("[", "{")):
@@ -41,8 +45,8 @@ def read_mistral(cursor: Cursor, output: Output) -> Scan[None]:
         yield from _stream_arguments(cursor, output, name)
 
 
-def read_llama(cursor: Cursor, output: Output) -> Scan[None]:
-    """With no marker, an object that has a name and no arguments is just an answer in JSON."""
+def read_llama(cursor: Cursor, output: ParsedOutput) -> Scan[None]:
+    """Read Llama 3's calls. They need no marker, so an object with a name and no arguments is just content."""
     yield from cursor.skip_spaces()
     yield from cursor.accept(PYTHON_TAG)
     yield from cursor.skip_spaces()
@@ -51,13 +55,13 @@ def read_llama(cursor: Cursor, output: Output) -> Scan[None]:
         yield from cursor.skip_spaces()
 
 
-def read_calls(cursor: Cursor, output: Output) -> Scan[bool]:
-    """An object or an array of them. True if the text was calls, even if not all of it was well formed."""
-    before = output.begun
+def read_calls(cursor: Cursor, output: ParsedOutput) -> Scan[bool]:
+    """Read an object or an array of them. Return whether it was calls, even if not all of it was well formed."""
+    calls_before = output.calls_begun
     yield from cursor.skip_spaces()
     if not (yield from cursor.accept("[")):
         yield from _read_object(cursor, output)
-        return output.begun > before
+        return output.calls_begun > calls_before
     yield from cursor.skip_spaces()
     if (yield from cursor.accept("]")):
         cursor.claim()
@@ -67,7 +71,7 @@ def read_calls(cursor: Cursor, output: Output) -> Scan[bool]:
             yield from close(cursor, "]")
             break
         yield from cursor.skip_spaces()
-    return output.begun > before
+    return output.calls_begun > calls_before
 
 
 def close(cursor: Cursor, mark: str) -> Scan[bool]:
@@ -75,32 +79,36 @@ def close(cursor: Cursor, mark: str) -> Scan[bool]:
     if cursor.unclaimed:
         return False
     yield from cursor.skip_spaces()
-    found = bool((yield from cursor.accept(mark)))
-    if found or (yield from cursor.ends_within(mark)):
-        cursor.take(0 if found else len(mark))
+    closed = bool((yield from cursor.accept(mark)))
+    if closed or (yield from cursor.ends_within(mark)):
+        if not closed:
+            cursor.take(len(mark))
         cursor.claim()
-    return found
+    return closed
 
 
-def _read_object(cursor: Cursor, output: Output, needs_arguments: bool = False) -> Scan[bool]:
+def _read_object(cursor: Cursor, output: ParsedOutput, needs_arguments: bool = False) -> Scan[bool]:
+    """Read one `{"name": ..., "arguments": ...}`, with its keys in any order. Return whether it was a call."""
     if not (yield from cursor.accept("{")):
         return False
-    name, waiting, streamed = "", None, False
+    name = ""
+    buffered = None  # arguments that came before the name, or that are not written as an object
+    streamed = False
     while True:
         key = yield from _read_key(cursor)
-        if key in _ARGUMENT_KEYS and not streamed and waiting is None:
+        if key in _ARGUMENT_KEYS and not streamed and buffered is None:
             if name and (yield from cursor.sees("{")):
                 if not (yield from _stream_arguments(cursor, output, name)):
                     return False
                 streamed = True
-            elif (waiting := _as_arguments((yield from _read_value(cursor)))) is None:
+            elif (buffered := _as_arguments((yield from _read_value(cursor)))) is None:
                 return False
         elif key == "name" and not name:
-            given = _decoded((yield from _read_value(cursor)))
-            if not (isinstance(given, str) and given in output.schemas):
+            value = _decoded((yield from _read_value(cursor)))
+            if not (isinstance(value, str) and value in output.schemas):
                 return False
-            name = given
-        elif key not in _IDLE_KEYS or (yield from _read_value(cursor)) is None:
+            name = value
+        elif key not in _IGNORED_KEYS or (yield from _read_value(cursor)) is None:
             return False
         elif streamed:
             cursor.claim()
@@ -109,10 +117,10 @@ def _read_object(cursor: Cursor, output: Output, needs_arguments: bool = False) 
             break
     closed = bool((yield from cursor.accept("}")))
     if not streamed:
-        if not (closed and name) or (needs_arguments and waiting is None):
+        if not (closed and name) or (needs_arguments and buffered is None):
             return False
         output.begin_call(name)
-        output.add_arguments(waiting or "{}")
+        output.add_arguments(buffered or "{}")
         output.end_call()
     cursor.claim()
     return True
@@ -130,26 +138,27 @@ def _read_key(cursor: Cursor) -> Scan[object]:
     return key
 
 
-def _stream_arguments(cursor: Cursor, output: Output, name: str) -> Scan[bool]:
+def _stream_arguments(cursor: Cursor, output: ParsedOutput, name: str) -> Scan[bool]:
     output.begin_call(name)
-    whole = yield from _scan_value(cursor, output.add_arguments)
+    complete = yield from _scan_value(cursor, output.add_arguments)
     cursor.claim()
-    if whole:
+    if complete:
         output.end_call()
-    return whole
+    return complete
 
 
 def _read_value(cursor: Cursor) -> Scan[str | None]:
-    pieces: list[str] = []
-    return "".join(pieces) if (yield from _scan_value(cursor, pieces.append)) else None
+    texts: list[str] = []
+    return "".join(texts) if (yield from _scan_value(cursor, texts.append)) else None
 
 
 def _scan_value(cursor: Cursor, emit: Callable[[str], None]) -> Scan[bool]:
-    """Follows strings and brackets only. False if the text ends first, or a marker comes outside a string."""
+    """Emit one JSON value, following only strings and brackets. Return False if the end or a marker cuts it off."""
     if not (yield from cursor.sees('"', "{", "[")):
         emit((yield from cursor.take_until(",}]<")))
         return True
-    depth, in_string = 0, False
+    depth = 0
+    in_string = False
     while ahead := (yield from cursor.peek()):
         if in_string and ahead == "\\":
             emit(cursor.take(1))
@@ -163,7 +172,10 @@ def _scan_value(cursor: Cursor, emit: Callable[[str], None]) -> Scan[bool]:
         elif (yield from cursor.sees(OPEN, CLOSE, TOOL_CALLS)):
             return False
         else:
-            depth += (ahead in "{[") - (ahead in "}]")
+            if ahead in "{[":
+                depth += 1
+            elif ahead in "}]":
+                depth -= 1
             emit(cursor.take(1))
         if not (depth or in_string):
             return True
@@ -178,7 +190,7 @@ def _decoded(text: str | None) -> object:
 
 
 def _as_arguments(text: str | None) -> str | None:
-    """Some models write null for none, or the JSON inside a string."""
+    """Return arguments as a JSON object, or None. Some models write null for none, or the JSON inside a string."""
     if text and text.strip() == "null":
         return "{}"
     if isinstance(inner := _decoded(text), str):

@@ -1,4 +1,4 @@
-"""Reads Qwen3-Coder's calls, which look like XML and escape nothing, and writes their arguments as JSON."""
+"""Parses Qwen3-Coder's tool calls, which look like XML and escape nothing, and writes their arguments as JSON."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,10 +7,12 @@ import msgspec
 
 from mainstay.handler.tools.cursor import SPACES, Cursor, Scan
 from mainstay.handler.tools.json_calls import CLOSE, OPEN, close, read_calls
-from mainstay.handler.tools.output import Output
+from mainstay.handler.tools.output import ParsedOutput
 
-FUNCTION, END_FUNCTION = "<function=", "</function>"
-PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
+FUNCTION = "<function="
+END_FUNCTION = "</function>"
+PARAMETER = "<parameter="
+END_PARAMETER = "</parameter>"
 
 _JSON_TYPES = {
     bool: {"boolean"},
@@ -23,7 +25,7 @@ _JSON_TYPES = {
 _PYTHON_WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 
 
-def read(cursor: Cursor, output: Output) -> Scan[None]:
+def read(cursor: Cursor, output: ParsedOutput) -> Scan[None]:
     yield from cursor.accept(OPEN)
     yield from cursor.skip_spaces()
     if not (yield from cursor.accept(FUNCTION)):  # a call that was held to its schema is JSON
@@ -43,9 +45,9 @@ def read(cursor: Cursor, output: Output) -> Scan[None]:
         yield from close(cursor, CLOSE)
 
 
-def _read_parameters(cursor: Cursor, output: Output, schema: Mapping[str, Any]) -> Scan[bool]:
+def _read_parameters(cursor: Cursor, output: ParsedOutput, schema: Mapping[str, Any]) -> Scan[bool]:
     properties = schema.get("properties")
-    left = dict(properties) if isinstance(properties, dict) else {}
+    unseen = dict(properties) if isinstance(properties, dict) else {}
     output.add_arguments("{")
     separator = ""
     while True:
@@ -60,29 +62,31 @@ def _read_parameters(cursor: Cursor, output: Output, schema: Mapping[str, Any]) 
             return False
         output.add_arguments(f"{separator}{_json(key)}: ")
         separator = ", "
-        whole = yield from _read_value(cursor, output, _types(left.pop(key, {"type": "string"})), list(left))
+        types = _types(unseen.pop(key, {"type": "string"}))
+        complete = yield from _read_value(cursor, output, types, list(unseen))
         cursor.claim()
-        if not whole:
+        if not complete:
             return False
 
 
-def _read_value(cursor: Cursor, output: Output, types: set[str], keys_left: list[str]) -> Scan[bool]:
+def _read_value(cursor: Cursor, output: ParsedOutput, types: set[str], unseen_keys: list[str]) -> Scan[bool]:
     yield from cursor.accept("\n")
     may_be_null = "null" in types and bool((yield from cursor.sees("null\n", "None\n", "null<", "None<")))
     if "string" in types and types <= {"string", "null"} and not may_be_null:
         output.add_arguments('"')
-        whole = yield from _scan_value(cursor, lambda text: output.add_arguments(_json(text)[1:-1]), keys_left)
-        output.add_arguments('"' * whole)
-        return whole
-    pieces: list[str] = []
-    whole = yield from _scan_value(cursor, pieces.append, keys_left)
-    output.add_arguments(_converted("".join(pieces), types) if whole else "".join(pieces))
-    return whole
+        complete = yield from _scan_value(cursor, lambda text: output.add_arguments(_json(text)[1:-1]), unseen_keys)
+        if complete:
+            output.add_arguments('"')
+        return complete
+    texts: list[str] = []
+    complete = yield from _scan_value(cursor, texts.append, unseen_keys)
+    output.add_arguments(_converted("".join(texts), types) if complete else "".join(texts))
+    return complete
 
 
-def _scan_value(cursor: Cursor, emit: Callable[[str], None], keys_left: list[str]) -> Scan[bool]:
-    """A tag ends the value only where the rest of a call follows it, so a value may quote one."""
-    unclosed = [f"\n{END_FUNCTION}\n{CLOSE}", *(f"\n{PARAMETER}{key}>" for key in keys_left)]
+def _scan_value(cursor: Cursor, emit: Callable[[str], None], unseen_keys: list[str]) -> Scan[bool]:
+    """Emit a value, and return whether it ended. It may quote a tag, which counts only before the rest of a call."""
+    unclosed = [f"\n{END_FUNCTION}\n{CLOSE}", *(f"\n{PARAMETER}{key}>" for key in unseen_keys)]
     while (yield from cursor.peek()):
         if (yield from cursor.sees(*unclosed)):
             return True
@@ -102,20 +106,20 @@ def _scan_value(cursor: Cursor, emit: Callable[[str], None], keys_left: list[str
 
 
 def _types(schema: object) -> set[str]:
-    """Empty where the schema does not say."""
+    """Return the JSON types that a schema allows, or none where it does not say."""
     if not isinstance(schema, dict):
         return set()
     if named := schema.get("type"):
         return set(map(str, named)) if isinstance(named, list) else {str(named)}
     if isinstance(listed := schema.get("enum"), list):
-        return {name for each in listed for name in _JSON_TYPES.get(type(each), {"string"})}
+        return {name for value in listed for name in _JSON_TYPES.get(type(value), {"string"})}
     options = schema.get("anyOf") or schema.get("oneOf")
-    each_types = [_types(each) for each in options] if isinstance(options, list) else []
-    return set().union(*each_types) if all(each_types) else set()
+    option_types = [_types(option) for option in options] if isinstance(options, list) else []
+    return set().union(*option_types) if all(option_types) else set()
 
 
 def _converted(text: str, types: set[str]) -> str:
-    """What does not fit the schema stays a string, for the tool to judge."""
+    """Return a value as JSON of one of the `types`. What does not fit stays a string, for the tool to judge."""
     spelled = _PYTHON_WORDS.get(text.strip().lower(), text.strip())
     try:
         fits = _JSON_TYPES.get(type(msgspec.json.decode(spelled)), set())

@@ -1,31 +1,42 @@
-"""What OpenAI's two formats share, with the extensions that vLLM made common."""
+"""What OpenAI's chat and completions dialects share, with the extensions that vLLM made common."""
 
 import time
 from abc import abstractmethod
-from typing import Any, ClassVar, TypeVar
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar, Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from mainstay import VERSION
 from mainstay.engine.protocol.messages import Sampling
 from mainstay.handler.api import parameter_aliases
-from mainstay.handler.api.base import Dialect, Json, convert, sampling
-from mainstay.handler.api.common_parameters import CommonParameters
+from mainstay.handler.api.base import Dialect, Reply
+from mainstay.handler.api.body import Json, convert
+from mainstay.handler.api.common_parameters import CommonParameters, sampling_from
 from mainstay.handler.errors import Invalid, RequestError, TooLong, Unsupported
-from mainstay.handler.generation.context import Choice, RequestContext
+from mainstay.handler.generation.choice import Choice
+from mainstay.handler.generation.context import RequestContext
 from mainstay.handler.input.request import GenerateRequest
 from mainstay.handler.input.validation import require
+from mainstay.handler.observability.timing import Timings
 from mainstay.handler.output.processor import TokenOutput
+
+OpenAIFinishReason = Literal["stop", "length", "tool_calls"]
 
 _FINGERPRINT = f"mainstay-{VERSION}"  # TGI's own client requires one
 
 
 class StreamOptions(Struct):
+    """Whether a stream reports usage: in a last chunk, or also in every chunk."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class Common(CommonParameters, kw_only=True):
+class OpenAIBody(CommonParameters, kw_only=True):
+    """The fields that a chat body and a completions body share."""
+
     model: str | None = None  # one model is served, under any name: TGI's callers send "tgi", SageMaker's ""
     max_tokens: int | None = None
     stream: bool | None = None
@@ -34,148 +45,198 @@ class Common(CommonParameters, kw_only=True):
     n: int | None = None
 
 
-Body = TypeVar("Body", bound=Common)
+Body = TypeVar("Body", bound=OpenAIBody)
 
 
-def read(body: Json, shape: type[Body]) -> Body:
-    return convert(parameter_aliases.gather(body, shape.__struct_fields__), shape)
+def parse_body(body: Json, body_type: type[Body]) -> Body:
+    return convert(parameter_aliases.gather(body, body_type.__struct_fields__), body_type)
+
+
+class PromptTokensDetails(Reply):
+    """How much of the prompt the prefix cache held."""
+
+    cached_tokens: int
+
+
+class Usage(Reply):
+    """A request's token counts. A prompt counts once, however many choices it has."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class Envelope(Reply):
+    """What surrounds the choices, in a whole reply and in a stream's chunk. Only a last chunk has `timings`."""
+
+    id: str
+    object: str
+    created: int
+    model: str
+    system_fingerprint: str
+    choices: list[Any]
+    usage: Usage | UnsetType = UNSET
+    timings: Timings | UnsetType = UNSET
+
+
+class ErrorDetails(Reply):
+    """OpenAI's error object."""
+
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class OpenAIErrorReply(Reply):
+    """An error in OpenAI's format. `error_type` is where programs written for TGI look. It may end a stream."""
+
+    error: ErrorDetails
+    error_type: str
+    timings: Timings | UnsetType = UNSET
 
 
 class OpenAI(Dialect):
-    terminator = b"data: [DONE]\n\n"
-    id_prefix: ClassVar[str]
-    reply_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+    """The base of both dialects: their parameters, usage, errors and SSE stream that ends in `[DONE]`."""
 
-    def __init__(self, call: RequestContext, body: Json) -> None:
-        self.stream = parameter_aliases.streams(body)
-        self.call = call
-        self.body = body
-        self._options = StreamOptions()
-        self._opened = False
+    error_reply_type = OpenAIErrorReply
+    end_of_stream = b"data: [DONE]\n\n"
+    id_prefix: ClassVar[str]
+
+    def __init__(self, context: RequestContext, body: Json) -> None:
+        super().__init__(context, body)
+        self._stream_options = StreamOptions()
         self._created = int(time.time())
 
-    @abstractmethod
-    def whole(self, run: Choice) -> Json:
-        """The fields of a choice that hold the answer."""
+    def wants_stream(self) -> bool:
+        return parameter_aliases.wants_stream(self.body)
 
-    @abstractmethod
-    def deltas(self, run: Choice, piece: TokenOutput) -> list[Json]:
-        """The fields of a choice that hold one piece, for each chunk that it makes."""
-
-    def opening(self) -> list[Json]:
-        """The same for the chunks that come before a choice's first piece."""
-        return []
-
-    def finish_reason(self, run: Choice) -> str:
-        return "length" if run.answer.finish == "length" or run.answer.unfinished else "stop"
-
-    def common_ask(self, given: Common, logprobs: int | None, **particular: Any) -> GenerateRequest:
-        """`logprobs` is how many of the best tokens to give beside the chosen one."""
-        samples = 1 if given.n is None else given.n
-        if given.best_of not in (None, 1, samples):
+    def with_parameters(self, request: GenerateRequest, body: OpenAIBody, top_logprobs: int | None) -> GenerateRequest:
+        """Return the request with the body's shared parameters. `top_logprobs` is None for no logprobs at all."""
+        samples = 1 if body.n is None else body.n
+        if body.best_of not in (None, 1, samples):
             raise Unsupported("best_of", f"leave it out or send {samples}")
-        if given.stream_options and not self.stream:
-            raise Invalid("`stream_options` needs `stream` to be true", "stream_options")
-        self._options = given.stream_options or self._options
-        require((given.top_k or 0) >= -1, "top_k", "must be positive, or 0 or -1 for no limit", given.top_k)
-        truncate = given.truncate_prompt_tokens
+        if body.stream_options:
+            if not self.stream:
+                raise Invalid("`stream_options` needs `stream` to be true", "stream_options")
+            self._stream_options = body.stream_options
+        require((body.top_k or 0) >= -1, "top_k", "must be positive, or 0 or -1 for no limit", body.top_k)
+        truncate = body.truncate_prompt_tokens
         if truncate == -1:  # as many as fit
-            capacity = self.call.capacity
-            room = capacity.max_total_tokens - (particular["max_new_tokens"] or 1)
+            capacity = self.context.capacity
+            room = capacity.max_total_tokens - (request.max_new_tokens or 1)
             truncate = max(min(room, capacity.max_input_tokens), 1)
-        return GenerateRequest(
+        return replace(
+            body.apply_to(request),
             truncate_field="truncate_prompt_tokens",
             truncate=truncate,
-            sampling=self._sampling(given, logprobs),
+            sampling=self._sampling(body, top_logprobs),
             samples=samples,
-            seed=None if given.seed == -1 else given.seed,
-            keep_stop=bool(given.include_stop_str_in_output),
-            **given.ask_fields(),
-            **particular,
+            seed=None if body.seed == -1 else body.seed,
+            keep_stop=bool(body.include_stop_str_in_output),
         )
 
-    def _sampling(self, given: Common, logprobs: int | None) -> Sampling:
+    def _sampling(self, body: OpenAIBody, top_logprobs: int | None) -> Sampling:
         """Take each value from the request, or else from the checkpoint, or else as OpenAI does."""
-        card, follows_card = self.call.service.vocabulary.card, self.call.service.settings.checkpoint_sampling
-        checkpoint = card.sampling if follows_card else {}
-        silent = {given.do_sample, given.temperature, given.top_k, given.top_p, given.min_p, given.typical_p} == {None}
-        greedy = given.do_sample is False or (silent and follows_card and card.greedy)
+        model_info = self.context.state.tokenizer.model_info
+        follows_checkpoint = self.context.state.settings.checkpoint_sampling
+        checkpoint = model_info.sampling if follows_checkpoint else {}
+        all_unset = {body.do_sample, body.temperature, body.top_k, body.top_p, body.min_p, body.typical_p} == {None}
+        greedy = body.do_sample is False or (all_unset and follows_checkpoint and model_info.greedy)
 
-        def chosen(name: str, otherwise: float) -> float:
-            asked: float | None = getattr(given, name)
-            return checkpoint.get(name, otherwise) if asked is None else asked
+        def resolve(name: str, default: float) -> float:
+            value: float | None = getattr(body, name)
+            return checkpoint.get(name, default) if value is None else value
 
-        return sampling(
-            temperature=0.0 if greedy else chosen("temperature", 1.0),
-            top_k=max(int(chosen("top_k", 0)), 0),
-            top_p=chosen("top_p", 1.0),
-            min_p=chosen("min_p", 0.0),
-            repetition_penalty=chosen("repetition_penalty", 1.0),
-            typical_p=chosen("typical_p", 1.0),
-            presence_penalty=given.presence_penalty,
-            frequency_penalty=given.frequency_penalty,
-            logprobs=logprobs is not None,
-            top_tokens=logprobs,
+        return sampling_from(
+            temperature=0.0 if greedy else resolve("temperature", 1.0),
+            top_k=max(int(resolve("top_k", 0)), 0),
+            top_p=resolve("top_p", 1.0),
+            min_p=resolve("min_p", 0.0),
+            repetition_penalty=resolve("repetition_penalty", 1.0),
+            typical_p=resolve("typical_p", 1.0),
+            presence_penalty=body.presence_penalty,
+            frequency_penalty=body.frequency_penalty,
+            logprobs=top_logprobs is not None,
+            top_tokens=top_logprobs,
             raw_logprobs=True,
         )
 
-    def reply(self) -> Json:
-        choices = [self._choice(run, self.whole(run), last=True) for run in self.call.runs]
-        return self._envelope(self.reply_object, choices) | {"usage": self._usage()}
+    @abstractmethod
+    def chunk_choices(self, choice: Choice, output: TokenOutput) -> list[Any]:
+        """Return what one token adds to the stream. Each item becomes the only choice of a chunk."""
 
-    def events(self, run: Choice, piece: TokenOutput) -> list[Json]:
-        # The SDK takes an index for a place in a list, so all choices are opened at once and in order.
-        opening, self._opened = [] if self._opened else self.opening(), True
-        choices = [self._choice(each, fields, last=False) for each in self.call.runs for fields in opening]
-        *earlier, delta = self.deltas(run, piece)
-        choices += [self._choice(run, fields, last=False) for fields in earlier]
-        choices.append(self._choice(run, delta, last=piece.finish is not None))
-        chunks = [self._envelope(self.chunk_object, [choice]) for choice in choices]
-        if self._options.include_usage and self._options.continuous_usage_stats:
-            chunks = [chunk | {"usage": self._usage()} for chunk in chunks]
-        if self.call.stopped:
-            if self._options.include_usage:
-                chunks.append(self._envelope(self.chunk_object, []) | {"usage": self._usage()})
-            chunks[-1]["timings"] = self.call.timings()
+    @abstractmethod
+    def chunk(self, choices: list[Any]) -> Envelope: ...
+
+    def events(self, choice: Choice, output: TokenOutput) -> list[Envelope]:
+        options = self._stream_options
+        chunks = [self.chunk([chunk_choice]) for chunk_choice in self.chunk_choices(choice, output)]
+        if options.include_usage and options.continuous_usage_stats:
+            for chunk in chunks:
+                chunk.usage = self.usage()
+        if self.context.stopped:
+            if options.include_usage:
+                chunks.append(self.chunk([]))
+                chunks[-1].usage = self.usage()
+            chunks[-1].timings = self.context.timings()
         return chunks
 
-    @staticmethod
-    def error(error: RequestError) -> tuple[Json, int]:
-        status, message = 400 if error.status == 422 else error.status, str(error)
-        if isinstance(error, TooLong):
-            asked = f" and asks for {error.new_tokens} more" if error.new_tokens else ""
-            message = (
-                f"This model's maximum context length is {error.limit} tokens{'' if asked else ' of input'}."
-                f" The prompt has {error.prompt_tokens} tokens{asked}."
-            )
-        kind = "invalid_request_error" if status in (400, 413) else error.error_type
-        # `error_type` is where programs written for TGI look.
-        details = {"message": message, "type": kind, "param": error.param, "code": status}
-        return {"error": details, "error_type": error.error_type}, status
-
-    def _choice(self, run: Choice, fields: Json, last: bool) -> Json:
-        choice = {"index": run.index, "logprobs": None, **fields, "finish_reason": None, "stop_reason": None}
-        if not last:
-            return choice
-        by_id = next((each.id for each in run.answer.pieces[-1:] if each.id in run.job.ask.stop_ids), None)
-        return choice | {"finish_reason": self.finish_reason(run), "stop_reason": run.answer.stops.matched or by_id}
-
-    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+    @cached_property
+    def envelope_fields(self) -> dict[str, Any]:
+        """The fields of an `Envelope` that stay the same for a whole request."""
         return {
-            "id": f"{self.id_prefix}-{self.call.key:016x}",
-            "object": kind,
+            "id": f"{self.id_prefix}-{self.context.key:016x}",
             "created": self._created,
-            "model": self.call.service.settings.model_id,
+            "model": self.context.state.settings.model_id,
             "system_fingerprint": _FINGERPRINT,
-            "choices": choices,
         }
 
-    def _usage(self) -> Json:
-        counts = self.call.timings()
-        return {
-            "prompt_tokens": counts.prompt_tokens,
-            "completion_tokens": counts.generated_tokens,
-            "total_tokens": counts.prompt_tokens + counts.generated_tokens,
-            "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
-        }
+    def usage(self) -> Usage:
+        timings = self.context.timings()
+        return Usage(
+            prompt_tokens=timings.prompt_tokens,
+            completion_tokens=timings.generated_tokens,
+            total_tokens=timings.prompt_tokens + timings.generated_tokens,
+            prompt_tokens_details=PromptTokensDetails(timings.cached_tokens),
+        )
+
+    @staticmethod
+    def error(error: RequestError, timings: Timings | UnsetType = UNSET) -> tuple[OpenAIErrorReply, int]:
+        status = 400 if error.status == 422 else error.status
+        details = ErrorDetails(
+            message=_context_length_message(error) if isinstance(error, TooLong) else str(error),
+            type="invalid_request_error" if status in (400, 413) else error.error_type,
+            param=error.param,
+            code=status,
+        )
+        return OpenAIErrorReply(details, error.error_type, timings), status
+
+
+def finish_reason(choice: Choice) -> OpenAIFinishReason | None:
+    processor = choice.processor
+    if not processor.finish_reason:
+        return None
+    return "length" if processor.finish_reason == "length" or processor.cut_short else "stop"
+
+
+def stop_reason(choice: Choice) -> str | int | None:
+    """Return vLLM's `stop_reason`: the caller's stop string or stop token that ended the choice."""
+    if matched := choice.processor.stop_strings.matched:
+        return matched
+    if choice.outputs and choice.outputs[-1].id in choice.request.params.stop_ids:
+        return choice.outputs[-1].id
+    return None
+
+
+def _context_length_message(error: TooLong) -> str:
+    if error.new_tokens:
+        return (
+            f"This model's maximum context length is {error.limit} tokens."
+            f" The prompt has {error.prompt_tokens} tokens and asks for {error.new_tokens} more."
+        )
+    return (
+        f"This model's maximum context length is {error.limit} tokens of input."
+        f" The prompt has {error.prompt_tokens} tokens."
+    )

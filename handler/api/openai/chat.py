@@ -1,31 +1,28 @@
-"""`/v1/chat/completions`"""
+"""OpenAI's chat dialect, `/v1/chat/completions`. The prompt and the grammar are built by `input/chat.py`."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import takewhile
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Literal, cast
 
-from msgspec import Raw, json
+from msgspec import UNSET, Raw, UnsetType, json
 
-from mainstay.handler.api.base import Json
-from mainstay.handler.api.openai.base import Common, OpenAI, read
+from mainstay.handler.api.base import Reply
+from mainstay.handler.api.openai import base
+from mainstay.handler.api.openai.base import Envelope, OpenAI, OpenAIBody, OpenAIFinishReason, Usage
+from mainstay.handler.api.routes import GenerationRoute
 from mainstay.handler.errors import Invalid
-from mainstay.handler.generation.context import Choice
-from mainstay.handler.input import chat, limits
-from mainstay.handler.input.chat import Message, NamedChoice, Tool, ToolChoice
-from mainstay.handler.input.chat_template import Template
-from mainstay.handler.input.control_tokens import Controls, ControlTokens
+from mainstay.handler.generation.choice import Choice
+from mainstay.handler.input.chat import Conversation, chat_request
+from mainstay.handler.input.messages import Message, NamedToolChoice, Tool
 from mainstay.handler.input.request import GenerateRequest
-from mainstay.handler.input.structured_output import Constraint
 from mainstay.handler.output.processor import TokenOutput
-from mainstay.handler.tools.grammar import Grammar
 from mainstay.handler.tools.history import short_id
-from mainstay.handler.tools.output import Part
-from mainstay.handler.tools.parser import ParserConfig, Thinking, thinking_after
-from mainstay.handler.worker_state import WorkerState
+from mainstay.handler.tools.output import Part, join_parts
 
 
-class ChatBody(Common):
+class ChatBody(OpenAIBody):
+    """A request for the next turn of a conversation."""
+
     messages: list[Message]
     max_completion_tokens: int | None = None
     add_generation_prompt: bool | None = None
@@ -35,185 +32,244 @@ class ChatBody(Common):
     enable_thinking: bool | None = None
     include_reasoning: bool | None = None
     tools: list[Tool] | None = None
-    tool_choice: str | NamedChoice | None = None
+    tool_choice: str | NamedToolChoice | None = None
     tool_prompt: str | None = None
     parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
 
-
-class Prompt(NamedTuple):
-    text: str
-    controls: Controls
-    thinking: Thinking
-    shared: str  # the start of `text` that no turn of the conversation has a part in
-
-
-def prompt_for(given: ChatBody, service: WorkerState, has_left: Callable[[], bool] | None = None) -> Prompt:
-    """Render a long conversation in its turn, since a template takes much memory and keeps the interpreter busy."""
-    vocabulary = service.vocabulary
-    work = partial(render, given, service.template, vocabulary.control_tokens)
-    return vocabulary.in_turn(work, len(json.encode(given)), has_left)
-
-
-def render(given: ChatBody, template: Template, tokens: ControlTokens) -> Prompt:
-    if not given.messages:
-        raise Invalid("`messages` cannot be empty", "messages")
-    if given.add_generation_prompt and given.continue_final_message:
-        raise Invalid("`add_generation_prompt` and `continue_final_message` cannot both be true")
-    messages, tools = list(chat.for_template(given.messages)), given.tools or []
-    limits.at_most(limits.MAX_TOOLS, tools, "tools", "tools")
-    if tools and given.tool_prompt and (asked := [each for each in messages if each["role"] == "user"]):
-        asked[-1]["content"] += f"\n---\n{given.tool_prompt}"
-    go_on = given.continue_final_message
-    if go_on is None:  # as TGI 3 does
-        unfinished = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        go_on = unfinished and given.add_generation_prompt is None
-    new_turn = not go_on and given.add_generation_prompt is not False
-
-    messages = [tokens.mark_message(message) for message in messages]
-    described = tokens.mark([tool.for_template() for tool in tools])
-    variables = {name: tokens.mark(value) for name, value in _variables(given).items()}
-    marked = template.render(messages, described, new_turn, go_on, variables)
-    text, controls = tokens.find(marked)
-
-    system = list(takewhile(lambda message: message["role"] == "system", messages))
-    # Any other variable may hold a user's own text.
-    switches = {name: each for name, each in variables.items() if isinstance(each, bool) or name == "reasoning_effort"}
-    shared = template.shared_start(text, system, described, switches)
-    return Prompt(text, controls, thinking_after(marked, messages[-1]["content"] if go_on else None), shared)
+    def conversation(self) -> Conversation:
+        return Conversation(
+            messages=self.messages,
+            tools=self.tools or [],
+            tool_choice=self.tool_choice,
+            tool_prompt=self.tool_prompt,
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            reasoning_effort=self.reasoning_effort,
+            enable_thinking=self.enable_thinking,
+            template_kwargs=self.chat_template_kwargs or {},
+        )
 
 
-def _variables(given: ChatBody) -> dict[str, Any]:
-    effort, own = given.reasoning_effort, given.chat_template_kwargs or {}
-    variables: dict[str, Any] = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-    if given.enable_thinking is not None:
-        if own.get("enable_thinking") not in (None, given.enable_thinking):
-            names = "`enable_thinking` and `chat_template_kwargs.enable_thinking`"
-            raise Invalid(f"{names} mean the same, so they cannot differ", "enable_thinking")
-        own = own | {"enable_thinking": given.enable_thinking}
-    return variables | own
+class Logprob(Reply):
+    """A token with its log-probability. `bytes` may be part of a character."""
+
+    token: str
+    logprob: float | None
+    bytes: list[int]
+
+
+class ChosenLogprob(Logprob):
+    """A generated token, with the likeliest at its position."""
+
+    top_logprobs: list[Logprob]
+
+
+class ChatLogprobs(Reply):
+    """An item for each generated token."""
+
+    content: list[ChosenLogprob]
+
+
+class CalledFunction(Reply, kw_only=True):
+    """The function of a tool call. In a stream, `arguments` comes in parts, and only the first has `name`."""
+
+    name: str | UnsetType = UNSET
+    arguments: str
+
+
+class ToolCall(Reply, kw_only=True):
+    """A tool call. In a stream, `index` says which call a delta is of, and only the first has `id` and `type`."""
+
+    index: int | UnsetType = UNSET
+    id: str | UnsetType = UNSET
+    type: Literal["function"] | UnsetType = UNSET
+    function: CalledFunction
+
+
+class AssistantMessage(Reply):
+    """The model's turn, or a delta of it. Reasoning has two names, since clients differ."""
+
+    role: Literal["assistant"] | UnsetType = UNSET
+    content: str | UnsetType | None = UNSET
+    reasoning: str | UnsetType = UNSET
+    reasoning_content: str | UnsetType = UNSET
+    tool_calls: list[ToolCall] | UnsetType = UNSET
+
+
+class ChatChoice(Reply):
+    """A choice of an unstreamed reply."""
+
+    index: int
+    logprobs: ChatLogprobs | None
+    message: AssistantMessage
+    finish_reason: OpenAIFinishReason | None
+    stop_reason: str | int | None
+
+
+class ChatCompletion(Envelope):
+    """An unstreamed reply."""
+
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+    usage: Usage
+
+
+class ChunkChoice(Reply):
+    """What one chunk adds to a choice."""
+
+    index: int
+    logprobs: ChatLogprobs | None
+    delta: AssistantMessage
+    finish_reason: OpenAIFinishReason | None
+    stop_reason: str | int | None
+
+
+class ChatChunk(Envelope):
+    """A chunk of a stream."""
+
+    object: Literal["chat.completion.chunk"]
+    choices: list[ChunkChoice]
 
 
 class Chat(OpenAI):
+    """Answers a conversation with content, reasoning and tool calls."""
+
+    prompt_key = "messages"
+    body_type = ChatBody
+    reply_type = ChatCompletion
+    event_types = (ChatChunk,)
     span = "chat_completions"
     id_prefix = "chatcmpl"
-    reply_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
 
-    def asks(self) -> list[GenerateRequest]:
-        given = self._given = read(self.body, ChatBody)
-        if given.top_logprobs and not given.logprobs:
+    def requests(self) -> list[GenerateRequest]:
+        body = base.parse_body(self.body, ChatBody)
+        if body.top_logprobs and not body.logprobs:
             raise Invalid("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
-        template, constraint = self.call.service.template, given.constraint()
-        offer = self._offer = chat.offer(given.tools or [], given.tool_choice)
-        prompt = prompt_for(given, self.call.service, self.call.has_left)
-        thinking = prompt.thinking
-        # A model that does not reason is not let out of its constraint to try.
-        if thinking == "maybe" and (constraint or offer.forced) and not template.thinks:
-            thinking = "no"
-        one_call = given.parallel_tool_calls is False or offer.mode == "named"
-        grammar = self._grammar(offer, constraint, thinking, one_call)
-        constrained = None if offer.forced else constraint  # a forced call takes its place
-        # A grammar for the whole answer decides where it ends, and may need the marker's text.
-        runs_on = constraint or offer.forced or given.ignore_eos or given.ignore_eos_token
-        newer = given.max_completion_tokens is not None
-        ask = self.common_ask(
-            given,
-            logprobs=(given.top_logprobs or 0) if given.logprobs else None,
-            prompt=prompt.text,
-            controls=prompt.controls,
-            shared_text=prompt.shared,
-            prompt_field="messages",
-            limit_field="max_completion_tokens" if newer else "max_tokens",
-            top_field="top_logprobs",
-            add_special_tokens=bool(given.add_special_tokens),  # the template brings its own BOS
-            max_new_tokens=given.max_completion_tokens if newer else given.max_tokens,
-            default_new_tokens=self.call.service.settings.default_max_new_tokens,
-            end_markers=() if runs_on else self.call.service.vocabulary.card.end_markers,
-            grammar=grammar,
-            constraint=constrained,
-            held_tools=frozenset(each.name for each in offer.functions if each.strict or offer.forced),
-            grammar_field=constrained.field if constrained else "tools",
-            reading=ParserConfig(
-                thinking, template.format if offer.functions else None, offer.schemas, one_call, bool(constrained)
-            ),
+        self._include_reasoning = body.include_reasoning is not False
+        self._roles_sent = False
+        state = self.context.state
+        request = chat_request(
+            body.conversation(),
+            state.tokenizer,
+            state.chat_template,
+            self.context.should_abort,
+            constraint=body.constraint(),
+            ignore_eos=body.ignores_eos,
         )
-        return [ask]
+        limit_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+        request = replace(
+            request,
+            limit_field=limit_field,
+            top_field="top_logprobs",
+            add_special_tokens=bool(body.add_special_tokens),
+            max_new_tokens=getattr(body, limit_field),
+            default_new_tokens=state.settings.default_max_new_tokens,
+        )
+        top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
+        return [self.with_parameters(request, body, top_logprobs)]
 
-    def opening(self) -> list[Json]:
-        # The SDK joins every repeated string, so the role is sent once, in a chunk of its own.
-        return [{"delta": {"role": "assistant", "content": ""}}]
+    def reply(self) -> ChatCompletion:
+        choices = [
+            ChatChoice(
+                index=choice.index,
+                logprobs=self._logprobs(choice, choice.outputs),
+                message=self._message(choice),
+                finish_reason=_finish_reason(choice),
+                stop_reason=base.stop_reason(choice),
+            )
+            for choice in self.context.choices
+        ]
+        return ChatCompletion(object="chat.completion", choices=choices, usage=self.usage(), **self.envelope_fields)
 
-    def whole(self, run: Choice) -> Json:
-        texts: dict[tuple[str, int], list[str]] = {}
-        for part in self._shown([part for piece in run.answer.pieces for part in piece.parts]):
-            texts.setdefault((part.kind, part.call), []).append(part.text)
-        joined, output = {key: "".join(each) for key, each in texts.items()}, run.answer.reader.output
-        message: Json = {"role": "assistant", "content": joined.get(("content", 0), None if joined else "")}
-        if thought := joined.get(("reasoning", 0)):
-            message |= {"reasoning": thought, "reasoning_content": thought}
-        if output.begun:
-            message["tool_calls"] = [
-                self._tool_call(run, index, joined["name", index], joined.get(("arguments", index), ""))
-                for index in range(output.begun)
+    def chunk_choices(self, choice: Choice, output: TokenOutput) -> list[ChunkChoice]:
+        added = [_chunk_choice(choice, _delta(choice, part)) for part in self._visible(output.parts)]
+        if not added:  # every token has a chunk
+            may_call_tools = choice.request.params.tool_choice.functions
+            added = [_chunk_choice(choice, AssistantMessage() if may_call_tools else AssistantMessage(content=""))]
+        last = added[-1]
+        last.logprobs = self._logprobs(choice, [output])
+        if output.finish_reason:
+            last.finish_reason = _finish_reason(choice)
+            last.stop_reason = base.stop_reason(choice)
+        if self._roles_sent:
+            return added
+        # The SDK joins every repeated string, so the role is sent once, in a chunk of its own. It also takes an index
+        # for a position in a list, so all choices are opened at once and in order.
+        self._roles_sent = True
+        role = AssistantMessage(role="assistant", content="")
+        return [_chunk_choice(opened, role) for opened in self.context.choices] + added
+
+    def chunk(self, choices: list[ChunkChoice]) -> ChatChunk:
+        return ChatChunk(object="chat.completion.chunk", choices=choices, **self.envelope_fields)
+
+    def _visible(self, parts: Iterable[Part]) -> list[Part]:
+        return [part for part in parts if part.kind != "reasoning" or self._include_reasoning]
+
+    def _message(self, choice: Choice) -> AssistantMessage:
+        joined = join_parts(self._visible(choice.processor.parts))
+        message = AssistantMessage(role="assistant", content=joined.content)
+        if joined.reasoning:
+            message.reasoning = message.reasoning_content = joined.reasoning
+        if joined.calls:
+            message.tool_calls = [
+                _tool_call(choice, index, name, arguments) for index, (name, arguments) in enumerate(joined.calls)
             ]
-        return {"message": message, "logprobs": self._logprobs(run.answer.pieces)}
+        if not joined.content and (joined.reasoning or joined.calls):
+            message.content = None
+        return message
 
-    def deltas(self, run: Choice, piece: TokenOutput) -> list[Json]:
-        deltas = [self._delta(run, part) for part in self._shown(piece.parts)]
-        chunks = [{"delta": each} for each in deltas or [{} if self._offer.functions else {"content": ""}]]
-        return [*chunks[:-1], chunks[-1] | {"logprobs": self._logprobs([piece])}]
-
-    def finish_reason(self, run: Choice) -> str:
-        output, reason = run.answer.reader.output, super().finish_reason(run)
-        if output.completed < max(output.begun, self._offer.forced):
-            return "length"
-        return "tool_calls" if reason == "stop" and output.begun and self._offer.mode != "named" else reason
-
-    def _grammar(self, offer: ToolChoice, constraint: Constraint | None, thinking: Thinking, one_call: bool) -> str:
-        format, grammar = self.call.service.template.format, Grammar(self.call.service.vocabulary.special_id)
-        if offer.forced:
-            if constraint and constraint.field != "response_format":
-                raise Invalid(
-                    f"`{constraint.field}` cannot be given when `tool_choice` forces a call", constraint.field
-                )
-            return grammar.text(grammar.calls(format, offer.schemas, one_call), thinking)
-        schemas = {each.name: each.schema if each.strict else {} for each in offer.functions}
-        if constraint:
-            calls = [grammar.calls(format, schemas, one_call, marked=True)] if schemas else []
-            return grammar.text(grammar.rule(" | ".join([grammar.answer(constraint), *calls])), thinking)
-        if any(each.strict for each in offer.functions):
-            return grammar.text(grammar.text_or_calls(format, schemas, one_call), thinking)
-        return ""
-
-    def _shown(self, parts: Sequence[Part]) -> list[Part]:
-        return [part for part in parts if part.kind != "reasoning" or self._given.include_reasoning is not False]
-
-    def _delta(self, run: Choice, part: Part) -> Json:
-        match part.kind:
-            case "reasoning":
-                return {"reasoning": part.text, "reasoning_content": part.text}
-            case "name":
-                return {"tool_calls": [{"index": part.call, **self._tool_call(run, part.call, part.text, "")}]}
-            case "arguments":
-                return {"tool_calls": [{"index": part.call, "function": {"arguments": part.text}}]}
-        return {"content": part.text}
-
-    def _tool_call(self, run: Choice, index: int, name: str, arguments: str) -> Json:
-        id = short_id(f"{run.entry.request.key} {index}")  # the only kind that Mistral's templates take back
-        return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-    def _logprobs(self, pieces: list[TokenOutput]) -> Json | None:
-        if not self._given.logprobs:
+    def _logprobs(self, choice: Choice, outputs: list[TokenOutput]) -> ChatLogprobs | None:
+        if not choice.request.params.sampling.logprobs:
             return None
-        vocabulary = self.call.service.vocabulary
+        return ChatLogprobs([self._chosen_logprob(output) for output in outputs])
 
-        def entry(id: int, logprob: float) -> Json:
-            return {"token": vocabulary.spelling(id), "logprob": logprob, "bytes": list(vocabulary.raw(id))}
+    def _chosen_logprob(self, output: TokenOutput) -> ChosenLogprob:
+        tokenizer = self.context.state.tokenizer
+        top = [
+            Logprob(tokenizer.token_text(id), logprob, list(tokenizer.token_bytes(id))) for id, logprob in output.top
+        ]
+        id = output.id
+        chosen = ChosenLogprob(tokenizer.token_text(id), output.logprob, list(tokenizer.token_bytes(id)), top)
+        # Encoded at once, since as objects a long reply's logprobs take several times the memory.
+        return cast(ChosenLogprob, Raw(json.encode(chosen)))
 
-        def encoded(piece: TokenOutput) -> Raw:  # at once, since as objects it takes several times the memory
-            top = [entry(*each) for each in piece.top]
-            return Raw(json.encode(entry(piece.id, piece.logprob) | {"top_logprobs": top}))
 
-        return {"content": list(map(encoded, pieces))}
+def _finish_reason(choice: Choice) -> OpenAIFinishReason | None:
+    tool_choice = choice.request.params.tool_choice
+    parsed = choice.processor.parser.output
+    call_cut_off = parsed.calls_completed < parsed.calls_begun
+    call_missing = tool_choice.forced and not parsed.calls_completed
+    if call_cut_off or call_missing:
+        return "length"
+    reason = base.finish_reason(choice)
+    if reason == "stop" and parsed.calls_begun and tool_choice.mode != "named":
+        return "tool_calls"
+    return reason
+
+
+def _chunk_choice(choice: Choice, delta: AssistantMessage) -> ChunkChoice:
+    return ChunkChoice(index=choice.index, logprobs=None, delta=delta, finish_reason=None, stop_reason=None)
+
+
+def _delta(choice: Choice, part: Part) -> AssistantMessage:
+    if part.kind == "content":
+        return AssistantMessage(content=part.text)
+    if part.kind == "reasoning":
+        return AssistantMessage(reasoning=part.text, reasoning_content=part.text)
+    if part.kind == "name":
+        call = _tool_call(choice, part.call_index, name=part.text, arguments="")
+    else:
+        call = ToolCall(function=CalledFunction(arguments=part.text))
+    call.index = part.call_index
+    return AssistantMessage(tool_calls=[call])
+
+
+def _tool_call(choice: Choice, call_index: int, name: str, arguments: str) -> ToolCall:
+    id = short_id(f"{choice.tracked.request.key} {call_index}")  # the only kind that Mistral's templates take back
+    return ToolCall(id=id, type="function", function=CalledFunction(name=name, arguments=arguments))
+
+
+ROUTES = [GenerationRoute("/v1/chat/completions", "OpenAI's chat", Chat)]

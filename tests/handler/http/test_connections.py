@@ -126,17 +126,17 @@ def test_half_sent_bodies_fill_only_so_much_memory(front, connect):
 
 def test_when_memory_runs_out_a_caller_who_is_still_goes_before_an_older_one_who_is_not():
     with selectors.DefaultSelector() as selector, ExitStack() as stack:
-        lobby, callers = IdleConnections(selector, lambda _: None), []
+        idle, callers = IdleConnections(selector, lambda _: None), []
         for _ in range(2):
             ours, theirs = map(stack.enter_context, socket.socketpair())
             theirs.sendall(POST)
-            lobby.enter(Connection(ours, None, 100))
+            idle.add(Connection(ours, None, 100))
             callers.append(theirs)
         older, newer = callers
         older.sendall(b"A")
         for key, _ in selector.select(0):
             key.data(key.fileobj)
-        assert (lobby.free_bytes(), lobby.free_bytes()) == (True, False)
+        assert (idle.evict_for_memory(), idle.evict_for_memory()) == (True, False)
         assert (newer.recv(12), is_silent(older)) == (b"HTTP/1.1 429", True)
 
 
@@ -264,7 +264,7 @@ def test_a_request_for_as_many_answers_as_there_are_places_leaves_half_to_others
     paced.status_when(queued=8)
     others = [connect(paced, wire("/generate_stream", tokens(1_000_000))) for _ in range(7)]
     assert [each.recv(12) for each in others] == [b"HTTP/1.1 200"] * 7
-    # With the one place that is left, its answers take turns.
+    # With the one slot that is left, its answers take turns.
     reply = paced.call("/v1/completions", {"prompt": "Hi", "n": 16, "max_tokens": 2}).json
     assert ([each["index"] for each in reply["choices"]], reply["usage"]["completion_tokens"]) == ([*range(16)], 32)
     assert is_silent(greedy)
@@ -295,32 +295,32 @@ def test_a_request_is_complete_at_its_last_byte_however_it_is_cut(chunks, chunke
         rest = POST + b"Transfer-Encoding: Chunked\r\n\r\n" + body + b"0\r\n" + trailer + b"\r\n"
     else:
         rest = POST + b"content-LENGTH:%d\r\n\r\n" % len(b"".join(chunks)) + b"".join(chunks)
-    arrival = RequestBuffer(1000)
+    buffer = RequestBuffer(1000)
     while rest:
-        assert not arrival.complete
+        assert not buffer.complete
         size = data.draw(st.integers(1, 20))
-        arrival.add(rest[:size])
+        buffer.add(rest[:size])
         rest = rest[size:]
-    assert (arrival.complete, arrival.oversized) == (True, False)
+    assert (buffer.complete, buffer.oversized) == (True, False)
 
 
 def test_ten_times_the_places_at_once_are_served_or_refused_across_workers(connect):
-    places = 32
-    flags = ("--hang-seconds", "120", "--validation-workers", "2", "--max-concurrent-requests", str(places))
+    slots = 32
+    flags = ("--hang-seconds", "120", "--validation-workers", "2", "--max-concurrent-requests", str(slots))
     with free_engine.server(*flags, step_seconds=0.1) as server:
         assert server.call("/generate", SHORT).status == 200
-        socks = [connect(server, wire("/generate_stream", tokens(100_000))) for _ in range(10 * places)]
+        socks = [connect(server, wire("/generate_stream", tokens(100_000))) for _ in range(10 * slots)]
         assert server.call("/ping").status == 200
         responses = list(map(head_of, socks))
-        assert Counter(each.status for each in responses) == {200: places, 429: 9 * places}
+        assert Counter(each.status for each in responses) == {200: slots, 429: 9 * slots}
         for each in responses + socks:
             each.close()
         server.idle()
         # Whichever worker took the first, the other must see them as taken, and as free once it is dead.
         first, second = server.workers()
         second.suspend()
-        held = [connect(server, wire("/generate", tokens(100_000))) for _ in range(places)]
-        server.status_when(queued=places)
+        held = [connect(server, wire("/generate", tokens(100_000))) for _ in range(slots)]
+        server.status_when(queued=slots)
         second.resume()
         first.suspend()
         assert (server.call("/generate", SHORT).status, all(map(is_silent, held))) == (429, True)

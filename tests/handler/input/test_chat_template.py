@@ -4,10 +4,11 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from mainstay.engine.protocol.model_info import ModelInfo
-from mainstay.handler.api.base import convert
-from mainstay.handler.api.openai.chat import ChatBody, render
+from mainstay.handler.api.body import convert
+from mainstay.handler.api.openai.chat import ChatBody
 from mainstay.handler.errors import TemplateFailed
-from mainstay.handler.input.chat_template import Template
+from mainstay.handler.input.chat import render
+from mainstay.handler.input.chat_template import ChatTemplate
 from mainstay.handler.input.control_tokens import ControlTokens
 
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
@@ -31,12 +32,12 @@ HISTORY = [
 
 
 def template(text, setting="auto", for_tools=None):
-    return Template(ModelInfo(None, None, 1, frozenset(), text, {}, for_tools), setting)
+    return ChatTemplate(ModelInfo(None, None, 1, frozenset(), text, {}, for_tools), setting)
 
 
 def prompt(chosen, **body):
     tokens = ControlTokens(Tokenizer(models.BPE()), ModelInfo(None, None, 1, frozenset(), None, {}))
-    return render(convert({"messages": HISTORY, "tools": TOOLS} | body, ChatBody), chosen, tokens).text
+    return render(convert({"messages": HISTORY, "tools": TOOLS} | body, ChatBody).conversation(), chosen, tokens).text
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 
 from mainstay.handler.errors import Dropped, PastDeadline
 from mainstay.handler.input.lanes import Lanes
-from tests.handler.asking import Desk
+from tests.handler.input_pipeline import InputPipeline
 
 
 def too_late():
@@ -30,8 +30,8 @@ def test_a_large_job_holds_up_only_its_like_and_one_that_is_given_up_never_runs(
 
 
 def test_a_deadline_ends_the_wait_for_a_long_prompt_or_a_large_grammar(tokenizer):
-    desk = Desk(tokenizer)
+    pipeline = InputPipeline(tokenizer)
     long, chat = {"prompt": "tide " * 25_000}, {"messages": [{"role": "user", "content": "Hi"}] * 5000}
     for body in (long, chat, {"prompt": "a", "guided_choice": list(map(str, range(5000)))}):
         with pytest.raises(PastDeadline):
-            desk.jobs(body, too_late)
+            pipeline.all(body, too_late)

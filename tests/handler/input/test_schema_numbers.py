@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from mainstay.handler.errors import Invalid
 from mainstay.handler.input.structured_output import json_rule
-from tests.handler.asking import Desk
+from tests.handler.input_pipeline import InputPipeline
 from tests.handler.output.test_whole_answers import CHAT, offered
 
 ID = 1234567890123456789
@@ -69,11 +69,11 @@ def test_a_large_value_that_a_float_holds_is_served(value):
     ids=str,
 )
 def test_a_value_that_would_become_another_is_refused_by_name(tokenizer, rule):
-    desk, schema = Desk(tokenizer), {"type": "object", "properties": {"id": rule}}
+    pipeline, schema = InputPipeline(tokenizer), {"type": "object", "properties": {"id": rule}}
     forced = offered(schema) | {"tool_choice": "required"}
     for body in (CHAT | {"guided_json": schema}, offered(schema, strict=True), forced):
         with pytest.raises(Invalid, match=f"`{next(iter(rule))}` (has|leaves)"):
-            desk.job(body)
+            pipeline.first(body)
 
 
 def test_divisors_that_are_large_only_together_are_refused():

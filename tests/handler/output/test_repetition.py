@@ -1,12 +1,12 @@
 import random
 
 import pytest
-from tokenizers import Tokenizer
+import tokenizers
 
 from mainstay.engine.protocol.messages import Sampling, Token
 from mainstay.engine.protocol.model_info import ModelInfo
 from mainstay.handler.input.request import GenerateRequest, ValidRequest
-from mainstay.handler.input.tokenizer import Vocabulary
+from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.output.processor import OutputProcessor
 
 SENTENCE = " I am sorry, I cannot find that file."
@@ -14,17 +14,17 @@ SENTENCE = " I am sorry, I cannot find that file."
 
 @pytest.fixture(scope="module")
 def write(tokenizer):
-    card = ModelInfo(None, None, len(tokenizer), frozenset(), None, {})
-    vocabulary = Vocabulary(Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()), card)
+    model_info = ModelInfo(None, None, len(tokenizer), frozenset(), None, {})
+    ours = Tokenizer(tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()), model_info)
 
     def write(output, mode="auto", **options):
         """Whether a loop was reported, and after how many tokens the answer was cut."""
-        ask = GenerateRequest(prompt=[81], prompt_field="", limit_field="", truncate_field="", **options)
-        answer = OutputProcessor(ValidRequest(ask, [81], 10**6, Sampling(), frozenset(), 0), vocabulary, mode)
-        for token in vocabulary.encode(output) if isinstance(output, str) else output:
-            if answer.add(Token(0, 0, token)).finish == "length":
-                return answer.loop_period, len(answer.pieces)
-        return answer.loop_period, None
+        params = GenerateRequest(prompt=[81], prompt_field="", limit_field="", truncate_field="", **options)
+        processor = OutputProcessor(ValidRequest(params, [81], 10**6, Sampling(), frozenset(), 0), ours, mode)
+        for token in ours.encode(output) if isinstance(output, str) else output:
+            if processor.add(Token(0, 0, token)).finish_reason == "length":
+                return processor.loop_period, len(processor.outputs)
+        return processor.loop_period, None
 
     return write
 

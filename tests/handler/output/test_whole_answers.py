@@ -7,7 +7,7 @@ import pytest
 from mainstay.engine.protocol.messages import Token
 from mainstay.handler.errors import ConstraintMissed, Invalid
 from mainstay.handler.output.processor import OutputProcessor
-from tests.handler.asking import Desk
+from tests.handler.input_pipeline import InputPipeline
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 ZEROS = {"type": "array", "items": {"const": 0}, "minItems": 300}
@@ -23,16 +23,16 @@ def call(arguments):
 
 
 @pytest.fixture(scope="module")
-def desk(tokenizer):
-    return Desk(tokenizer)
+def pipeline(tokenizer):
+    return InputPipeline(tokenizer)
 
 
-def written(desk, body, text):
-    answer = OutputProcessor(desk.job(body), desk.vocabulary, "auto")
-    for id in desk.vocabulary.encode(text + END):
-        if answer.add(Token(0, 0, id)).finish:
+def written(pipeline, body, text):
+    processor = OutputProcessor(pipeline.first(body), pipeline.tokenizer, "auto")
+    for id in pipeline.tokenizer.encode(text + END):
+        if processor.add(Token(0, 0, id)).finish_reason:
             break
-    return answer
+    return processor
 
 
 @pytest.mark.parametrize(
@@ -46,22 +46,22 @@ def written(desk, body, text):
     ],
     ids=["schema", "regex", "forced", "call", "min_tokens"],
 )
-def test_a_cycle_that_was_asked_for_is_not_cut(desk, body, text):
-    answer = written(desk, body, text)
-    assert (answer.text, answer.finish) == (text, "eos_token")
+def test_a_cycle_that_was_asked_for_is_not_cut(pipeline, body, text):
+    answer = written(pipeline, body, text)
+    assert (answer.text, answer.finish_reason) == (text, "eos_token")
 
 
 @pytest.mark.parametrize("body", [offered({}, strict=True), CHAT | {"min_tokens": 10}], ids=["prose", "min_tokens"])
-def test_a_cycle_that_nothing_asked_for_is_still_cut(desk, body):
-    assert written(desk, body, "0" * 600).finish == "length"
+def test_a_cycle_that_nothing_asked_for_is_still_cut(pipeline, body):
+    assert written(pipeline, body, "0" * 600).finish_reason == "length"
 
 
 @pytest.mark.parametrize(
     ("stop", "unfinished"),
     [({"stop": "}"}, True), ({"stop": "}", "include_stop_str_in_output": True}, False), ({"stop": "z"}, False)],
 )
-def test_a_stop_string_inside_a_constrained_answer_leaves_it_unfinished(desk, stop, unfinished):
-    assert written(desk, CHAT | {"guided_json": {"type": "object"}} | stop, '{"a": 1}').unfinished == unfinished
+def test_a_stop_string_inside_a_constrained_answer_leaves_it_unfinished(pipeline, stop, unfinished):
+    assert written(pipeline, CHAT | {"guided_json": {"type": "object"}} | stop, '{"a": 1}').cut_short == unfinished
 
 
 def test_an_unfinished_answer_does_not_end_as_stop(server, tokenizer):
@@ -74,12 +74,12 @@ def test_an_unfinished_answer_does_not_end_as_stop(server, tokenizer):
     assert ending(guided_regex="1|123", stop="2", min_tokens=2) == ("1", "stop")
 
 
-def test_a_key_written_twice_does_not_count_twice(desk):
+def test_a_key_written_twice_does_not_count_twice(pipeline):
     schema = {"type": "object", "minProperties": 2}
     for body, text in ((CHAT | {"guided_json": schema}, str), (offered(schema, strict=True), call)):
-        assert written(desk, body, text('{"a": 1, "a": 2, "b": 3}')).finish == "eos_token"
+        assert written(pipeline, body, text('{"a": 1, "a": 2, "b": 3}')).finish_reason == "eos_token"
         with pytest.raises(ConstraintMissed, match="`minProperties`"):
-            written(desk, body, text('{"a": 1, "a": 2}'))
+            written(pipeline, body, text('{"a": 1, "a": 2}'))
 
 
 @pytest.mark.parametrize("count", [2000, 10_000])
@@ -97,15 +97,17 @@ def test_the_engine_follows_the_largest_object_that_is_allowed(server):
     assert reply.json["choices"][0]["text"].startswith('{"inner"')
 
 
-def test_a_choice_may_be_empty_or_the_start_of_another(desk):
-    accepts = desk.job({"prompt": "a", "guided_choice": ["", "ab", "abc"], "stop": "z"}).accepts
+def test_a_choice_may_be_empty_or_the_start_of_another(pipeline):
+    accepts = pipeline.first({"prompt": "a", "guided_choice": ["", "ab", "abc"], "stop": "z"}).accepts
     assert [each for each in ("", "a", "ab", "abc", "abcd") if accepts(each)] == ["", "ab", "abc"]
 
 
-def test_a_reply_s_size_is_limited_whether_or_not_the_caller_names_one(desk):
+def test_a_reply_s_size_is_limited_whether_or_not_the_caller_names_one(pipeline):
     greedy = CHAT | {"n": 128, "logprobs": True, "top_logprobs": 20}
     with pytest.raises(Invalid, match="`max_tokens` must be <= 390 for 128 answers"):
-        desk.jobs(greedy | {"max_tokens": 8000})
-    assert {job.max_new_tokens for job in desk.jobs(greedy) + desk.jobs(greedy | {"max_tokens": 390})} == {390}
+        pipeline.all(greedy | {"max_tokens": 8000})
+    assert {valid.max_new_tokens for valid in pipeline.all(greedy) + pipeline.all(greedy | {"max_tokens": 390})} == {
+        390
+    }
     with pytest.raises(Invalid, match="`prompt` can have up to 2000000 tokens"):
-        desk.jobs({"prompt": [9] * 20_000, "n": 128, "echo": True})
+        pipeline.all({"prompt": [9] * 20_000, "n": 128, "echo": True})

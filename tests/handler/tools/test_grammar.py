@@ -1,4 +1,4 @@
-"""Whatever a grammar lets a model write, the reader takes for calls that fit their schemas."""
+"""Whatever a grammar lets a model write, the parser takes for calls that fit their schemas."""
 
 import json
 import random
@@ -6,16 +6,17 @@ import random
 import jsonschema
 import numpy as np
 import pytest
+import tokenizers
 from llguidance import LLMatcher
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from mainstay.engine.protocol.messages import Sampling, Token
 from mainstay.engine.protocol.model_info import ModelInfo
 from mainstay.handler.input.request import GenerateRequest, ValidRequest
-from mainstay.handler.input.tokenizer import Vocabulary
+from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.output.processor import OutputProcessor
 from mainstay.handler.tools.formats import FORMATS
-from mainstay.handler.tools.grammar import Grammar
+from mainstay.handler.tools.grammar import GrammarBuilder
 from mainstay.handler.tools.parser import ParserConfig
 from tests.handler.tools.schemas import SCHEMAS, TIDE
 from tests.handler.tools.test_parser import write
@@ -25,35 +26,35 @@ MARKERS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_ta
 
 
 @pytest.fixture(params=["text", "added", "special"])
-def vocabulary(request):
+def tokenizer(request):
     """A token a byte. Models differ in what kind of token a marker is."""
-    tokenizer = Tokenizer(
+    backend = tokenizers.Tokenizer(
         models.BPE({byte: id for id, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
     )
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<eos>"])
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens(["<eos>"])
     if request.param != "text":
-        tokenizer.add_tokens([AddedToken(each, special=request.param == "special") for each in MARKERS])
-    return Vocabulary(tokenizer, ModelInfo(None, None, tokenizer.get_vocab_size(), frozenset({256}), None, {}))
+        backend.add_tokens([AddedToken(each, special=request.param == "special") for each in MARKERS])
+    return Tokenizer(backend, ModelInfo(None, None, backend.get_vocab_size(), frozenset({256}), None, {}))
 
 
-def wander(vocabulary, grammar, reading, beginning, seed):
+def wander(tokenizer, grammar, config, beginning, seed):
     """Write `beginning`, then random tokens among those allowed, ending as soon as that is allowed."""
-    matcher, rng = LLMatcher(vocabulary._for_grammars, grammar), random.Random(seed)
-    ask = GenerateRequest(prompt=[0], prompt_field="", limit_field="", truncate_field="", reading=reading)
-    answer, tokens = (
-        OutputProcessor(ValidRequest(ask, [0], 10**6, Sampling(), frozenset({256}), 0), vocabulary, "never"),
+    matcher, rng = LLMatcher(tokenizer._llguidance, grammar), random.Random(seed)
+    params = GenerateRequest(prompt=[0], prompt_field="", limit_field="", truncate_field="", parser_config=config)
+    processor, tokens = (
+        OutputProcessor(ValidRequest(params, [0], 10**6, Sampling(), frozenset({256}), 0), tokenizer, "never"),
         beginning[:],
     )
-    while not answer.finish:
+    while not processor.finish_reason:
         allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8).nonzero()[0].tolist()
         token = tokens.pop(0) if tokens else 256 if 256 in allowed else rng.choice(allowed)
-        assert token in allowed, (answer.text, matcher.get_error())
+        assert token in allowed, (processor.text, matcher.get_error())
         matcher.consume_token(token)
-        answer.add(Token(0, 0, token))
-    parts = [part for piece in answer.pieces for part in piece.parts]
+        processor.add(Token(0, 0, token))
+    parts = list(processor.parts)
     calls = [
-        (p.text, "".join(q.text for q in parts if (q.kind, q.call) == ("arguments", p.call)))
+        (p.text, "".join(q.text for q in parts if (q.kind, q.call_index) == ("arguments", p.call_index)))
         for p in parts
         if p.kind == "name"
     ]
@@ -63,30 +64,30 @@ def wander(vocabulary, grammar, reading, beginning, seed):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_forced_calls_fit_and_start_after_the_thought(vocabulary, name):
-    format, builder = FORMATS[name], Grammar(vocabulary.special_id)
-    grammar = builder.text(builder.calls(format, TOOLS, one=False), "begun")
-    thought = vocabulary.encode("Not {JSON}.\n</think>\n\n")
+def test_forced_calls_fit_and_start_after_the_thought(tokenizer, name):
+    format, builder = FORMATS[name], GrammarBuilder(tokenizer.special_id)
+    grammar = builder.build(builder.calls(format, TOOLS, one_call=False), "begun")
+    thought = tokenizer.encode("Not {JSON}.\n</think>\n\n")
     for seed in range(12):
-        calls, reasoning, content = wander(vocabulary, grammar, ParserConfig("begun", format, TOOLS), thought, seed)
+        calls, reasoning, content = wander(tokenizer, grammar, ParserConfig("begun", format, TOOLS), thought, seed)
         assert (calls > 0, reasoning, content) == (True, "Not {JSON}.", "")
-    two = vocabulary.encode("</think>" + format.write([("tide", {"port": "Cork", "days": 2})] * 2))
-    assert wander(vocabulary, grammar, ParserConfig("begun", format, TOOLS), two, 0) == (2, "", "")
+    two = tokenizer.encode("</think>" + format.write([("tide", {"port": "Cork", "days": 2})] * 2))
+    assert wander(tokenizer, grammar, ParserConfig("begun", format, TOOLS), two, 0) == (2, "", "")
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_strict_tools_leave_text_free_and_hold_a_call_once_it_begins(vocabulary, name):
-    format, builder = FORMATS[name], Grammar(vocabulary.special_id)
-    grammar, reading = (
-        builder.text(builder.text_or_calls(format, TOOLS, one=False), "maybe"),
+def test_strict_tools_leave_text_free_and_hold_a_call_once_it_begins(tokenizer, name):
+    format, builder = FORMATS[name], GrammarBuilder(tokenizer.special_id)
+    grammar, config = (
+        builder.build(builder.text_or_calls(format, TOOLS, one_call=False), "maybe"),
         ParserConfig("maybe", format, TOOLS),
     )
-    plain = vocabulary.encode("<think>Hm</think>Use {braces} or <tags>.")
-    assert wander(vocabulary, grammar, reading, plain, 0) == (0, "Hm", "Use {braces} or <tags>.")
+    plain = tokenizer.encode("<think>Hm</think>Use {braces} or <tags>.")
+    assert wander(tokenizer, grammar, config, plain, 0) == (0, "Hm", "Use {braces} or <tags>.")
     begun = f"Wait. {format.opening}" if format.opening else "{"
-    spelled_out = [id for character in begun for id in vocabulary.encode(character)]
-    for seed, beginning in enumerate([vocabulary.encode(begun), spelled_out] * 4):
-        calls, _, content = wander(vocabulary, grammar, reading, beginning, seed)
+    spelled_out = [id for character in begun for id in tokenizer.encode(character)]
+    for seed, beginning in enumerate([tokenizer.encode(begun), spelled_out] * 4):
+        calls, _, content = wander(tokenizer, grammar, config, beginning, seed)
         assert (calls > 0, content) == (True, "Wait." if format.opening else "")
 
 

@@ -25,16 +25,16 @@ MARKERS = [
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
-def read(pieces, format=None, schemas=TIDE, natural=True, **reading):
-    reader = OutputParser(ParserConfig(format=FORMATS.get(format), schemas=schemas, **reading))
-    parts = [part for piece in pieces for part in reader.add(piece)] + reader.close(natural)
+def read(pieces, format=None, schemas=TIDE, natural=True, **config):
+    parser = OutputParser(ParserConfig(format=FORMATS.get(format), schemas=schemas, **config))
+    parts = [part for piece in pieces for part in parser.add(piece)] + parser.close(natural)
 
     def joined(kind, call=0):
-        return "".join(part.text for part in parts if (part.kind, part.call) == (kind, call))
+        return "".join(part.text for part in parts if (part.kind, part.call_index) == (kind, call))
 
-    calls = [(joined("name", call), joined("arguments", call)) for call in range(reader.output.begun)]
+    calls = [(joined("name", call), joined("arguments", call)) for call in range(parser.output.calls_begun)]
     assert sum(part.kind == "name" for part in parts) == len(calls)
-    cut = reader.output.completed < reader.output.begun
+    cut = parser.output.calls_completed < parser.output.calls_begun
     return {"reasoning": joined("reasoning"), "content": joined("content"), "calls": calls, "cut": cut}
 
 
@@ -162,7 +162,7 @@ def test_a_call_that_is_cut_off_never_looks_whole(format):
 def test_a_long_argument_streams_as_it_comes_in_linear_time(format):
     def work(repeats):
         text, steps = write(format, [("tide", {"port": 'a "<b>"\n' * repeats})]), 0
-        reader, early = OutputParser(ParserConfig(format=FORMATS[format], schemas=TIDE)), []
+        parser, early = OutputParser(ParserConfig(format=FORMATS[format], schemas=TIDE)), []
 
         def count(*_):
             nonlocal steps
@@ -170,8 +170,8 @@ def test_a_long_argument_streams_as_it_comes_in_linear_time(format):
 
         sys.setprofile(count)
         for at in range(0, len(text) - 60, 3):
-            early += reader.add(text[at : at + 3])
-            assert len(reader._cursor._text) < 100
+            early += parser.add(text[at : at + 3])
+            assert len(parser._cursor._text) < 100
         sys.setprofile(None)
         assert "".join(part.text for part in early).count("<b>") >= repeats - 12
         return steps

@@ -1,0 +1,58 @@
+"""Reads a request's JSON body into a type, and makes a JSON response."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from flask import Response, request
+from gunicorn.http.errors import ParseException
+
+from mainstay.handler.errors import Invalid, Malformed, SchemaError, TooLarge
+from mainstay.handler.input.limits import decode_json
+
+Json = dict[str, Any]
+Body = TypeVar("Body")
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_QUOTED_VALUE = re.compile(r"""(?<= value) ['"].*['"]""")
+
+
+def read_body(limit: int) -> Json:
+    """Read the body as JSON, whatever its content type: SageMaker's SDK and LangChain send JSON under other names."""
+    rule = f"the body must be <= {limit} bytes (PAYLOAD_LIMIT)"
+    if (request.content_length or 0) > limit:
+        raise TooLarge(f"{rule}. Given: {request.content_length}")
+    try:
+        data = request.stream.read(limit + 1)
+    except (OSError, ParseException) as error:
+        raise Malformed("the body's chunks are malformed, or so small that they double its size") from error
+    if len(data) > limit:
+        raise TooLarge(rule)
+    return _parse(data)
+
+
+def _parse(data: bytes) -> Json:
+    if data.startswith(_GZIP_MAGIC):
+        raise Malformed("the body must be JSON in UTF-8, and not compressed with gzip")
+    try:
+        body = decode_json(data.decode("utf-8-sig"))
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Malformed(f"the body must be JSON in UTF-8: {error}") from error
+    if not isinstance(body, dict):
+        raise Invalid(f"the body must be a JSON object. Given: {type(body).__name__}")
+    return body
+
+
+def convert(body: Json, body_type: type[Body]) -> Body:
+    """Return the body as `body_type`, or raise `SchemaError`."""
+    try:
+        return msgspec.convert(body, body_type)
+    except msgspec.ValidationError as error:
+        message = str(error).replace("`$.", "`")
+        refusal = SchemaError(message)
+        refusal.logged = SchemaError(_QUOTED_VALUE.sub("", message)).logged  # the caller's text stays out of the log
+        raise refusal from error
+
+
+def json_response(body: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(body), status, mimetype="application/json")

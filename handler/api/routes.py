@@ -1,0 +1,58 @@
+"""The route table, gathered from the `ROUTES` list of each module in this package.
+
+The Flask app, the OpenAPI description and the choice of a dialect on `/invocations` are all built from it.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from flask import Response
+
+from mainstay.handler import api
+from mainstay.handler.api.base import Dialect
+from mainstay.handler.worker_state import WorkerState
+
+
+@dataclass(frozen=True)
+class Route:
+    """A route that generates nothing, and that one function answers."""
+
+    method: str
+    path: str
+    summary: str
+    view: Callable[[WorkerState], Response]
+    body_type: Any = None
+    reply_type: Any = None  # `str` for plain text
+    needs_key: bool = True
+
+
+@dataclass(frozen=True)
+class GenerationRoute:
+    """A POST route that generates text, in one dialect."""
+
+    path: str
+    summary: str
+    dialect: type[Dialect] | None  # None lets the body choose among `invocation_dialects`
+
+
+@cache
+def route_table() -> list[Route | GenerationRoute]:
+    modules = pkgutil.walk_packages(api.__path__, prefix=f"{api.__name__}.")
+    return [route for module in modules for route in getattr(import_module(module.name), "ROUTES", ())]
+
+
+@cache
+def invocation_dialects() -> list[type[Dialect]]:
+    """Return the dialects that `/invocations` serves, in the order in which they are offered a body."""
+    dialects = dict.fromkeys(route.dialect for route in route_table() if isinstance(route, GenerationRoute))
+    served = [dialect for dialect in dialects if dialect and dialect.prompt_key]
+    return sorted(served, key=lambda dialect: (-dialect.priority, dialect.prompt_key))
+
+
+def prompt_keys() -> list[str]:
+    """Return each key under which a body may hold its prompt."""
+    return sorted({dialect.prompt_key for dialect in invocation_dialects()})

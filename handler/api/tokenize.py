@@ -1,0 +1,48 @@
+"""TGI's `/tokenize` and `/chat_tokenize`, which show the tokens of a prompt and generate nothing."""
+
+from typing import cast
+
+from flask import Response
+from msgspec import Raw
+
+from mainstay.handler.api.base import Reply
+from mainstay.handler.api.body import convert, json_response, read_body
+from mainstay.handler.api.openai.base import parse_body
+from mainstay.handler.api.openai.chat import ChatBody
+from mainstay.handler.api.routes import Route
+from mainstay.handler.api.tgi import GenerateBody, Parameters
+from mainstay.handler.input.chat import build_prompt
+from mainstay.handler.input.tokenizer import TokenSpan
+from mainstay.handler.input.validation import check_ids
+from mainstay.handler.worker_state import WorkerState
+
+
+def _tokenize(state: WorkerState) -> Response:
+    state.require_loaded()
+    body = convert(read_body(state.settings.payload_limit), GenerateBody)
+    parameters = body.parameters or Parameters()
+    if not isinstance(body.inputs, str):
+        check_ids(body.inputs, "inputs", state.tokenizer)
+    spans_json = state.tokenizer.token_spans(body.inputs, parameters.add_special_tokens is not False)
+    return Response(spans_json, mimetype="application/json")
+
+
+class ChatTokens(Reply):
+    """A conversation's prompt, as tokens and as text."""
+
+    tokenize_response: list[TokenSpan]
+    templated_text: str
+
+
+def _chat_tokenize(state: WorkerState) -> Response:
+    state.require_loaded()
+    body = parse_body(read_body(state.settings.payload_limit), ChatBody)
+    prompt = build_prompt(body.conversation(), state.tokenizer, state.chat_template)
+    spans_json = state.tokenizer.token_spans(prompt.text, bool(body.add_special_tokens), prompt.controls)
+    return json_response(ChatTokens(cast(list[TokenSpan], Raw(spans_json)), prompt.text))
+
+
+ROUTES = [
+    Route("POST", "/tokenize", "The tokens of `inputs`", _tokenize, GenerateBody, list[TokenSpan]),
+    Route("POST", "/chat_tokenize", "A chat body's prompt and its tokens", _chat_tokenize, ChatBody, ChatTokens),
+]

@@ -1,0 +1,198 @@
+"""A conversation's messages and tools: their types, their checks, and the dicts that a chat template takes.
+
+The types follow OpenAI's chat API, as templates do. A dialect with other shapes maps its own to them.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from mainstay.handler.errors import Invalid, Unsupported
+from mainstay.handler.input import limits
+from mainstay.handler.tools.history import TemplateMessage
+
+
+class ContentPart(Struct):
+    """A part of a message's content. Only text is supported."""
+
+    type: str
+    text: str | None = None
+
+
+class FunctionCall(Struct):
+    """The function of an earlier tool call. `arguments` is a JSON object, or one in a string."""
+
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class MessageToolCall(Struct):
+    """A tool call in an earlier turn of the assistant."""
+
+    function: FunctionCall
+    id: str | int | None = None
+
+
+class Message(Struct):
+    """One turn of a conversation."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    tool_calls: list[MessageToolCall] | None = None
+    tool_call_id: str | int | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    function_call: Any = None
+
+
+class Function(Struct):
+    """A function that the model may call. With `strict`, a grammar holds its arguments to the schema."""
+
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    arguments: dict[str, Any] | None = None  # TGI's name for `parameters`
+    strict: bool | None = None
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        return self.parameters or self.arguments or {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+class Tool(Struct):
+    """A tool on offer, which is always a function."""
+
+    function: Function
+    type: Literal["function"] = "function"
+
+    def for_template(self) -> dict[str, Any]:
+        function = self.function
+        described = {"name": function.name, "description": function.description or "", "parameters": function.schema}
+        return {"type": "function", "function": described}
+
+
+class FunctionName(Struct):
+    """The function that a `tool_choice` names."""
+
+    name: str
+
+
+class NamedToolChoice(Struct):
+    """A `tool_choice` that forces a call of one function."""
+
+    function: FunctionName | None = None
+    name: str | None = None
+
+
+class ToolChoice(NamedTuple):
+    """Which functions the model may call, and whether it must call one."""
+
+    mode: Literal["none", "auto", "required", "named"]
+    functions: Sequence[Function] = ()
+
+    @property
+    def forced(self) -> bool:
+        return self.mode in ("required", "named")
+
+    @property
+    def schemas(self) -> dict[str, dict[str, Any]]:
+        return {function.name: function.schema for function in self.functions}
+
+    @property
+    def enforced_schemas(self) -> dict[str, dict[str, Any]]:
+        """The schemas that the grammar holds calls to, by the function's name."""
+        return {function.name: function.schema for function in self.functions if function.strict or self.forced}
+
+
+NO_TOOLS = ToolChoice("none")
+
+
+def resolve_tool_choice(tools: list[Tool], requested: str | NamedToolChoice | None) -> ToolChoice:
+    """Check the tools and `tool_choice`, and return what they allow."""
+    functions = _functions_by_name(tools)
+    if requested == "none" or (not tools and requested in (None, "auto")):
+        return NO_TOOLS
+    if not tools:
+        raise Invalid("`tool_choice` asks for a call, but there are no `tools`", "tool_choice")
+    if requested in (None, "auto", "required"):
+        return ToolChoice("required" if requested == "required" else "auto", list(functions.values()))
+    name = (requested.function or requested).name if isinstance(requested, NamedToolChoice) else requested
+    if name not in functions:
+        raise Invalid("`tool_choice` must be `auto`, `none`, `required` or name one of the `tools`", "tool_choice")
+    return ToolChoice("named", [functions[name]])
+
+
+def _functions_by_name(tools: list[Tool]) -> dict[str, Function]:
+    functions: dict[str, Function] = {}
+    for index, tool in enumerate(tools):
+        field = f"tools[{index}].function"
+        name = tool.function.name
+        if not name or name in functions or not set(name).isdisjoint("[{<> \t\r\n"):
+            rule = "must be unique, not empty, and without spaces or brackets"
+            raise Invalid(f"`{field}.name` {rule}", f"{field}.name")
+        if tool.function.schema.get("type", "object") != "object":
+            raise Invalid(f"`{field}.parameters` must be a schema of the type `object`", f"{field}.parameters")
+        functions[name] = tool.function
+    return functions
+
+
+def template_messages(messages: list[Message]) -> Iterator[TemplateMessage]:
+    """Check each message, and yield it as the dict that chat templates expect."""
+    limits.at_most(limits.MAX_MESSAGES, messages, "messages", "messages")
+    called_names: dict[str, str] = {}  # by the call's id
+    for index, message in enumerate(messages):
+        field = f"messages[{index}]"
+        if message.function_call:
+            raise Unsupported(f"{field}.function_call", "use `tool_calls`")
+        # Templates do not know `developer`: some drop it silently.
+        role = "system" if message.role == "developer" else message.role
+        turn: TemplateMessage = {"role": role, "content": _content(field, message)}
+        if message.tool_calls:  # some templates ask only whether the key is there
+            if role != "assistant":
+                raise Invalid(f"`{field}.tool_calls` needs the role `assistant`", f"{field}.tool_calls")
+            turn["tool_calls"] = _tool_calls(f"{field}.tool_calls", message.tool_calls)
+            called_names |= {call["id"]: call["function"]["name"] for call in turn["tool_calls"]}
+        name = message.name
+        if role == "tool":
+            turn["tool_call_id"] = _call_id(message.tool_call_id)
+            name = name or called_names.get(turn["tool_call_id"])
+        if name:
+            turn["name"] = name
+        if reasoning := message.reasoning or message.reasoning_content:
+            turn["reasoning"] = turn["reasoning_content"] = reasoning
+        yield turn
+
+
+def _content(field: str, message: Message) -> str:
+    content = message.content
+    if content is None and message.role != "assistant":
+        raise Invalid(f"`{field}.content` is required", f"{field}.content")
+    if not isinstance(content, list):
+        return content or ""
+    if any(part.type != "text" or part.text is None for part in content):
+        raise Unsupported(f"{field}.content", "each part must have the type `text`, and a `text`")
+    return "\n".join(part.text or "" for part in content)
+
+
+def _tool_calls(field: str, calls: list[MessageToolCall]) -> list[dict[str, Any]]:
+    limits.at_most(limits.MAX_CALLS_A_MESSAGE, calls, field, "calls")
+    return [_tool_call(f"{field}[{index}]", call) for index, call in enumerate(calls)]
+
+
+def _tool_call(field: str, call: MessageToolCall) -> dict[str, Any]:
+    arguments = call.function.arguments or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = msgspec.convert(limits.decode_json(arguments), dict[str, Any] | None) or {}
+        except msgspec.DecodeError as error:
+            field += ".function.arguments"
+            raise Invalid(f"`{field}` must be a JSON object, or one in a string: {error}", field) from error
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"id": _call_id(call.id), "type": "function", "function": function}
+
+
+def _call_id(id: str | int | None) -> str:
+    return "" if id is None else str(id)
