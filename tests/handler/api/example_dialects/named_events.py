@@ -1,0 +1,94 @@
+"""A whole dialect: chat in, server-sent events with names out, and errors of its own shape.
+
+Copied into `handler/api/`, this file would be served on its route and on `/invocations`, and be in `/openapi.json`.
+"""
+
+from dataclasses import replace
+
+from msgspec import UNSET, Struct
+
+from mainstay.handler.api.base import Dialect, Reply, one_line_json
+from mainstay.handler.api.body import convert
+from mainstay.handler.api.routes import GenerationRoute
+from mainstay.handler.input.chat import Conversation, chat_request
+from mainstay.handler.input.messages import Message
+from mainstay.handler.tools.output import join_parts
+
+
+class TurnBody(Struct):
+    """The request."""
+
+    turn_version: int
+    messages: list[Message]
+    max_tokens: int
+    system: str = ""
+    stream: bool = False
+
+
+class Turn(Reply):
+    """The unstreamed reply."""
+
+    text: str
+    input_tokens: int
+
+
+class TextDelta(Reply, tag="text_delta"):
+    """An event for each token. msgspec writes the tag first, as `type`."""
+
+    text: str
+
+
+class TurnStop(Reply, tag="turn_stop"):
+    """The last event."""
+
+    reason: str
+
+
+class TurnError(Reply, tag="error"):
+    """An error, as a reply or as an event."""
+
+    code: str
+    message: str
+
+
+class NamedEvents(Dialect):
+    """Answers `/v1/turns`."""
+
+    prompt_key = "messages"
+    priority = 1  # OpenAI's chat has `messages` too
+    body_type = TurnBody
+    reply_type = Turn
+    event_types = (TextDelta, TurnStop)
+    error_reply_type = TurnError
+    keep_alive = b"event: ping\ndata: {}\n\n"
+    span = "turns"
+
+    @classmethod
+    def recognizes(cls, context, body):
+        return "turn_version" in body
+
+    def requests(self):
+        body = convert(self.body, TurnBody)
+        system = [Message("system", body.system)] if body.system else []
+        state = self.context.state
+        conversation = Conversation(messages=system + body.messages)
+        request = chat_request(conversation, state.tokenizer, state.chat_template, self.context.should_abort)
+        return [replace(request, max_new_tokens=body.max_tokens)]
+
+    def reply(self):
+        [choice] = self.context.choices
+        return Turn(join_parts(choice.processor.parts).content, len(choice.request.prompt_ids))
+
+    def events(self, choice, output):
+        delta = TextDelta(join_parts(output.parts).content)
+        return [delta, TurnStop(output.finish_reason)] if output.finish_reason else [delta]
+
+    def frame(self, event):
+        return b"event: %s\ndata: %s\n\n" % (event.__struct_config__.tag.encode(), one_line_json(event))
+
+    @staticmethod
+    def error(error, timings=UNSET):
+        return TurnError(error.error_type, str(error)), 400 if error.status == 422 else error.status
+
+
+ROUTES = [GenerationRoute("/v1/turns", "The next turn of a conversation", NamedEvents)]
