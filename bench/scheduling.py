@@ -5,30 +5,41 @@ from collections.abc import Callable
 from statistics import median
 
 from bench.report import report
-from mainstay.engine.core.engine import Engine, SampledToken, StepOutput
-from mainstay.engine.core.scheduler import Priority, ScheduledChunk, Scheduler, Sequence
-from mainstay.engine.kv_cache.page_pool import PagePool
+from mainstay.engine.core.engine import Engine
+from mainstay.engine.core.runner import SampledToken, StepOutput
+from mainstay.engine.core.scheduler import Scheduler
+from mainstay.engine.core.sequence import Priority, ScheduledChunk, Sequence
+from mainstay.engine.kv_cache.manager import KVCacheManager
+from mainstay.engine.kv_cache.spec import KVCacheConfig
 from mainstay.engine.protocol.config import RestartState
 from mainstay.engine.protocol.heartbeat import Heartbeat
 from mainstay.engine.protocol.messages import Submit
 
 RUNNING, PROMPT_TOKENS, PAGE_TOKENS, STEPS = 256, 128, 32, 320
 # Requests queued, and pages.
-CASES = {"base": (256, 8192), "ten times the queue": (2560, 8192), "ten times the pool": (256, 81920)}
+CASES = {
+    "base": (256, 8192),
+    "ten times the queue": (2560, 8192),
+    "ten times the pool": (256, 81920),
+    "a full pool": (256, 1024),
+    "a full pool and ten times the queue": (2560, 1024),
+}
 
 
 class FreeRunner:
+    """A model runner that computes nothing."""
+
     token_ids = 1 << 20
     on_progress: Callable[[], None]
 
-    def work(self, rows: list[ScheduledChunk]) -> int:
-        return len(rows)
+    def work(self, chunks: list[ScheduledChunk]) -> int:
+        return len(chunks)
 
-    def forward(self, rows: list[ScheduledChunk]) -> None:
+    def forward(self, chunks: list[ScheduledChunk]) -> None:
         pass
 
-    def sample(self, rows: list[ScheduledChunk], forwarded: None) -> Callable[[], list[StepOutput]]:
-        return lambda: [StepOutput([SampledToken(1)] * row.samples) for row in rows]
+    def sample(self, chunks: list[ScheduledChunk], forwarded: None) -> Callable[[], list[StepOutput]]:
+        return lambda: [StepOutput([SampledToken(1)] if chunk.samples else []) for chunk in chunks]
 
     def clear(self, pages: list[int]) -> None:
         pass
@@ -37,7 +48,8 @@ class FreeRunner:
 def _setting(queued: int, pages: int, running: int = RUNNING) -> tuple[Scheduler, list[Submit]]:
     numbers = range(1, running + queued + 1)
     requests = [Submit(n, n, n, [n] * PROMPT_TOKENS, PROMPT_TOKENS, PROMPT_TOKENS + 2 * STEPS) for n in numbers]
-    return Scheduler(PagePool(pages, PAGE_TOKENS), running * PROMPT_TOKENS, running), requests
+    kv_cache = KVCacheManager(KVCacheConfig([], pages, PAGE_TOKENS))
+    return Scheduler(kv_cache, running * PROMPT_TOKENS, running), requests
 
 
 def scheduler_step(queued: int, pages: int) -> Callable[[], None]:
@@ -46,12 +58,12 @@ def scheduler_step(queued: int, pages: int) -> Callable[[], None]:
         scheduler.add(Sequence(request, request.tokens, priority=Priority(arrival=request.ticket)))
 
     def step() -> None:
-        rows = scheduler.plan()
-        scheduler.launch(rows)
-        for row in rows:
-            scheduler.land(row)
-            scheduler.commit(row, 1)
-            row.sequence.tokens.append(1)
+        chunks = scheduler.schedule()
+        scheduler.on_launched(chunks)
+        for chunk in chunks:
+            scheduler.on_finished(chunk)
+            scheduler.kv_cache.cache_full_pages(chunk.sequence, chunk.end)
+            chunk.sequence.tokens.append(1)
 
     return step
 
@@ -65,7 +77,7 @@ def loaded_engine(queued: int, pages: int, running: int = RUNNING) -> Engine:
 
 
 def engine_step(queued: int, pages: int) -> Callable[[], object]:
-    """With the watchdog's board and the events too."""
+    """Return the whole engine loop's step, with its heartbeat and its events."""
     return loaded_engine(queued, pages).step
 
 

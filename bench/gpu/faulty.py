@@ -22,10 +22,11 @@ def install() -> None:
 
     forward, order, seen = Worker.forward, Path(os.environ[VARIABLE]), 0
 
-    def faulty_forward(shard: Worker, batch: Batch) -> None:
+    def faulty_forward(worker: Worker, batch: Batch) -> None:
         nonlocal seen
-        share, hardware = shard.model.share, shard.model.hardware
-        if share.rank == share.ranks - 1 and order.exists():
+        rank = worker.model.rank
+        hardware = worker.model.hardware
+        if rank.rank == rank.world_size - 1 and order.exists():
             fault, rows, seconds = order.read_text().split()
             seen += sum(span.size == 1 for span in batch.spans) >= int(rows)
         if seen == STEPS_BEFORE_FAULT:
@@ -34,12 +35,12 @@ def install() -> None:
             if fault == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             elif fault == "assert":
-                shard.chosen[torch.full((1,), 1 << 20, device=hardware.device)] = 0
+                worker.sampled[torch.full((1,), 1 << 20, device=hardware.device)] = 0
             elif hardware.is_gpu:  # it ends by itself, so the card is never left busy
                 torch.cuda._sleep(int(float(seconds) * CYCLES_PER_SECOND))
             else:
                 time.sleep(float(seconds))
-        forward(shard, batch)
+        forward(worker, batch)
 
     Worker.forward = faulty_forward  # type: ignore[method-assign, assignment]
 

@@ -10,11 +10,11 @@ from msgspec import structs
 from bench.gpu import weights
 from bench.gpu.job import Job, attempt
 from bench.report import report
-from mainstay.engine.attention import BACK_ENDS
+from mainstay.engine.attention.registry import BACK_ENDS
 from mainstay.engine.device import gpus, hardware
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.kernels import selfcheck
-from mainstay.engine.layers.linear import FUSED_PRODUCT, QuantizedLinear
+from mainstay.engine.kernels.matmul import FUSED_PRODUCT, QuantizedMatmul
 from mainstay.engine.layers.ops import Operators
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.quantization.weight import Codes, Kind
@@ -26,7 +26,7 @@ def _product_error(kind: Kind, size: int, found: hardware.Hardware) -> float:
     scales, offsets = torch.randn(2, size, -(-size // 64)) / size
     table = torch.randn(16) if kind is Kind.TABLE4 else None
     weight = Codes(kind, codes, scales, offsets, torch.arange(size) // 64, table).compact().to(found.device)
-    return selfcheck.error_of_products([QuantizedLinear(weight, None, found)])
+    return selfcheck.error_of_matmuls([QuantizedMatmul(weight, None, found)])
 
 
 def run(job: Job) -> None:

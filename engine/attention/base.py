@@ -1,9 +1,9 @@
-"""The one interface that the decoder sees. A back end owns the KV pool's memory and chooses its layout."""
+"""The interface of an attention back end: `plan` once for each batch, then `forward` for each layer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -11,118 +11,152 @@ from torch import Tensor
 
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.device.transfers import upload
+from mainstay.engine.kv_cache.spec import CacheSpec, FullAttentionSpec, SlidingWindowSpec
+from mainstay.engine.kv_cache.storage import KVCache
 from mainstay.engine.layers.ops import PLAIN, HeadNorms, Operators
 from mainstay.engine.layers.rotary import Angles
 from mainstay.engine.protocol.model_config import ModelConfig
 
-# (layer, [tokens, query and key and value heads, head size], angles, norms). Norms and rotates, stores the keys and
-# values, and returns [tokens, heads * head size].
-Attend = Callable[[int, Tensor, Angles, HeadNorms | None], Tensor]
-# (layer, [tokens, heads, head size]) to the same result, for some of a step's tokens, once all are stored.
-AttendPart = Callable[[int, Tensor], Tensor]
-
 
 class Span(NamedTuple):
-    """One sequence's tokens in a step, and the pages of all its tokens so far."""
+    """One sequence's tokens in a batch: those at the positions from `start` up to `end`."""
 
     start: int
-    end: int
-    pages: list[int]
-    long: bool = False  # the sequence takes longrope's long frequencies
-
-    @property
-    def positions(self) -> range:
-        """As `rotary.angles` takes them."""
-        return range(~self.start, ~self.end, -1) if self.long else range(self.start, self.end)
+    end: int  # which is also the length of its context
+    pages: list[int]  # the sequence's page table
+    use_long_rope: bool = False
 
     @property
     def size(self) -> int:
         return self.end - self.start
 
 
-class AttentionBackend(ABC):
+@dataclass(frozen=True, slots=True)
+class AttentionLayer:
+    """What a back end needs to know of one attention layer."""
+
+    index: int  # of its tensors in the KV cache
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int = 0  # the sliding window, counting the newest token; 0 is none
+    soft_cap: float = 0.0  # on the scores; 0 is none
+
+    @classmethod
+    def of(cls, config: ModelConfig, index: int) -> Self:
+        return cls(
+            index=index,
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            head_size=config.head_size,
+            scale=float(config.scale),
+            window=config.window(index),
+            soft_cap=float(config.score_cap),
+        )
+
+    def cache_spec(self, dtype: str) -> CacheSpec:
+        if self.window:
+            return SlidingWindowSpec(dtype, self.kv_heads, self.head_size, self.window)
+        return FullAttentionSpec(dtype, self.kv_heads, self.head_size)
+
+
+@dataclass
+class AttentionMetadata:
+    """What all layers share of one batch. Each back end adds its own fields."""
+
+    slots: Tensor  # where each token goes in the KV cache: page * page_tokens + offset (vLLM's slot mapping)
+
+
+Metadata = TypeVar("Metadata", bound=AttentionMetadata)
+
+
+class AttentionBackend(ABC, Generic[Metadata]):
+    """Causal attention over a KV cache that it is handed. It chooses the order of the values within a page."""
+
     name: ClassVar[str]
     best_page_tokens: ClassVar[int] = 32
     is_custom: ClassVar[bool] = False  # it has kernels that are not torch's own
-    copies_context = True  # so a step's memory grows with its contexts
 
-    def __init__(
-        self, shape: ModelConfig, hardware: Hardware, pages: int, page_tokens: int, operators: Operators = PLAIN
-    ) -> None:
-        self.shape = shape
+    def __init__(self, cache: KVCache, hardware: Hardware, ops: Operators = PLAIN) -> None:
+        self.cache = cache
         self.hardware = hardware
-        self.operators = operators
-        self.page_tokens = page_tokens
-        self.spare_page = pages  # no request holds it: the rows that pad a step write here
-        # Untouched host pages cost nothing, and no back end lets a slot that was never written reach its result.
-        size = (2, shape.layers, pages + 1, page_tokens, shape.kv_heads, shape.head_size)
-        self.memory = self.allocate(size, self.pool_dtype(hardware))
-
-    def allocate(self, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=self.hardware.device)
+        self.ops = ops
+        self.page_tokens = cache.config.page_tokens
 
     @classmethod
-    def objection(cls, shape: ModelConfig, hardware: Hardware) -> str | None:
-        """Why this back end cannot serve that model there."""
+    def objection(cls, config: ModelConfig, hardware: Hardware) -> str | None:
+        """Return why this back end cannot serve that model on that hardware, or None if it can."""
         return None
 
     @staticmethod
-    def pool_dtype(hardware: Hardware) -> torch.dtype:
+    def cache_dtype(hardware: Hardware) -> torch.dtype:
         return hardware.activations
 
-    @classmethod
-    def token_bytes(cls, shape: ModelConfig, hardware: Hardware) -> int:
-        return 2 * shape.layers * shape.kv_heads * shape.head_size * cls.pool_dtype(hardware).itemsize
+    def copies_context(self, soft_cap: float) -> bool:
+        """Return whether a step copies its contexts out of their pages, and so needs more memory as they grow."""
+        return True
 
     @abstractmethod
-    def parts(self, spans: list[Span]) -> list[tuple[int, AttendPart]]:
-        """Divide a step into runs of spans that are attended together, each with its number of tokens."""
+    def plan(self, spans: list[Span]) -> Metadata:
+        """Return a batch's metadata. It is fastest with the decodes first, from the shortest context to the longest."""
 
-    def prepare(self, spans: list[Span]) -> Attend:
-        """Do once for a step what all its layers share. Single tokens should come first, shortest context first."""
-        slots = upload([slot for span in spans for slot in self.slots(span, span.start)], self.hardware.device)
-        return self.join(slots, self.parts(spans))
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, metadata: Metadata) -> Tensor:
+        """Write k and v to the KV cache, and return the attention's output as [tokens, heads * head size].
 
-    def join(self, slots: Tensor, parts: list[tuple[int, AttendPart]]) -> Attend:
-        store, sizes = self.storer(slots), [tokens for tokens, _ in parts]
+        q is [tokens, heads, head size], and k and v are [tokens, KV heads, head size]. RoPE has been applied.
+        """
+        self.store(k, v, layer, metadata)
+        return self.attend(q.contiguous(), layer, metadata)
 
-        def attend(layer: int, qkv: Tensor, angles: Angles, norms: HeadNorms | None) -> Tensor:
-            q = store(layer, qkv, angles, norms)
-            if len(parts) == 1:
-                return parts[0][1](layer, q)
-            return torch.cat([part(layer, own) for (_, part), own in zip(parts, q.split(sizes), strict=True)])
+    def forward_fused(
+        self, qkv: Tensor, angles: Angles, norms: HeadNorms | None, layer: AttentionLayer, metadata: Metadata
+    ) -> Tensor:
+        """Do as `forward` does, but apply QK-norm and RoPE in the kernel that writes to the cache.
 
-        return attend
+        `qkv` is [tokens, the heads of q and k and v, head size]. It may be changed.
+        """
+        keys, values = self.by_slot[layer.index]
+        q = self.ops.rotate_store(qkv, angles, norms, keys, values, metadata.slots)
+        return self.attend(q, layer, metadata)
 
-    def storer(self, slots: Tensor) -> Attend:
-        """Takes what `Attend` takes, and returns the rotated queries."""
-        store = self.operators.rotate_store
-        return lambda layer, qkv, angles, norms: store(qkv, angles, norms, *self.by_slot[layer], slots)
+    def store(self, k: Tensor, v: Tensor, layer: AttentionLayer, metadata: Metadata) -> None:
+        keys, values = self.by_slot[layer.index]
+        keys[metadata.slots] = k
+        values[metadata.slots] = v
 
-    def read(self, layer: int, pages: Tensor) -> tuple[Tensor, Tensor]:
-        """Copy out the keys and values of these pages, each [KV heads, tokens, head size]."""
-        keys, values = (each.index_select(0, pages).flatten(0, 1).transpose(0, 1) for each in self.by_page[layer])
+    @abstractmethod
+    def attend(self, q: Tensor, layer: AttentionLayer, metadata: Metadata) -> Tensor:
+        """Return the attention's output, once all of the batch's keys and values are in the cache."""
+
+    def read_pages(self, layer: AttentionLayer, pages: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a copy of the keys and of the values in these pages, each [KV heads, tokens, head size]."""
+        keys, values = (
+            tensor.index_select(0, pages).flatten(0, 1).transpose(0, 1) for tensor in self.cache.layers[layer.index]
+        )
         return keys, values
 
     @cached_property
-    def by_page(self) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's keys and values, as [page, token, KV head, head size]."""
-        return list(zip(*self.memory, strict=True))
+    def by_slot(self) -> list[list[Tensor]]:
+        """Each layer's keys and values, as [slot, KV head, head size]."""
+        return [[tensor.flatten(0, 1) for tensor in layer] for layer in self.cache.layers]
 
-    @cached_property
-    def by_slot(self) -> list[tuple[Tensor, Tensor]]:
-        return [(keys.flatten(0, 1), values.flatten(0, 1)) for keys, values in self.by_page]
-
-    def clear(self, pages: list[int]) -> None:
-        self.memory[:, :, pages] = 0
-
-    def slots(self, span: Span, start: int) -> list[int]:
+    def slots_of(self, spans: list[Span]) -> list[int]:
+        """Return the cache slot of each of the spans' tokens."""
         size = self.page_tokens
-        return [span.pages[position // size] * size + position % size for position in range(start, span.end)]
+        return [
+            span.pages[position // size] * size + position % size
+            for span in spans
+            for position in range(span.start, span.end)
+        ]
 
-    def table(self, spans: list[Span]) -> Tensor:
-        """[span, page], on the device. Rows that are shorter than the widest end in zeros."""
-        width = -(-max(span.end for span in spans) // self.page_tokens)
+    def slot_mapping(self, spans: list[Span]) -> Tensor:
+        return upload(self.slots_of(spans), self.hardware.device)
+
+    def page_table(self, spans: list[Span]) -> Tensor:
+        """Return the spans' pages as [span, page], padded with zeros (vLLM's block table)."""
+        longest = max(span.end for span in spans)
+        width = -(-longest // self.page_tokens)
         table = np.zeros((len(spans), width), np.int32)
         for row, span in zip(table, spans, strict=True):
             row[: len(span.pages)] = span.pages[:width]

@@ -1,88 +1,128 @@
-"""Attention by the compiled CPU kernel, which reads pages in place and keeps them in the weights' own precision."""
-
-import math
-from functools import cached_property
+"""The back end on the compiled CPU kernel, which reads pages in place and keeps them in the weights' dtype."""
 
 import torch
 from torch import Tensor
 
-from mainstay.engine.attention.base import Attend, AttendPart, Span
-from mainstay.engine.attention.paged import PagedAttention
+from mainstay.engine.attention.base import AttentionLayer, Span
+from mainstay.engine.attention.paged import Decodes, PagedAttention, PagedMetadata, Prefills
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.device.transfers import upload
-from mainstay.engine.kernels.cpu import library, memory
+from mainstay.engine.kernels.cpu import library
 from mainstay.engine.kernels.cpu import ops as compiled
 from mainstay.engine.kernels.cpu.library import Code
+from mainstay.engine.kv_cache.storage import KVCache
 from mainstay.engine.layers.ops import PLAIN, HeadNorms, Operators
 from mainstay.engine.layers.rotary import Angles
 from mainstay.engine.protocol.model_config import ModelConfig
 
-# A run's queries share each block of the context while it is in the cache, and a run is one thread's work.
-_RUN_QUERIES = 96
+# A tile is one thread's work, and its queries share each block of the context while that is in the processor's cache.
+_TILE_QUERIES = 96
+_NO_ROTATION = Angles(torch.empty(0), torch.empty(0))
 
 
 class CpuAttention(PagedAttention):
+    """One kernel for decode and prefill. `csrc/attention.h` gives the layout of a page."""
+
     name = "native"
 
-    def __init__(
-        self, shape: ModelConfig, hardware: Hardware, pages: int, page_tokens: int, operators: Operators = PLAIN
-    ) -> None:
-        assert page_tokens == self.best_page_tokens
-        super().__init__(shape, hardware, pages, page_tokens, Operators(compiled.add_norm, compiled.gated))
+    def __init__(self, cache: KVCache, hardware: Hardware, ops: Operators = PLAIN) -> None:
+        """Bring the compiled norm and activation in the place of `ops`, so that a whole layer can be replayed."""
+        assert cache.config.page_tokens == self.best_page_tokens
+        super().__init__(cache, hardware, Operators(add_norm=compiled.add_norm, gated=compiled.gated))
+        self._format = library.format_of(hardware.dtype, library.has_pairs())
 
     @classmethod
-    def objection(cls, shape: ModelConfig, hardware: Hardware) -> str | None:
+    def objection(cls, config: ModelConfig, hardware: Hardware) -> str | None:
         if not hardware.has_native:
             return "it needs an x86 CPU with AVX2, and a C++ compiler when Mainstay is installed"
-        return f"its heads are of at most {library.DEPTH}" if shape.head_size > library.DEPTH else None
+        return f"its heads are of at most {library.DEPTH}" if config.head_size > library.DEPTH else None
 
     @staticmethod
-    def pool_dtype(hardware: Hardware) -> torch.dtype:
+    def cache_dtype(hardware: Hardware) -> torch.dtype:
         return hardware.dtype
 
-    def allocate(self, size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return memory.region(math.prod(size) * dtype.itemsize).view(dtype).view(size)
+    def plan(self, spans: list[Span]) -> PagedMetadata:
+        return PagedMetadata(self.slot_mapping(spans), decodes=None, prefills=Prefills(spans, self.page_table(spans)))
 
-    @cached_property
-    def _pools(self) -> list[tuple[int, int, int]]:
-        """For each layer, where its keys and values are, and their format."""
-        form = library.format_of(self.hardware.dtype, library.has_pairs())
-        return [(keys.data_ptr(), values.data_ptr(), form) for keys, values in self.by_page]
+    def store(self, k: Tensor, v: Tensor, layer: AttentionLayer, metadata: PagedMetadata) -> None:
+        self._rotate_store(torch.cat([k, v], 1), _NO_ROTATION, None, layer, metadata)
 
-    def storer(self, slots: Tensor) -> Attend:
-        sizes = len(slots), self.shape.heads, self.shape.kv_heads, self.shape.head_size
+    def forward_fused(
+        self, qkv: Tensor, angles: Angles, norms: HeadNorms | None, layer: AttentionLayer, metadata: PagedMetadata
+    ) -> Tensor:
+        self._rotate_store(qkv, angles, norms, layer, metadata)
+        return self.attend(qkv, layer, metadata)  # the queries were rotated in place, and lead each token's heads
 
-        def store(layer: int, qkv: Tensor, angles: Angles, norms: HeadNorms | None) -> Tensor:
-            weights, eps = norms or (None, 0)
-            pool, rotated = self._pools[layer], angles.cos.shape[-1]
-            library.call(Code.ROTATE_STORE, qkv, *angles, weights, *pool, slots, *sizes, rotated, float(eps))
-            return qkv  # the kernel finds the queries at the start of each token
+    def _rotate_store(
+        self, qkv: Tensor, angles: Angles, norms: HeadNorms | None, layer: AttentionLayer, metadata: PagedMetadata
+    ) -> None:
+        tokens, all_heads, _ = qkv.shape
+        query_heads = all_heads - 2 * layer.kv_heads
+        keys, values = self.cache.layers[layer.index]
+        norm_weights, eps = norms or (None, 0.0)
+        library.call(
+            Code.ROTATE_STORE,
+            qkv,
+            angles.cos,
+            angles.sin,
+            norm_weights,
+            keys,
+            values,
+            self._format,
+            metadata.slots,
+            tokens,
+            query_heads,
+            layer.kv_heads,
+            layer.head_size,
+            angles.cos.shape[-1],
+            float(eps),
+        )
 
-        return store
+    def decode(self, q: Tensor, layer: AttentionLayer, decodes: Decodes) -> Tensor:
+        if decodes.tiles is None:
+            decodes.tiles = upload([(row, 1, row) for row in range(len(q))], self.hardware.device)
+        return self._run(q, layer, decodes.page_table, decodes.tiles, decodes.context_lengths)
 
-    def decoder(self, table: Tensor, lengths: Tensor) -> AttendPart:
-        return self._part(table, [(row, 1, row) for row in range(len(lengths))], lengths)
+    def prefill(self, q: Tensor, layer: AttentionLayer, prefills: Prefills) -> Tensor:
+        tile_tokens = max(_TILE_QUERIES * layer.kv_heads // layer.heads, 1)
+        if tile_tokens not in prefills.tiles:
+            prefills.tiles[tile_tokens] = upload(_tiles(prefills.spans, tile_tokens), self.hardware.device)
+        return self._run(q, layer, prefills.page_table, prefills.tiles[tile_tokens], prefills.token_context_lengths)
 
-    def prefills(self, spans: list[Span]) -> list[tuple[int, AttendPart]]:
-        most = max(_RUN_QUERIES * self.shape.kv_heads // self.shape.heads, 1)
-        runs, lengths = [], list[int]()
-        for row, span in enumerate(spans):
-            runs += [(len(lengths) + at, min(most, span.size - at), row) for at in range(0, span.size, most)]
-            lengths += range(span.start + 1, span.end + 1)
-        return [(len(lengths), self._part(self.table(spans), runs, upload(lengths, self.hardware.device)))]
+    def _run(
+        self, q: Tensor, layer: AttentionLayer, page_table: Tensor, tiles: Tensor, context_lengths: Tensor
+    ) -> Tensor:
+        keys, values = self.cache.layers[layer.index]
+        out = library.empty(len(q), layer.heads * layer.head_size)
+        library.call(
+            Code.ATTENTION,
+            q,
+            q.stride(0),
+            out,
+            keys,
+            values,
+            self._format,
+            page_table,
+            page_table.stride(0),
+            tiles,
+            len(tiles),
+            context_lengths,
+            layer.heads,
+            layer.kv_heads,
+            layer.head_size,
+            layer.window,
+            float(layer.scale),
+            float(layer.soft_cap),
+        )
+        return out
 
-    def parts(self, spans: list[Span]) -> list[tuple[int, AttendPart]]:
-        return self.prefills(spans)
 
-    def _part(self, table: Tensor, runs: list[tuple[int, int, int]], lengths: Tensor) -> AttendPart:
-        shape, listed = self.shape, upload(runs, self.hardware.device)
-        sizes, scores = (shape.heads, shape.kv_heads, shape.head_size), (float(shape.scale), float(shape.score_cap))
-
-        def attend(layer: int, q: Tensor) -> Tensor:
-            out = library.empty(len(lengths), shape.heads * shape.head_size)
-            work = table, table.stride(0), listed, len(runs), lengths
-            pool, window = self._pools[layer], shape.window(layer)
-            library.call(Code.ATTENTION, q, q.stride(0), out, *pool, *work, *sizes, window, *scores)
-            return out
-
-        return attend
+def _tiles(spans: list[Span], tile_tokens: int) -> list[tuple[int, int, int]]:
+    """Return each tile of queries as: its first token in q, its number of tokens, its row of the page table."""
+    tiles = []
+    first_token = 0
+    for row, span in enumerate(spans):
+        for offset in range(0, span.size, tile_tokens):
+            tiles.append((first_token + offset, min(tile_tokens, span.size - offset), row))
+        first_token += span.size
+    return tiles

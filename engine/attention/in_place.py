@@ -1,79 +1,112 @@
-"""Decodes on a CPU without copying the context, which would cost more than the attention itself.
+"""The back end for a CPU without our compiled kernels. It decodes without copying the context, in torch's operators.
 
 `embedding_bag` is a vectorised, weighted sum of scattered rows, and both halves of attention are such sums. With a
 page's keys stored transposed, its scores are the sum of its rows weighted by the query. The result is the sum of the
 values weighted by the probabilities.
 """
 
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mainstay.engine.attention.base import Attend, AttendPart
-from mainstay.engine.attention.dense import capped
-from mainstay.engine.attention.grouped import GroupedAttention
-from mainstay.engine.layers.ops import HeadNorms, rotated
+from mainstay.engine.attention.base import AttentionBackend, AttentionLayer
+from mainstay.engine.attention.gather import GatherAttention, GatherMetadata, PaddedDecodes
+from mainstay.engine.layers.ops import HeadNorms, soft_capped, split_and_rotate
 from mainstay.engine.layers.rotary import Angles
 
 
-def _weighted_sums(table: Tensor, rows: Tensor, bounds: Tensor, weights: Tensor) -> Tensor:
-    return torch.embedding_bag(table, rows, bounds, False, 0, False, weights.view(-1), True)[0]
+class _Bags(NamedTuple):
+    """The arguments of one `embedding_bag`: the rows to sum, and where each sum begins among them."""
+
+    rows: Tensor
+    starts: Tensor
+
+    def weighted_sums(self, table: Tensor, weights: Tensor) -> Tensor:
+        return torch.embedding_bag(
+            table, self.rows, self.starts, per_sample_weights=weights.view(-1), include_last_offset=True
+        )[0]
 
 
-class InPlaceAttention(GroupedAttention):
+class _Indices(NamedTuple):
+    keys: _Bags
+    values: _Bags
+    query_of_page: Tensor
+
+
+@dataclass
+class InPlaceDecodes(PaddedDecodes):
+    """A group of decodes that reads its contexts where they lie."""
+
+    indices: dict[tuple[int, int, int], _Indices] = field(default_factory=dict)  # by a layer's head counts and size
+
+    def attend(self, q: Tensor, layer: AttentionLayer, back_end: AttentionBackend[Any]) -> Tensor:
+        rows, context = self.slots.shape
+        keys, values = back_end.cache.layers[layer.index]
+        geometry = layer.heads, layer.kv_heads, layer.head_size
+        if geometry not in self.indices:
+            self.indices[geometry] = self._index(layer, back_end.page_tokens)
+        if layer.window not in self.masks:
+            self.masks[layer.window] = self.is_hidden(layer.window)[:, None]
+        indices = self.indices[geometry]
+
+        queries = (q * layer.scale).reshape(-1, layer.head_size).index_select(0, indices.query_of_page)
+        scores = indices.keys.weighted_sums(keys.view(-1, back_end.page_tokens), queries)
+        scores = soft_capped(scores, layer.soft_cap).view(rows, layer.heads, context)
+        probabilities = scores.masked_fill_(self.masks[layer.window], -torch.inf).softmax(-1)
+        return indices.values.weighted_sums(values.view(-1, layer.head_size), probabilities).view(rows, -1)
+
+    def _index(self, layer: AttentionLayer, page_tokens: int) -> _Indices:
+        rows, context = self.slots.shape
+        slots = self.slots.int()[:, None]
+        kv_head = torch.arange(layer.heads, dtype=torch.int32)[:, None] // (layer.heads // layer.kv_heads)
+        blocks = slots // page_tokens * layer.kv_heads + kv_head  # [row, head, token]: one KV head's part of a page
+
+        # A page that is all padding gets an empty sum.
+        is_used = (self.distances >= 0)[:, None, ::page_tokens].expand(-1, layer.heads, -1)
+        used_blocks = blocks[..., ::page_tokens][is_used]
+        key_rows = used_blocks[:, None] * layer.head_size + torch.arange(layer.head_size, dtype=torch.int32)
+        key_starts = torch.nn.functional.pad(is_used.flatten().cumsum(0) * layer.head_size, (1, 0)).int()
+        query_of_page = torch.arange(rows * layer.heads).view(rows, layer.heads, 1).expand_as(is_used)[is_used]
+
+        value_rows = blocks * page_tokens + slots % page_tokens
+        value_starts = torch.arange(rows * layer.heads + 1, dtype=torch.int32) * context
+        return _Indices(_Bags(key_rows.flatten(), key_starts), _Bags(value_rows.flatten(), value_starts), query_of_page)
+
+
+class InPlaceAttention(GatherAttention):
+    """Prefills as `gather` does. A page holds its keys as [KV head, head size, token], and its values transposed."""
+
     name = "in-place"
+    decode_group = InPlaceDecodes
 
-    @cached_property
-    def _keys(self) -> tuple[Tensor, ...]:
-        """For each layer, [page, KV head, head size, token]."""
-        return self.memory[0].view(*self.memory.shape[1:3], self.shape.kv_heads, -1, self.page_tokens).unbind()
+    def forward_fused(
+        self, qkv: Tensor, angles: Angles, norms: HeadNorms | None, layer: AttentionLayer, metadata: GatherMetadata
+    ) -> Tensor:
+        q, k, v = split_and_rotate(qkv, angles, norms, layer.kv_heads)
+        return self.forward(q, k, v, layer, metadata)
 
-    @cached_property
-    def _values(self) -> tuple[Tensor, ...]:
-        """For each layer, [page, KV head, token, head size]."""
-        return self.memory[1].view(*self.memory.shape[1:3], self.shape.kv_heads, self.page_tokens, -1).unbind()
+    def store(self, k: Tensor, v: Tensor, layer: AttentionLayer, metadata: GatherMetadata) -> None:
+        keys, values = self._by_head[layer.index]
+        slots = metadata.slots.long()
+        pages = slots // self.page_tokens
+        offsets = slots % self.page_tokens
+        keys[pages, :, :, offsets] = k
+        values[pages, :, offsets] = v
 
-    def storer(self, slots: Tensor) -> Attend:
-        pages, offsets, kv_heads = (
-            slots.long() // self.page_tokens,
-            slots.long() % self.page_tokens,
-            self.shape.kv_heads,
-        )
-
-        def store(layer: int, qkv: Tensor, angles: Angles, norms: HeadNorms | None) -> Tensor:
-            qk = rotated(qkv, angles, norms, kv_heads)
-            self._keys[layer][pages, :, :, offsets] = qk[:, -kv_heads:]
-            self._values[layer][pages, :, offsets] = qkv[:, -kv_heads:]
-            return qk[:, :-kv_heads]
-
-        return store
-
-    def read(self, layer: int, pages: Tensor) -> tuple[Tensor, Tensor]:
-        keys = self._keys[layer].index_select(0, pages).permute(1, 0, 3, 2).contiguous()
-        values = self._values[layer].index_select(0, pages).transpose(0, 1)
+    def read_pages(self, layer: AttentionLayer, pages: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = self._by_head[layer.index]
+        keys = keys.index_select(0, pages).permute(1, 0, 3, 2).contiguous()
+        values = values.index_select(0, pages).transpose(0, 1)
         return keys.flatten(1, 2), values.flatten(1, 2)
 
-    def decoder(self, slots: Tensor, padding: Tensor, hidden: dict[int, Tensor]) -> AttendPart:
-        heads, kv_heads, size, page = self.shape.heads, self.shape.kv_heads, self.shape.head_size, self.page_tokens
-        rows, context = slots.shape
-        slots = slots.int()[:, None]
-        kv_head = torch.arange(heads, dtype=torch.int32)[:, None] // (heads // kv_heads)
-        blocks = slots // page * kv_heads + kv_head  # [row, head, token]: a block is one KV head's part of a page
-
-        used = ~padding[:, None, ::page].expand(-1, heads, -1)  # pages that are all padding get an empty sum
-        key_rows = (blocks[..., ::page][used][:, None] * size + torch.arange(size, dtype=torch.int32)).flatten()
-        key_bounds = torch.nn.functional.pad(used.flatten().cumsum(0) * size, (1, 0)).int()
-        query_of_page = torch.arange(rows * heads).view(rows, heads, 1).expand_as(used)[used]
-        value_rows = (blocks * page + slots % page).flatten()
-        value_bounds = torch.arange(rows * heads + 1, dtype=torch.int32) * context
-        masks = {window: each[:, None] for window, each in hidden.items()}
-
-        def decode(layer: int, q: Tensor) -> Tensor:
-            queries = (q * self.shape.scale).view(-1, size).index_select(0, query_of_page)
-            scores = _weighted_sums(self._keys[layer].view(-1, page), key_rows, key_bounds, queries)
-            scores = capped(scores, self.shape.score_cap).view(rows, heads, context)
-            weights = scores.masked_fill_(masks[self.shape.window(layer)], -torch.inf).softmax(-1)
-            return _weighted_sums(self._values[layer].view(-1, size), value_rows, value_bounds, weights).view(rows, -1)
-
-        return decode
+    @cached_property
+    def _by_head(self) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's keys as [page, KV head, head size, token], and values as [page, KV head, token, head size]."""
+        views = []
+        for keys, values in self.cache.layers:
+            pages, tokens, kv_heads, size = keys.shape
+            views.append((keys.view(pages, kv_heads, size, tokens), values.view(pages, kv_heads, tokens, size)))
+        return views

@@ -1,35 +1,125 @@
-"""What the back ends with kernels of their own share: they read the pages in place, through a table.
-
-Their decodes depend on nothing but tensors, so a CUDA graph can hold them.
-"""
+"""The base of the back ends whose kernels read the KV cache in place, through a page table."""
 
 from abc import abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
 
+import torch
 from torch import Tensor
 
-from mainstay.engine.attention.base import AttendPart, AttentionBackend, Span
+from mainstay.engine.attention.base import AttentionBackend, AttentionLayer, AttentionMetadata, Span
+from mainstay.engine.attention.sdpa import DensePrefill
 from mainstay.engine.device.transfers import upload
 
 
-class PagedAttention(AttentionBackend):
+@dataclass
+class Decodes:
+    """The sequences of a batch that have one new token each.
+
+    A CUDA graph refills these tensors before each replay, so the host must never read their values.
+    """
+
+    page_table: Tensor
+    context_lengths: Tensor  # counting the new token
+    tiles: Tensor | None = None  # a kernel's list of work, made by the first layer that needs it
+
+    @cached_property
+    def query_starts(self) -> Tensor:
+        """Where each sequence's queries begin, and then their total. A graph's warm-up run makes it."""
+        return torch.arange(len(self.context_lengths) + 1, dtype=torch.int32, device=self.page_table.device)
+
+
+@dataclass
+class Prefills:
+    """The sequences of a batch that have any number of new tokens. Each tensor is made when a kernel first needs it."""
+
+    spans: list[Span]
+    page_table: Tensor
+    tiles: dict[int, Tensor] = field(default_factory=dict)  # a kernel's list of work, by the most tokens in a tile
+
+    @cached_property
+    def query_starts(self) -> Tensor:
+        """Where each sequence's queries begin, and then their total."""
+        return self._upload(list(accumulate((span.size for span in self.spans), initial=0)))
+
+    @cached_property
+    def context_starts(self) -> Tensor:
+        """The same for the sequences' whole contexts, as if they lay end to end."""
+        return self._upload(list(accumulate((span.end for span in self.spans), initial=0)))
+
+    @cached_property
+    def context_lengths(self) -> Tensor:
+        return self._upload([span.end for span in self.spans])
+
+    @cached_property
+    def token_context_lengths(self) -> Tensor:
+        """The length of each token's context, counting itself."""
+        return self._upload([position + 1 for span in self.spans for position in range(span.start, span.end)])
+
+    @cached_property
+    def longest_query(self) -> int:
+        return max(span.size for span in self.spans)
+
+    @cached_property
+    def longest_context(self) -> int:
+        return max(span.end for span in self.spans)
+
+    @cached_property
+    def one_by_one(self) -> list[DensePrefill]:
+        return [DensePrefill(span, pages) for span, pages in zip(self.spans, self.page_table, strict=True)]
+
+    def _upload(self, values: list[int]) -> Tensor:
+        return upload(values, self.page_table.device)
+
+
+@dataclass
+class PagedMetadata(AttentionMetadata):
+    """A batch, as its leading decodes and then all the rest."""
+
+    decodes: Decodes | None
+    prefills: Prefills | None
+
+
+class PagedAttention(AttentionBackend[PagedMetadata]):
+    """A back end with one kernel for decode and one for prefill. Its decodes can be captured in a graph."""
+
     is_custom = True
-    copies_context = False
 
     @abstractmethod
-    def decoder(self, table: Tensor, lengths: Tensor) -> AttendPart:
-        """A length counts the new token. Neither tensor may be read before the part is called."""
+    def decode(self, q: Tensor, layer: AttentionLayer, decodes: Decodes) -> Tensor: ...
 
     @abstractmethod
-    def prefills(self, spans: list[Span]) -> list[tuple[int, AttendPart]]: ...
+    def prefill(self, q: Tensor, layer: AttentionLayer, prefills: Prefills) -> Tensor: ...
 
     def graph_contexts(self, rows: int) -> tuple[int, ...]:
-        """Context limits, in tokens, that are worth a graph of their own beside the one for the longest."""
+        """Return the context lengths that are worth a graph of their own, beside the one for the longest context."""
         return ()
 
-    def parts(self, spans: list[Span]) -> list[tuple[int, AttendPart]]:
-        singles = next((index for index, span in enumerate(spans) if span.size > 1), len(spans))
-        parts = self.prefills(spans[singles:]) if singles < len(spans) else []
-        if singles:
-            lengths = upload([span.end for span in spans[:singles]], self.hardware.device)
-            parts.insert(0, (singles, self.decoder(self.table(spans[:singles]), lengths)))
-        return parts
+    def copies_context(self, soft_cap: float) -> bool:
+        return False
+
+    def plan(self, spans: list[Span]) -> PagedMetadata:
+        first_prefill = next((index for index, span in enumerate(spans) if span.size > 1), len(spans))
+        metadata = PagedMetadata(self.slot_mapping(spans), decodes=None, prefills=None)
+        if decoding := spans[:first_prefill]:
+            context_lengths = upload([span.end for span in decoding], self.hardware.device)
+            metadata.decodes = Decodes(self.page_table(decoding), context_lengths)
+        if prefilling := spans[first_prefill:]:
+            metadata.prefills = Prefills(prefilling, self.page_table(prefilling))
+        return metadata
+
+    def plan_decode(self, slots: Tensor, page_table: Tensor, context_lengths: Tensor) -> PagedMetadata:
+        """Return the metadata of a batch of decodes, on a graph's input buffers."""
+        return PagedMetadata(slots, Decodes(page_table, context_lengths), prefills=None)
+
+    def attend(self, q: Tensor, layer: AttentionLayer, metadata: PagedMetadata) -> Tensor:
+        if metadata.decodes is None:
+            assert metadata.prefills
+            return self.prefill(q, layer, metadata.prefills)
+        if metadata.prefills is None:
+            return self.decode(q, layer, metadata.decodes)
+        decode_tokens = len(metadata.decodes.context_lengths)
+        decoded = self.decode(q[:decode_tokens], layer, metadata.decodes)
+        prefilled = self.prefill(q[decode_tokens:], layer, metadata.prefills)
+        return torch.cat([decoded, prefilled])

@@ -1,28 +1,43 @@
-"""Attention as the textbook has it, one sequence at a time. The other back ends are checked against this."""
+"""Attention as the textbook has it, one sequence at a time. The other back ends are checked against it."""
 
-from functools import partial
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from mainstay.engine.attention.base import AttendPart, AttentionBackend, Span
+from mainstay.engine.attention.base import AttentionBackend, AttentionLayer, AttentionMetadata, Span
 
 
-class ReferenceAttention(AttentionBackend):
+@dataclass
+class ReferenceMetadata(AttentionMetadata):
+    """A batch, as its spans."""
+
+    spans: list[Span]
+
+
+class ReferenceAttention(AttentionBackend[ReferenceMetadata]):
+    """The shortest back end, and the slowest."""
+
     name = "reference"
 
-    def parts(self, spans: list[Span]) -> list[tuple[int, AttendPart]]:
-        return [(span.size, partial(self._attend, span)) for span in spans]
+    def plan(self, spans: list[Span]) -> ReferenceMetadata:
+        return ReferenceMetadata(self.slot_mapping(spans), spans)
 
-    def _attend(self, span: Span, layer: int, q: Tensor) -> Tensor:
-        shape, slots = self.shape, self.slots(span, 0)
-        sharers = shape.heads // shape.kv_heads
-        keys, values = (each[slots].float().repeat_interleave(sharers, 1) for each in self.by_slot[layer])
-        scores = torch.einsum("qhd,khd->hqk", q.float(), keys) * shape.scale
-        if shape.score_cap:
-            scores = shape.score_cap * torch.tanh(scores / shape.score_cap)
+    def attend(self, q: Tensor, layer: AttentionLayer, metadata: ReferenceMetadata) -> Tensor:
+        queries = q.split([span.size for span in metadata.spans])
+        return torch.cat([self._one(own, layer, span) for own, span in zip(queries, metadata.spans, strict=True)])
+
+    def _one(self, q: Tensor, layer: AttentionLayer, span: Span) -> Tensor:
+        context = self.slots_of([span._replace(start=0)])
+        group_size = layer.heads // layer.kv_heads
+        keys, values = (
+            tensor[context].float().repeat_interleave(group_size, 1) for tensor in self.by_slot[layer.index]
+        )
+        scores = torch.einsum("qhd,khd->hqk", q.float(), keys) * layer.scale
+        if layer.soft_cap:
+            scores = layer.soft_cap * torch.tanh(scores / layer.soft_cap)
         positions = torch.arange(span.end, device=q.device)
-        behind = positions[span.start :, None] - positions
-        visible = (behind >= 0) & (behind < (shape.window(layer) or span.end))
-        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
-        return torch.einsum("hqk,khd->qhd", weights, values).flatten(1).to(q.dtype)
+        distances = positions[span.start :, None] - positions
+        is_visible = (distances >= 0) & (distances < (layer.window or span.end))
+        probabilities = scores.masked_fill(~is_visible, -torch.inf).softmax(-1)
+        return torch.einsum("hqk,khd->qhd", probabilities, values).flatten(1).to(q.dtype)

@@ -1,7 +1,7 @@
-"""The engine's logic: commands in, one step at a time (plan, forward, sample, commit), events out.
+"""The engine loop: commands in, one step at a time (schedule, forward, sample, collect), events out.
 
-It is handed its model and its clock, and touches neither a tensor nor a socket. With overlap, a step is planned and
-its forward pass launched while the step before is still in flight, so the device never waits for the host.
+It is handed its model runner and its clock, and touches neither a tensor nor a socket. With overlap, a step is
+scheduled and launched while the step before is still in flight, so the device never waits for the host.
 """
 
 from collections import defaultdict
@@ -9,12 +9,16 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import structlog
 
-from mainstay.engine.core.scheduler import GrammarMatcher, Priority, ScheduledChunk, Scheduler, Sequence
-from mainstay.engine.core.starvation import Starvation
+from mainstay.engine.core.quarantine import Quarantine
+from mainstay.engine.core.runner import Runner, SampledToken, StepOutput
+from mainstay.engine.core.scheduler import Scheduler
+from mainstay.engine.core.sequence import GrammarMatcher, Priority, ScheduledChunk, Sequence
+from mainstay.engine.core.speculation import Speculator, accept_drafts
+from mainstay.engine.core.starvation import StarvationDetector
 from mainstay.engine.protocol.config import RestartState
 from mainstay.engine.protocol.heartbeat import BatchMember, Heartbeat, Phase
 from mainstay.engine.protocol.messages import (
@@ -31,114 +35,89 @@ from mainstay.engine.protocol.messages import (
 
 log = structlog.get_logger(target="engine")
 
-ROLL_CALL_SECONDS = 1.0
-STEPS_BEFORE_REGROWTH = 200
+ACTIVE_REQUESTS_SECONDS = 1.0
+STEPS_BEFORE_REGROWTH = 200  # of a token budget that was halved for lack of memory
 
 NAN_MESSAGE = "the model's logits for this request were not finite, twice; --dtype bfloat16 or float32 has more range"
 POISON_MESSAGE = "this request hung or crashed the engine each time it ran, so it and its repeats are refused for now"
 
 
-class SampledToken(NamedTuple):
-    id: int
-    logprob: float = 0.0
-    top: tuple[tuple[int, float], ...] = ()
-
-
-@dataclass(slots=True)
-class StepOutput:
-    """What one row of a step gave: zero or more tokens."""
-
-    picks: list[SampledToken] = field(default_factory=list)
-    prompt_logprobs: list[float] = field(default_factory=list)
-    prompt_top: list[tuple[tuple[int, float], ...]] = field(default_factory=list)
-    finite: bool = True
-    error: str = ""  # why its grammar cannot be followed further
-
-
 class StepReport(NamedTuple):
-    rows: int
+    """One step, for the metrics."""
+
+    batch_size: int
     prefill: bool
     seconds: float
     succeeded: bool
 
 
-class Runner(Protocol):
-    """A model. `forward` and `sample` raise `MemoryError` for a step that is too large."""
-
-    token_ids: int
-    on_progress: Callable[[], None]  # to call after each piece of a step's sampling
-
-    def work(self, rows: list[ScheduledChunk]) -> int:
-        """The size of a step in tokens, counting attention as the tokens that would cost as much."""
-
-    def forward(self, rows: list[ScheduledChunk]) -> Any:
-        """A row that ends past its sequence's tokens takes the one that the latest `sample` is choosing."""
-
-    def sample(self, rows: list[ScheduledChunk], forwarded: Any) -> Callable[[], list[StepOutput]]:
-        """The result waits until the device has finished the step."""
-
-    def clear(self, pages: list[int]) -> None: ...
-
-
 @dataclass(slots=True)
 class _Client:
-    sequences: dict[int, Sequence] = field(default_factory=dict)
-    received: int = 0
+    """The connection of one HTTP worker, or of a health probe."""
+
+    sequences: dict[int, Sequence] = field(default_factory=dict)  # by ticket
+    last_ticket: int = 0
 
 
 class _Step(NamedTuple):
-    rows: list[ScheduledChunk]
+    chunks: list[ScheduledChunk]
     members: list[BatchMember]
     work: int
-    began: float
+    launched_at: float
 
 
-def _member(row: ScheduledChunk) -> BatchMember:
-    sequence, request = row.sequence, row.sequence.request
-    ahead = len(sequence.guesses)
-    return BatchMember(request.key, request.fingerprint, sequence.length + ahead, row.end + ahead, sequence.suspicion)
+class _InFlight(NamedTuple):
+    step: _Step
+    wait_for_outputs: Callable[[], list[StepOutput]]
 
 
 class Engine:
+    """Joins the scheduler to the model runner, and reports its progress on the heartbeat that the watchdog reads."""
+
     def __init__(
         self,
         scheduler: Scheduler,
         runner: Runner,
         heartbeat: Heartbeat,
-        orders: RestartState,
+        restart_state: RestartState,
         clock: Callable[[], float],
         overlap: bool = False,
+        speculator: Speculator | None = None,
         compile_grammar: Callable[[Submit], Future[GrammarMatcher]] | None = None,
     ) -> None:
         self.scheduler = scheduler
+        self.kv_cache = scheduler.kv_cache
         self.runner = runner
-        runner.on_progress = heartbeat.beat
         self.heartbeat = heartbeat
         self.on_step: Callable[[StepReport], None] = lambda report: None
         self.busy = False
-        self._overlap = overlap
-        self._in_flight: tuple[_Step, Callable[[], list[StepOutput]]] | None = None
-        self._landed_at = clock()
-        self.compiling: dict[Sequence, Future[GrammarMatcher]] = {}  # these join the scheduler once they have a guide
-        self._compile_grammar = compile_grammar
-        self._refused = orders.refused
-        self._suspects = dict(orders.suspects)
+        self.compiling: dict[Sequence, Future[GrammarMatcher]] = {}  # each is scheduled once its grammar is ready
+        runner.on_progress = heartbeat.beat
+
         self._clock = clock
+        self._overlap = overlap
+        self._speculator = speculator
+        self._compile_grammar = compile_grammar
+        self._quarantine = Quarantine(restart_state, on_cleared=heartbeat.add_cleared)
+        self._starvation = StarvationDetector(self.kv_cache.pool)
         self._clients: dict[int, _Client] = {}
         self._outbox: defaultdict[int, list[Event]] = defaultdict(list)
         self._arrivals = count()
-        self._starvation = Starvation(scheduler.pool)
-        self._next_roll_call = clock() + ROLL_CALL_SECONDS
+        self._in_flight: _InFlight | None = None
+        self._last_step_ended_at = clock()
+        self._active_requests_due_at = clock() + ACTIVE_REQUESTS_SECONDS
         self._full_step_tokens = scheduler.step_tokens
         self._steps_since_resize = 0
 
+    # Commands.
+
     def connect(self, client: int) -> None:
         self._clients[client] = _Client()
-        self._outbox[client].append(ActiveRequests(0, [], []))
+        self._outbox[client].append(ActiveRequests(received=0, held=[], starved=[]))
 
     def disconnect(self, client: int) -> None:
         for sequence in self._clients.pop(client).sequences.values():
-            self._withdraw(sequence)
+            self._unschedule(sequence)
         self._outbox.pop(client, None)
 
     def receive(self, client: int, commands: list[Command]) -> None:
@@ -149,52 +128,25 @@ class Engine:
                 self._drop(sequence)
 
     def submit(self, client: int, request: Submit) -> None:
-        self._clients[client].received = request.ticket
+        self._clients[client].last_ticket = request.ticket
         self.heartbeat.add("arrivals")
         self.heartbeat.beat()  # many long prompts may come in one message
-        if objection := self._objection(request):
-            self._outbox[client].append(Failure(request.ticket, objection))
+        if refusal := self._refusal(request):
+            self._outbox[client].append(Failure(request.ticket, refusal))
             return
-        sequence = Sequence(request, list(request.tokens), client, Priority(0, request.since, next(self._arrivals)))
-        # A caller who gave up during a long heal sends the same request again, under a new key.
-        alike = [key for key, suspect in self._suspects.items() if suspect.fingerprint == request.fingerprint]
-        if alike:
-            sequence.suspicion = request.key if request.key in alike else alike[0]
-            sequence.alone_until = self._suspects[sequence.suspicion].length
-            self._clear_if_past(sequence)
+        priority = Priority(submitted_at=request.since, arrival=next(self._arrivals))
+        sequence = Sequence(request, list(request.tokens), client, priority)
+        self._quarantine.admit(sequence)
         self._clients[client].sequences[request.ticket] = sequence
         if request.grammar and self._compile_grammar:
             self.compiling[sequence] = self._compile_grammar(request)
         else:
             self.scheduler.add(sequence)
 
-    def step(self) -> dict[int, list[Event]]:
-        """Launch at most one step, and hand over what each client is to be told."""
-        self.heartbeat.set(phase=Phase.PLAN)
-        for sequence in [each for each, guide in self.compiling.items() if guide.done()]:
-            sequence.guide = self.compiling.pop(sequence).result()
-            self.scheduler.add(sequence)
-        if self._in_flight and self.scheduler.may_guess():
-            self._land()
-        rows = self.scheduler.plan()
-        self.busy = bool(rows or self._in_flight)
-        if rows:
-            self._show_load()
-            self._launch(rows)
-        else:
-            self._land()
-        if self._clock() >= self._next_roll_call:
-            self._call_roll()
-        self._show_load()
-        if self._in_flight is None:
-            self.heartbeat.set(phase=Phase.IDLE, members=0, work=0)
-        outbox, self._outbox = self._outbox, defaultdict(list)
-        return outbox
-
-    def _objection(self, request: Submit) -> str | None:
-        """The handler has checked all but the first of these. What slips through must still fail alone."""
-        pool = self.scheduler.pool
-        if self._refused.get(request.fingerprint, float("-inf")) > self._clock():
+    def _refusal(self, request: Submit) -> str | None:
+        """Return why a request cannot run. The handler checks all but the first, but what slips by must fail alone."""
+        pool = self.kv_cache.pool
+        if self._quarantine.refuses(request, self._clock()):
             return POISON_MESSAGE
         if not 0 < request.prompt_length <= len(request.tokens) < request.max_length:
             return "the request leaves nothing to generate from, or nothing to generate"
@@ -207,141 +159,207 @@ class Engine:
             return f"token ids must be >= 0 and < {self.runner.token_ids}"
         return None
 
-    def _launch(self, rows: list[ScheduledChunk]) -> None:
-        alone = rows[0].sequence.suspect
-        if alone:  # so that a failure now can be nobody else's
-            self._land()
-            if not rows[0].sequence.pages:
+    # A step.
+
+    def step(self) -> dict[int, list[Event]]:
+        """Launch at most one forward pass, and return the events to send to each client."""
+        self.heartbeat.set(phase=Phase.PLAN)
+        self._add_compiled()
+        chunks = self._schedule()
+        self.busy = bool(chunks or self._in_flight)
+        if chunks:
+            self._publish_load()
+            self._launch(chunks)
+        else:
+            self._collect_outputs()
+        if self._clock() >= self._active_requests_due_at:
+            self._send_active_requests()
+        self._publish_load()
+        if self._in_flight is None:
+            self.heartbeat.set(phase=Phase.IDLE, members=0, work=0)
+        events = self._outbox
+        self._outbox = defaultdict(list)
+        return events
+
+    def _add_compiled(self) -> None:
+        for sequence in [sequence for sequence, grammar in self.compiling.items() if grammar.done()]:
+            sequence.grammar = self.compiling.pop(sequence).result()
+            self.scheduler.add(sequence)
+
+    def _schedule(self) -> list[ScheduledChunk]:
+        if self._speculator is None:
+            return self.scheduler.schedule()
+        if self._in_flight and self._speculator.has_proposals():
+            self._collect_outputs()  # drafts follow from the tokens of the step in flight
+        chunks = self.scheduler.schedule()
+        self._speculator.propose(chunks)
+        return chunks
+
+    def _launch(self, chunks: list[ScheduledChunk]) -> None:
+        is_quarantined = chunks[0].sequence.runs_alone
+        if is_quarantined:  # nothing else may be in flight, so that a failure now can be nobody else's
+            self._collect_outputs()
+            if not chunks[0].sequence.is_running:
                 return
-        step = _Step(rows, [_member(row) for row in rows], self.runner.work(rows), self._clock())
-        self._starvation.saw(rows)
-        for sequence, start, _ in rows:
+        step = _Step(chunks, list(map(_batch_member, chunks)), self.runner.work(chunks), self._clock())
+        self._starvation.record(chunks)
+        for sequence, start, _ in chunks:
             if not sequence.started:
                 sequence.started = True
-                self._tell(sequence, Started(sequence.request.ticket, step.began, start))
-        self._show_steps(step)
+                self._send(sequence, Started(sequence.request.ticket, step.launched_at, cached_tokens=start))
+        self._publish_batch(step)
         try:
-            forwarded = self.runner.forward(rows)
-            # Sampling comes after the step before has landed, so that penalties see every token.
-            if self._in_flight:
-                self._land()
-                self._show_steps(step)
+            forwarded = self.runner.forward(chunks)
+            if self._in_flight:  # sampling waits for the step before, so that penalties see every token
+                self._collect_outputs()
+                self._publish_batch(step)
             self.heartbeat.set(phase=Phase.SAMPLE)
-            self._in_flight = (step, self.runner.sample(rows, forwarded))
+            self._in_flight = _InFlight(step, self.runner.sample(chunks, forwarded))
         except MemoryError:
             self._report(step, succeeded=False)
-            if (tokens := sum(row.size + len(row.sequence.guesses) for row in rows)) == 1:
+            tokens = sum(chunk.size + len(chunk.sequence.draft_tokens) for chunk in chunks)
+            if tokens == 1:
                 raise
             self._resize_step(tokens // 2)
             log.warning("Out of memory: shrinking the step", step_tokens=self.scheduler.step_tokens)
             return
-        self.scheduler.launch(rows)
-        if alone or not self._overlap or any(row.sequence.guesses for row in rows):
-            self._land()
+        self.scheduler.on_launched(chunks)
+        if is_quarantined or not self._overlap or any(chunk.sequence.draft_tokens for chunk in chunks):
+            self._collect_outputs()
 
-    def _land(self) -> None:
+    def _collect_outputs(self) -> None:
+        """Wait for the step in flight, if there is one, and give each sequence its output."""
         if self._in_flight is None:
             return
-        (step, wait), self._in_flight = self._in_flight, None
+        step, wait_for_outputs = self._in_flight
+        self._in_flight = None
         self.heartbeat.set(phase=Phase.DEVICE)
-        outcomes = wait()
+        outputs = wait_for_outputs()
         seconds = self._report(step, succeeded=True)
         self.heartbeat.set(phase=Phase.COMMIT, last_work=step.work, last_microseconds=int(seconds * 1e6))
-        self._commit([each for each in zip(step.rows, outcomes, strict=True) if self.scheduler.land(each[0])])
+
+        not_finite = []
+        for chunk, output in zip(step.chunks, outputs, strict=True):
+            if not self.scheduler.on_finished(chunk):
+                continue
+            if output.finite:
+                self._commit(chunk, output)
+            else:
+                not_finite.append(chunk.sequence)
+        if not_finite:  # last, since it preempts whoever shares their pages
+            self._recover_from_nan(not_finite)
+
         self.heartbeat.add("steps")
         self._steps_since_resize += 1
         if self._steps_since_resize >= STEPS_BEFORE_REGROWTH:
             self._resize_step(min(self.scheduler.step_tokens * 2, self._full_step_tokens))
 
-    def _show_steps(self, newest: _Step) -> None:
-        """A device may report a fault of either step while we wait for the older."""
-        if self._in_flight is None:
-            self.heartbeat.set_batch(newest.members, newest.work)
-            return
-        older = self._in_flight[0]
-        members = {member.key: member for member in older.members + newest.members}
-        self.heartbeat.set_batch(list(members.values()), older.work + newest.work)
-
-    def _report(self, step: _Step, succeeded: bool) -> float:
-        """A step's time starts when the one before it has ended."""
-        began, self._landed_at = max(step.began, self._landed_at), self._clock()
-        seconds = self._landed_at - began
-        self.on_step(StepReport(len(step.rows), any(row.size > 1 for row in step.rows), seconds, succeeded))
-        return seconds
-
-    def _resize_step(self, tokens: int) -> None:
-        self.scheduler.step_tokens, self._steps_since_resize = tokens, 0
-
-    def _commit(self, landed: list[tuple[ScheduledChunk, StepOutput]]) -> None:
-        # Sound rows first: the remedy for the others preempts whoever shares their pages.
-        for row, outcome in landed:
-            if outcome.finite:
-                self.scheduler.commit(row, len(outcome.picks))
-                self._extend(row.sequence, outcome)
-        if spoilt := [row.sequence for row, outcome in landed if not outcome.finite]:
-            # Zeroed, because 0 x NaN is NaN: a mask would not keep it from the page's next holder.
-            self.runner.clear(self.scheduler.evict(spoilt))
-            for sequence in spoilt:
-                self._retry_after_nan(sequence)
-
-    def _extend(self, sequence: Sequence, outcome: StepOutput) -> None:
-        request = sequence.request
-        if outcome.error:
-            self._tell(sequence, Failure(request.ticket, outcome.error, of_constraint=True))
+    def _commit(self, chunk: ScheduledChunk, output: StepOutput) -> None:
+        sequence = chunk.sequence
+        if sequence.draft_tokens:
+            accept_drafts(sequence, len(output.tokens))
+        self.kv_cache.cache_full_pages(sequence, computed=chunk.end)
+        if output.error:
+            self._send(sequence, Failure(sequence.request.ticket, output.error, of_constraint=True))
             self._drop(sequence)
             return
-        sequence.prompt_logprobs += outcome.prompt_logprobs
-        sequence.prompt_top += outcome.prompt_top
-        if outcome.prompt_logprobs and not sequence.unscored:
-            self._tell(sequence, PromptScores(request.ticket, sequence.prompt_logprobs, list(sequence.prompt_top)))
-        for pick in outcome.picks:
-            position = len(sequence.tokens)
-            sequence.tokens.append(pick.id)
-            self._clear_if_past(sequence)
-            last = pick.id in request.stop_ids or position + 1 == request.max_length
-            self._tell(sequence, Token(request.ticket, position, pick.id, pick.logprob, pick.top, last))
-            if request.key:  # a probe has none, and is no caller served
-                self.heartbeat.add("finished" if last else "tokens")
-            if last:
-                self.scheduler.remember(sequence)
+        if output.prompt_logprobs:
+            self._add_prompt_logprobs(sequence, output)
+        for token in output.tokens:
+            is_last = self._append_token(sequence, token)
+            if is_last:
+                self.kv_cache.remember_conversation(sequence)
                 self._drop(sequence)
                 return
 
-    def _clear_if_past(self, sequence: Sequence) -> None:
-        if sequence.suspicion and not sequence.suspect:
-            if self._suspects.pop(sequence.suspicion, None):
-                self.heartbeat.add_cleared(sequence.suspicion)
-            sequence.suspicion = 0
+    def _add_prompt_logprobs(self, sequence: Sequence, output: StepOutput) -> None:
+        sequence.prompt_logprobs += output.prompt_logprobs
+        sequence.prompt_top += output.prompt_top
+        if not sequence.unscored:
+            scores = PromptScores(sequence.request.ticket, sequence.prompt_logprobs, list(sequence.prompt_top))
+            self._send(sequence, scores)
 
-    def _retry_after_nan(self, sequence: Sequence) -> None:
-        log.warning("Logits are not finite", key=f"{sequence.request.key:016x}", retrying=not sequence.had_nan)
-        if sequence.had_nan:
-            self._tell(sequence, Failure(sequence.request.ticket, NAN_MESSAGE))
-            self._drop(sequence)
-        sequence.had_nan = True
+    def _append_token(self, sequence: Sequence, token: SampledToken) -> bool:
+        """Add a token to a sequence, send it, and return whether it is the last."""
+        request = sequence.request
+        position = len(sequence.tokens)
+        sequence.tokens.append(token.id)
+        self._quarantine.clear_if_past(sequence)
+        is_last = token.id in request.stop_ids or position + 1 == request.max_length
+        self._send(sequence, Token(request.ticket, position, token.id, token.logprob, token.top, is_last))
+        if request.key:  # a health probe has none, and does not count as service
+            self.heartbeat.add("finished" if is_last else "tokens")
+        return is_last
 
-    def _call_roll(self) -> None:
-        self._next_roll_call = self._clock() + ROLL_CALL_SECONDS
-        held = (each for client in self._clients.values() for each in client.sequences.values())
-        starved = self._starvation.find(each for each in held if each not in self.compiling)
-        for sequence in starved:
-            self._drop(sequence)
-        for number, client in self._clients.items():
-            tickets = [each.request.ticket for each in starved if each.client == number]
-            self._outbox[number].append(ActiveRequests(client.received, list(client.sequences), tickets))
+    def _recover_from_nan(self, sequences: list[Sequence]) -> None:
+        """Discard these sequences' pages, and recompute all who used them. A sequence's second NaN fails it."""
+        pages = self.kv_cache.invalidate(sequences)
+        for sharer in [sequence for sequence in self.scheduler.running if not pages.isdisjoint(sequence.pages)]:
+            self.scheduler.preempt(sharer)
+        self.runner.clear(sorted(pages))  # 0 x NaN is NaN, so a mask would not protect the pages' next holder
+        for sequence in sequences:
+            log.warning("Logits are not finite", key=f"{sequence.request.key:016x}", retrying=not sequence.had_nan)
+            if sequence.had_nan:
+                self._send(sequence, Failure(sequence.request.ticket, NAN_MESSAGE))
+                self._drop(sequence)
+            sequence.had_nan = True
+
+    def _resize_step(self, tokens: int) -> None:
+        self.scheduler.step_tokens = tokens
+        self._steps_since_resize = 0
 
     def _drop(self, sequence: Sequence) -> None:
         del self._clients[sequence.client].sequences[sequence.request.ticket]
-        self._withdraw(sequence)
+        self._unschedule(sequence)
 
-    def _withdraw(self, sequence: Sequence) -> None:
-        if compiling := self.compiling.pop(sequence, None):
-            compiling.cancel()
+    def _unschedule(self, sequence: Sequence) -> None:
+        if grammar := self.compiling.pop(sequence, None):
+            grammar.cancel()
         self.scheduler.remove(sequence)
 
-    def _tell(self, sequence: Sequence, event: Event) -> None:
+    # What the clients, the watchdog and the metrics are told.
+
+    def _send(self, sequence: Sequence, event: Event) -> None:
         self._outbox[sequence.client].append(event)
 
-    def _show_load(self) -> None:
-        pool = self.scheduler.pool
+    def _send_active_requests(self) -> None:
+        """Tell each client which of its requests the engine has, so that it resubmits a lost or starved one."""
+        self._active_requests_due_at = self._clock() + ACTIVE_REQUESTS_SECONDS
+        sequences = (sequence for client in self._clients.values() for sequence in client.sequences.values())
+        starved = self._starvation.find(sequence for sequence in sequences if sequence not in self.compiling)
+        for sequence in starved:
+            self._drop(sequence)
+        for number, client in self._clients.items():
+            starved_tickets = [sequence.request.ticket for sequence in starved if sequence.client == number]
+            self._outbox[number].append(ActiveRequests(client.last_ticket, list(client.sequences), starved_tickets))
+
+    def _publish_batch(self, step: _Step) -> None:
+        """Put a step's requests on the heartbeat, with those of the step in flight: either may cause the next fault."""
+        if self._in_flight is None:
+            self.heartbeat.set_batch(step.members, step.work)
+            return
+        earlier = self._in_flight.step
+        members = {member.key: member for member in earlier.members + step.members}
+        self.heartbeat.set_batch(list(members.values()), earlier.work + step.work)
+
+    def _publish_load(self) -> None:
+        pool = self.kv_cache.pool
         self.heartbeat.set(running=len(self.scheduler.running), pages_used=pool.pages - pool.free)
+
+    def _report(self, step: _Step, succeeded: bool) -> float:
+        """Report a step to the metrics, and return its seconds. They start when the step before it has ended."""
+        began_at = max(step.launched_at, self._last_step_ended_at)
+        self._last_step_ended_at = self._clock()
+        seconds = self._last_step_ended_at - began_at
+        has_prefill = any(chunk.size > 1 for chunk in step.chunks)
+        self.on_step(StepReport(len(step.chunks), has_prefill, seconds, succeeded))
+        return seconds
+
+
+def _batch_member(chunk: ScheduledChunk) -> BatchMember:
+    sequence = chunk.sequence
+    request = sequence.request
+    drafts = len(sequence.draft_tokens)
+    return BatchMember(
+        request.key, request.fingerprint, sequence.length + drafts, chunk.end + drafts, sequence.suspect_key
+    )

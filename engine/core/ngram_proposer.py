@@ -1,38 +1,44 @@
-"""Prompt lookup: where the latest tokens have occurred before, guess that what followed then follows again.
-
-A guess only decides which positions a step computes. Each token is still chosen from its own logits and noise.
-"""
+"""N-gram prompt lookup: where a sequence's last tokens have occurred before, propose what followed them then."""
 
 from sys import maxunicode
 
-# The lengths of ending to look for, best evidence first.
-_ENDINGS = (12, 5, 3)
-_FIRST_REACH = 2
-_LONGEST_REST = 64
+_NGRAM_SIZES = (12, 5, 3)  # best evidence first
+_FIRST_DRAFT_TOKENS = 2
+_LONGEST_PAUSE_TOKENS = 64
 
 
 class NgramProposer:
-    """One sequence's. It reaches further while it is right, and rests for ever longer while it is wrong."""
+    """Proposes draft tokens for one sequence.
+
+    Its drafts grow while they are accepted. After a miss it pauses, and the pause doubles with each further miss.
+    """
 
     def __init__(self) -> None:
-        self._text = ""  # a character for each token, so that searching is the C library's work
-        self._reach = _FIRST_REACH
-        self._rest = 1
-        self._resting_until = 0
+        self._text = ""  # a character for each token, so that the search is `str.rfind`
+        self._draft_tokens = _FIRST_DRAFT_TOKENS
+        self._pause_tokens = 1
+        self._paused_until = 0
 
-    def guess(self, tokens: list[int], most: int) -> list[int]:
-        if len(tokens) < self._resting_until:
+    def propose(self, tokens: list[int], max_tokens: int) -> list[int]:
+        if len(tokens) < self._paused_until:
             return []
         self._text += "".join([chr(token % maxunicode) for token in tokens[len(self._text) :]])
-        for size in _ENDINGS:
-            if (at := self._text.rfind(self._text[-size:], 0, -1)) >= 0:
-                return tokens[at + size : at + size + min(self._reach, most)]
+        for size in _NGRAM_SIZES:
+            match = self._text.rfind(self._text[-size:], 0, -1)
+            if match >= 0:
+                start = match + size
+                return tokens[start : start + min(self._draft_tokens, max_tokens)]
         return []
 
-    def learn(self, guessed: int, right: int, length: int) -> None:
-        if right:
-            self._rest = 1
-            self._reach = max(self._reach, 2 * right) if right == guessed else max(right + 1, self._reach // 2)
+    def record(self, proposed: int, accepted: int, length: int) -> None:
+        """Learn from a verified draft, after which the sequence has `length` tokens."""
+        if not accepted:
+            self._draft_tokens = _FIRST_DRAFT_TOKENS
+            self._paused_until = length + self._pause_tokens
+            self._pause_tokens = min(2 * self._pause_tokens, _LONGEST_PAUSE_TOKENS)
+            return
+        self._pause_tokens = 1
+        if accepted == proposed:
+            self._draft_tokens = max(self._draft_tokens, 2 * accepted)
         else:
-            self._reach, self._resting_until = _FIRST_REACH, length + self._rest
-            self._rest = min(2 * self._rest, _LONGEST_REST)
+            self._draft_tokens = max(accepted + 1, self._draft_tokens // 2)

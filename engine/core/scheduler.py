@@ -1,387 +1,226 @@
-"""Decides who runs in a step.
+"""Continuous batching: decides which sequences run in a step, and how many tokens each computes.
 
-There are no phases. A sequence has tokens that are known and tokens that are computed, and each step spends one
-budget on closing the gaps. Chunked prefill, prefix hits and resuming all follow from that.
+There is no prefill phase and no decode phase. A sequence has tokens that are known and tokens that are computed, and
+each step spends one token budget on closing the gaps. Chunked prefill, prefix hits and resuming all follow from that.
 
-Rows, pages and the budget go by priority: each call's first answer before any call's second, and then the oldest
-first. Only short work overtakes, as `token_budget` says, and it gives its pages back when those ahead can use them.
+Batch slots, pages and the budget go by priority: each HTTP request's first sequence before any request's second, and
+then the oldest first. Only short work overtakes (see `token_budget`), and it is preempted when those ahead of it can
+use its pages.
 
-A step may be planned while the one before it is in flight. Its pages may even be handed on then: a device runs steps
-in the order of their launch, so the next holder comes after the last step that uses them.
+A step may be scheduled while the one before it is in flight. Its pages may even be handed on then: a device runs steps
+in the order of their launch, so a page's next holder comes after the last step that uses it.
 """
 
-from array import array
 from bisect import bisect_left, insort
-from collections import Counter
-from dataclasses import dataclass, field
 from heapq import merge
 from operator import attrgetter
-from typing import NamedTuple, Protocol
 
 from mainstay.engine.core import token_budget
-from mainstay.engine.core.ngram_proposer import NgramProposer
-from mainstay.engine.kv_cache.page_pool import PagePool
-from mainstay.engine.kv_cache.prefix_hash import Salts, Scopes, prefix_hash
-from mainstay.engine.protocol.messages import Submit
+from mainstay.engine.core.sequence import Priority, ScheduledChunk, Sequence
+from mainstay.engine.kv_cache.manager import KVCacheManager
 
 _PRIORITY = attrgetter("priority")
-
-
-class Priority(NamedTuple):
-    """The lower goes first, and no two are equal."""
-
-    ahead: int = 0  # how many of its own call's answers are ahead of it and have not ended
-    since: float = 0.0
-    arrival: int = 0
-
-
-class GrammarMatcher(Protocol):
-    """Follows a sequence through its grammar."""
-
-    def allowed(self, tokens: list[int]) -> bytes:
-        """A bit for each token that may come after these."""
-
-    @property
-    def error(self) -> str: ...
-
-
-@dataclass(eq=False, slots=True)
-class Sequence:
-    request: Submit
-    tokens: list[int]
-    client: int = 0
-    priority: Priority = Priority()  # noqa: RUF009
-    suspicion: int = 0  # the key under which it is a suspect
-    alone_until: int = 0
-    computed: int = 0  # counting the step in flight
-    in_flight: "ScheduledChunk | None" = None
-    pages: list[int] = field(default_factory=list)
-    published: int = 0  # how many of its pages have been offered for reuse
-    salts: Salts = field(default_factory=dict)
-    digests: list[bytes] = field(default_factory=list)
-    prompt_logprobs: list[float] = field(default_factory=list)
-    prompt_top: list[tuple[tuple[int, float], ...]] = field(default_factory=list)
-    guide: GrammarMatcher | None = None
-    bias: "tuple[array[int], array[float]] | None" = None  # the request's, which may name every token, as arrays
-    guesser: NgramProposer = field(default_factory=NgramProposer)
-    guesses: tuple[int, ...] = ()  # of the tokens after its last, computed in the same step as that one
-    started: bool = False
-    had_nan: bool = False
-    long: bool = False  # its pages hold keys that were rotated by longrope's long frequencies
-
-    @property
-    def length(self) -> int:
-        """Its tokens, and the one that is being chosen for it, unless that will be its last."""
-        known, row, most = len(self.tokens), self.in_flight, self.request.max_length - 1
-        length = known + (row is not None and row.end >= known)
-        return length if length < most else most
-
-    @property
-    def suspect(self) -> bool:
-        """It was in a step that failed, and is not yet past that point."""
-        return len(self.tokens) <= self.alone_until
-
-    @property
-    def unscored(self) -> range:
-        """The positions whose logits are still needed to score the prompt."""
-        return range(len(self.prompt_logprobs), self.request.prompt_length - 1 if self.request.score_prompt else 0)
-
-
-class ScheduledChunk(NamedTuple):
-    """One sequence's part of a step: its tokens from `start` up to `end`."""
-
-    sequence: Sequence
-    start: int
-    end: int
-
-    @property
-    def size(self) -> int:
-        return self.end - self.start
-
-    @property
-    def samples(self) -> bool:
-        return self.end >= len(self.sequence.tokens)
-
-
-class SpeculativeConfig(NamedTuple):
-    tokens: int = 0  # the most guesses for one sequence
-    step_tokens: int = 0  # guesses only fill a step up to this size, below which a token more costs next to nothing
+_FIRST_SIBLING = Priority(siblings_ahead=1, submitted_at=float("-inf"))
 
 
 class Scheduler:
-    def __init__(
-        self,
-        pool: PagePool,
-        step_tokens: int,
-        max_rows: int,
-        prefix_caching: bool = True,
-        short_tokens: int | None = None,
-        speculation: SpeculativeConfig = SpeculativeConfig(),  # noqa: B008
-    ) -> None:
-        self.pool = pool
+    """Two queues, each sorted by priority. It holds no tensor and reads no clock."""
+
+    def __init__(self, kv_cache: KVCacheManager, step_tokens: int, max_batch_size: int) -> None:
+        self.kv_cache = kv_cache
         self.step_tokens = step_tokens
-        self.running: list[Sequence] = []  # both by priority
+        self.max_batch_size = max_batch_size
+        self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
-        self._max_rows = max_rows
-        self._prefix_caching = prefix_caching
-        self._short_tokens = short_tokens
-        self._speculation = speculation
-        self._ran_alone = False
-        self._scopes = Scopes(pool.page_tokens, pool.pages)
-        self._calls: dict[int, list[Sequence]] = {}  # by their group
+        self._siblings: dict[int, list[Sequence]] = {}  # by `Submit.group`
+        self._last_ran_alone = False
 
     def add(self, sequence: Sequence) -> None:
-        if self._prefix_caching:
-            sequence.salts = self._scopes.salts(sequence.request)
+        self.kv_cache.register(sequence)
         if sequence.request.group:
-            answers = self._calls.setdefault(sequence.request.group, [])
-            sequence.priority = sequence.priority._replace(ahead=len(answers))
-            answers.append(sequence)
+            siblings = self._siblings.setdefault(sequence.request.group, [])
+            sequence.priority = sequence.priority._replace(siblings_ahead=len(siblings))
+            siblings.append(sequence)
         insort(self.waiting, sequence, key=_PRIORITY)
 
     def remove(self, sequence: Sequence) -> None:
         sequence.in_flight = None
-        self._release(sequence)
-        if sequence in (answers := self._calls.get(sequence.request.group, [])):
-            answers.remove(sequence)
-            self._move_up(sequence.request.group)
+        self._dequeue(sequence)
+        siblings = self._siblings.get(sequence.request.group, [])
+        if sequence in siblings:
+            siblings.remove(sequence)
+            self._promote_siblings(sequence.request.group)
 
-    def remember(self, sequence: Sequence) -> None:
-        """Note that a sequence has its whole answer, from which its caller may go on."""
-        if self._prefix_caching:
-            self._scopes.remember(sequence.request, sequence.tokens, sequence.salts)
-
-    def plan(self) -> list[ScheduledChunk]:
-        if self._short_tokens:
-            for sequence in [each for each in self.running if self._has_outgrown(each)]:
-                self._preempt(sequence)
-        if self._grow():
+    def schedule(self) -> list[ScheduledChunk]:
+        """Return the next step. One that has had to preempt for pages admits nobody."""
+        for sequence in self.kv_cache.stale(self.running):
+            self.preempt(sequence)
+        has_preempted = self._grow_running()
+        if not has_preempted:
             self._admit()
-        suspects = [sequence for sequence in self.running if sequence.alone_until and sequence.suspect]
-        others = [sequence for sequence in self.running if not sequence.suspect] if suspects else self.running
-        # Suspects and the rest take turns, so that neither waits for the other to end.
-        self._ran_alone = bool(suspects) and not (self._ran_alone and others)
-        chosen = suspects[:1] if self._ran_alone else others
-        first_answers = bisect_left(chosen, (1,), key=_PRIORITY)
-        sizes = token_budget.share([each.length - each.computed for each in chosen], first_answers, self.step_tokens)
-        rows = [
-            ScheduledChunk(each, each.computed, each.computed + size)
-            for each, size in zip(chosen, sizes, strict=True)
+        batch = self._choose_batch()
+        gaps = [sequence.length - sequence.computed for sequence in batch]
+        first_sibling = bisect_left(batch, _FIRST_SIBLING, key=_PRIORITY)
+        sizes = token_budget.share(gaps, first_sibling, self.step_tokens)
+        return [
+            ScheduledChunk(sequence, sequence.computed, sequence.computed + size)
+            for sequence, size in zip(batch, sizes, strict=True)
             if size
         ]
-        if self._speculation.tokens:
-            self._guess(rows)
-        return rows
 
-    def may_guess(self) -> bool:
-        """If so, the step in flight should land before the next is planned, since guesses follow from its tokens."""
-        has_room = self._speculation.tokens > 0 and len(self.running) < self._speculation.step_tokens
-        return has_room and any(not each.guide and each.guesser.guess(each.tokens, 1) for each in self.running)
+    def on_launched(self, chunks: list[ScheduledChunk]) -> None:
+        for chunk in chunks:
+            sequence = chunk.sequence
+            if sequence.is_running:  # the step before may have ended or preempted it since this one was scheduled
+                sequence.computed = chunk.end
+                sequence.in_flight = chunk
 
-    def launch(self, rows: list[ScheduledChunk]) -> None:
-        for row in rows:
-            sequence = row.sequence
-            if sequence.pages:  # or the step before ended or evicted it after this one was planned
-                sequence.computed, sequence.in_flight = row.end, row
+    def on_finished(self, chunk: ScheduledChunk) -> bool:
+        """Return whether the chunk's output is still wanted. A sequence preempted in flight keeps its token."""
+        is_wanted = chunk.sequence.in_flight is chunk
+        if is_wanted:
+            chunk.sequence.in_flight = None
+        return is_wanted
 
-    def land(self, row: ScheduledChunk) -> bool:
-        """Whether the row's outcome is still wanted. One that was preempted in flight keeps its token."""
-        wanted = row.sequence.in_flight is row
-        if wanted:
-            row.sequence.in_flight = None
-        return wanted
+    def preempt(self, sequence: Sequence) -> None:
+        """Free a sequence's pages and put it back in the queue. It will be recomputed."""
+        self._dequeue(sequence)
+        insort(self.waiting, sequence, key=_PRIORITY)
 
-    def commit(self, row: ScheduledChunk, tokens: int) -> None:
-        """Of the `tokens` that the row gave, all but the last were guessed, and so are computed already."""
-        sequence, size = row.sequence, self.pool.page_tokens
-        if sequence.guesses:
-            sequence.guesser.learn(len(sequence.guesses), tokens - 1, len(sequence.tokens) + tokens)
-            sequence.computed, sequence.guesses = sequence.computed + tokens - 1, ()
-        while sequence.published < row.end // size and self._prefix_caching and sequence.pages:
-            self.pool.publish(sequence.pages[sequence.published], self._digest(sequence, sequence.published))
-            sequence.published += 1
+    def _choose_batch(self) -> list[Sequence]:
+        """Return one quarantined sequence, or all the others. The two take turns, so neither waits for the other."""
+        quarantined = next((sequence for sequence in self.running if sequence.runs_alone), None)
+        if quarantined is None:
+            self._last_ran_alone = False
+            return self.running
+        others = [sequence for sequence in self.running if not sequence.runs_alone]
+        if others and self._last_ran_alone:
+            self._last_ran_alone = False
+            return others
+        self._last_ran_alone = True
+        return [quarantined]
 
-    def evict(self, sequences: list[Sequence]) -> list[int]:
-        """Take these sequences' pages out of use and preempt all who hold them. Returns those pages."""
-        tainted = {page for sequence in sequences for page in sequence.pages}
-        self.pool.forget(tainted)
-        for holder in [each for each in self.running if not tainted.isdisjoint(each.pages)]:
-            self._preempt(holder)
-        return sorted(tainted)
-
-    def _move_up(self, group: int) -> None:
-        """Give the place of a call's answer that has ended to its next, so that no answer waits for ever."""
-        if not (answers := self._calls[group]):
-            del self._calls[group]
-            return
-        for ahead, sequence in enumerate(answers):
-            sequence.priority = sequence.priority._replace(ahead=ahead)
-        self.running.sort(key=_PRIORITY)
-        self.waiting.sort(key=_PRIORITY)
-
-    def _has_outgrown(self, sequence: Sequence) -> bool:
-        """Then all its keys must be computed anew, in other pages, since short sequences may share these."""
-        return self._short_tokens is not None and not sequence.long and sequence.length > self._short_tokens
-
-    def _grow(self) -> bool:
-        """Give each running sequence room for its new tokens, at the cost of the last in line. True if all fitted."""
-        before, size = len(self.running), self.pool.page_tokens
+    def _grow_running(self) -> bool:
+        """Give each running sequence pages for its new tokens, and return whether any was preempted for that."""
+        running_before = len(self.running)
         for sequence in self.running:  # preemption shortens the list from its end
-            if len(sequence.tokens) < len(sequence.pages) * size:
+            if not self.kv_cache.is_full(sequence):
                 continue
-            missing = self._pages_due(sequence) - len(sequence.pages)
-            while sequence.pages and not self.pool.can_take(missing):
-                self._preempt(self.running[-1])
-            if sequence.pages:
-                sequence.pages += self.pool.take(missing)
-        return len(self.running) == before
+            tokens = self._tokens_after_next_step(sequence)
+            while sequence.is_running and not self.kv_cache.can_grow(sequence, tokens):
+                self.preempt(self.running[-1])
+            if sequence.is_running:
+                self.kv_cache.grow(sequence, tokens)
+        return len(self.running) < running_before
 
-    def _pages_due(self, sequence: Sequence) -> int:
-        """Return how many pages a running sequence must hold for the next step."""
-        return self.pool.pages_for(min(sequence.length, sequence.computed + self.step_tokens))
+    def _tokens_after_next_step(self, sequence: Sequence) -> int:
+        return min(sequence.length, sequence.computed + self.step_tokens)
 
     def _admit(self) -> None:
-        """Start waiting sequences. Only those ahead of one stand in its way: the others are preempted for it."""
-        ahead, pending, filling = 0, 0, list[Sequence]()
+        """Start waiting sequences in order. A resumed one may be ahead of some that run, and then preempts them."""
+        # These three describe the running sequences that are ahead of the first waiting one.
+        counted = 0
+        pending_tokens = 0
+        prefilling: list[Sequence] = []
         while self.waiting:
             sequence = self.waiting[0]
-            place = bisect_left(self.running, sequence.priority, key=_PRIORITY)
-            if sequence.in_flight or place >= self._max_rows:
+            ahead = bisect_left(self.running, sequence.priority, key=_PRIORITY)
+            if sequence.in_flight or ahead >= self.max_batch_size:
                 return
-            for each in self.running[ahead:place]:
-                if each.alone_until and each.suspect:
+            for other in self.running[counted:ahead]:
+                if other.runs_alone:
                     return
-                pending += each.length - each.computed
-                if self._is_filling(each):
-                    filling.append(each)
-            ahead = place
-            reused = self._reusable(sequence)
+                pending_tokens += other.length - other.computed
+                if self.kv_cache.has_pages_to_cache(other):
+                    prefilling.append(other)
+            counted = ahead
+            prefix = self.kv_cache.find_prefix(sequence)
             if (
-                pending >= self.step_tokens
-                or self._would_repeat(sequence, len(reused), filling)
-                or not self._would_fit(sequence, reused, behind=self.running[place:])
+                pending_tokens >= self.step_tokens
+                or self.kv_cache.is_prefix_on_its_way(sequence, prefix, prefilling)
+                or not self.kv_cache.can_allocate(sequence, prefix, preempting=self.running[ahead:])
             ):
                 self._admit_overtakers()
                 return
-            while not self._start(sequence, reused):
-                self._preempt(self.running[-1])
-
-    def _would_fit(self, sequence: Sequence, reused: list[int], behind: list[Sequence]) -> bool:
-        """Return whether the pool has a waiting sequence's pages, once those behind it are preempted."""
-        fresh = self._fresh_pages(sequence, reused)
-        if self.pool.can_take(fresh, reused):
-            return True
-        holds = Counter(page for each in behind for page in each.pages)
-        freed = {page for page, count in holds.items() if count == self.pool.holders[page]}
-        return self.pool.can_take(fresh - len(freed.difference(reused)), reused)
+            while not self._can_start(sequence, prefix):
+                self.preempt(self.running[-1])
+            self._start(sequence, prefix)
 
     def _admit_overtakers(self) -> None:
-        """Start short sequences while others wait for the budget or for pages. They preempt no call's first answer."""
-        line = [each for each in merge(self.running, self.waiting, key=_PRIORITY) if not each.priority.ahead]
-        reusable = {each: self._reusable(each) for each in line if not each.pages}
-        size = self.pool.page_tokens
-        gaps = [each.length - (each.computed if each.pages else len(reusable[each]) * size) for each in line]
-        pending = 0
+        """Start short sequences while the head of the queue waits for the token budget or for pages."""
+        everyone = merge(self.running, self.waiting, key=_PRIORITY)
+        queue = [sequence for sequence in everyone if not sequence.priority.siblings_ahead]
+        gaps = list(map(self._gap, queue))
+        pending_tokens = 0
         for index in token_budget.overtakers(gaps):
-            if pending >= self.step_tokens // 2:
+            if pending_tokens >= self.step_tokens // 2:
                 return
-            sequence = line[index]
-            if not sequence.pages:
-                reused = self._reusable(sequence)  # again, since one that has just started may have evicted them
-                filling = list(filter(self._is_filling, self.running))
-                if sequence.in_flight or sequence.suspect or self._would_repeat(sequence, len(reused), filling):
+            sequence = queue[index]
+            if not sequence.is_running:
+                prefix = self.kv_cache.find_prefix(sequence)  # again: one that has just started may have evicted it
+                if not self._may_overtake(sequence, prefix):
                     continue
-                while not self._start(sequence, reused):
-                    if self.running and self.running[-1].priority.ahead:
-                        self._preempt(self.running[-1])
-                    elif not self._borrow(self._fresh_pages(sequence, reused)):
-                        return
-            pending += gaps[index]
+                if not self._make_room_to_overtake(sequence, prefix):
+                    return
+                self._start(sequence, prefix)
+            pending_tokens += gaps[index]
 
-    def _borrow(self, pages: int) -> bool:
-        """Free the last pages of a prompt that is far from them, if there is one. `_grow` gives them back in time."""
-        if len(self.running) >= self._max_rows:
+    def _gap(self, sequence: Sequence) -> int:
+        """Return how many tokens a sequence has yet to compute."""
+        if sequence.is_running:
+            return sequence.length - sequence.computed
+        return sequence.length - self.kv_cache.tokens_in(self.kv_cache.find_prefix(sequence))
+
+    def _may_overtake(self, sequence: Sequence, prefix: list[int]) -> bool:
+        if sequence.in_flight or sequence.runs_alone:
+            return False
+        prefilling = list(filter(self.kv_cache.has_pages_to_cache, self.running))
+        return not self.kv_cache.is_prefix_on_its_way(sequence, prefix, prefilling)
+
+    def _make_room_to_overtake(self, sequence: Sequence, prefix: list[int]) -> bool:
+        """Preempt only the later sequences of a request with several, and then borrow. Return whether it now fits."""
+        while not self._can_start(sequence, prefix):
+            if self.running and self.running[-1].priority.siblings_ahead:
+                self.preempt(self.running[-1])
+            elif not self._borrow_pages(self.kv_cache.new_pages_needed(sequence, prefix)):
+                return False
+        return True
+
+    def _borrow_pages(self, pages: int) -> bool:
+        """Free the last pages of a prompt that is far from computing them. `_grow_running` gives them back in time."""
+        if len(self.running) >= self.max_batch_size:
             return False
         for lender in self.running:
-            if len(lender.pages) - self._pages_due(lender) >= token_budget.OVERTAKING_FACTOR * pages:
-                self.pool.release(lender.pages[-pages:])
-                lender.pages = lender.pages[:-pages]
+            spare_pages = self.kv_cache.pages_beyond(lender, self._tokens_after_next_step(lender))
+            if spare_pages >= token_budget.OVERTAKING_FACTOR * pages:
+                self.kv_cache.shrink(lender, pages)
                 return True
         return False
 
-    def _fresh_pages(self, sequence: Sequence, reused: list[int]) -> int:
-        return self.pool.pages_for(len(sequence.tokens)) - len(reused)
+    def _can_start(self, sequence: Sequence, prefix: list[int]) -> bool:
+        return len(self.running) < self.max_batch_size and self.kv_cache.can_allocate(sequence, prefix)
 
-    def _start(self, sequence: Sequence, reused: list[int]) -> bool:
-        """Give a waiting sequence its row and its pages, if they are free."""
-        fresh = self._fresh_pages(sequence, reused)
-        if len(self.running) >= self._max_rows or not self.pool.can_take(fresh, reused):
-            return False
+    def _start(self, sequence: Sequence, prefix: list[int]) -> None:
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_PRIORITY)
-        sequence.pages = self.pool.take(fresh, reused)
-        sequence.computed, sequence.published = len(reused) * self.pool.page_tokens, len(reused)
-        return True
+        self.kv_cache.allocate(sequence, prefix)
+        sequence.computed = self.kv_cache.tokens_in(prefix)
 
-    def _is_filling(self, sequence: Sequence) -> bool:
-        """Return whether it has whole pages that it is yet to compute and offer for reuse."""
-        return len(sequence.tokens) // self.pool.page_tokens > sequence.published
+    def _dequeue(self, sequence: Sequence) -> None:
+        for queue in (self.running, self.waiting):
+            index = bisect_left(queue, sequence.priority, key=_PRIORITY)
+            if index < len(queue) and queue[index] is sequence:
+                del queue[index]
+        self.kv_cache.free(sequence)
+        sequence.computed = 0
 
-    def _would_repeat(self, sequence: Sequence, index: int, filling: list[Sequence]) -> bool:
-        """Whether another sequence is computing the very page that this one needs next. Then it waits a step."""
-        return index < self._reusable_pages(sequence) and any(
-            each.published <= index < len(each.tokens) // self.pool.page_tokens
-            and self._digest(each, index) == self._digest(sequence, index)
-            for each in filling
-        )
-
-    def _guess(self, rows: list[ScheduledChunk]) -> None:
-        """Guesses stay within the page in hand, so none needs memory. Each is sampled as a row of its own."""
-        tokens = sum(row.size for row in rows)
-        room = min(min(self._speculation.step_tokens, self.step_tokens) - tokens, self._max_rows - len(rows))
-        for sequence, start, end in rows:
-            sequence.guesses = ()
-            # A guide cannot take a token back, and a suspect must fail at its own point.
-            free = not (sequence.guide or sequence.suspect or sequence.in_flight)
-            if room > 0 and free and end == len(sequence.tokens) == start + 1:
-                last = sequence.request.max_length - 1
-                if self._short_tokens and not sequence.long:
-                    last = min(last, self._short_tokens)
-                most = min(self._speculation.tokens, room, -end % self.pool.page_tokens, last - end)
-                sequence.guesses = tuple(sequence.guesser.guess(sequence.tokens, most))
-                room -= len(sequence.guesses)
-
-    def _preempt(self, sequence: Sequence) -> None:
-        self._release(sequence)
-        insort(self.waiting, sequence, key=_PRIORITY)
-
-    def _release(self, sequence: Sequence) -> None:
-        for line in (self.running, self.waiting):
-            at = bisect_left(line, sequence.priority, key=_PRIORITY)
-            if line[at : at + 1] == [sequence]:
-                del line[at]
-        self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed, sequence.published = [], 0, 0
-
-    def _reusable(self, sequence: Sequence) -> list[int]:
-        """Return the cached pages that a waiting sequence could start from."""
-        if self._has_outgrown(sequence):
-            sequence.long, sequence.digests = True, []
-        return self.pool.find(self._digest(sequence, index) for index in range(self._reusable_pages(sequence)))
-
-    def _reusable_pages(self, sequence: Sequence) -> int:
-        if sequence.had_nan or not self._prefix_caching:
-            return 0
-        # Logits come only from tokens that are computed: the last one, and any that the prompt's scores need.
-        tokens = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
-        return tokens // self.pool.page_tokens
-
-    def _digest(self, sequence: Sequence, index: int) -> bytes:
-        digests, size = sequence.digests, self.pool.page_tokens
-        while len(digests) <= index:
-            start = len(digests) * size
-            earlier = digests[-1] if digests else b"L" * sequence.long
-            digests.append(
-                prefix_hash(earlier, sequence.salts.get(len(digests), b""), sequence.tokens[start : start + size])
-            )
-        return digests[index]
+    def _promote_siblings(self, group: int) -> None:
+        """Move a request's other sequences up when one has ended, so that none of them waits for ever."""
+        siblings = self._siblings[group]
+        if not siblings:
+            del self._siblings[group]
+            return
+        for index, sequence in enumerate(siblings):
+            sequence.priority = sequence.priority._replace(siblings_ahead=index)
+        self.running.sort(key=_PRIORITY)
+        self.waiting.sort(key=_PRIORITY)

@@ -1,4 +1,4 @@
-"""Carries commands and events between the engine and its clients. Nothing here blocks but the idle wait."""
+"""The engine's Unix socket server: carries commands in and events out. Nothing here blocks but the idle wait."""
 
 import selectors
 import socket
@@ -19,7 +19,7 @@ IDLE_TURN_SECONDS = 0.25
 COMPILING_TURN_SECONDS = 0.002
 # A long prompt's scores alone can be more than this, so a client is dropped only if it has also stopped reading.
 MAX_UNSENT_BYTES = 16 << 20
-DEAF_SECONDS = 5.0
+UNREAD_SECONDS = 5.0
 
 
 @dataclass(slots=True)
@@ -30,7 +30,9 @@ class _Connection:
     last_read: float = field(default_factory=time.monotonic)
 
 
-class Server:
+class EngineServer:
+    """Runs the engine loop, and between its steps serves the connections of the HTTP workers."""
+
     def __init__(
         self, engine: Engine, listener: socket.socket, admits: Callable[[socket.socket], bool] = lambda _: True
     ) -> None:
@@ -47,6 +49,7 @@ class Server:
             self.turn()
 
     def turn(self) -> None:
+        """Read what has come, run one step, and write what it gave."""
         idle_seconds = COMPILING_TURN_SECONDS if self._engine.compiling else IDLE_TURN_SECONDS
         for key, ready in self._selector.select(0 if self._engine.busy else idle_seconds):
             if key.fileobj is self._listener:
@@ -94,11 +97,12 @@ class Server:
         except ConnectionError:
             self._close(client)
             return
-        if len(connection.unsent) > MAX_UNSENT_BYTES and time.monotonic() - connection.last_read > DEAF_SECONDS:
+        if len(connection.unsent) > MAX_UNSENT_BYTES and time.monotonic() - connection.last_read > UNREAD_SECONDS:
             log.warning("Dropping a connection that does not read; its requests will resume")
             self._close(client)
         else:
-            self._selector.modify(client, selectors.EVENT_READ | (selectors.EVENT_WRITE if connection.unsent else 0))
+            events = selectors.EVENT_READ | selectors.EVENT_WRITE if connection.unsent else selectors.EVENT_READ
+            self._selector.modify(client, events)
 
     def _close(self, client: int) -> None:
         self._selector.unregister(client)

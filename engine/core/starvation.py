@@ -1,49 +1,56 @@
-"""Finds sequences that the scheduler should have run and did not, without trusting the scheduler's own lists.
+"""Finds sequences that the scheduler should have run and did not, without trusting the scheduler's own queues.
 
-Work goes by priority, and is overtaken only behind a prompt. So a sequence has a reason to wait only while all steps
-serve those ahead of it, while the prompt of one of those is being computed, while it does not fit the pool beside them,
-or while suspects are being tried.
+Work goes by priority, and is overtaken only behind a prefill. So a sequence has a reason to wait only while every step
+serves those ahead of it, while one of those is in prefill, while it does not fit the KV cache beside them, or while a
+quarantined sequence is being tried.
 """
 
 import sys
 from collections.abc import Iterable, Iterator
 
-from mainstay.engine.core.scheduler import Priority, ScheduledChunk, Sequence
+from mainstay.engine.core.sequence import Priority, ScheduledChunk, Sequence
 from mainstay.engine.kv_cache.page_pool import PagePool
 
-PATIENCE_ROLL_CALLS = 3
-_LAST = Priority(sys.maxsize)
+STARVED_AFTER_PERIODS = 3
+_LAST = Priority(siblings_ahead=sys.maxsize)
 
 
-class Starvation:
+class StarvationDetector:
+    """Watches the steps of one period, which ends with each call of `find`."""
+
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
-        self._served: set[Sequence] = set()
-        self._first_prompt = _LAST
-        self._tried_suspect = False
-        self._passed_over: dict[Sequence, int] = {}
+        self._periods_skipped: dict[Sequence, int] = {}
+        self._begin_period()
 
-    def saw(self, rows: list[ScheduledChunk]) -> None:
-        self._served.update(row.sequence for row in rows)
-        prompts = (row.sequence.priority for row in rows if row.size > 1 or not row.samples)
-        self._first_prompt = min(self._first_prompt, next(prompts, _LAST))
-        self._tried_suspect |= rows[0].sequence.suspect
+    def _begin_period(self) -> None:
+        self._served: set[Sequence] = set()
+        self._first_prefill = _LAST
+        self._ran_quarantined = False
+
+    def record(self, chunks: list[ScheduledChunk]) -> None:
+        self._served.update(chunk.sequence for chunk in chunks)
+        prefills = (chunk.sequence.priority for chunk in chunks if chunk.size > 1 or not chunk.samples)
+        self._first_prefill = min(self._first_prefill, next(prefills, _LAST))
+        self._ran_quarantined |= chunks[0].sequence.runs_alone
 
     def find(self, sequences: Iterable[Sequence]) -> list[Sequence]:
-        """Close one period between roll calls, and name those passed over for too many in a row."""
-        served, self._served = self._served, set()
-        excused, self._tried_suspect = self._tried_suspect, False
-        first_prompt, self._first_prompt = self._first_prompt, _LAST
-        due_before = min(first_prompt, max((each.priority for each in served), default=_LAST))
-        due = [] if excused else [each for each in self._fitting(sequences) if each.priority < due_before]
-        skipped = [each for each in due if each not in served]
-        self._passed_over = {each: self._passed_over.get(each, 0) + 1 for each in skipped}
-        return [each for each in skipped if self._passed_over[each] >= PATIENCE_ROLL_CALLS]
+        """End the period, and return those of the sequences that have been skipped in too many periods in a row."""
+        skipped = [] if self._ran_quarantined else self._skipped(sequences)
+        self._periods_skipped = {sequence: self._periods_skipped.get(sequence, 0) + 1 for sequence in skipped}
+        self._begin_period()
+        return [sequence for sequence in skipped if self._periods_skipped[sequence] >= STARVED_AFTER_PERIODS]
+
+    def _skipped(self, sequences: Iterable[Sequence]) -> list[Sequence]:
+        last_served = max((sequence.priority for sequence in self._served), default=_LAST)
+        due_before = min(self._first_prefill, last_served)
+        due = (sequence for sequence in self._fitting(sequences) if sequence.priority < due_before)
+        return [sequence for sequence in due if sequence not in self._served]
 
     def _fitting(self, sequences: Iterable[Sequence]) -> Iterator[Sequence]:
-        """Yield the first in line, as many as the pool could hold together."""
+        """Yield the sequences in order of priority, as many as the KV cache could hold together."""
         pages = 0
-        for sequence in sorted(sequences, key=lambda each: each.priority):
+        for sequence in sorted(sequences, key=lambda sequence: sequence.priority):
             pages += self._pool.pages_for(sequence.length)
             if pages > self._pool.pages:
                 return

@@ -1,34 +1,41 @@
-"""Shares a step's token budget: oldest first, but with half of it open to short work that would wait behind long.
+"""Shares a step's token budget: oldest first, but with half of it open to short work that would wait behind long work.
 
-Everything here takes the sequences' gaps, the tokens that each has yet to compute, in the order of their priority.
+A sequence's gap is the number of tokens that it has yet to compute. Both functions take the gaps in order of priority.
 """
 
 from collections.abc import Sequence
 
-# Among prompts of about one length, first come first served gives the earliest first tokens.
+# Among prompts of about one length, first come, first served gives the best time to first token.
 OVERTAKING_FACTOR = 2
 
 
 def overtakers(gaps: Sequence[int]) -> list[int]:
     """Return the indices of the gaps that are far smaller than one ahead of them, smallest first."""
-    found, largest = [], 0
+    indices = []
+    largest_ahead = 0
     for index, gap in enumerate(gaps):
-        if 0 < OVERTAKING_FACTOR * gap <= largest:
-            found.append(index)
-        largest = max(largest, gap)
-    return sorted(found, key=gaps.__getitem__)
+        if 0 < OVERTAKING_FACTOR * gap <= largest_ahead:
+            indices.append(index)
+        largest_ahead = max(largest_ahead, gap)
+    return sorted(indices, key=gaps.__getitem__)
 
 
-def share(gaps: list[int], first_answers: int, budget: int) -> list[int]:
-    """Return how many tokens each sequence computes. Those after the `first_answers` of the calls overtake last."""
+def share(gaps: list[int], first_sibling: int, budget: int) -> list[int]:
+    """Return how many tokens each sequence computes in this step.
+
+    From the index `first_sibling` on, they are the later sequences of requests with several. Those overtake last.
+    """
     if sum(gaps) <= budget:
         return gaps
-    first_prompt = next((index for index, gap in enumerate(gaps) if gap > 1), len(gaps))
-    for_overtakers = max(budget - sum(gaps[:first_prompt]), 0) // 2
     sizes = [0] * len(gaps)
-    for index in sorted(overtakers(gaps), key=lambda index: index >= first_answers):
-        sizes[index] = min(gaps[index], for_overtakers)
-        for_overtakers -= sizes[index]
+
+    first_prefill = next((index for index, gap in enumerate(gaps) if gap > 1), len(gaps))
+    leading_decodes = sum(gaps[:first_prefill])
+    left_for_overtakers = max(budget - leading_decodes, 0) // 2
+    for index in sorted(overtakers(gaps), key=lambda index: index >= first_sibling):
+        sizes[index] = min(gaps[index], left_for_overtakers)
+        left_for_overtakers -= sizes[index]
+
     left = budget - sum(sizes)
     for index, gap in enumerate(gaps):
         more = min(gap - sizes[index], left)

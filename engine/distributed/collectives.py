@@ -1,4 +1,4 @@
-"""The collectives that join the ranks: NCCL between GPUs, or gloo through the host. No traffic leaves this machine."""
+"""The collectives of tensor parallelism: NCCL between GPUs, or gloo through the host. No traffic leaves the machine."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,62 +23,68 @@ def as_peer_lost() -> Iterator[None]:
 
 
 class TensorParallelGroup:
-    """A rank that is alone."""
+    """The ranks that hold one model. This base class is a single rank, whose collectives do nothing."""
 
     transport: str | None = None
     fell_back = False  # to a slower transport than the best for its device
     stays_on_device = True  # so that a CUDA graph can hold its collectives
 
-    def sum(self, part: Tensor) -> Tensor:
-        """May change `part`."""
-        return part
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Return the sum of all ranks' tensors. `tensor` may be changed."""
+        return tensor
 
-    def concatenate(self, part: Tensor) -> Tensor:
-        return part
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Return all ranks' tensors, concatenated along the last dimension."""
+        return tensor
 
-    def take_from_first(self, tensor: Tensor) -> None:
-        pass
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite the tensor with rank 0's."""
 
-    def least(self, number: int) -> int:
+    def all_reduce_min(self, number: int) -> int:
         return number
 
 
 class DistributedGroup(TensorParallelGroup):
-    """The ranks of torch's default process group. Tensors that are not on the `carrier` device are copied there."""
+    """The ranks of torch's default process group. Tensors are copied to the `carrier` device for each collective."""
 
     def __init__(
-        self, ranks: int, transport: str, hardware: Hardware, carrier: torch.device, on_collective: Callable[[], None]
+        self,
+        world_size: int,
+        transport: str,
+        hardware: Hardware,
+        carrier: torch.device,
+        on_collective: Callable[[], None],
     ) -> None:
         self.transport = transport
         self.fell_back = hardware.is_gpu and transport != NCCL
         self.stays_on_device = carrier == hardware.device
-        self._ranks = ranks
+        self._world_size = world_size
         self._carrier = carrier
         self._on_collective = on_collective
 
-    def sum(self, part: Tensor) -> Tensor:
-        carried = part.to(self._carrier)
-        self._meet(distributed.all_reduce, carried)
-        return carried.to(part.device)
-
-    def concatenate(self, part: Tensor) -> Tensor:
-        carried = part.to(self._carrier)
-        parts = [torch.empty_like(carried) for _ in range(self._ranks)]
-        self._meet(distributed.all_gather, parts, carried)
-        return torch.cat(parts, -1).to(part.device)
-
-    def take_from_first(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         carried = tensor.to(self._carrier)
-        self._meet(distributed.broadcast, carried, 0)
+        self._run(distributed.all_reduce, carried)
+        return carried.to(tensor.device)
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        carried = tensor.to(self._carrier)
+        parts = [torch.empty_like(carried) for _ in range(self._world_size)]
+        self._run(distributed.all_gather, parts, carried)
+        return torch.cat(parts, -1).to(tensor.device)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        carried = tensor.to(self._carrier)
+        self._run(distributed.broadcast, carried, 0)
         if carried is not tensor:
             tensor.copy_(carried)
 
-    def least(self, number: int) -> int:
+    def all_reduce_min(self, number: int) -> int:
         tensor = torch.tensor([number], device=self._carrier)
-        self._meet(distributed.all_reduce, tensor, distributed.ReduceOp.MIN)
+        self._run(distributed.all_reduce, tensor, distributed.ReduceOp.MIN)
         return int(tensor)
 
-    def _meet(self, collective: Callable[..., object], *arguments: object) -> None:
+    def _run(self, collective: Callable[..., object], *arguments: object) -> None:
         self._on_collective()
         with as_peer_lost():
             collective(*arguments)

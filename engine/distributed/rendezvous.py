@@ -29,7 +29,7 @@ TRIAL_SECONDS = 120.0
 # NCCL makes a connection when a collective first needs it, and chooses its algorithm by the size.
 _PROOF_SIZES = (1, 1 << 14, 1 << 22)
 _DEFAULTS = {
-    "NCCL_RAS_ENABLE": "0",  # it would listen on a fixed port, which two servers cannot share
+    "NCCL_RAS_ENABLE": "0",  # it would listen on a fixed port, which two servers cannot rank
     "NCCL_GRAPH_REGISTER": "0",  # to register a graph's buffers faults where they lie in expandable segments
     # torch would abort a rank from a thread of its own, and leave no word of the fault or of whose it was.
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
@@ -44,39 +44,39 @@ def environment(given: Mapping[str, str], loopback: str) -> dict[str, str]:
 
 
 def join(
-    share: TensorParallelRank,
+    rank: TensorParallelRank,
     hardware: Hardware,
-    seat: RankContext,
+    context: RankContext,
     inherited: str | None,
     on_collective: Callable[[], None],
 ) -> TensorParallelGroup:
     """Return this rank's group. A replacement's first rank is given the first engine's transport, as `inherited`."""
-    if share.ranks == 1:
+    if rank.world_size == 1:
         return TensorParallelGroup()
     on_collective()
     with as_peer_lost():
-        store = FileStore(str(seat.rendezvous_file), share.ranks)
-        store.set(f"gpu-{share.rank}", msgspec.json.encode(hardware.uuid).decode())
-        if share.rank == 0:
-            gpus = [store.get(f"gpu-{rank}") for rank in range(share.ranks)]  # so all have got this far
-    if share.rank == 0:
-        chosen = _choose(hardware, gpus, inherited or _best_untried(seat.lasting))
+        store = FileStore(str(context.rendezvous_file), rank.world_size)
+        store.set(f"gpu-{rank.rank}", msgspec.json.encode(hardware.uuid).decode())
+        if rank.rank == 0:
+            gpus = [store.get(f"gpu-{other}") for other in range(rank.world_size)]  # so all have got this far
+    if rank.rank == 0:
+        chosen = _choose(hardware, gpus, inherited or _best_untried(context.crash_notes))
         store.set("transport", msgspec.json.encode(chosen).decode())
     with as_peer_lost():
         chosen = msgspec.json.decode(store.get("transport"), type=Transport)
     os.environ.update(environment(os.environ, socket.if_indextoname(1)) | chosen.variables)
-    on_trial = share.rank == 0 and inherited is None and chosen.name != GLOO
-    with _trial(seat.lasting, chosen.name) if on_trial else nullcontext():
-        group = _start(chosen.name, store, share, hardware, on_collective)
+    on_trial = rank.rank == 0 and inherited is None and chosen.name != GLOO
+    with _trial(context.crash_notes, chosen.name) if on_trial else nullcontext():
+        group = _start(chosen.name, store, rank, hardware, on_collective)
         if hardware.is_gpu:
-            _prove(group, share, hardware)
+            _prove(group, rank, hardware)
     return group
 
 
 def _choose(hardware: Hardware, gpus: list[bytes], best: str) -> Transport:
     if not hardware.is_gpu:
         return Transport(GLOO, {})
-    links = driver.links([msgspec.json.decode(each, type=UUID) for each in gpus])
+    links = driver.links([msgspec.json.decode(gpu, type=UUID) for gpu in gpus])
     chosen = transport.choose(len(gpus), links, os.environ, best)
     facts = {"transport": chosen.name, "variables": chosen.variables, "shm_bytes": chosen.shm_bytes, **links._asdict()}
     if chosen.name == NCCL:
@@ -93,13 +93,14 @@ def _choose(hardware: Hardware, gpus: list[bytes], best: str) -> Transport:
 
 
 def _best_untried(notes: CrashNotes) -> str:
+    """Return the best transport that no earlier engine has died of."""
     failed = [index for index, name in enumerate(transport.ORDER) if (notes / f"trying-{name}").exists()]
     return transport.ORDER[max(failed, default=-1) + 1]
 
 
 @contextmanager
 def _trial(notes: CrashNotes, name: str) -> Iterator[None]:
-    """If this engine fails or hangs here, the note stays, and the next engine takes the next transport."""
+    """Try a transport. If this engine fails or hangs here, its note stays, and the next engine takes another."""
     note = notes / f"trying-{name}"
     note.touch()
     faulthandler.dump_traceback_later(TRIAL_SECONDS, exit=True)
@@ -109,30 +110,30 @@ def _trial(notes: CrashNotes, name: str) -> Iterator[None]:
 
 
 def _start(
-    name: str, store: Store, share: TensorParallelRank, hardware: Hardware, on_collective: Callable[[], None]
+    name: str, store: Store, rank: TensorParallelRank, hardware: Hardware, on_collective: Callable[[], None]
 ) -> TensorParallelGroup:
     on_device = name != GLOO
     with as_peer_lost():
         distributed.init_process_group(
             "nccl" if on_device else "gloo",
             store=store,
-            rank=share.rank,
-            world_size=share.ranks,
+            rank=rank.rank,
+            world_size=rank.world_size,
             device_id=hardware.device if on_device else None,
         )
     carrier = hardware.device if on_device else torch.device("cpu")
-    return DistributedGroup(share.ranks, name, hardware, carrier, on_collective)
+    return DistributedGroup(rank.world_size, name, hardware, carrier, on_collective)
 
 
-def _prove(group: TensorParallelGroup, share: TensorParallelRank, hardware: Hardware) -> None:
+def _prove(group: TensorParallelGroup, rank: TensorParallelRank, hardware: Hardware) -> None:
     """Run each collective and check its result. A host whose peer-to-peer copies are broken may give no error."""
-    ranks = torch.arange(share.ranks, dtype=hardware.activations, device=hardware.device)
-    sound = True
+    ranks = torch.arange(rank.world_size, dtype=hardware.activations, device=hardware.device)
+    is_right = True
     for size in _PROOF_SIZES:
-        own = ranks[share.rank].repeat(size)
-        sound &= bool((group.concatenate(own).view(share.ranks, size) == ranks[:, None]).all())
-        sound &= bool((group.sum(own.clone()) == ranks.sum()).all())
-        group.take_from_first(own)
-        sound &= not own.any()
-    if not group.least(sound):
+        own = ranks[rank.rank].repeat(size)
+        is_right &= bool((group.all_gather(own).view(rank.world_size, size) == ranks[:, None]).all())
+        is_right &= bool((group.all_reduce(own.clone()) == ranks.sum()).all())
+        group.broadcast(own)
+        is_right &= not own.any()
+    if not group.all_reduce_min(is_right):
         raise RuntimeError(f"the GPUs' collectives gave wrong results over {group.transport}")

@@ -1,4 +1,4 @@
-"""Keeps the ranks in step. The first is the engine; each call that it makes on its shard, the others make on theirs."""
+"""Keeps the ranks in step. Rank 0 runs the engine loop, and the others repeat each call that it makes on its worker."""
 
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
@@ -12,44 +12,48 @@ from mainstay.engine.worker.worker import Worker
 
 
 class RankContext(NamedTuple):
-    """What a process needs to take its place in an engine."""
+    """What a process needs to become one rank of an engine."""
 
     rank: int
-    pipes: Sequence["Connection[Any, Any]"]  # the first rank's to each of the others, or another's from the first
-    rendezvous_file: Path  # an empty file, the same for all ranks of one engine
-    lasting: CrashNotes
+    pipes: Sequence["Connection[Any, Any]"]  # on rank 0, one to each other rank; on those, the one from rank 0
+    rendezvous_file: Path  # empty, and the same for all ranks of one engine
+    crash_notes: CrashNotes
 
 
 class BroadcastProxy:
-    def __init__(self, shard: Worker, seat: RankContext) -> None:
-        self._shard = shard
-        self._pipes = seat.pipes
+    """Stands for rank 0's worker. It sends each method call to the other ranks, and then makes it itself."""
+
+    def __init__(self, worker: Worker, context: RankContext) -> None:
+        self._worker = worker
+        self._pipes = context.pipes
 
     def __getattr__(self, name: str) -> Any:
-        own = getattr(self._shard, name)
-        if not callable(own):
-            return own
+        attribute = getattr(self._worker, name)
+        if not callable(attribute):
+            return attribute
 
-        def call(*arguments: object) -> object:
+        def call_on_all_ranks(*arguments: object) -> object:
             with as_peer_lost():
                 for pipe in self._pipes:
                     pipe.send((name, arguments))
-            return own(*arguments)
+            return attribute(*arguments)
 
-        return call
-
-
-def lead(shard: Worker, seat: RankContext) -> Worker:
-    return cast(Worker, BroadcastProxy(shard, seat)) if seat.pipes else shard
+        return call_on_all_ranks
 
 
-def follow(shard: Worker, seat: RankContext, beat: Callable[[], None]) -> NoReturn:
-    [pipe] = seat.pipes
+def on_all_ranks(worker: Worker, context: RankContext) -> Worker:
+    """Return rank 0's worker, wrapped so that the other ranks follow it."""
+    return cast(Worker, BroadcastProxy(worker, context)) if context.pipes else worker
+
+
+def serve_calls(worker: Worker, context: RankContext, beat: Callable[[], None]) -> NoReturn:
+    """Make the calls that rank 0 sends. This is the main loop of every other rank."""
+    [pipe] = context.pipes
     while True:
         if pipe.poll(IDLE_TURN_SECONDS):
             with as_peer_lost():
                 name, arguments = pipe.recv()
-            getattr(shard, name)(*arguments)
+            getattr(worker, name)(*arguments)
         else:
-            shard.model.hardware.raise_faults()  # only the first rank ever waits for its device
+            worker.model.hardware.raise_faults()  # only rank 0 ever waits for its device
         beat()

@@ -1,4 +1,4 @@
-"""How a model is divided among ranks: attention by whole heads, the MLP by its width, the vocabulary by ids."""
+"""Tensor parallelism: attention is split by whole heads, the MLP by its width, and the vocabulary by token ids."""
 
 from typing import NamedTuple
 
@@ -13,70 +13,77 @@ log = structlog.get_logger(target="engine")
 
 
 class TensorParallelRank(NamedTuple):
+    """One of the `world_size` processes that a model is split over."""
+
     rank: int = 0
-    ranks: int = 1
+    world_size: int = 1
 
-    def of(self, units: int, unit_size: int = 1) -> slice:
-        """This rank's part. With more ranks than units, neighbours hold the same one."""
-        each = -(-units // self.ranks)
-        first = self.rank * each if units >= self.ranks else self.rank * units // self.ranks
-        return slice(min(first, units) * unit_size, min(first + each, units) * unit_size)
+    def shard(self, units: int, unit_size: int = 1) -> slice:
+        """Return this rank's part of a dimension. With more ranks than units, neighbours hold the same unit."""
+        units_per_rank = -(-units // self.world_size)
+        first = self.rank * units_per_rank if units >= self.world_size else self.rank * units // self.world_size
+        return slice(min(first, units) * unit_size, min(first + units_per_rank, units) * unit_size)
 
 
-def local(shape: ModelConfig, ranks: int) -> ModelConfig:
-    """The model as one rank sees it."""
+def local(config: ModelConfig, world_size: int) -> ModelConfig:
+    """Return the config with the sizes that one rank sees."""
     return structs.replace(
-        shape,
-        heads=shape.heads // ranks,
-        kv_heads=max(shape.kv_heads // ranks, 1),
-        mlp_size=shape.mlp_size // ranks,
-        vocab_size=-(-shape.vocab_size // ranks),
+        config,
+        heads=config.heads // world_size,
+        kv_heads=max(config.kv_heads // world_size, 1),
+        mlp_size=config.mlp_size // world_size,
+        vocab_size=-(-config.vocab_size // world_size),
     )
 
 
 def weight_bytes(
-    shape: ModelConfig, value_bytes: int, vocabulary_tables: int = 2, quantization: Quantization | None = None
+    config: ModelConfig, value_bytes: int, vocabulary_tables: int = 2, quantization: Quantization | None = None
 ) -> int:
-    tables = vocabulary_tables * shape.vocab_size * shape.hidden_size
+    """Return the memory that a model's weights take. The `vocabulary_tables` are the embedding and the LM head."""
+    table_weights = vocabulary_tables * config.vocab_size * config.hidden_size
     if not quantization:
-        return (shape.layers * shape.layer_weights + tables) * value_bytes
+        return (config.layers * config.layer_weights + table_weights) * value_bytes
 
-    def matrices(weights: int, inputs: int, share: float) -> float:
-        quantized = bytes_per_weight(quantization.bits, quantization.group, inputs)
-        return weights * (share * quantized + (1 - share) * value_bytes)
+    def matrix_bytes(weights: int, inputs: int, quantized_share: float) -> float:
+        quantized_bytes = bytes_per_weight(quantization.bits, quantization.group, inputs)
+        return weights * (quantized_share * quantized_bytes + (1 - quantized_share) * value_bytes)
 
-    hidden, attended, mlp = shape.hidden_size, shape.heads * shape.head_size, shape.mlp_size
-    by_inputs = (
-        (shape.layer_weights - hidden * (attended + mlp), hidden),
-        (hidden * attended, attended),
-        (hidden * mlp, mlp),
+    attention_width = config.heads * config.head_size
+    o_proj_weights = config.hidden_size * attention_width
+    down_proj_weights = config.hidden_size * config.mlp_size
+    other_weights = config.layer_weights - o_proj_weights - down_proj_weights
+    layer_bytes = (
+        matrix_bytes(other_weights, config.hidden_size, quantization.layer_share)
+        + matrix_bytes(o_proj_weights, attention_width, quantization.layer_share)
+        + matrix_bytes(down_proj_weights, config.mlp_size, quantization.layer_share)
     )
-    layer = sum(matrices(*each, quantization.layer_share) for each in by_inputs)
-    return round(shape.layers * layer + matrices(tables, hidden, quantization.table_share))
+    table_bytes = matrix_bytes(table_weights, config.hidden_size, quantization.table_share)
+    return round(config.layers * layer_bytes + table_bytes)
 
 
-def host_bytes(shape: ModelConfig, ranks: int, value_bytes: int, quantization: Quantization | None) -> int:
-    """Return what all ranks' weights take together. On a CPU a tied head is packed, and so a copy of the embedding."""
-    return ranks * weight_bytes(local(shape, ranks), value_bytes, 2, quantization)
+def host_bytes(config: ModelConfig, world_size: int, value_bytes: int, quantization: Quantization | None) -> int:
+    """Return what all ranks' weights take together on a CPU. There even a tied LM head is a packed copy."""
+    return world_size * weight_bytes(local(config, world_size), value_bytes, quantization=quantization)
 
 
-def can_split(shape: ModelConfig, ranks: int) -> bool:
-    whole_groups = shape.kv_heads % ranks == 0 or ranks % shape.kv_heads == 0
-    return whole_groups and shape.heads % ranks == 0 and shape.mlp_size % ranks == 0
+def can_split(config: ModelConfig, world_size: int) -> bool:
+    keeps_kv_heads_whole = config.kv_heads % world_size == 0 or world_size % config.kv_heads == 0
+    return keeps_kv_heads_whole and config.heads % world_size == 0 and config.mlp_size % world_size == 0
 
 
-def count_ranks(shape: ModelConfig, asked: int | None, gpus: int) -> int:
-    possible = [ranks for ranks in range(1, shape.heads + 1) if can_split(shape, ranks)]
+def count_ranks(config: ModelConfig, asked: int | None, gpus: int) -> int:
+    """Return the world size: the one that was asked for, or else the largest that the model and the GPUs allow."""
+    possible = [size for size in range(1, config.heads + 1) if can_split(config, size)]
     if asked is None:
-        ranks = max(each for each in possible if each <= max(gpus, 1))
-        if ranks < gpus:
-            log.warning("The model cannot be split over all the GPUs", gpus=gpus, shards=ranks)
-        return ranks
+        world_size = max(size for size in possible if size <= max(gpus, 1))
+        if world_size < gpus:
+            log.warning("The model cannot be split over all the GPUs", gpus=gpus, shards=world_size)
+        return world_size
     if 0 < gpus < asked:
         raise StartError(f"--num-shard (or SM_NUM_GPUS) is {asked}, but only {gpus} of the GPUs can be seen")
     if asked not in possible:
         raise StartError(
-            f"--num-shard (or SM_NUM_GPUS) is {asked}, but {shape.heads} heads, {shape.kv_heads} KV heads and an MLP"
-            f" of {shape.mlp_size} can be split only {', '.join(map(str, possible))} ways"
+            f"--num-shard (or SM_NUM_GPUS) is {asked}, but {config.heads} heads, {config.kv_heads} KV heads and an MLP"
+            f" of {config.mlp_size} can be split only {', '.join(map(str, possible))} ways"
         )
     return asked

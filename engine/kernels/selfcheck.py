@@ -1,77 +1,52 @@
-"""Compares a kernel with its reference on a small input of the model's own shape.
+"""The self-check: compares a kernel with its reference, on a small input of the model's own shape.
 
-That also compiles it, in each variant that the model calls for, so no step waits for a compiler.
+That also compiles the kernel in each variant that the model calls for, so no step waits for a compiler.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any, NamedTuple
 
 import structlog
 import torch
 from msgspec import structs
 from torch import Tensor
 
-from mainstay.engine.attention import BACK_ENDS
-from mainstay.engine.attention.base import Span
+from mainstay.engine.attention.base import AttentionBackend, AttentionLayer, Span
 from mainstay.engine.attention.reference import ReferenceAttention
-from mainstay.engine.device.hardware import Hardware
-from mainstay.engine.layers import rotary
-from mainstay.engine.layers.linear import FUSED_PRODUCT, QuantizedLinear, quantized_in
-from mainstay.engine.layers.ops import PLAIN, HeadNorms, Operators, with_fused
-from mainstay.engine.models.decoder import Decoder, residual_dtype
+from mainstay.engine.attention.registry import BACK_ENDS
+from mainstay.engine.device.hardware import Hardware, dtype_name
+from mainstay.engine.kernels.matmul import FUSED_PRODUCT, QuantizedMatmul, quantized_in
+from mainstay.engine.kv_cache import storage
+from mainstay.engine.kv_cache.spec import KVCacheConfig
+from mainstay.engine.layers.norm import residual_dtype
+from mainstay.engine.layers.ops import PLAIN, HeadNorms, Operators, split_and_rotate, with_fused
+from mainstay.engine.layers.rotary import Angles, RotaryEmbedding
+from mainstay.engine.models.base import Model
 from mainstay.engine.protocol.model_config import ModelConfig
 
 log = structlog.get_logger(target="engine")
 
-# Small enough to bite on a short context and on scores near 1.
-_WINDOW, _CAP = 23, 2.0
+# Small enough to matter on a short context, and on scores near 1.
+_WINDOW = 23
+_SOFT_CAP = 2.0
 # More than one tile of queries, and more than one part of a split context.
 _LONG_TOKENS = 200
-_PRODUCT_ROWS = (3, 17, 65)
+_MATMUL_ROWS = (3, 17, 65)  # one for each variant of the kernel
+_OPERATOR_TOKENS = 3
+_EPS = 1e-2
 
 
-def tolerance(dtype: torch.dtype) -> float:
-    return max(8 * torch.finfo(dtype).eps, 1e-4)
-
-
-def distance(got: Tensor, wanted: Tensor) -> float:
-    """The largest relative error of any token. NaN counts as infinite."""
-    got, wanted = got.flatten(1).float(), wanted.flatten(1).float()
-    errors = (got - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-6)
-    return float(errors.nan_to_num(torch.inf, torch.inf).max())
-
-
-@torch.inference_mode()
-def error_of(kernel: str, shape: ModelConfig, hardware: Hardware, fused: tuple[str, ...] = ()) -> float:
-    """`kernel` names a back end, which runs with the `fused` kernels, or one fused kernel."""
-    sample = _Sample(shape, hardware)
-    pairs = sample.attention(kernel, with_fused(fused)) if kernel in BACK_ENDS else sample.operator(kernel)
-    return max(distance(got, wanted) for got, wanted in pairs)
-
-
-@torch.inference_mode()
-def error_of_products(linears: list[QuantizedLinear]) -> float:
-    """On the model's own weights: the first matrix of each form, with as many rows as each variant takes."""
-    forms = {(each.weight.form, each.bias is None): each for each in reversed(linears)}
-    errors, generator = [], torch.Generator().manual_seed(0)
-    for linear in forms.values():
-        order, hardware = linear.weight.order, linear.hardware
-        inputs = linear.weight.columns if order is None else int(order.max()) + 1
-        x = torch.randn(_PRODUCT_ROWS[-1], inputs, generator=generator).to(hardware.device, hardware.activations)
-        wanted = replace(linear, fused=False)(x)
-        errors += [distance(replace(linear, fused=True)(x[:rows]), wanted[:rows]) for rows in _PRODUCT_ROWS]
-    return max(errors)
-
-
-def passes(kernel: str, model: Decoder, fused: tuple[str, ...]) -> bool:
+def passes(kernel: str, model: Model, fused_kernels: tuple[str, ...]) -> bool:
+    """Return whether a kernel agrees with its reference. If it does not, log why."""
     hardware = model.hardware
-    allowed = tolerance(BACK_ENDS[kernel].pool_dtype(hardware) if kernel in BACK_ENDS else hardware.activations)
+    allowed = tolerance(BACK_ENDS[kernel].cache_dtype(hardware) if kernel in BACK_ENDS else hardware.activations)
     try:
         if kernel == FUSED_PRODUCT:
-            error = error_of_products(quantized_in(model.linears))
+            error = error_of_matmuls(quantized_in(model.matmuls()))
         else:
-            error = error_of(kernel, model.shape, hardware, fused)
+            error = error_of(kernel, model.config, hardware, fused_kernels)
         if error <= allowed:
             return True
         reason = f"its result is off by {error:.2g}, where {allowed:.2g} is allowed"
@@ -82,68 +57,139 @@ def passes(kernel: str, model: Decoder, fused: tuple[str, ...]) -> bool:
     return False
 
 
-class _Sample:
-    def __init__(self, shape: ModelConfig, hardware: Hardware) -> None:
-        windows = (0, _WINDOW) if any(shape.windows) else (0,)
-        self._shape = structs.replace(shape, layers=len(windows), windows=windows, score_cap=shape.score_cap and _CAP)
+def tolerance(dtype: torch.dtype) -> float:
+    return max(8 * torch.finfo(dtype).eps, 1e-4)
+
+
+def distance(actual: Tensor, expected: Tensor) -> float:
+    """Return the largest relative error of any token. NaN counts as infinite."""
+    actual = actual.flatten(1).float()
+    expected = expected.flatten(1).float()
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)
+    return float(errors.nan_to_num(nan=torch.inf, posinf=torch.inf).max())
+
+
+@torch.inference_mode()
+def error_of(kernel: str, config: ModelConfig, hardware: Hardware, fused_kernels: tuple[str, ...] = ()) -> float:
+    """Return the error of one fused kernel, or of an attention back end that runs with the `fused_kernels`."""
+    trial = _Trial(config, hardware)
+    pairs = trial.attention(kernel, with_fused(fused_kernels)) if kernel in BACK_ENDS else trial.operator(kernel)
+    return max(distance(actual, expected) for actual, expected in pairs)
+
+
+@torch.inference_mode()
+def error_of_matmuls(matmuls: list[QuantizedMatmul]) -> float:
+    """Return the error of the quantized matmul kernel, on the model's first matrix of each form."""
+    first_of_each_form = {(matmul.weight.form, matmul.bias is None): matmul for matmul in reversed(matmuls)}
+    generator = torch.Generator().manual_seed(0)
+    errors = []
+    for matmul in first_of_each_form.values():
+        order = matmul.weight.order
+        inputs = matmul.weight.columns if order is None else int(order.max()) + 1
+        x = torch.randn(_MATMUL_ROWS[-1], inputs, generator=generator)
+        x = x.to(matmul.hardware.device, matmul.hardware.activations)
+        expected = replace(matmul, fused=False)(x)
+        fused = replace(matmul, fused=True)
+        errors += [distance(fused(x[:rows]), expected[:rows]) for rows in _MATMUL_ROWS]
+    return max(errors)
+
+
+def with_new_cache(
+    back_end: type[AttentionBackend[Any]],
+    layers: list[AttentionLayer],
+    hardware: Hardware,
+    pages: int,
+    page_tokens: int,
+    ops: Operators = PLAIN,
+) -> AttentionBackend[Any]:
+    """Return a back end on a KV cache of its own. The cache is full of NaN, so a read of an unwritten slot shows."""
+    dtype = dtype_name(back_end.cache_dtype(hardware))
+    config = KVCacheConfig([layer.cache_spec(dtype) for layer in layers], pages, page_tokens)
+    cache = storage.KVCache(config, storage.allocate(config, hardware.device))
+    for tensor in cache.tensors():
+        tensor.fill_(torch.nan)
+    return back_end(cache, hardware, ops)
+
+
+class _Call(NamedTuple):
+    arguments: list[object]
+    written: list[Tensor]  # the arguments that the operator is meant to change
+
+
+class _Trial:
+    """Random inputs for a model with one plain layer and, if the real model has any, one with a sliding window."""
+
+    def __init__(self, config: ModelConfig, hardware: Hardware) -> None:
+        windows = (0, _WINDOW) if any(config.windows) else (0,)
+        score_cap = _SOFT_CAP if config.score_cap else 0.0
+        self._config = structs.replace(config, layers=len(windows), windows=windows, score_cap=score_cap)
         self._hardware = hardware
         self._generator = torch.Generator().manual_seed(0)
 
     def operator(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
-        """What it returns, and what it leaves in the arguments that it is meant to write to."""
+        """Yield what a fused kernel returns and writes, each beside what the plain operator does."""
+        fused = getattr(with_fused([name]), name)
+        plain = getattr(PLAIN, name)
         for arguments, written in self._calls(name):
-            copies = {id(each): each.clone() for each in arguments if isinstance(each, Tensor)}
-            wanted = getattr(PLAIN, name)(*(copies.get(id(each), each) for each in arguments))
-            yield getattr(with_fused([name]), name)(*arguments), wanted
-            yield from ((each, copies[id(each)]) for each in written)
+            copies = {id(argument): argument.clone() for argument in arguments if isinstance(argument, Tensor)}
+            expected = plain(*(copies.get(id(argument), argument) for argument in arguments))
+            yield fused(*arguments), expected
+            yield from ((tensor, copies[id(tensor)]) for tensor in written)
 
-    def _calls(self, name: str) -> Iterator[tuple[list[object], list[Tensor]]]:
-        shape, tokens = self._shape, 3
+    def _calls(self, name: str) -> Iterator[_Call]:
+        config = self._config
         if name == "add_norm":
-            wide = residual_dtype(shape, self._hardware)
-            weight, delta_weight = (self._random(shape.hidden_size).to(wide) for _ in range(2))
-            for each in (None, delta_weight)[: 1 + shape.post_norms]:  # the embedding is added as it is
-                residual = self._random(tokens, shape.hidden_size).to(wide)
-                yield [residual, self._random(tokens, shape.hidden_size), weight, 1e-2, each], [residual]
+            dtype = residual_dtype(config, self._hardware)
+            weight = self._random(config.hidden_size).to(dtype)
+            for delta_weight in (None, self._random(config.hidden_size).to(dtype)):
+                residual = self._random(_OPERATOR_TOKENS, config.hidden_size).to(dtype)
+                delta = self._random(_OPERATOR_TOKENS, config.hidden_size)
+                yield _Call([residual, delta, weight, _EPS, delta_weight], written=[residual])
         elif name == "gated":
-            yield [self._random(tokens, 2 * shape.mlp_size), shape.gelu], []
+            yield _Call([self._random(_OPERATOR_TOKENS, 2 * config.mlp_size), config.gelu], written=[])
         else:
-            written = [self._random(9, shape.kv_heads, shape.head_size) for _ in range(2)]
+            keys = self._random(9, config.kv_heads, config.head_size)
+            values = self._random(9, config.kv_heads, config.head_size)
             slots = torch.tensor([7, 0, 4], dtype=torch.int32, device=self._hardware.device)
-            yield [*self._projected([1, 40, 1000]), *written, slots], written
+            qkv, angles, norms = self._projected(positions=[1, 40, 1000])
+            yield _Call([qkv, angles, norms, keys, values, slots], written=[keys, values])
 
-    def attention(self, name: str, operators: Operators) -> Iterator[tuple[Tensor, Tensor]]:
-        """Prefills, decodes beside a chunk, then decodes alone. Pages are out of order, and NaN where unwritten."""
-        size = BACK_ENDS[name].best_page_tokens
-        sequences = [[2, 1, 1], [size, 1, 1], [_LONG_TOKENS, 1, 1], [size + 5, size + 9, 1]]
-        width = -(-max(map(sum, sequences)) // size)
-        pages = len(sequences) * width
-        tested = BACK_ENDS[name](self._shape, self._hardware, pages, size, operators)
-        reference = ReferenceAttention(self._shape, self._hardware, pages, size)
-        tested.memory.fill_(torch.nan)
-        spans = [
-            [
-                Span(end - tokens, end, list(range(pages - 1 - row, -1, -len(sequences))))
-                for tokens, end in zip(sizes, accumulate(sizes), strict=True)
-            ]
-            for row, sizes in enumerate(sequences)
-        ]
-        for step in map(list, zip(*spans, strict=True)):
-            if step[-1].size == 1:  # as in a large batch, where a context is not split and one program reads it all
+    def attention(self, name: str, ops: Operators) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield a back end's outputs beside the reference's: for prefills, decodes beside a prefill, then decodes."""
+        page_tokens = BACK_ENDS[name].best_page_tokens
+        chunk_sizes = [[2, 1, 1], [page_tokens, 1, 1], [_LONG_TOKENS, 1, 1], [page_tokens + 5, page_tokens + 9, 1]]
+        pages = len(chunk_sizes) * -(-max(map(sum, chunk_sizes)) // page_tokens)
+        layers = [AttentionLayer.of(self._config, index) for index in range(self._config.layers)]
+        tested = with_new_cache(BACK_ENDS[name], layers, self._hardware, pages, page_tokens, ops)
+        reference = with_new_cache(ReferenceAttention, layers, self._hardware, pages, page_tokens)
+
+        sequences = []
+        for index, sizes in enumerate(chunk_sizes):
+            own_pages = list(range(pages - 1 - index, -1, -len(chunk_sizes)))  # interleaved, and in reverse
+            sequences.append(
+                [Span(end - size, end, own_pages) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+            )
+
+        for spans in map(list, zip(*sequences, strict=True)):
+            if spans[-1].size == 1:  # as in a large batch, where a context is not split and one program reads it all
                 tested.hardware = replace(self._hardware, processors=1)
             qkv, angles, norms = self._projected(
-                [position for span in step for position in range(span.start, span.end)]
+                [position for span in spans for position in range(span.start, span.end)]
             )
-            for layer in range(self._shape.layers):
-                got = tested.prepare(step)(layer, qkv.clone(), angles, norms)
-                yield got, reference.prepare(step)(layer, qkv, angles, norms)
+            q, k, v = split_and_rotate(qkv, angles, norms, self._config.kv_heads)
+            for layer in layers:
+                actual = tested.forward_fused(qkv.clone(), angles, norms, layer, tested.plan(spans))
+                yield actual, reference.forward(q, k, v, layer, reference.plan(spans))
 
-    def _projected(self, positions: list[int]) -> tuple[Tensor, rotary.Angles, HeadNorms | None]:
-        shape, device = self._shape, self._hardware.device
-        qkv = self._random(len(positions), shape.heads + 2 * shape.kv_heads, shape.head_size)
-        frequencies = rotary.frequencies(shape.rotary, shape.head_size, device)
-        norms = HeadNorms(1 + self._random(2, shape.head_size).float() / 4, 1e-2) if shape.head_norms else None
-        return qkv, rotary.angles(torch.tensor(positions, device=device), frequencies, qkv.dtype), norms
+    def _projected(self, positions: list[int]) -> tuple[Tensor, Angles, HeadNorms | None]:
+        config = self._config
+        device = self._hardware.device
+        qkv = self._random(len(positions), config.heads + 2 * config.kv_heads, config.head_size)
+        rotary = RotaryEmbedding(config.rotary, config.head_size)
+        rotary.move_to(device)
+        angles = rotary.angles(torch.tensor(positions, device=device), use_long_rope=None, dtype=qkv.dtype)
+        norms = HeadNorms(1 + self._random(2, config.head_size).float() / 4, _EPS) if config.qk_norm else None
+        return qkv, angles, norms
 
     def _random(self, *size: int) -> Tensor:
         return torch.randn(size, generator=self._generator).to(self._hardware.device, self._hardware.activations)

@@ -1,6 +1,6 @@
-"""The KV pool's books: who holds each page, and which prefix a page can be reused for.
+"""The pool of KV cache pages (vLLM's blocks): their reference counts, and the prefix hash under which each is cached.
 
-A page that nobody holds keeps its contents, and can still be found by its prefix, until it is handed out again.
+A page with no references keeps its contents, and can still be found by its hash, until it is handed out again.
 """
 
 from collections import OrderedDict
@@ -8,67 +8,71 @@ from collections.abc import Iterable
 
 
 class PagePool:
+    """Keeps count of pages by their numbers. It holds no tensor."""
+
     def __init__(self, pages: int, page_tokens: int) -> None:
         self.pages = pages
         self.page_tokens = page_tokens
-        self.holders = [0] * pages
-        self._blank = list(reversed(range(pages)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # reusable and unheld, the least recently used first
+        self.ref_counts = [0] * pages
+        self._empty = list(reversed(range(pages)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and unreferenced, least recently used first
         self._page_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
+        self._hash_of: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return len(self._empty) + len(self._evictable)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 
-    def find(self, digests: Iterable[bytes]) -> list[int]:
-        """The pages of the longest known prefix."""
-        found = []
-        for digest in digests:
-            if digest not in self._page_of:
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """Return the pages of the longest cached prefix."""
+        pages = []
+        for page_hash in hashes:
+            if page_hash not in self._page_of:
                 break
-            found.append(self._page_of[digest])
-        return found
+            pages.append(self._page_of[page_hash])
+        return pages
 
-    def can_take(self, fresh: int, reused: Iterable[int] = ()) -> bool:
-        return fresh + sum(page in self._idle for page in reused) <= self.free
+    def can_take(self, new: int, cached: Iterable[int] = ()) -> bool:
+        return new + sum(page in self._evictable for page in cached) <= self.free
 
-    def take(self, fresh: int, reused: Iterable[int] = ()) -> list[int]:
-        pages = list(reused)
+    def take(self, new: int, cached: Iterable[int] = ()) -> list[int]:
+        """Add a reference to the `cached` pages and to this many `new` ones, and return them all."""
+        pages = list(cached)
         for page in pages:
-            self._idle.pop(page, None)
-        for _ in range(fresh):
-            if not self._blank:
-                self.forget([next(iter(self._idle))])
-            pages.append(self._blank.pop())
+            self._evictable.pop(page, None)
+        for _ in range(new):
+            if not self._empty:
+                self.evict([next(iter(self._evictable))])
+            pages.append(self._empty.pop())
         for page in pages:
-            self.holders[page] += 1
+            self.ref_counts[page] += 1
         return pages
 
     def release(self, pages: list[int]) -> None:
         # Last page first: the start of a prefix is the likelier to be wanted again, so it should be evicted later.
         for page in reversed(pages):
-            self.holders[page] -= 1
-            if self.holders[page]:
+            self.ref_counts[page] -= 1
+            if self.ref_counts[page]:
                 continue
-            if page in self._digest_of:
-                self._idle[page] = None
+            if page in self._hash_of:
+                self._evictable[page] = None
             else:
-                self._blank.append(page)
+                self._empty.append(page)
 
-    def publish(self, page: int, digest: bytes) -> None:
-        """Offer a full, computed page for reuse."""
-        if digest not in self._page_of:
-            self._page_of[digest] = page
-            self._digest_of[page] = digest
+    def cache(self, page: int, page_hash: bytes) -> None:
+        """Add a full, computed page to the prefix cache."""
+        if page_hash not in self._page_of:
+            self._page_of[page_hash] = page
+            self._hash_of[page] = page_hash
 
-    def forget(self, pages: Iterable[int]) -> None:
+    def evict(self, pages: Iterable[int]) -> None:
+        """Take pages out of the prefix cache."""
         for page in pages:
-            if page in self._digest_of:
-                del self._page_of[self._digest_of.pop(page)]
-            if page in self._idle:
-                del self._idle[page]
-                self._blank.append(page)
+            if page in self._hash_of:
+                del self._page_of[self._hash_of.pop(page)]
+            if page in self._evictable:
+                del self._evictable[page]
+                self._empty.append(page)

@@ -1,136 +1,103 @@
-"""Matrix products, with the weights laid out once for the instructions that will read them."""
+"""Linear layers under tensor parallelism. Each knows which slice of the checkpoint's matrix is its own."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from importlib import import_module
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from mainstay.engine.device.hardware import Hardware, has_fbgemm
-from mainstay.engine.kernels.cpu import library
-from mainstay.engine.kernels.cpu.linear import NativeLinear
-from mainstay.engine.quantization.weight import Kind, Quantized, Weight, arranged
-
-Linear = Callable[[Tensor], Tensor]
-Packer = Callable[[list[Weight], Tensor | None, Hardware], Linear]
-
-FUSED_PRODUCT = "quantized_product"  # its name among the fused kernels
-
-_TYPICAL_ROWS = 32
-_WIDENED_AT_ONCE = 1 << 24  # weights
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.kernels.matmul import Matmul, Packer
+from mainstay.engine.layers.base import ForwardBatch, Module
+from mainstay.engine.loader.safetensors import WHOLE, CheckpointReader
+from mainstay.engine.quantization.weight import Weight, joined
 
 
-@dataclass
-class QuantizedLinear:
-    """torch widens a few rows at a time, which is slow, unless the Triton kernel has passed its self-check."""
+class Projection(NamedTuple):
+    """A matrix of the checkpoint, and the part of its split dimension that this rank takes."""
 
-    weight: Quantized
-    bias: Tensor | None
-    hardware: Hardware
-    fused: bool = False
-
-    def __call__(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        if self.fused:
-            out: Tensor = import_module("mainstay.engine.kernels.triton.quantized").multiply(
-                x, weight, self.bias, self.hardware
-            )
-            return out
-        x, step = arranged(x, weight.order), max(_WIDENED_AT_ONCE // weight.columns, 1)
-        out = torch.cat([x @ weight.widen(slice(at, at + step)).to(x.dtype).T for at in range(0, len(weight), step)], 1)
-        return out if self.bias is None else out.add_(self.bias)
+    name: str
+    size: int
+    shard: slice
+    picked: Tensor | slice = WHOLE  # the units of that part that it keeps, in their order
 
 
-@dataclass(frozen=True)
-class SideBySide:
-    parts: list[Linear]
+class Linear(Module):
+    """A matrix multiplication, with an optional bias."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch.cat([part(x) for part in self.parts], 1)
+    matmul: Matmul  # set by `to_device`
 
+    def __init__(self) -> None:
+        # These two are in host memory between `read` and `to_device`.
+        self.weights: list[Weight] = []  # several where their formats differ; their outputs lie side by side
+        self.bias: Tensor | None = None
 
-def plain(parts: list[Weight], bias: Tensor | None, hardware: Hardware) -> Linear:
-    return _each_part(parts, bias, hardware, _plain)
+    def to_device(self, hardware: Hardware, pack: Packer) -> None:
+        self.matmul = pack(self.weights, self.bias, hardware)
+        self.weights = []
+        self.bias = None
 
-
-def packed(parts: list[Weight], bias: Tensor | None, hardware: Hardware) -> Linear:
-    if hardware.device.type != "cpu":
-        return plain(parts, bias, hardware)
-    # oneDNN alone reaches the matrix units, which are several times as fast as vectors once there are many rows.
-    tiles = hardware.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
-    if hardware.has_native and not (tiles and all(isinstance(part, Tensor) for part in parts)):
-        return NativeLinear(parts, bias, hardware.dtype, library.has_pairs())
-    return _each_part(parts, bias, hardware, _for_a_cpu)
+    def own_tensors(self) -> dict[str, Tensor]:
+        return self.matmul.tensors()
 
 
-def quantized_in(linears: list[Linear]) -> list[QuantizedLinear]:
-    parts = [part for linear in linears for part in (linear.parts if isinstance(linear, SideBySide) else [linear])]
-    return [part for part in parts if isinstance(part, QuantizedLinear)]
+class ColumnParallelLinear(Linear):
+    """Projections that share an input, merged into one product and split over the ranks by their outputs."""
+
+    REPLAYABLE = True
+
+    def __init__(self, projections: list[Projection], inputs: int, has_bias: bool, fused_name: str | None) -> None:
+        """Declare the layer. With a `fused_name`, the checkpoint holds all the projections in that one matrix."""
+        super().__init__()
+        self.projections = projections
+        self._inputs = inputs
+        self._has_bias = has_bias
+        self._fused_name = fused_name
+
+    def read(self, checkpoint: CheckpointReader) -> None:
+        saved = _within_fused(self._fused_name, self.projections) if self._fused_name else self.projections
+        matrices = []
+        biases = []
+        for name, size, shard, picked in saved:
+            matrices.append(checkpoint.matrix(name, size, self._inputs, rows=shard)[picked, WHOLE])
+            if self._has_bias:
+                biases.append(checkpoint.take(f"{name}.bias", size)[shard][picked])
+        self.weights = joined(matrices)
+        self.bias = torch.cat(biases) if biases else None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self.matmul(hidden)
 
 
-def _each_part(
-    parts: list[Weight],
-    bias: Tensor | None,
-    hardware: Hardware,
-    pack: Callable[[Weight, Tensor | None, Hardware], Linear],
-) -> Linear:
-    biases = [None] * len(parts) if bias is None else bias.split([len(part) for part in parts])
-    linears = [pack(part, own, hardware) for part, own in zip(parts, biases, strict=True)]
-    return linears[0] if len(linears) == 1 else SideBySide(linears)
+class RowParallelLinear(Linear):
+    """A projection that is split over the ranks by its inputs. The ranks' results are summed."""
+
+    REPLAYABLE = True
+
+    def __init__(self, projection: Projection, outputs: int, has_bias: bool, rank: TensorParallelRank) -> None:
+        super().__init__()
+        self.projection = projection
+        self._outputs = outputs
+        self._has_bias = has_bias
+        self._adds_bias = rank.rank == 0  # or the sum would hold it several times
+
+    def read(self, checkpoint: CheckpointReader) -> None:
+        name, size, shard, picked = self.projection
+        bias = checkpoint.take(f"{name}.bias", self._outputs) if self._has_bias else None
+        matrix = checkpoint.matrix(name, self._outputs, size, columns=shard)
+        self.weights = joined([matrix[WHOLE, picked]])
+        self.bias = bias if self._adds_bias else None
+
+    def __call__(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+        return batch.group.all_reduce(self.matmul(hidden))
 
 
-def _plain(weight: Weight, bias: Tensor | None, hardware: Hardware) -> Linear:
-    if isinstance(weight, Quantized):
-        bias = None if bias is None else bias.to(hardware.device, hardware.activations)
-        return QuantizedLinear(weight.to(hardware.device), bias, hardware)
-    dense = weight.to(hardware.device).to(hardware.dtype)  # in one call, the host would do the converting
-    bias = None if bias is None else bias.to(hardware.device, hardware.dtype)
-    return lambda x: functional.linear(x.to(dense.dtype), dense, bias).to(x.dtype)
-
-
-def _for_a_cpu(weight: Weight, bias: Tensor | None, hardware: Hardware) -> Linear:
-    if isinstance(weight, Quantized):
-        fits = weight.kind is Kind.UINT4 and weight.group >= 32 and len(weight) % 16 == 0
-        if fits and hardware.dtype != torch.float32:
-            return _int4(weight, bias)
-    elif hardware.dtype == torch.float16:
-        if has_fbgemm():
-            return _fbgemm(weight, bias)
-    elif _has_onednn(hardware.dtype):
-        return _onednn(weight, bias, hardware.dtype)
-    return _plain(weight, bias, hardware)
-
-
-def _has_onednn(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available() or "AVX" not in torch.backends.cpu.get_cpu_capability():
-        return False
-    return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-
-
-def _fbgemm(weight: Tensor, bias: Tensor | None) -> Linear:
-    blocks = torch.ops.quantized.linear_prepack_fp16(weight.float(), None if bias is None else bias.float())
-    multiply = torch.ops.quantized.linear_dynamic_fp16.default
-    return lambda x: multiply(x, blocks)
-
-
-def _onednn(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Linear:
-    blocks = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), _TYPICAL_ROWS)
-    bias = None if bias is None else bias.to(dtype)
-    multiply = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: multiply(x.to(dtype), blocks, bias, "none", [], "").float()
-
-
-def _int4(weight: Quantized, bias: Tensor | None) -> Linear:
-    """torch's operator is vectorised for bfloat16 alone, and counts its codes from -8."""
-    blocks = torch.ops.aten._convert_weight_to_int4pack_for_cpu(weight.unpacked().int(), 1)
-    scales = torch.stack([weight.scales.T, (weight.offsets + 8 * weight.scales).T], -1).bfloat16().contiguous()
-    group, order = weight.group, weight.order
-
-    def multiply(x: Tensor) -> Tensor:
-        x = arranged(x, order).bfloat16().contiguous()
-        out: Tensor = torch.ops.aten._weight_int4pack_mm_for_cpu(x, blocks, group, scales).float()
-        return out if bias is None else out.add_(bias)
-
-    return multiply
+def _within_fused(fused_name: str, projections: list[Projection]) -> list[Projection]:
+    """Return the same shards, as slices of the one matrix that holds all the projections."""
+    total = sum(projection.size for projection in projections)
+    moved = []
+    offset = 0
+    for _, size, shard, picked in projections:
+        moved.append(Projection(fused_name, total, slice(offset + shard.start, offset + shard.stop), picked))
+        offset += size
+    return moved

@@ -1,4 +1,4 @@
-"""The work between matrix products, in torch's own operators. A fused Triton kernel may take the place of each."""
+"""The elementwise work between matrix multiplications, in plain torch. It is the reference for the fused kernels."""
 
 from collections.abc import Callable, Iterable
 from importlib import import_module
@@ -6,52 +6,68 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu as gelu_of
-from torch.nn.functional import silu
+from torch.nn import functional
 
 from mainstay.engine.layers.rotary import Angles, rotate
 
 
 class HeadNorms(NamedTuple):
+    """The weights of QK-norm."""
+
     weights: Tensor  # float32 [2, head size]: for queries, then for keys
     eps: float
 
 
 def add_norm(residual: Tensor, delta: Tensor, weight: Tensor, eps: float, delta_weight: Tensor | None) -> Tensor:
-    """Add to the residual in place, and return it normed. With a `delta_weight`, what is added is normed first.
+    """Add `delta` to the residual in place, and return the sum's RMSNorm. A `delta_weight` norms `delta` first.
 
     The weights have the residual's dtype, which may be wider than that of `delta` and of the result.
     """
-    added = delta if delta_weight is None else torch.rms_norm(delta.to(residual.dtype), weight.shape, delta_weight, eps)
-    return torch.rms_norm(residual.add_(added), weight.shape, weight, eps).to(delta.dtype)
+    added = delta
+    if delta_weight is not None:
+        added = torch.rms_norm(delta.to(residual.dtype), weight.shape, delta_weight, eps)
+    residual.add_(added)
+    return torch.rms_norm(residual, weight.shape, weight, eps).to(delta.dtype)
 
 
 def gated(gate_up: Tensor, gelu: bool) -> Tensor:
+    """Return activation(gate) * up, where the activation is SiLU or tanh GELU."""
     gate, up = gate_up.chunk(2, -1)
-    return (gelu_of(gate, approximate="tanh") if gelu else silu(gate)).mul_(up)
+    activated = functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)
+    return activated.mul_(up)
 
 
-def rotated(qkv: Tensor, angles: Angles, norms: HeadNorms | None, kv_heads: int) -> Tensor:
-    """The queries and then the keys, normed and rotated."""
+def soft_capped(scores: Tensor, cap: float) -> Tensor:
+    """Return cap * tanh(scores / cap), or the scores themselves if `cap` is 0."""
+    return (scores / cap).tanh_().mul_(cap) if cap else scores
+
+
+def split_and_rotate(
+    qkv: Tensor, angles: Angles, norms: HeadNorms | None, kv_heads: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return q, k and v out of [tokens, all their heads, head size], with QK-norm and RoPE applied to q and k."""
     qk = qkv[:, :-kv_heads]
     if norms is not None:
         qk = torch.rms_norm(qk.float(), qk.shape[-1:], None, norms.eps)
         qk[:, :-kv_heads] *= norms.weights[0]
         qk[:, -kv_heads:] *= norms.weights[1]
-    return rotate(qk, angles).to(qkv.dtype)
+    qk = rotate(qk, angles).to(qkv.dtype)
+    return qk[:, :-kv_heads], qk[:, -kv_heads:], qkv[:, -kv_heads:]
 
 
 def rotate_store(
     qkv: Tensor, angles: Angles, norms: HeadNorms | None, keys: Tensor, values: Tensor, slots: Tensor
 ) -> Tensor:
-    """Write the rotated keys and the values to their slots, and return the rotated queries. `qkv` may be changed."""
-    kv_heads = keys.shape[1]
-    qk = rotated(qkv, angles, norms, kv_heads)
-    keys[slots], values[slots] = qk[:, -kv_heads:], qkv[:, -kv_heads:]
-    return qk[:, :-kv_heads]
+    """Apply QK-norm and RoPE, write k and v to their slots of the KV cache, and return q. `qkv` may be changed."""
+    q, k, v = split_and_rotate(qkv, angles, norms, kv_heads=keys.shape[1])
+    keys[slots] = k
+    values[slots] = v
+    return q
 
 
 class Operators(NamedTuple):
+    """The implementation in use of each operator that has a fused kernel."""
+
     add_norm: Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor] = add_norm
     gated: Callable[[Tensor, bool], Tensor] = gated
     rotate_store: Callable[[Tensor, Angles, HeadNorms | None, Tensor, Tensor, Tensor], Tensor] = rotate_store
@@ -61,5 +77,10 @@ PLAIN = Operators()
 
 
 def with_fused(names: Iterable[str]) -> Operators:
-    wanted = [name for name in names if name in Operators._fields]
-    return Operators(**{name: getattr(import_module("mainstay.engine.kernels.triton.fused"), name) for name in wanted})
+    """Return the plain operators, with the Triton kernel in the place of each that is named."""
+    fused = {
+        name: getattr(import_module("mainstay.engine.kernels.triton.fused"), name)
+        for name in names
+        if name in Operators._fields
+    }
+    return Operators(**fused)

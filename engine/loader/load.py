@@ -1,4 +1,4 @@
-"""Brings a rank's weights to its device, doing beforehand, in the standby, as much as can be shared by a fork."""
+"""Loads a rank's weights. The standby does beforehand as much of that as a fork can inherit."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,98 +9,111 @@ import structlog
 import torch
 
 from mainstay.engine.checkpoint.identity import Originals
-from mainstay.engine.device import hardware
-from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.device import hardware as devices
+from mainstay.engine.device.hardware import Hardware, as_memory_error
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
-from mainstay.engine.loader import readers, slices
-from mainstay.engine.loader.slices import LayerSlice, Slice
-from mainstay.engine.models import decoder
+from mainstay.engine.layers.base import Module
+from mainstay.engine.loader import readers, weights
 from mainstay.engine.models.decoder import Decoder
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
-from mainstay.engine.worker.model_runner import as_memory_error
 
 log = structlog.get_logger(target="engine")
 
-Prepared = Decoder | Slice | None
+
+def host_bytes(config: EngineConfig, value_bytes: int) -> int:
+    """Return what all ranks' weights take in host memory."""
+    return tensor_parallel.host_bytes(config.model_config, config.shards, value_bytes, config.quantization)
 
 
-def host_bytes(settings: EngineConfig, value_bytes: int) -> int:
-    return tensor_parallel.host_bytes(settings.model_config, settings.shards, value_bytes, settings.quantization)
+def preload(config: EngineConfig, heartbeat: Heartbeat, spare_bytes: int, is_first: bool) -> list[Decoder | None]:
+    """In the standby, return each rank's model, or None for each if `spare_bytes` of host memory are too few.
 
-
-def prepare(settings: EngineConfig, heartbeat: Heartbeat, spare_bytes: int, first: bool) -> list[Prepared]:
-    """For each rank: packed weights on a CPU, and for a GPU, which must stay untouched, slices that only need copying.
-
-    Where `spare_bytes` is too little, each engine reads the files. The `first` standby on a CPU always has room,
-    since its engines will share its copy and make none.
+    For a CPU the model is ready to run. For a GPU, which the standby must not touch, its weights are in host memory and
+    only need copying. The first standby on a CPU always has room, since its engines share its copy and make none.
     """
-    shares = [TensorParallelRank(rank, settings.shards) for rank in range(settings.shards)]
-    gpu = settings.gpus > 0
-    value_bytes = 2 if gpu and settings.saved_dtype in ("float16", "bfloat16") else 4
-    if gpu and settings.custom_kernels:
-        with suppress(ImportError):  # the engine will say what is missing
-            import_module("mainstay.engine.kernels.triton.attention")
-            import_module("triton.runtime.cache").triton_key()  # hashes Triton's library, which takes a second
-    if host_bytes(settings, value_bytes) > spare_bytes and (gpu or not first):
-        return [None] * len(shares)
+    ranks = [TensorParallelRank(rank, config.shards) for rank in range(config.shards)]
+    on_gpu = config.gpus > 0
+    if on_gpu and config.custom_kernels:
+        _import_triton()
+    value_bytes = 2 if on_gpu and config.saved_dtype in ("float16", "bfloat16") else 4
+    if host_bytes(config, value_bytes) > spare_bytes and (on_gpu or not is_first):
+        return [None] * len(ranks)
 
-    def for_rank(share: TensorParallelRank) -> Prepared:
-        if gpu:
-            saved = _read(settings, share, heartbeat)
-            return saved._replace(layers=list(saved.layers))
-        torch.set_num_threads(settings.threads)
-        return load(settings, None, share, hardware.detect(settings), TensorParallelGroup(), heartbeat)
+    def preload_rank(rank: TensorParallelRank) -> Decoder:
+        if not on_gpu:
+            torch.set_num_threads(config.threads)
+            return load(config, None, rank, devices.detect(config), TensorParallelGroup(), heartbeat)
+        model = weights.build(config.model_config, rank)
+        list(_read(model, config, heartbeat))
+        return model
 
     # OpenMP's workers do not survive a fork. They belong to the thread that first needs them, and end with it.
     with ThreadPoolExecutor(1) as thread:
-        return list(thread.map(for_rank, shares))
+        return list(thread.map(preload_rank, ranks))
 
 
 def load(
-    settings: EngineConfig,
-    prepared: Prepared,
-    share: TensorParallelRank,
-    found: Hardware,
+    config: EngineConfig,
+    preloaded: Decoder | None,
+    rank: TensorParallelRank,
+    hardware: Hardware,
     group: TensorParallelGroup,
     heartbeat: Heartbeat,
 ) -> Decoder:
-    if isinstance(prepared, Decoder):
-        return prepared
-    shape = settings.model_config
-    if found.is_gpu:
-        own, tables = tensor_parallel.local(shape, share.ranks), 2 - shape.tied_embeddings
-        needed = tensor_parallel.weight_bytes(own, found.dtype.itemsize, tables, settings.quantization)
-        free = group.least(found.free_bytes(settings.cuda_memory_fraction))
+    """Return this rank's model, on its device. What the standby has not preloaded is read from the checkpoint."""
+    if preloaded and not hardware.is_gpu:
+        return preloaded
+    if hardware.is_gpu:
+        needed_bytes = _gpu_bytes(config, hardware)
+        free_bytes = group.all_reduce_min(hardware.free_bytes(config.cuda_memory_fraction))
+        where = " on each GPU"
         remedy = "use more GPUs (--num-shard) or larger ones"
     else:
-        needed, free = host_bytes(settings, found.dtype.itemsize), settings.memory_bytes
+        needed_bytes = host_bytes(config, hardware.dtype.itemsize)
+        free_bytes = config.memory_bytes
+        where = ""
         remedy = "use a machine with more memory"
-    form = settings.quantization.method if settings.quantization else found.dtype_name
-    need = f"the weights need {needed >> 20} MiB{' on each GPU' * found.is_gpu} in {form}"
-    if needed > free and share.rank == 0:
-        raise StartError(f"{need}, but only {max(free, 0) >> 20} MiB of the {found.name}'s memory is free: {remedy}")
+    weight_format = config.quantization.method if config.quantization else hardware.dtype_name
+    need = f"the weights need {needed_bytes >> 20} MiB{where} in {weight_format}"
+    if needed_bytes > free_bytes and rank.rank == 0:
+        free_mib = max(free_bytes, 0) >> 20
+        raise StartError(f"{need}, but only {free_mib} MiB of the {hardware.name}'s memory is free: {remedy}")
+
     heartbeat.set(phase=Phase.LOADING)
     try:
         with as_memory_error():
-            return decoder.to_device(prepared or _read(settings, share, heartbeat), found, heartbeat.beat)
+            model = preloaded or weights.build(config.model_config, rank)
+            parts = model.children().values() if preloaded else _read(model, config, heartbeat)
+            return weights.to_device(model, parts, hardware, on_part=heartbeat.beat)
     except MemoryError as error:
-        raise StartError(f"{need}, and the {found.name} ran out of memory: {remedy}") from error
+        raise StartError(f"{need}, and the {hardware.name} ran out of memory: {remedy}") from error
 
 
-def _read(settings: EngineConfig, share: TensorParallelRank, heartbeat: Heartbeat) -> Slice:
+def _gpu_bytes(config: EngineConfig, hardware: Hardware) -> int:
+    local_config = tensor_parallel.local(config.model_config, config.shards)
+    vocabulary_tables = 1 if local_config.tied_embeddings else 2
+    return tensor_parallel.weight_bytes(local_config, hardware.dtype.itemsize, vocabulary_tables, config.quantization)
+
+
+def _read(model: Decoder, config: EngineConfig, heartbeat: Heartbeat) -> Iterator[Module]:
+    """Yield the model's parts as they are read, from files that hold the same bytes as at the first start."""
     heartbeat.set(phase=Phase.LOADING)
-    originals = Originals(settings.identities, heartbeat.beat)
-    saved = slices.read(settings.model_config, readers.open_reader(settings, originals), share)
+    originals = Originals(config.identities, heartbeat.beat)
+    layers_read = 0
+    for part in weights.read(model, readers.open_reader(config, originals)):
+        yield part
+        heartbeat.beat()
+        if part in model.layers:
+            layers_read += 1
+            log.info("Loading", done=layers_read, total=len(model.layers), unit="layers", rank=model.rank.rank)
+    originals.check_undisturbed()
 
-    def reported() -> Iterator[LayerSlice]:
-        for done, layer in enumerate(saved.layers, 1):
-            yield layer
-            heartbeat.beat()
-            log.info("Loading", done=done, total=saved.shape.layers, unit="layers", rank=share.rank)
-        originals.check_undisturbed()
 
-    return saved._replace(layers=reported())
+def _import_triton() -> None:
+    with suppress(ImportError):  # the engine will say what is missing
+        import_module("mainstay.engine.kernels.triton.attention")
+        import_module("triton.runtime.cache").triton_key()  # hashes Triton's library, which takes a second

@@ -19,12 +19,14 @@ class Stamp(NamedTuple):
 
 
 class FileIdentity(Struct, frozen=True):
+    """What a weight file was at the first start."""
+
     stamp: Stamp
     checksums: list[int]  # one for each chunk
 
 
 class EngineConfig(Struct, frozen=True):
-    """`None` leaves the choice to the first engine."""
+    """The model and the settings of an engine. A `None` leaves the choice to the first engine."""
 
     model_config: ModelConfig
     weight_files: list[str]
@@ -55,14 +57,14 @@ class EngineConfig(Struct, frozen=True):
 
 
 class Suspect(Struct, frozen=True):
-    """A request from a failing step. It, or a repeat of it, runs alone until it has more than `length` tokens."""
+    """A request that was in a failing step. It, or a repeat of it, runs alone until it has over `length` tokens."""
 
     fingerprint: int
     length: int
 
 
 class RestartState(Struct, frozen=True):
-    """What a replacement inherits from the engines before it."""
+    """What a replacement engine inherits from those before it."""
 
     capacity: Capacity | None = None
     suspects: dict[int, Suspect] = {}  # by request key

@@ -1,10 +1,15 @@
-"""Notes that outlast an engine. One is made before something that may kill the process, and removed after it."""
+"""Crash notes tell an engine what killed the one before it.
+
+A note is made before something that may kill the process, such as a kernel's first run, and is removed after it.
+"""
 
 from pathlib import Path
 from typing import Protocol
 
 
 class Note(Protocol):
+    """One note. An empty file will do."""
+
     def exists(self) -> bool: ...
 
     def touch(self) -> None: ...
@@ -13,7 +18,7 @@ class Note(Protocol):
 
 
 class CrashNotes(Protocol):
-    """Used as a folder of empty files is, and such a folder will do."""
+    """The notes, by name. A folder will do."""
 
     def __truediv__(self, name: str, /) -> Note: ...
 
@@ -31,7 +36,8 @@ class FileNotes:
 class _FileNote:
     def __init__(self, path: Path, name: str) -> None:
         self._path = path
-        self._made, self._removed = f"+{name}", f"-{name}"
+        self._made = f"+{name}"
+        self._removed = f"-{name}"
 
     def exists(self) -> bool:
         lines = self._path.read_text().splitlines()

@@ -1,4 +1,4 @@
-"""Where a process shows what it is doing, in memory that the watchdog reads without that process's help.
+"""The heartbeat: a process writes its progress to shared memory, and the watchdog reads it without that process's help.
 
 There is no lock, since the writer may freeze while holding it. A reading taken in the middle of a write is corrected
 by the next one, and those that matter are taken when the writer has stopped.
@@ -13,6 +13,8 @@ from uuid import UUID
 
 
 class Phase(IntEnum):
+    """What a process is doing."""
+
     IMPORTING = 0
     LOADING = 1
     WARMING = 2
@@ -35,15 +37,17 @@ class BatchMember(NamedTuple):
 
 
 class Progress(NamedTuple):
+    """One reading of a heartbeat."""
+
     pid: int = 0
     beats: int = 0  # rises with each piece of finished work and each turn of an idle loop, never by a timer
     phase: int = Phase.IMPORTING
     ready: int = 0
     refused: int = 0  # it cannot start as it was asked to, and has logged why
-    members: int = 0
-    cleared: int = 0
+    members: int = 0  # of the current batch
+    cleared: int = 0  # suspects
     work: int = 0  # of the current step, in tokens
-    last_work: int = 0
+    last_work: int = 0  # these two are of the last finished step
     last_microseconds: int = 0
     arrivals: int = 0
     steps: int = 0
@@ -70,7 +74,7 @@ _HEADER_BYTES = 8 * len(_FIELD)
 
 
 class Heartbeat:
-    """The fields of `Progress`, then the step's members, then from the far end the suspects that were cleared."""
+    """One process's shared memory: the fields of `Progress`, the current batch, and at its end the cleared suspects."""
 
     def __init__(self, buffer: mmap.mmap | bytearray) -> None:
         self._buffer = buffer
@@ -78,7 +82,7 @@ class Heartbeat:
 
     @staticmethod
     def blank(max_rows: int, suspects: int = 0) -> bytearray:
-        """A step's members come with those of the step before it, if that is still running."""
+        """Return memory for a heartbeat. It has room for two batches, since two steps may be in flight."""
         return bytearray(_HEADER_BYTES + 2 * max_rows * _MEMBER.size + suspects * _KEY.size)
 
     @classmethod
@@ -90,9 +94,11 @@ class Heartbeat:
         self.add("beats")
 
     def add(self, name: str) -> None:
+        """Add one to a counter."""
         self._fields[_FIELD[name]] += 1
 
     def set(self, **fields: int) -> None:
+        """Write these fields of `Progress`, and beat."""
         for name, value in fields.items():
             self._fields[_FIELD[name]] = value
         self.beat()
@@ -110,7 +116,9 @@ class Heartbeat:
         self.add("cleared")
 
     def cleared(self) -> list[int]:
-        return [key for (key,) in _KEY.iter_unpack(self._buffer[len(self._buffer) - self.read().cleared * _KEY.size :])]
+        """Return the keys of the suspects that have proved harmless."""
+        start = len(self._buffer) - self.read().cleared * _KEY.size
+        return [key for (key,) in _KEY.iter_unpack(self._buffer[start:])]
 
     def read(self) -> Progress:
         return Progress(*self._fields)

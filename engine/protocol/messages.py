@@ -1,4 +1,4 @@
-"""What a handler and an engine say to each other, and how it is framed.
+"""The messages between an HTTP worker and the engine, and their framing.
 
 Each `Submit` has a ticket, a number that rises on its connection. Events name the ticket, so those of an attempt
 that was given up cannot be taken for those of the attempt that replaced it.
@@ -16,7 +16,7 @@ MAX_PARSER_ROW_ITEMS = 5000
 
 
 class Capacity(Struct, frozen=True):
-    """What the first engine settles. Replacements inherit it, so a request that was accepted still fits."""
+    """The kernels and limits that the first engine chooses. Replacements inherit them, so a request still fits."""
 
     device: str
     device_name: str
@@ -39,7 +39,7 @@ class Capacity(Struct, frozen=True):
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
-    """How to choose a token. The defaults change nothing, and temperature 0 is greedy."""
+    """Sampling parameters. The defaults change nothing, and temperature 0 is greedy."""
 
     temperature: float = 0.0
     top_k: int = 0
@@ -57,7 +57,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
 
 
 class Scope(Struct, frozen=True, array_like=True):
-    """With whom a request shares cached pages: with those whose pages have the same salts."""
+    """With whom a request shares the prefix cache: with those whose pages have the same salts."""
 
     tenant: bytes = b""  # salts all of them
     shared_tokens: int = 0  # the leading system message and tools
@@ -66,10 +66,10 @@ class Scope(Struct, frozen=True, array_like=True):
 
 
 class Submit(Struct, tag=True, array_like=True):
-    """Start a request, or resume one: then `tokens` goes on past the prompt."""
+    """Starts a sequence, or resumes one: then `tokens` goes on past the prompt."""
 
     ticket: int
-    key: int  # the same on every attempt
+    key: int  # the same on every attempt; a health probe has 0
     fingerprint: int  # the same for every repeat of the request
     tokens: list[int]
     prompt_length: int
@@ -82,26 +82,34 @@ class Submit(Struct, tag=True, array_like=True):
     bias: dict[int, float] = {}
     grammar: str = ""  # in llguidance's Lark
     scope: Scope = Scope()
-    group: int = 0  # the same for all answers of one call, which together get one call's share; 0 is a group of its own
+    group: int = 0  # the same for all sequences of one HTTP request, which share one request's priority; 0 is none
 
 
 class Cancel(Struct, tag=True, array_like=True):
+    """Aborts a sequence."""
+
     ticket: int
 
 
 class Started(Struct, tag=True, array_like=True):
+    """A sequence's first step has been launched."""
+
     ticket: int
     at: float  # on the monotonic clock, which all processes of a machine share
     cached_tokens: int
 
 
 class PromptScores(Struct, tag=True, array_like=True):
+    """The logprobs of a prompt, for a sequence that asked for them."""
+
     ticket: int
     logprobs: list[float]  # of every prompt token but the first
     top: list[Sequence[tuple[int, float]]] = []
 
 
 class Token(Struct, tag=True, array_like=True):
+    """One generated token."""
+
     ticket: int
     position: int
     id: int
@@ -111,17 +119,22 @@ class Token(Struct, tag=True, array_like=True):
 
 
 class Failure(Struct, tag=True, array_like=True):
+    """A sequence has ended with an error."""
+
     ticket: int
     message: str
     of_constraint: bool = False  # the request's own grammar is at fault, and not the server
 
 
 class ActiveRequests(Struct, tag=True, array_like=True):
-    """Sent on connecting and each second. A ticket up to `received` that has not ended and is not `held` is gone."""
+    """The engine's list of a connection's sequences, sent on connecting and each second.
+
+    A ticket up to `received` that has not ended and is not `held` has been lost.
+    """
 
     received: int
     held: list[int]
-    starved: list[int]
+    starved: list[int]  # dropped, since the scheduler kept skipping them
 
 
 Command = Submit | Cancel
@@ -132,6 +145,7 @@ Message = TypeVar("Message")
 
 
 def frame(messages: Sequence[Command | Event]) -> bytes:
+    """Return the messages as one frame: a length, and then MessagePack."""
     body = msgspec.msgpack.encode(messages)
     return len(body).to_bytes(_HEADER_BYTES) + body
 

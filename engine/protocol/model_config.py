@@ -1,10 +1,12 @@
 """A model's shape and weight format, as read from its checkpoint."""
 
+from typing import Any
+
 from msgspec import Struct
 
 
 class RopeConfig(Struct, frozen=True):
-    """Rotary position settings, under the names that checkpoints use."""
+    """The settings of rotary position embedding (RoPE), under the names that checkpoints use."""
 
     rope_theta: float
     rope_type: str = "default"
@@ -22,7 +24,7 @@ class RopeConfig(Struct, frozen=True):
 
 
 class ModelConfig(Struct, frozen=True):
-    """The description that drives the decoder."""
+    """A model's sizes, and the settings of the shared layers. What only one model needs goes in `options`."""
 
     layers: int
     hidden_size: int
@@ -34,29 +36,32 @@ class ModelConfig(Struct, frozen=True):
     context_tokens: int
     norm_eps: float
     rotary: RopeConfig
+    model: str = "llama"  # the module of `engine.models` that builds it
+    options: dict[str, Any] = {}  # for that module alone
+
     tied_embeddings: bool = False
+    fused_projections: bool = False  # the checkpoint has qkv_proj and gate_up_proj
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
-    windows: tuple[int, ...] = ()  # for each layer, how many tokens it sees with the newest; 0 is all
-    score_cap: float = 0.0  # scores are bent by tanh to stay within this; 0 is none
-    logit_cap: float = 0.0  # likewise
-    score_scale: float | None = None  # where it does not follow from the head size
-    window_rotary: RopeConfig | None = None  # where layers with a window have their own
-    embedding_scale: float = 1.0
-    gelu: bool = False  # the gate's activation is GELU by tanh, and not SiLU
-    head_norms: bool = False  # each query and key is normed before it is rotated
-    post_norms: bool = False  # what attention and the MLP give is normed before it joins the residual
-    norm_offset: float = 0.0  # norms multiply by this plus their saved weight
-    fused_projections: bool = False  # the checkpoint has qkv_proj and gate_up_proj
+
+    windows: tuple[int, ...] = ()  # each layer's sliding window, counting the newest token; 0 is none
+    score_cap: float = 0.0  # the soft cap on attention scores; 0 is none
+    score_scale: float | None = None  # where it is not 1 / sqrt(head_size)
+    qk_norm: bool = False  # each query and key head is normed before RoPE
+
+    gelu: bool = False  # the MLP's activation is tanh GELU, and not SiLU
+    norm_offset: float = 0.0  # a norm multiplies by its saved weight plus this
+    float32_residual: bool = False  # the residual stream overflows float16
 
     @property
     def scale(self) -> float:
+        """Return the softmax scale of attention."""
         return self.score_scale or float(self.head_size**-0.5)
 
     @property
-    def short_tokens(self) -> int | None:
-        """Under longrope, all of a sequence is rotated differently once it has more tokens than this."""
+    def long_rope_after(self) -> int | None:
+        """Return the length past which LongRoPE rotates a whole sequence by its long frequencies, if it is used."""
         return self.rotary.original_max_position_embeddings if self.rotary.rope_type == "longrope" else None
 
     def window(self, layer: int) -> int:
@@ -64,23 +69,28 @@ class ModelConfig(Struct, frozen=True):
 
     @property
     def layer_weights(self) -> int:
-        return self.hidden_size * (3 * self.mlp_size + 2 * (self.heads + self.kv_heads) * self.head_size)
+        """Return the number of weights in one decoder layer's matrices."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_size
+        mlp = 3 * self.mlp_size
+        return self.hidden_size * (attention + mlp)
 
 
 class Quantization(Struct, frozen=True):
-    """How the weights are, or are to be, quantized. `bits`, `group` and the shares tell what they take in memory."""
+    """How the weights are, or are to be, quantized. `bits`, `group` and the shares give their size in memory."""
 
     method: str  # the checkpoint's format, or with `at_load` a value of --quantize
     bits: float  # of a code: 4 or 8, or their mean
     group: int = 0  # inputs that share a scale; 0 is all of them
     at_load: bool = False
-    layer_share: float = 1.0  # how much of the layers' weights is quantized
-    table_share: float = 0.0  # and of the embedding and the head
+    layer_share: float = 1.0  # the fraction of the decoder layers' weights that is quantized
+    table_share: float = 0.0  # the same for the embedding and the LM head
     block: tuple[int, int] | None = None  # outputs and inputs that share a scale, where that is a tile
     zeros_less_one: bool = False  # as GPTQ's first format stores them
 
 
 class GgufTensor(Struct, frozen=True, array_like=True):
+    """Where one tensor lies in a GGUF file, and its type."""
+
     file: str
     offset: int
     type: str
@@ -89,5 +99,7 @@ class GgufTensor(Struct, frozen=True, array_like=True):
 
 
 class GgufLayout(Struct, frozen=True):
+    """All the tensors of a GGUF model. Its header is slow to parse, so that is done only at the first start."""
+
     tensors: dict[str, GgufTensor]  # under llama.cpp's names
-    interleaved_head_size: int = 0  # where the rows of each rotary pair are neighbours
+    interleaved_head_size: int = 0  # set where the two rows of each RoPE pair are neighbours

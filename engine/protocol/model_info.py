@@ -4,6 +4,8 @@ from msgspec import Struct
 
 
 class ModelInfo(Struct, frozen=True):
+    """A model's facts, read once when it is fetched."""
+
     sha: str | None
     pipeline_tag: str | None
     token_ids: int

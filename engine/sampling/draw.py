@@ -19,7 +19,7 @@ def _signed(value: int) -> int:
 
 
 def _mix(x: Tensor) -> Tensor:
-    """SplitMix64's output function. torch shifts with the sign, hence the masks."""
+    """Return SplitMix64's output function of x. torch shifts with the sign, hence the masks."""
     x = (x ^ ((x >> 30) & (2**34 - 1))) * _signed(0xBF58476D1CE4E5B9)
     x = (x ^ ((x >> 27) & (2**37 - 1))) * _signed(0x94D049BB133111EB)
     return x ^ ((x >> 31) & (2**33 - 1))
@@ -35,15 +35,16 @@ def _gumbel(state: Tensor, index: Tensor) -> Tensor:
 
 
 def draw(probabilities: Tensor, seeds: list[int], positions: list[int]) -> Tensor:
-    """One id for each row, in proportion to `probabilities`, which need not sum to one."""
-    device, (rows, vocabulary) = probabilities.device, probabilities.shape
-    seed = upload([_signed(each) for each in seeds], device, torch.int64)
+    """Return one id for each row, in proportion to `probabilities`, which need not sum to one."""
+    device = probabilities.device
+    rows, vocab_size = probabilities.shape
+    seed = upload([_signed(own) for own in seeds], device, torch.int64)
     state = _hash(_mix(seed), upload(positions, device, torch.int64))
-    if vocabulary % BLOCK:
-        probabilities = pad(probabilities, (0, -vocabulary % BLOCK))
+    if vocab_size % BLOCK:
+        probabilities = pad(probabilities, (0, -vocab_size % BLOCK))
     blocks = probabilities.view(rows, -1, BLOCK)
-    names = -1 - torch.arange(blocks.shape[1], device=device)  # negative, so that no block shares an id's noise
-    block = (blocks.sum(-1).log() + _gumbel(state, names)).argmax(-1)
+    block_keys = -1 - torch.arange(blocks.shape[1], device=device)  # no token has these, so none shares a block's noise
+    block = (blocks.sum(-1).log() + _gumbel(state, block_keys)).argmax(-1)
     ids = block[:, None] * BLOCK + torch.arange(BLOCK, device=device)
     inside = blocks[torch.arange(rows, device=device), block]
     return block * BLOCK + (inside.log() + _gumbel(state, ids)).argmax(-1)

@@ -1,6 +1,10 @@
-"""Holds a request's output to its grammar, with llguidance. A guide's state follows from the tokens alone."""
+"""Structured output: compiles grammars with llguidance, and follows each sequence through its own.
+
+A matcher's state follows from the tokens alone, so a resumed request loses nothing.
+"""
 
 import weakref
+from bisect import bisect_left
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -10,7 +14,7 @@ from threading import Lock
 import structlog
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from mainstay.engine.core.scheduler import GrammarMatcher
+from mainstay.engine.core.sequence import GrammarMatcher
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.messages import MAX_PARSER_ROW_ITEMS, Submit
 
@@ -24,6 +28,8 @@ KEPT_GRAMMARS = 4  # for each of a lane's threads
 
 
 class LlguidanceMatcher:
+    """One sequence's place in a compiled grammar."""
+
     def __init__(self, compiled: LLMatcher, request: Submit) -> None:
         self._matcher = compiled.deep_copy()
         self._length = request.prompt_length
@@ -41,21 +47,21 @@ class LlguidanceMatcher:
 
 
 class _Lane:
-    """The threads for grammars of about one size, and the grammars whose answers ended last."""
+    """The threads for grammars of about one size, and the grammars whose sequences ended last."""
 
     def __init__(self, threads: int) -> None:
         self.threads = ThreadPoolExecutor(threads, "grammar")
         self._kept: deque[_Grammar] = deque(maxlen=threads * KEPT_GRAMMARS)
 
     def keep(self, grammar: "_Grammar") -> None:
-        """Hold a grammar for its call's next answer. A finalizer calls this, on any thread, so it takes no lock."""
+        """Hold a grammar for its request's next sequence. A finalizer calls this on any thread, so it takes no lock."""
         with suppress(ValueError):
             self._kept.remove(grammar)
         self._kept.append(grammar)
 
 
 class _Grammar:
-    """One call's grammar. It is compiled once, and takes one thread however many answers the call has."""
+    """One HTTP request's grammar. It is compiled once, on one thread, for all of the request's sequences."""
 
     def __init__(self, tokenizer: LLTokenizer, text: str, lane: _Lane) -> None:
         self._tokenizer = tokenizer
@@ -67,23 +73,23 @@ class _Grammar:
         self._matcher: LLMatcher | None = None
 
     @property
-    def matcher(self) -> LLMatcher:
+    def compiled(self) -> LLMatcher:
         if self._matcher is None:
             limits = LLParserLimits(max_items_in_row=MAX_PARSER_ROW_ITEMS, verbose_errors=False)
             self._matcher = LLMatcher(self._tokenizer, self._text, log_level=0, limits=limits)
             self._matcher.compute_bitmask()  # the first mask is the costly one
         return self._matcher
 
-    def guide(self, request: Submit) -> Future[GrammarMatcher]:
+    def new_matcher(self, request: Submit) -> Future[GrammarMatcher]:
         future: Future[GrammarMatcher] = Future()
         with self._lock:
             self._waiting.append((request, future))
             if not self._working:
                 self._working = True
-                self._lane.threads.submit(self._make_guides)
+                self._lane.threads.submit(self._make_matchers)
         return future
 
-    def _make_guides(self) -> None:
+    def _make_matchers(self) -> None:
         while True:
             with self._lock:
                 if not self._waiting:
@@ -92,21 +98,21 @@ class _Grammar:
                 request, future = self._waiting.popleft()
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(self._new_guide(request))
+                    future.set_result(self._make_matcher(request))
                 except Exception as error:
                     future.set_exception(error)
 
-    def _new_guide(self, request: Submit) -> LlguidanceMatcher:
-        """Make a guide. This grammar stays compiled while the guide lives, and its lane keeps it for a while after."""
-        guide = LlguidanceMatcher(self.matcher, request)
-        weakref.finalize(guide, self._lane.keep, self)
-        return guide
+    def _make_matcher(self, request: Submit) -> LlguidanceMatcher:
+        """Make a matcher. The grammar stays compiled while that lives, and its lane keeps it for a while after."""
+        matcher = LlguidanceMatcher(self.compiled, request)
+        weakref.finalize(matcher, self._lane.keep, self)
+        return matcher
 
 
 class GrammarCompiler:
-    """Makes guides on other threads. Engines inherit it from the standby, so it starts no thread until it is used.
+    """Makes matchers on other threads. Engines inherit it from the standby, so it starts none until it is used.
 
-    Calls share no grammar, since the time that one took to start would tell what another had sent.
+    HTTP requests share no grammar, since the time that one took to start would tell what another had sent.
     """
 
     def __init__(self, tokenizer: LLTokenizer) -> None:
@@ -115,15 +121,16 @@ class GrammarCompiler:
         self._grammars = weakref.WeakValueDictionary[tuple[int, str], _Grammar]()
 
     def __call__(self, request: Submit) -> Future[GrammarMatcher]:
-        lane = self._lanes[sum(len(request.grammar) > most for most in _LANE_CHARACTERS)]
+        lane = self._lanes[bisect_left(_LANE_CHARACTERS, len(request.grammar))]
         new = _Grammar(self._tokenizer, request.grammar, lane)
-        return self._grammars.setdefault((request.group or request.key, request.grammar), new).guide(request)
+        return self._grammars.setdefault((request.group or request.key, request.grammar), new).new_matcher(request)
 
 
-def compiler_for(settings: EngineConfig) -> GrammarCompiler | None:
-    described = Path(settings.tokenizer_file).read_text(encoding="utf-8")
+def compiler_for(config: EngineConfig) -> GrammarCompiler | None:
+    """Return a compiler for the model's tokenizer, or None if llguidance cannot read that."""
+    tokenizer_json = Path(config.tokenizer_file).read_text(encoding="utf-8")
     try:
-        return GrammarCompiler(LLTokenizer(described, eos_token=sorted(settings.eos_ids) or None))
+        return GrammarCompiler(LLTokenizer(tokenizer_json, eos_token=sorted(config.eos_ids) or None))
     except ValueError as error:
         log.warning("Constraints will be refused: llguidance cannot read this tokenizer", reason=str(error))
         return None

@@ -1,4 +1,4 @@
-"""What a request says of particular tokens: a bias, a grammar, and no end before its least length."""
+"""What a request says of particular tokens: a logit bias, a grammar, and no stop token before its minimum length."""
 
 from array import array
 
@@ -7,52 +7,64 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mainstay.engine.core.scheduler import Sequence
+from mainstay.engine.core.sequence import Sequence
 from mainstay.engine.device.transfers import upload
 
 
 def add_biases(logits: Tensor, sequences: list[Sequence]) -> None:
-    biased = {row: _bias(each) for row, each in enumerate(sequences) if each.request.bias}
-    if biased:
-        ids, amounts = zip(*biased.values(), strict=True)
-        rows = np.repeat(list(biased), list(map(len, ids)))
-        at = upload(rows, logits.device), upload(np.concatenate(ids), logits.device)
-        logits[at] += upload(np.concatenate(amounts), logits.device, logits.dtype)
+    """Add each request's logit bias, in place."""
+    biases = {row: _bias(sequence) for row, sequence in enumerate(sequences) if sequence.request.bias}
+    if not biases:
+        return
+    ids, amounts = zip(*biases.values(), strict=True)
+    row_of_each_id = upload(np.repeat(list(biases), list(map(len, ids))), logits.device)
+    all_ids = upload(np.concatenate(ids), logits.device)
+    logits[row_of_each_id, all_ids] += upload(np.concatenate(amounts), logits.device, logits.dtype)
 
 
 def _bias(sequence: Sequence) -> "tuple[array[int], array[float]]":
+    """Return the bias as arrays. They are kept, since it may name every token."""
     if sequence.bias is None:
-        sequence.bias = array("i", sequence.request.bias), array("f", sequence.request.bias.values())
+        ids = array("i", sequence.request.bias)
+        amounts = array("f", sequence.request.bias.values())
+        sequence.bias = (ids, amounts)
     return sequence.bias
 
 
 def forbid(logits: Tensor, sequences: list[Sequence]) -> None:
-    rows = [row for row, each in enumerate(sequences) if each.guide or len(each.tokens) < each.request.min_length]
+    """Set to -inf the logits of the tokens that a grammar or a minimum length rules out."""
+    rows = [
+        row
+        for row, sequence in enumerate(sequences)
+        if sequence.grammar or len(sequence.tokens) < sequence.request.min_length
+    ]
     if not rows:
         return
-    device, vocabulary = logits.device, logits.shape[1]
-    bits = upload(np.stack([_allowed(sequences[row], vocabulary) for row in rows]), device, torch.uint8)
-    places = upload([1 << bit for bit in range(8)], device, torch.uint8)
-    forbidden = (bits[:, :, None] & places).flatten(1)[:, :vocabulary] == 0
+    device = logits.device
+    vocab_size = logits.shape[1]
+    bitmasks = upload(np.stack([_allowed(sequences[row], vocab_size) for row in rows]), device, torch.uint8)
+    bit_values = upload([1 << bit for bit in range(8)], device, torch.uint8)
+    forbidden = (bitmasks[:, :, None] & bit_values).flatten(1)[:, :vocab_size] == 0
     if len(rows) == len(sequences):
         logits.masked_fill_(forbidden, -torch.inf)
     else:
-        at = upload(rows, device)
-        logits[at] = logits[at].masked_fill_(forbidden, -torch.inf)
+        index = upload(rows, device)
+        logits[index] = logits[index].masked_fill_(forbidden, -torch.inf)
 
 
-def _allowed(sequence: Sequence, vocabulary: int) -> NDArray[np.uint8]:
-    """A bit for each token. Never all zeros: a finished grammar ends the answer, however short that is."""
-    size, guide, request = -(-vocabulary // 8), sequence.guide, sequence.request
-    bits = np.full(size, 255, np.uint8)
-    if guide:
-        given = guide.allowed(sequence.tokens)
-        if not guide.error:  # or the request is about to fail, and any token will do
-            bits = np.frombuffer(given[:size].ljust(size, b"\0"), np.uint8)
+def _allowed(sequence: Sequence, vocab_size: int) -> NDArray[np.uint8]:
+    """Return a bitmask of the allowed tokens. It is never empty: a finished grammar ends an answer, however short."""
+    request = sequence.request
+    size = -(-vocab_size // 8)
+    bitmask = np.full(size, 255, np.uint8)
+    if sequence.grammar:
+        allowed = sequence.grammar.allowed(sequence.tokens)
+        if not sequence.grammar.error:  # or the request is about to fail, and any token will do
+            bitmask = np.frombuffer(allowed[:size].ljust(size, b"\0"), np.uint8)
     if len(sequence.tokens) >= request.min_length:
-        return bits
-    going_on = bits.copy()
-    for stop in request.stop_ids:
-        if stop < vocabulary:
-            going_on[stop // 8] &= 255 - (1 << stop % 8)
-    return going_on if going_on.any() else bits
+        return bitmask
+    without_stops = bitmask.copy()
+    for stop_id in request.stop_ids:
+        if stop_id < vocab_size:
+            without_stops[stop_id // 8] &= 255 - (1 << stop_id % 8)
+    return without_stops if without_stops.any() else bitmask

@@ -1,45 +1,60 @@
-"""A CPU's counterpart to a CUDA graph: the layers of a decode step are recorded once, then run without Python."""
+"""A CPU's counterpart to a CUDA graph: a decode step's kernel calls are recorded once, then replayed without Python."""
 
 from collections.abc import Callable
-from functools import cache
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
 
 from torch import Tensor
 
-from mainstay.engine.attention.base import Attend
-from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.kernels.cpu import library
-from mainstay.engine.kernels.cpu.linear import NativeLinear
-from mainstay.engine.layers.ops import Operators
-from mainstay.engine.models.decoder import Decoder, Start
+from mainstay.engine.layers.base import ForwardBatch
+from mainstay.engine.models.base import Model
+from mainstay.engine.models.decoder import Decoder, LayerInputs
+from mainstay.engine.worker.decode_graphs import Capture
 
-# Past this, Python's part of a step is too small to be worth the scratch memory.
-MOST_ROWS = 32
-# The watchdog is told of progress between the pieces of a recording.
+# In a larger batch, Python's part of a step is too small to be worth the scratch memory.
+BATCH_SIZES = range(1, 33)
+# A recording is cut into pieces that read about this many weights, with a heartbeat after each.
 _PIECE_WEIGHTS = 1 << 28
 
 
-def can_replay(model: Decoder) -> bool:
-    return model.share.ranks == 1 and all(isinstance(each, NativeLinear) for each in model.linears)
+def capturer(model: Model, beat: Callable[[], None]) -> Capture | None:
+    """Return what captures the model's forward pass, or None if it cannot be replayed."""
+    if isinstance(model, Decoder) and model.can_replay():
+        return lambda batch: _CpuGraph(model, batch, beat)
+    return None
 
 
-def replayed(
-    model: Decoder, operators: Operators, begin: Callable[[], Start], attend: Attend, beat: Callable[[], None]
-) -> Callable[[], Tensor]:
-    """It is recorded when first run, which costs no more than a plain step, so a heal does not wait for it."""
+class _Recording(NamedTuple):
+    inputs: LayerInputs
+    tape: library.Tape
+    output: Tensor
 
-    @cache
-    def record() -> tuple[Start, library.Tape, Tensor]:
-        start = begin()
-        with library.recording(max(_PIECE_WEIGHTS // model.shape.layer_weights, 1)) as tape:
-            return start, tape, model.finish(start, None, attend, operators, TensorParallelGroup(), tape.mark)
 
-    def run() -> Tensor:
-        fixed, tape, states = record()
-        for place, tensor in zip(fixed.tensors, begin().tensors, strict=True):
-            place.copy_(tensor)
-        for piece in tape.pieces:
+class _CpuGraph:
+    """The embedding and RoPE's angles are torch's operators, so they run each time and are copied into place."""
+
+    def __init__(self, model: Decoder, batch: ForwardBatch, beat: Callable[[], None]) -> None:
+        self._model = model
+        self._batch = batch
+        self._beat = beat
+
+    def __call__(self) -> Tensor:
+        recording = self._recording
+        inputs = self._model.embed(self._batch)
+        for recorded, fresh in zip(recording.inputs.tensors(), inputs.tensors(), strict=True):
+            recorded.copy_(fresh)
+        for piece in recording.tape.pieces:
             library.build().run(piece)
-            beat()
-        return states
+            self._beat()
+        return recording.output
 
-    return run
+    @cached_property
+    def _recording(self) -> _Recording:
+        """Record at the first run. That costs no more than a plain step, and so a heal does not wait for it."""
+        inputs = self._model.embed(self._batch)
+        layers_in_a_piece = max(_PIECE_WEIGHTS // self._model.config.layer_weights, 1)
+        with library.recording(layers_in_a_piece) as tape:
+            output = self._model.run_layers(inputs, replace(self._batch, on_layer=tape.end_layer))
+        return _Recording(inputs, tape, output)

@@ -1,165 +1,224 @@
-"""Turns a planned step into a batch, and the model's answer into outcomes. The host waits once a step."""
+"""The model runner: turns a scheduled step into a batch for the workers, and their logits into each chunk's output.
+
+Nothing here waits for the device, except the function that `sample` returns.
+"""
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mainstay.engine.attention.base import Span
-from mainstay.engine.core.engine import SampledToken, StepOutput
-from mainstay.engine.core.scheduler import ScheduledChunk, Sequence
-from mainstay.engine.device.hardware import is_out_of_memory
+from mainstay.engine.core.runner import SampledToken, StepOutput
+from mainstay.engine.core.sequence import ScheduledChunk, Sequence
+from mainstay.engine.device.hardware import as_memory_error
 from mainstay.engine.device.transfers import download, upload
-from mainstay.engine.sampling.sampler import Chosen, choose, picks
-from mainstay.engine.worker.worker import Batch, Worker
+from mainstay.engine.sampling import sampler
+from mainstay.engine.sampling.sampler import SamplerOutput
+from mainstay.engine.worker.worker import Batch, PendingToken, Worker
 
-# Logits are as wide as the vocabulary, and the filters need ten times their memory. So the head, whose weights are read
-# at each call, takes this many rows, and its result is widened and used in slices of this many values.
+# Logits are as wide as the vocabulary, and sampling needs ten times their memory. So the LM head, whose weights are
+# read at each call, takes this many rows, and its result is converted to float32 in slices of this many values.
 HEAD_ROWS = 128
 SLICE_LOGITS = 1 << 22
-# A CPU sorts this many in a fifth of a second, and shows the watchdog its progress after each slice.
+# A CPU sorts this many in a fifth of a second, and the heartbeat follows each slice.
 CPU_SLICE_LOGITS = 1 << 20
-# A logit that is sorted costs about as much as this many weights do.
-WEIGHTS_A_SORTED_LOGIT = 10_000
+# To sort one logit costs about as much as to multiply by this many weights.
+WEIGHTS_PER_SORTED_LOGIT = 10_000
+# Reading a context for one query is bound by memory, and takes about as long as attending to it with this many.
+_FREE_QUERIES = 16
 
 
-@contextmanager
-def as_memory_error() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            torch.cuda.empty_cache()  # if it was the driver that found none, what torch keeps for reuse is the cure
-            raise MemoryError(str(error)) from error
-        raise
-
-
-def _scored(row: ScheduledChunk) -> range:
-    unscored = row.sequence.unscored
-    return range(max(row.start, unscored.start), min(row.end, unscored.stop))
-
-
-def _supposed(sequence: Sequence) -> list[Sequence]:
-    """The sequence as it is, and as it would be after each of its guesses."""
-    guesses = sequence.guesses
-    return [sequence, *(replace(sequence, tokens=[*sequence.tokens, *guesses[: at + 1]]) for at in range(len(guesses)))]
-
-
-def _outcome(
-    sequence: Sequence, scores: list[tuple[float, list[int], list[float]]], made: list[SampledToken | None]
-) -> StepOutput:
-    outcome = StepOutput(prompt_logprobs=[score for score, _, _ in scores])
-    if wanted := sequence.request.sampling.top_tokens:
-        outcome.prompt_top = [tuple(zip(ids, values, strict=True))[:wanted] for _, ids, values in scores]
-    outcome.finite = all(map(math.isfinite, outcome.prompt_logprobs))
-    for pick, guess in zip(made, (*sequence.guesses, None), strict=False):
-        if pick is None:
-            outcome.finite = False
-            break
-        outcome.picks.append(pick)
-        if pick.id != guess:
-            break
-    if sequence.guide and sequence.guide.error:
-        outcome.error = f"the constraint could not be followed further: {sequence.guide.error}"
-    return outcome
+class _PromptLogprob(NamedTuple):
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
 
 
 class ModelRunner:
-    def __init__(self, shard: Worker, token_ids: int) -> None:
-        self.shard = shard
+    """The engine loop's `Runner`. It lives on rank 0, which alone samples."""
+
+    def __init__(self, worker: Worker, token_ids: int) -> None:
+        self.worker = worker
         self.token_ids = token_ids
-        self._device, shape = shard.model.hardware.device, shard.model.shape
-        self._context_per_token = shape.layer_weights / (2 * shape.heads * shape.head_size)
-        self._tokens_a_sort = token_ids * WEIGHTS_A_SORTED_LOGIT / (shape.layers * shape.layer_weights)
         self.on_progress: Callable[[], None] = lambda: None
-        self._choosing: dict[Sequence, int] = {}
+        config = worker.model.config
+        self._hardware = worker.model.hardware
+        # What costs as much as one token's matmuls, in pairs of a query and a key. And a sort's cost, in tokens.
+        self._pairs_per_token = config.layer_weights / (2 * config.heads * config.head_size)
+        self._tokens_per_sort = token_ids * WEIGHTS_PER_SORTED_LOGIT / (config.layers * config.layer_weights)
+        self._sampled_rows: dict[Sequence, int] = {}  # each sequence's place in `worker.sampled`
         # A rank that gave up on a step would leave the others waiting in a collective, so then all are replaced.
-        self._guard: Callable[[], AbstractContextManager[None]] = (
-            as_memory_error if shard.model.share.ranks == 1 else nullcontext
+        self._catch_out_of_memory: Callable[[], AbstractContextManager[None]] = (
+            as_memory_error if worker.model.rank.world_size == 1 else nullcontext
         )
 
-    def work(self, rows: list[ScheduledChunk]) -> int:
-        # Reading a context for one token is bound by memory, and takes about as long as attending to it with 16.
-        sizes = [end - start + len(sequence.guesses) for sequence, start, end in rows]
-        attended = sum(max(size, 16) * row.end for size, row in zip(sizes, rows, strict=True))
-        sorts = sum(row.sequence.request.sampling.typical_p < 1 and row.samples for row in rows)
-        return sum(sizes) + int(attended / self._context_per_token + sorts * self._tokens_a_sort)
+    def work(self, chunks: list[ScheduledChunk]) -> int:
+        tokens = 0
+        attended_pairs = 0
+        sorts = 0
+        for chunk in chunks:
+            size = chunk.size + len(chunk.sequence.draft_tokens)
+            tokens += size
+            attended_pairs += max(size, _FREE_QUERIES) * chunk.end
+            if chunk.sequence.request.sampling.typical_p < 1 and chunk.samples:
+                sorts += 1
+        return tokens + int(attended_pairs / self._pairs_per_token + sorts * self._tokens_per_sort)
 
-    def forward(self, rows: list[ScheduledChunk]) -> list[range]:
-        """Returns, for each row, the positions that score its prompt."""
-        tokens, spans = list[int](), list[Span]()
-        shift = {}  # from a position in a sequence to its index in the step
-        for sequence, start, end in sorted(rows, key=lambda row: (row.size > 1, row.end)):
-            shift[sequence] = len(tokens) - start
-            tokens += sequence.tokens[start:end] if end <= len(sequence.tokens) else [~self._choosing[sequence]]
-            spans.append(Span(start, end, sequence.pages, sequence.long))
-            # As a decode of its own, so that a graph can run it: a layer stores all keys before it reads any.
-            for position, guess in enumerate(sequence.guesses, end):
-                tokens.append(guess)
-                spans.append(Span(position, position + 1, sequence.pages, sequence.long))
-        scored = [_scored(row) for row in rows]
-        last = [(shift[row.sequence] + row.end - 1, len(row.sequence.guesses)) for row in rows if row.samples]
-        wanted = [index + ahead for index, guesses in last for ahead in range(guesses + 1)]
-        wanted += [shift[row.sequence] + position for row, own in zip(rows, scored, strict=True) for position in own]
-        with self._guard():
-            self.shard.forward(Batch(tokens, spans, wanted))
+    def forward(self, chunks: list[ScheduledChunk]) -> list[range]:
+        """Launch the forward pass, and return for each chunk the positions that give prompt logprobs."""
+        scored = list(map(_scored_positions, chunks))
+        batch = self._build_batch(chunks, scored)
+        with self._catch_out_of_memory():
+            self.worker.forward(batch)
         return scored
 
-    @torch.inference_mode()
-    def sample(self, rows: list[ScheduledChunk], scored: list[range]) -> Callable[[], list[StepOutput]]:
-        supposed = [_supposed(row.sequence) if row.samples else [] for row in rows]
-        sampling = [each for own in supposed for each in own]
-        following = [row.sequence.tokens[at + 1] for row, own in zip(rows, scored, strict=True) for at in own]
-        top_tokens = max((row.sequence.request.sampling.top_tokens for row in rows), default=0)
-        with self._guard():
-            results = self._score(len(sampling), following, min(top_tokens, self.token_ids)) if following else []
-            first_chosen, slices = len(results), []
-            for part, logits in self._logits(0, len(sampling)):
-                chosen = choose(logits, sampling[part], self.shard.model.hardware.has_native)
-                self.shard.chosen[part] = chosen.ids
-                results += chosen
-                slices.append(sampling[part])
-            wait = download(results or [self.shard.chosen[:0]], self._device)
-        self._choosing = {sequence: index for index, sequence in enumerate(sampling)}
+    def _build_batch(self, chunks: list[ScheduledChunk], scored: list[range]) -> Batch:
+        """Lay the step's tokens end to end. The outputs are those that sample, and then those that score a prompt."""
+        tokens: list[int] = []
+        spans: list[Span] = []
+        pending: list[PendingToken] = []
+        index_of_position_0: dict[Sequence, int] = {}
+        for sequence, start, end in sorted(chunks, key=_decodes_first):
+            index_of_position_0[sequence] = len(tokens) - start
+            if end <= len(sequence.tokens):
+                tokens += sequence.tokens[start:end]
+            else:
+                pending.append(PendingToken(len(tokens), self._sampled_rows[sequence]))
+                tokens.append(0)
+            spans.append(Span(start, end, sequence.pages, sequence.use_long_rope))
+            # Each draft is a decode of its own, so that a graph can run it. A layer stores all keys before it reads.
+            for position, draft_token in enumerate(sequence.draft_tokens, end):
+                tokens.append(draft_token)
+                spans.append(Span(position, position + 1, sequence.pages, sequence.use_long_rope))
 
-        def outcomes() -> list[StepOutput]:
-            got = wait()
-            unread = iter(got[first_chosen:])
-            made = (pick for own in slices for pick in picks(Chosen(*islice(unread, len(Chosen._fields))), own))
-            listed = (got[0].tolist(), got[1].long().tolist(), got[2].tolist()) if following else ([], [], [])
-            scores = zip(*listed, strict=True)
+        output_indices: list[int] = []
+        for chunk in chunks:
+            if chunk.samples:
+                last_token = index_of_position_0[chunk.sequence] + chunk.end - 1
+                output_indices += range(last_token, last_token + 1 + len(chunk.sequence.draft_tokens))
+        for chunk, positions in zip(chunks, scored, strict=True):
+            output_indices += [index_of_position_0[chunk.sequence] + position for position in positions]
+        return Batch(tokens, spans, output_indices, pending)
+
+    @torch.inference_mode()
+    def sample(self, chunks: list[ScheduledChunk], scored: list[range]) -> Callable[[], list[StepOutput]]:
+        rows_of_chunks = [_with_drafts(chunk.sequence) if chunk.samples else [] for chunk in chunks]
+        rows = [sequence for own_rows in rows_of_chunks for sequence in own_rows]
+        with self._catch_out_of_memory():
+            prompt_tensors = self._score_prompts(chunks, scored, first_output=len(rows))
+            slices = self._sample_rows(rows)
+            tensors = prompt_tensors + [tensor for _, output in slices for tensor in output]
+            # Even a step with nothing to bring back is waited for.
+            wait_for_tensors = download(tensors or [self.worker.sampled[:0]], self._hardware.device)
+        self._sampled_rows = {sequence: row for row, sequence in enumerate(rows)}
+        prompt_tensor_count = len(prompt_tensors)
+        rows_of_slices = [own_rows for own_rows, _ in slices]
+
+        def wait_for_outputs() -> list[StepOutput]:
+            on_host = iter(wait_for_tensors())
+            prompt_logprobs = _read_prompt_logprobs(list(islice(on_host, prompt_tensor_count)))
+            sampled: list[SampledToken | None] = []
+            for own_rows in rows_of_slices:
+                output = SamplerOutput(*islice(on_host, len(SamplerOutput._fields)))
+                sampled += sampler.read_tokens(output, own_rows)
+            unread = iter(sampled)
             return [
-                _outcome(row.sequence, list(islice(scores, len(own))), list(islice(made, len(choosing))))
-                for row, own, choosing in zip(rows, scored, supposed, strict=True)
+                _step_output(
+                    chunk.sequence, list(islice(prompt_logprobs, len(positions))), list(islice(unread, len(own_rows)))
+                )
+                for chunk, positions, own_rows in zip(chunks, scored, rows_of_chunks, strict=True)
             ]
 
-        return outcomes
+        return wait_for_outputs
 
     def clear(self, pages: list[int]) -> None:
-        self.shard.clear(pages)
+        self.worker.clear(pages)
 
-    def _score(self, first: int, following: list[int], top_tokens: int) -> list[Tensor]:
-        """Each following token's logprob, and the ids and logprobs of the best in its place."""
-        scores = torch.empty(len(following), device=self._device)
-        top_ids, top_logprobs = scores.new_empty(2, len(following), top_tokens, dtype=torch.float64)
-        for part, logits in self._logits(first, len(following)):
-            ids = upload(following[part], self._device, torch.int64)
+    def _sample_rows(self, rows: list[Sequence]) -> list[tuple[list[Sequence], SamplerOutput]]:
+        """Sample a token for each row, and return each slice of the rows with its output."""
+        slices = []
+        for part, logits in self._logits(first_output=0, rows=len(rows)):
+            output = sampler.sample(logits, rows[part], self._hardware.has_native)
+            self.worker.sampled[part] = output.ids
+            slices.append((rows[part], output))
+        return slices
+
+    def _score_prompts(self, chunks: list[ScheduledChunk], scored: list[range], first_output: int) -> list[Tensor]:
+        """Return the logprob of the token after each scored position, and the ids and logprobs of the best there."""
+        next_tokens = [
+            chunk.sequence.tokens[position + 1]
+            for chunk, positions in zip(chunks, scored, strict=True)
+            for position in positions
+        ]
+        if not next_tokens:
+            return []
+        device = self._hardware.device
+        top_tokens = min(max(chunk.sequence.request.sampling.top_tokens for chunk in chunks), self.token_ids)
+        scores = torch.empty(len(next_tokens), device=device)
+        top_ids, top_logprobs = scores.new_empty(2, len(next_tokens), top_tokens, dtype=torch.float64)
+        for part, logits in self._logits(first_output, rows=len(next_tokens)):
+            ids = upload(next_tokens[part], device, torch.int64)
             logprobs = logits.log_softmax(-1)
             scores[part] = logprobs.gather(1, ids[:, None])[:, 0]
             top_logprobs[part], top_ids[part] = logprobs.topk(top_tokens)
         return [scores, top_ids, top_logprobs]
 
-    def _logits(self, first: int, rows: int) -> Iterator[tuple[slice, Tensor]]:
-        """Yield the float32 logits of `rows` wanted tokens from `first` on, each slice with its place among those."""
-        slice_logits = CPU_SLICE_LOGITS if self._device.type == "cpu" else SLICE_LOGITS
+    def _logits(self, first_output: int, rows: int) -> Iterator[tuple[slice, Tensor]]:
+        """Yield the float32 logits of `rows` outputs from `first_output` on, each slice with its place among those."""
+        slice_logits = CPU_SLICE_LOGITS if self._hardware.device.type == "cpu" else SLICE_LOGITS
         slice_rows = max(slice_logits // self.token_ids, 1)
         for start in range(0, rows, HEAD_ROWS):
-            logits = self.shard.logits(first + start, first + min(start + HEAD_ROWS, rows))
-            for at in range(0, len(logits), slice_rows):
-                part = logits[at : at + slice_rows, : self.token_ids]
-                yield slice(start + at, start + at + len(part)), part.float()
+            stop = min(start + HEAD_ROWS, rows)
+            logits = self.worker.logits(first_output + start, first_output + stop)
+            for offset in range(0, len(logits), slice_rows):
+                part = logits[offset : offset + slice_rows, : self.token_ids]
+                yield slice(start + offset, start + offset + len(part)), part.float()
                 self.on_progress()
+
+
+def _decodes_first(chunk: ScheduledChunk) -> tuple[bool, int]:
+    return chunk.size > 1, chunk.end
+
+
+def _scored_positions(chunk: ScheduledChunk) -> range:
+    unscored = chunk.sequence.unscored
+    return range(max(chunk.start, unscored.start), min(chunk.end, unscored.stop))
+
+
+def _with_drafts(sequence: Sequence) -> list[Sequence]:
+    """Return the sequence as it is, and then as it would be after each of its draft tokens."""
+    rows = [sequence]
+    for draft_token in sequence.draft_tokens:
+        rows.append(replace(sequence, tokens=[*rows[-1].tokens, draft_token]))
+    return rows
+
+
+def _read_prompt_logprobs(tensors: list[Tensor]) -> Iterator[_PromptLogprob]:
+    if not tensors:
+        return iter(())
+    scores, top_ids, top_logprobs = tensors
+    return map(_PromptLogprob, scores.tolist(), top_ids.long().tolist(), top_logprobs.tolist())
+
+
+def _step_output(sequence: Sequence, scores: list[_PromptLogprob], sampled: list[SampledToken | None]) -> StepOutput:
+    """Return one chunk's output. Its tokens end with the first one that differs from its draft."""
+    output = StepOutput(prompt_logprobs=[score.logprob for score in scores])
+    if top_tokens := sequence.request.sampling.top_tokens:
+        output.prompt_top = [tuple(zip(ids, logprobs, strict=True))[:top_tokens] for _, ids, logprobs in scores]
+    output.finite = all(map(math.isfinite, output.prompt_logprobs))
+    for token, draft_token in zip(sampled, (*sequence.draft_tokens, None), strict=False):
+        if token is None:
+            output.finite = False
+            break
+        output.tokens.append(token)
+        if token.id != draft_token:
+            break
+    if sequence.grammar and sequence.grammar.error:
+        output.error = f"the constraint could not be followed further: {sequence.grammar.error}"
+    return output

@@ -1,126 +1,190 @@
-"""All that one rank does on its device. Every rank gets the same calls, so arguments are plain data."""
+"""A worker is all that one rank does on its device. Every rank gets the same calls, so the arguments are plain data."""
 
 import gc
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mainstay.engine.attention import BACK_ENDS
-from mainstay.engine.attention.base import Attend, AttentionBackend, Span
+from mainstay.engine.attention.base import AttentionBackend, AttentionMetadata, Span
 from mainstay.engine.attention.cpu import CpuAttention
 from mainstay.engine.attention.paged import PagedAttention
+from mainstay.engine.attention.registry import BACK_ENDS
+from mainstay.engine.device.hardware import dtype_name
 from mainstay.engine.device.transfers import upload
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.kernels import selfcheck
-from mainstay.engine.layers.linear import FUSED_PRODUCT, quantized_in
+from mainstay.engine.kernels.matmul import FUSED_PRODUCT, quantized_in
+from mainstay.engine.kv_cache import storage
+from mainstay.engine.kv_cache.spec import KVCacheConfig
+from mainstay.engine.kv_cache.storage import KVCache
+from mainstay.engine.layers.base import ForwardBatch
 from mainstay.engine.layers.ops import with_fused
-from mainstay.engine.models.decoder import Decoder, Start
-from mainstay.engine.worker import cpu_graphs
-from mainstay.engine.worker.cuda_graphs import DecodeGraphs, Run, as_graphs
+from mainstay.engine.models.base import Model
+from mainstay.engine.worker import cpu_graphs, cuda_graphs
+from mainstay.engine.worker.decode_graphs import Capture, DecodeGraphs
 
 
 class WorkerConfig(NamedTuple):
+    """The kernels that a worker uses, and the size of its KV cache."""
+
     attention: str
     page_tokens: int
     pages: int
-    longest_tokens: int
+    longest_context: int
     fused_kernels: tuple[str, ...] = ()
-    graph_rows: tuple[int, ...] = ()
+    graph_rows: tuple[int, ...] = ()  # the batch sizes whose decodes are CUDA graphs
+
+
+class PendingToken(NamedTuple):
+    """An input token that the last step sampled. With overlap it is still on the device, and unknown to the host."""
+
+    input_index: int
+    sampled_row: int
 
 
 class Batch(NamedTuple):
-    tokens: list[int]  # ~i stands for the token that is being chosen at index i
+    """One step, as rank 0 sends it to every worker."""
+
+    tokens: list[int]  # with a 0 in the place of each pending one
     spans: list[Span]
-    wanted: list[int]  # the indices of the tokens whose logits will be asked for
+    output_indices: list[int]  # the tokens whose logits will be asked for
+    pending: Sequence[PendingToken] = ()
 
 
 class Worker:
-    attention: AttentionBackend
+    """Runs batches through one rank's model, between `open` and `close`."""
 
-    def __init__(self, model: Decoder, group: TensorParallelGroup, max_rows: int, beat: Callable[[], None]) -> None:
+    attention: AttentionBackend[Any]  # set while it is open
+
+    def __init__(
+        self,
+        model: Model,
+        group: TensorParallelGroup,
+        max_batch_size: int,
+        beat: Callable[[], None],
+        allocate_cache: Callable[[KVCacheConfig, torch.device], Tensor] = storage.allocate,
+    ) -> None:
         self.model = model
-        self.chosen = torch.zeros(max_rows, dtype=torch.int32, device=model.hardware.device)  # set on the first rank
-        self.transport = group.transport
-        self.transport_fell_back = group.fell_back
-        self.can_capture = group.stays_on_device
-        self._group = group
+        self.group = group
+        # The last step's tokens. The model runner writes them on rank 0.
+        self.sampled = torch.zeros(max_batch_size, dtype=torch.int32, device=model.hardware.device)
         self._beat = beat
+        self._allocate_cache = allocate_cache
         # A CPU has finished a layer when the call returns. A GPU has only been handed it.
         self._on_layer: Callable[[], None] = (lambda: None) if model.hardware.is_gpu else beat
         self._graphs: DecodeGraphs | None = None
-        self._states = torch.empty(0)
+        self._hidden = torch.empty(0)
 
     @torch.inference_mode()
-    def open(self, layout: WorkerConfig) -> None:
-        model, operators = self.model, with_fused(layout.fused_kernels)
-        for linear in quantized_in(model.linears):
-            linear.fused = FUSED_PRODUCT in layout.fused_kernels
-        self.attention = BACK_ENDS[layout.attention](
-            model.shape, model.hardware, layout.pages, layout.page_tokens, operators
-        )
-        if layout.graph_rows:
-            assert isinstance(self.attention, PagedAttention)
-            record = as_graphs(self._run, model.hardware.is_gpu)
-            self._graphs = DecodeGraphs(layout.graph_rows, self.attention, layout.longest_tokens, record, self._beat)
-        elif isinstance(self.attention, CpuAttention) and cpu_graphs.can_replay(model):
-            rows = range(1, cpu_graphs.MOST_ROWS + 1)
-            self._graphs = DecodeGraphs(rows, self.attention, layout.longest_tokens, self._replayed, self._beat)
+    def open(self, config: WorkerConfig) -> None:
+        """Set up the kernels and the KV cache, and capture the graphs."""
+        hardware = self.model.hardware
+        for matmul in quantized_in(self.model.matmuls()):
+            matmul.fused = FUSED_PRODUCT in config.fused_kernels
+        cache_config = kv_cache_config(self.model, config)
+        cache = KVCache(cache_config, self._allocate_cache(cache_config, hardware.device))
+        self.attention = BACK_ENDS[config.attention](cache, hardware, with_fused(config.fused_kernels))
+        if config.graph_rows:
+            self._capture_graphs(config.graph_rows, cuda_graphs.capturer(self.model.forward, hardware), config)
+        elif isinstance(self.attention, CpuAttention) and (capture := cpu_graphs.capturer(self.model, self._beat)):
+            self._capture_graphs(cpu_graphs.BATCH_SIZES, capture, config)
 
     def close(self) -> None:
-        """Give the device back all but the weights."""
+        """Free all device memory but the weights."""
         self.model.hardware.synchronize()
-        self._graphs, self._states = None, torch.empty(0)
+        self._graphs = None
+        self._hidden = torch.empty(0)
         vars(self).pop("attention", None)
         gc.collect()
         torch.cuda.empty_cache()
 
     @torch.inference_mode()
     def forward(self, batch: Batch) -> None:
+        """Launch the forward pass. Its hidden states are kept for `logits`."""
         device = self.model.hardware.device
-        wanted = upload(batch.wanted, device)
-        if self._graphs and self._graphs.can_run(batch.spans):
-            self._states = self._graphs.run(batch.tokens, batch.spans)[wanted]
+        spans = batch.spans
+        input_ids = self._input_ids(batch)
+        output_indices = upload(batch.output_indices, device)
+        if self._graphs and self._graphs.can_run(spans):
+            self._hidden = self._graphs.run(input_ids, spans)[output_indices]
             return
-        positions = upload([position for span in batch.spans for position in span.positions], device)
-        self._states = self._run(upload(batch.tokens, device), positions, self.attention.prepare(batch.spans), wanted)
+        positions = upload([position for span in spans for position in range(span.start, span.end)], device)
+        use_long_rope = None
+        if any(span.use_long_rope for span in spans):
+            use_long_rope = upload([span.use_long_rope for span in spans for _ in range(span.size)], device)
+        metadata = self.attention.plan(spans)
+        self._hidden = self.model.forward(
+            self._forward_batch(input_ids, positions, use_long_rope, metadata, output_indices)
+        )
 
     @torch.inference_mode()
     def logits(self, start: int, stop: int) -> Tensor:
-        """Of these among the last batch's wanted tokens."""
-        logits = self._group.concatenate(self.model.logits(self._states[start:stop]))
+        """Return the whole vocabulary's logits, for this range of the last batch's `output_indices`."""
+        logits = self.group.all_gather(self.model.logits(self._hidden[start:stop]))
         self._on_layer()
         return logits
 
     @torch.inference_mode()
     def clear(self, pages: list[int]) -> None:
-        self.attention.clear(pages)
+        self.attention.cache.clear(pages)
 
     def free_bytes(self, fraction: float) -> int:
-        """On the rank that has least."""
+        """Return the free GPU memory of the rank that has least."""
         self.model.hardware.synchronize()
-        return self._group.least(self.model.hardware.free_bytes(fraction))
+        return self.group.all_reduce_min(self.model.hardware.free_bytes(fraction))
 
     def cap_memory(self, fraction: float, spared_bytes: int) -> None:
         self.model.hardware.cap_allocator(fraction, spared_bytes)
 
-    def passes(self, kernel: str, fused: tuple[str, ...]) -> bool:
-        """Whether a fused kernel or a back end agrees with the reference, on every rank."""
-        sound = selfcheck.passes(kernel, self.model, fused)
+    def passes_self_check(self, kernel: str, fused_kernels: tuple[str, ...]) -> bool:
+        """Return whether a fused kernel or an attention back end agrees with its reference, on every rank."""
+        passes_here = selfcheck.passes(kernel, self.model, fused_kernels)
         self._beat()
-        return bool(self._group.least(sound))
+        return bool(self.group.all_reduce_min(passes_here))
 
-    def _run(self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None) -> Tensor:
-        start, operators = self._begin(tokens, positions), self.attention.operators
-        return self.model.finish(start, wanted, attend, operators, self._group, self._on_layer)
+    def _input_ids(self, batch: Batch) -> Tensor:
+        device = self.model.hardware.device
+        input_ids = upload(batch.tokens, device)
+        if batch.pending:
+            self.group.broadcast(self.sampled)
+            indices, sampled_rows = upload(batch.pending, device).T
+            input_ids[indices] = self.sampled[sampled_rows]
+        return input_ids
 
-    def _replayed(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Run:
-        begin = partial(self._begin, tokens, positions)
-        return cpu_graphs.replayed(self.model, self.attention.operators, begin, attend, self._beat)
+    def _forward_batch(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        use_long_rope: Tensor | None,
+        metadata: AttentionMetadata,
+        output_indices: Tensor | None = None,
+    ) -> ForwardBatch:
+        return ForwardBatch(
+            input_ids=input_ids,
+            positions=positions,
+            use_long_rope=use_long_rope,
+            output_indices=output_indices,
+            attention=self.attention,
+            attention_metadata=metadata,
+            ops=self.attention.ops,
+            group=self.group,
+            on_layer=self._on_layer,
+        )
 
-    def _begin(self, tokens: Tensor, positions: Tensor) -> Start:
-        self._group.take_from_first(self.chosen)
-        tokens = torch.where(tokens < 0, self.chosen[(~tokens).clamp_(min=0)], tokens)
-        return self.model.begin(tokens, positions, self._group)
+    def _capture_graphs(self, batch_sizes: Sequence[int], capture: Capture, config: WorkerConfig) -> None:
+        assert isinstance(self.attention, PagedAttention)
+        self._graphs = DecodeGraphs(
+            batch_sizes,
+            self.attention,
+            config.longest_context,
+            capture=lambda *inputs: capture(self._forward_batch(*inputs)),
+            beat=self._beat,
+        )
+
+
+def kv_cache_config(model: Model, config: WorkerConfig) -> KVCacheConfig:
+    """Return the KV cache that the model needs under this config's attention back end."""
+    dtype = BACK_ENDS[config.attention].cache_dtype(model.hardware)
+    return KVCacheConfig(model.cache_specs(dtype_name(dtype)), config.pages, config.page_tokens)

@@ -8,18 +8,22 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from mainstay.engine.checkpoint import hf_config, quantization_config
 from mainstay.engine.core.engine import Engine
-from mainstay.engine.core.scheduler import Scheduler, SpeculativeConfig
+from mainstay.engine.core.scheduler import Scheduler
+from mainstay.engine.core.speculation import Speculator
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
-from mainstay.engine.kv_cache.page_pool import PagePool
-from mainstay.engine.layers import linear
-from mainstay.engine.loader import readers, slices
-from mainstay.engine.models import decoder as model
+from mainstay.engine.kernels import matmul
+from mainstay.engine.kv_cache.manager import KVCacheManager
+from mainstay.engine.loader import readers, weights
+from mainstay.engine.models import families
 from mainstay.engine.protocol.config import RestartState
 from mainstay.engine.protocol.heartbeat import Heartbeat
 from mainstay.engine.worker.model_runner import ModelRunner
 from mainstay.engine.worker.worker import Worker, WorkerConfig
+
+CPU = Hardware(torch.device("cpu"), torch.float32)
+ONLY_RANK = TensorParallelRank()
 
 
 def save_tiny(folder, max_shard_size="1GB", family="llama", **changes):
@@ -62,31 +66,46 @@ def source(folder, quantize=None):
     return readers.open_files([str(file) for file in folder.glob("*.safetensors")], form)
 
 
-def load(folder, dtype=torch.float32, pack=linear.packed, quantize=None):
-    shape = hf_config.describe(hf_config.read_config(folder))
-    weights = source(folder, quantize)
-    return model.to_device(
-        slices.read(shape, weights, TensorParallelRank()), Hardware(torch.device("cpu"), dtype), pack=pack
-    )
+def read(config, checkpoint, rank=ONLY_RANK):
+    """The model with its weights in host memory, as the standby keeps it for a GPU."""
+    model = weights.build(config, rank)
+    list(weights.read(model, checkpoint))
+    return model
 
 
-def real_engine(
-    decoder, pages=64, page_tokens=32, step_tokens=256, back_end=None, overlap=False, speculate=0, **layout
-):
-    back_end = back_end or ("native" if decoder.hardware.has_native and page_tokens == 32 else "in-place")
-    shard = Worker(decoder, TensorParallelGroup(), 64, lambda: None)
-    shard.open(WorkerConfig(back_end, page_tokens, pages, pages * page_tokens, **layout))
-    with torch.inference_mode():
-        shard.attention.memory.fill_(torch.nan)  # so that reading a slot that was never written cannot go unseen
-    runner = ModelRunner(shard, decoder.shape.vocab_size)
-    scheduler = Scheduler(
-        PagePool(pages, page_tokens),
-        step_tokens,
-        64,
-        True,
-        decoder.shape.short_tokens,
-        SpeculativeConfig(speculate, 16),
+def on_device(model, hardware=CPU, pack=matmul.packed):
+    return weights.to_device(model, model.children().values(), hardware, pack=pack)
+
+
+def config_of(folder):
+    return families.describe(hf_config.read_config(folder))
+
+
+def load(folder, dtype=torch.float32, pack=matmul.packed, quantize=None):
+    return on_device(read(config_of(folder), source(folder, quantize)), Hardware(torch.device("cpu"), dtype), pack)
+
+
+@torch.inference_mode()
+def fill_cache(attention, value):
+    for tensor in attention.cache.tensors():
+        tensor.fill_(value)
+
+
+def real_engine(model, pages=64, page_tokens=32, step_tokens=256, back_end=None, overlap=False, speculate=0, **kernels):
+    back_end = back_end or ("native" if model.hardware.has_native and page_tokens == 32 else "in-place")
+    worker = Worker(model, TensorParallelGroup(), 64, lambda: None)
+    worker.open(WorkerConfig(back_end, page_tokens, pages, pages * page_tokens, **kernels))
+    fill_cache(worker.attention, torch.nan)  # so that reading a slot that was never written cannot go unseen
+    kv_cache = KVCacheManager(worker.attention.cache.config, long_rope_after=model.config.long_rope_after)
+    scheduler = Scheduler(kv_cache, step_tokens, 64)
+    engine = Engine(
+        scheduler,
+        ModelRunner(worker, model.config.vocab_size),
+        Heartbeat(Heartbeat.blank(64)),
+        RestartState(),
+        time.monotonic,
+        overlap=overlap,
+        speculator=Speculator(scheduler, speculate, 16) if speculate else None,
     )
-    engine = Engine(scheduler, runner, Heartbeat(Heartbeat.blank(64)), RestartState(), time.monotonic, overlap=overlap)
     engine.connect(0)
     return engine

@@ -3,9 +3,12 @@
 from collections import Counter
 from itertools import count
 
-from mainstay.engine.core.engine import Engine, SampledToken, StepOutput
-from mainstay.engine.core.scheduler import Scheduler, SpeculativeConfig
-from mainstay.engine.kv_cache.page_pool import PagePool
+from mainstay.engine.core.engine import Engine
+from mainstay.engine.core.runner import SampledToken, StepOutput
+from mainstay.engine.core.scheduler import Scheduler
+from mainstay.engine.core.speculation import Speculator
+from mainstay.engine.kv_cache.manager import KVCacheManager
+from mainstay.engine.kv_cache.spec import KVCacheConfig
 from mainstay.engine.protocol.config import RestartState
 from mainstay.engine.protocol.heartbeat import Heartbeat
 from mainstay.engine.protocol.messages import Sampling, Submit, Token
@@ -51,10 +54,10 @@ class FakeRunner:
         self.before_step(rows)
         for sequence, start, end in rows:
             tokens = sequence.tokens if end <= len(sequence.tokens) else [*sequence.tokens, self.chosen[sequence]]
-            for position, token in enumerate([*tokens[start:end], *sequence.guesses], start):
+            for position, token in enumerate([*tokens[start:end], *sequence.draft_tokens], start):
                 self.slots[self.slot(sequence, position)] = token
         return [
-            [self.slots[self.slot(sequence, position)] for position in range(end + len(sequence.guesses))]
+            [self.slots[self.slot(sequence, position)] for position in range(end + len(sequence.draft_tokens))]
             for sequence, _, end in rows
         ]
 
@@ -62,7 +65,7 @@ class FakeRunner:
         self.before_sample(rows)
         outcomes = [self._outcome(row, context) for row, context in zip(rows, contexts, strict=True)]
         self.chosen = {
-            row.sequence: outcome.picks[0].id if outcome.picks else 0
+            row.sequence: outcome.tokens[0].id if outcome.tokens else 0
             for row, outcome in zip(rows, outcomes, strict=True)
             if row.samples
         }
@@ -81,8 +84,8 @@ class FakeRunner:
             return StepOutput(finite=False)
         outcome = StepOutput()
         for length in range(row.end, len(context) + 1):
-            outcome.picks.append(SampledToken(_next_token(context[:length], row.sequence.request.sampling.seed)))
-            if context[length : length + 1] != [outcome.picks[-1].id]:
+            outcome.tokens.append(SampledToken(_next_token(context[:length], row.sequence.request.sampling.seed)))
+            if context[length : length + 1] != [outcome.tokens[-1].id]:
                 break
         return outcome
 
@@ -92,22 +95,21 @@ def fake_engine(
     page_tokens=4,
     step_tokens=16,
     max_rows=16,
-    orders=None,
+    restart_state=None,
     heartbeat=None,
     clock=lambda: 0.0,
     overlap=False,
     speculate=0,
 ):
-    scheduler = Scheduler(
-        PagePool(pages, page_tokens), step_tokens, max_rows, speculation=SpeculativeConfig(speculate, 12)
-    )
+    scheduler = Scheduler(KVCacheManager(KVCacheConfig([], pages, page_tokens)), step_tokens, max_rows)
     return Engine(
         scheduler,
         FakeRunner(page_tokens),
         heartbeat or Heartbeat(Heartbeat.blank(max_rows, suspects=8)),
-        orders or RestartState(),
+        restart_state or RestartState(),
         clock,
         overlap=overlap,
+        speculator=Speculator(scheduler, speculate, 12) if speculate else None,
     )
 
 
@@ -141,8 +143,8 @@ def ids(events):
 def audit(engine):
     """Pages are conserved, and every reference count is that of the page's real holders."""
     scheduler = engine.scheduler
-    pool = scheduler.pool
+    pool = engine.kv_cache.pool
     held = Counter(page for sequence in scheduler.running for page in sequence.pages)
-    assert [held[page] for page in range(pool.pages)] == pool.holders
-    assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.pages))
+    assert [held[page] for page in range(pool.pages)] == pool.ref_counts
+    assert sorted([*held, *pool._empty, *pool._evictable]) == list(range(pool.pages))
     assert not any(sequence.pages for sequence in scheduler.waiting)

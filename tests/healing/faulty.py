@@ -38,16 +38,18 @@ def stuck_in_a_kernel():
 def install():
     import torch
 
-    from mainstay.engine.core.engine import Engine, SampledToken, StepOutput
+    from mainstay.engine.core.engine import Engine
+    from mainstay.engine.core.runner import SampledToken, StepOutput
     from mainstay.engine.device import hardware
+    from mainstay.engine.device.hardware import as_memory_error
     from mainstay.engine.kernels import selfcheck
     from mainstay.engine.worker import startup
-    from mainstay.engine.worker.model_runner import ModelRunner, as_memory_error
+    from mainstay.engine.worker.model_runner import ModelRunner
     from mainstay.engine.worker.worker import Worker
 
-    forward, sample, extend, begin = ModelRunner.forward, ModelRunner.sample, Engine._extend, startup.start
+    forward, sample, commit, begin = ModelRunner.forward, ModelRunner.sample, Engine._commit, startup.start_engine
 
-    shard_forward, check, detect = Worker.forward, selfcheck.error_of, hardware.detect
+    worker_forward, check, detect = Worker.forward, selfcheck.error_of, hardware.detect
 
     def faulty_start(*arguments):
         switch = Path(os.environ["FAULTS"], "start")
@@ -79,7 +81,7 @@ def install():
         with torch.inference_mode():
             for index, row in enumerate(row for row in rows if row.samples):
                 if strikes(NAN, row.sequence):
-                    runner.shard._states[index] = torch.nan
+                    runner.worker._hidden[index] = torch.nan
         wait = sample(runner, rows, forwarded)
         return lambda: [dictated(row) or outcome for row, outcome in zip(rows, wait(), strict=True)]
 
@@ -90,9 +92,9 @@ def install():
             return StepOutput([SampledToken(int(script[row.end - request.prompt_length]))])
         return StepOutput([SampledToken(3000 + row.end % 7)]) if row.sequence.tokens[0] == LOOP else None
 
-    def faulty_shard_forward(shard, batch):
+    def faulty_worker_forward(worker, batch):
         marker = Path(os.environ["FAULTS"], "-".join(map(str, batch.tokens[:2])))
-        if batch.tokens[0] >= RANK_HANG and batch.tokens[1:] == [shard.model.share.rank] and not marker.exists():
+        if batch.tokens[0] >= RANK_HANG and batch.tokens[1:] == [worker.model.rank.rank] and not marker.exists():
             marker.touch()
             if batch.tokens[0] == RANK_HANG:
                 stuck_in_a_kernel()
@@ -100,7 +102,7 @@ def install():
                 raise torch.AcceleratorError("device-side assert triggered")
             if batch.tokens[0] == RANK_OOM:
                 torch.empty(2**60, dtype=torch.uint8)
-        shard_forward(shard, batch)
+        worker_forward(worker, batch)
 
     def faulty_check(kernel, *arguments):
         if kernel == os.environ.get("FAULTY_KERNEL"):
@@ -110,8 +112,9 @@ def install():
     def with_a_gpu_s_name(settings, rank=0):
         return dataclasses.replace(detect(settings, rank), uuid=uuid.UUID(int=rank + 1))
 
-    def faulty_extend(engine, sequence, outcome):
-        extend(engine, sequence, outcome)
+    def faulty_commit(engine, chunk, output):
+        commit(engine, chunk, output)
+        sequence = chunk.sequence
         if not sequence.pages:
             return
         if strikes(LOSE, sequence):
@@ -122,11 +125,11 @@ def install():
             engine._outbox[sequence.client][-1].last = True
             engine._drop(sequence)
         elif strikes(WEDGE, sequence):
-            engine.scheduler.plan = list
+            engine.scheduler.schedule = list
 
-    startup.start, Engine._extend = faulty_start, faulty_extend
+    startup.start_engine, Engine._commit = faulty_start, faulty_commit
     ModelRunner.forward, ModelRunner.sample = faulty_forward, faulty_sample
-    Worker.forward, selfcheck.error_of, hardware.detect = faulty_shard_forward, faulty_check, with_a_gpu_s_name
+    Worker.forward, selfcheck.error_of, hardware.detect = faulty_worker_forward, faulty_check, with_a_gpu_s_name
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Finds the build that suits this processor, and runs or records its operations."""
+"""Finds the build of the compiled kernels that suits this CPU, and runs or records calls to it."""
 
 import ctypes
 import struct
@@ -26,7 +26,7 @@ _INSTRUCTION_BYTES = 24 * 8
 
 
 def has_pairs() -> bool:
-    """Whether one instruction multiplies two bfloat16 numbers a lane, by inputs that are rounded to bfloat16 too."""
+    """Return whether the CPU has AVX-512 BF16, which multiplies a pair of bfloat16 numbers in each lane."""
     return torch.cpu._is_avx512_bf16_supported()
 
 
@@ -35,6 +35,8 @@ def format_of(dtype: torch.dtype, pairs: bool) -> Format:
 
 
 class Build(NamedTuple):
+    """The kernels, compiled for one instruction set."""
+
     name: str
     panel: int  # outputs that are summed together
     library: ctypes.CDLL
@@ -44,7 +46,7 @@ class Build(NamedTuple):
 
 
 def builds() -> list[Build]:
-    """Those that were compiled and that this processor can run, best first."""
+    """Return the builds that were compiled and that this CPU can run, best first."""
     capability = torch.backends.cpu.get_cpu_capability()
     usable = {
         "avx512_bf16": capability == "AVX512" and has_pairs(),
@@ -68,20 +70,21 @@ def build() -> Build:
 
 
 class Tape:
-    """Operations with fixed addresses. Whoever records it keeps alive the tensors that it did not make."""
+    """Recorded kernel calls, with fixed addresses. Whoever records must keep alive the tensors that it passed in."""
 
-    def __init__(self, marks_a_piece: int) -> None:
+    def __init__(self, layers_in_a_piece: int) -> None:
         self.pieces = [b""]
-        self._marks, self._marks_a_piece = 0, marks_a_piece
+        self._layers = 0
+        self._layers_in_a_piece = layers_in_a_piece
         self._unused: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
 
-    def mark(self) -> None:
-        self._marks += 1
-        if self._marks % self._marks_a_piece == 0:
+    def end_layer(self) -> None:
+        self._layers += 1
+        if self._layers % self._layers_in_a_piece == 0:
             self.pieces.append(b"")
 
     def empty(self, rows: int, columns: int) -> Tensor:
-        """Operations run in order, so memory that the recording has let go of can serve a later one."""
+        """Return scratch memory. Calls run in order, so what the recording has let go of can serve a later call."""
         unused = self._unused[rows, columns]
         memory = unused.pop() if unused else torch.empty(rows, columns)
         lent = memory.numpy()
@@ -93,9 +96,9 @@ _tapes: list[Tape] = []
 
 
 @contextmanager
-def recording(marks_a_piece: int) -> Iterator[Tape]:
-    """Meanwhile operations are written down and not run."""
-    _tapes.append(Tape(marks_a_piece))
+def recording(layers_in_a_piece: int) -> Iterator[Tape]:
+    """Record the kernel calls that are made inside, and run none of them."""
+    _tapes.append(Tape(layers_in_a_piece))
     try:
         yield _tapes[-1]
     finally:
@@ -107,9 +110,9 @@ def empty(rows: int, columns: int) -> Tensor:
 
 
 def call(code: Code, *fields: Tensor | float | None) -> None:
-    """The fields of the operation's struct, in order. An int is a `long` there, and a float a `double`."""
-    layout = "q" + "".join(["d" if type(each) is float else "q" for each in fields])
-    values = [each.data_ptr() if type(each) is Tensor else 0 if each is None else each for each in fields]
+    """Run or record a kernel. `fields` are those of its struct in csrc/: an int is a `long`, and a float a `double`."""
+    layout = "q" + "".join(["d" if type(field) is float else "q" for field in fields])
+    values = [field.data_ptr() if type(field) is Tensor else 0 if field is None else field for field in fields]
     instruction = struct.pack(layout, code, *values).ljust(_INSTRUCTION_BYTES, b"\0")
     if _tapes:
         _tapes[-1].pieces[-1] += instruction

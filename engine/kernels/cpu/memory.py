@@ -14,7 +14,7 @@ _SLACK_BYTES = 128  # a kernel may read one panel past the end
 
 
 def region(size: int) -> Tensor:
-    """Bytes that cost nothing until they are touched."""
+    """Return a byte tensor that takes no memory until it is touched."""
     try:
         memory = mmap.mmap(-1, size + _SLACK_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
@@ -25,7 +25,7 @@ def region(size: int) -> Tensor:
 
 
 class Arena:
-    """Lays matrices end to end, since many are smaller than a huge page."""
+    """Allocates matrices end to end, since many are smaller than a huge page."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
@@ -36,5 +36,6 @@ class Arena:
             return region(size).view(dtype).view(*shape)
         if size > len(self._free):
             self._free = region(_LEAST_REGION_BYTES)
-        taken, self._free = self._free[:size], self._free[size + -size % _LINE_BYTES :]
+        taken = self._free[:size]
+        self._free = self._free[size + -size % _LINE_BYTES :]
         return taken.view(dtype).view(*shape)

@@ -13,13 +13,14 @@ def add_norm(residual: Tensor, delta: Tensor, weight: Tensor, eps: float, delta_
 
 
 def gated(gate_up: Tensor, gelu: bool) -> Tensor:
-    rows, both = gate_up.shape
-    out = library.empty(rows, both // 2)
-    library.call(Code.GATED, gate_up, out, rows, both // 2, gelu)
+    rows = len(gate_up)
+    width = gate_up.shape[1] // 2
+    out = library.empty(rows, width)
+    library.call(Code.GATED, gate_up, out, rows, width, gelu)
     return out
 
 
-def weigh(logits: Tensor, settings: Tensor) -> Tensor:
-    """In place. Each row's settings are its temperature, min-p, top-k and top-p."""
+def filter_logits(logits: Tensor, settings: Tensor) -> Tensor:
+    """Turn logits into filtered probabilities, in place. A row's settings are temperature, min-p, top-k and top-p."""
     library.call(Code.FILTER, logits, settings, *logits.shape)
     return logits

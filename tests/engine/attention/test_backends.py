@@ -4,14 +4,14 @@ from transformers import Gemma2Config
 from transformers.masking_utils import sliding_window_causal_mask_function
 from transformers.models.gemma2.modeling_gemma2 import Gemma2Attention, Gemma2RotaryEmbedding
 
-from mainstay.engine.attention import grouped
+from mainstay.engine.attention import gather
 from mainstay.engine.attention.base import Span
 from mainstay.engine.attention.gather import GatherAttention
 from mainstay.engine.attention.in_place import InPlaceAttention
 from mainstay.engine.attention.reference import ReferenceAttention
 from mainstay.engine.device.hardware import Hardware
-from mainstay.engine.layers import rotary
-from tests.engine.attention.ragged import PAGE, assert_equals_reference, shape_of
+from mainstay.engine.layers.rotary import RotaryEmbedding
+from tests.engine.attention.ragged import PAGE, assert_equals_reference, one_layer, shape_of
 
 CPU = Hardware(torch.device("cpu"), torch.float32)
 
@@ -41,16 +41,17 @@ def test_the_reference_s_window_and_soft_cap_are_those_of_transformers():
 
     shape = shape_of(4, 2, 16, windows=(7,), score_cap=1.5)
     qkv = torch.cat([layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)], -1).view(30, -1, 16)
-    angles = rotary.angles(positions, rotary.frequencies(shape.rotary, 16), torch.float32)
-    attended = ReferenceAttention(shape, CPU, 2, PAGE).prepare([Span(0, 30, [1, 0])])(0, qkv, angles, None)
+    angles = RotaryEmbedding(shape.rotary, 16).angles(positions, None, torch.float32)
+    reference, ours = one_layer(ReferenceAttention, shape, CPU, 2, PAGE)
+    attended = reference.forward_fused(qkv, angles, None, ours, reference.plan([Span(0, 30, [1, 0])]))
     torch.testing.assert_close(layer.o_proj(attended), wanted[0])
 
 
 def test_one_long_context_does_not_pad_the_short_ones():
     spans = [Span(length - 1, length, []) for length in [*range(100, 163), 3000]]
-    assert [len(group) for group in grouped.groups(spans)] == [63, 1]
+    assert [len(group) for group in gather.groups(spans)] == [63, 1]
 
 
 def test_a_group_is_bounded():
     spans = [Span(8191, 8192, [])] * 20
-    assert [len(group) for group in grouped.groups(spans)] == [8, 8, 4]
+    assert [len(group) for group in gather.groups(spans)] == [8, 8, 4]

@@ -9,7 +9,7 @@ from mainstay.engine.attention.base import Span
 from mainstay.engine.attention.torch_flash import TorchFlashAttention
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.kernels import selfcheck
-from tests.engine.attention.ragged import assert_equals_reference, shape_of
+from tests.engine.attention.ragged import assert_equals_reference, one_layer, shape_of
 from tests.engine.checkpoints import Oracle, load, real_engine, save_tiny
 from tests.engine.fakes import ids, run, submit
 
@@ -70,10 +70,10 @@ def test_a_model_on_static_buffers_gives_transformers_tokens(tmp_path):
 @pytest.mark.parametrize(("start", "window", "public"), [(290, 0, (-1, 0)), (290, 9, (8, 0)), (299, 0, (-1, -1))])
 def test_the_operator_gets_what_torch_s_public_function_would_give_it(calls, start, window, public):
     shape = shape_of(4, 2, 8, windows=(window,))
-    attention, q = TorchFlashAttention(shape, CPU, 2, PAGE), torch.randn(300 - start, 4, 8)
-    attention.memory.normal_()
-    [(_, part)] = attention.parts([Span(start, 300, [1, 0])])
-    ours = part(0, q)
+    (attention, layer), q = one_layer(TorchFlashAttention, shape, CPU, 2, PAGE), torch.randn(300 - start, 4, 8)
+    for tensor in attention.cache.tensors():
+        tensor.normal_()
+    ours = attention.attend(q, layer, attention.plan([Span(start, 300, [1, 0])]))
     [(given, options)] = calls
     paged = {name: options[name] for name in ("seqused_k", "block_table", "scale")}
     theirs = varlen.varlen_attn(*given[:7], window_size=public, enable_gqa=True, **paged)

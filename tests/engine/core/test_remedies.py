@@ -7,9 +7,9 @@ import torch
 
 from mainstay.engine.core import engine as core
 from mainstay.engine.core import server
+from mainstay.engine.device.hardware import as_memory_error
 from mainstay.engine.protocol.messages import ActiveRequests, Event, Failure, Frames, frame
-from mainstay.engine.worker.model_runner import as_memory_error
-from tests.engine.checkpoints import load, real_engine, save_tiny
+from tests.engine.checkpoints import fill_cache, load, real_engine, save_tiny
 from tests.engine.fakes import NAN, drain, expected, fake_engine, ids, run, submit
 
 
@@ -67,13 +67,14 @@ def test_a_token_that_always_gives_nan_fails_alone_and_leaves_the_pool_clean(tmp
     decoder = load(save_tiny(tmp_path))
     [undisturbed] = run(real_engine(decoder), submit(range(40), 30))
     cursed = max(set(range(300)) - set(ids(undisturbed)))
-    decoder.embedding[cursed] = torch.nan
+    decoder.embedding.weight[cursed] = torch.nan
     engine = real_engine(decoder, overlap=overlap)
-    memory = torch.inference_mode()(engine.runner.shard.attention.memory.zero_)()
+    attention = engine.runner.worker.attention
+    fill_cache(attention, 0)
     bad, good = run(engine, submit([*range(40), cursed], 30), submit(range(40), 30))
     assert [type(event) for event in bad[1:]] == [Failure]
     assert ids(good) == ids(undisturbed)
-    assert memory.isfinite().all()
+    assert all(tensor.isfinite().all() for tensor in attention.cache.tensors())
 
 
 def test_out_of_memory_shrinks_the_step_and_it_grows_back(engine, monkeypatch):
@@ -131,20 +132,20 @@ def test_a_request_that_the_scheduler_forgot_is_reported(others):
 
 def test_a_client_that_does_not_read_is_dropped_and_blocks_nobody(tmp_path, monkeypatch):
     monkeypatch.setattr(server, "MAX_UNSENT_BYTES", 1000)
-    monkeypatch.setattr(server, "DEAF_SECONDS", 0)
+    monkeypatch.setattr(server, "UNREAD_SECONDS", 0)
     monkeypatch.chdir(tmp_path)
     engine = fake_engine(pages=1000)
     with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as deaf:
         listener.bind("engine.sock")
         listener.listen()
-        serving = server.Server(engine, listener)
+        serving = server.EngineServer(engine, listener)
         deaf.connect("engine.sock")
         deaf.sendall(frame([submit([1], 3000)]))
         serving.turn()
         serving.turn()
         while engine.busy:
             serving.turn()
-        assert engine.scheduler.pool.free == 1000
+        assert engine.kv_cache.pool.free == 1000
         frames, events = Frames(list[Event]), []
         while data := deaf.recv(7):
             events += frames.feed(data)
@@ -153,13 +154,13 @@ def test_a_client_that_does_not_read_is_dropped_and_blocks_nobody(tmp_path, monk
 
 def test_a_client_that_falls_behind_and_then_reads_loses_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(server, "MAX_UNSENT_BYTES", 1000)
-    monkeypatch.setattr(server, "DEAF_SECONDS", 3600)
+    monkeypatch.setattr(server, "UNREAD_SECONDS", 3600)
     monkeypatch.chdir(tmp_path)
     engine = fake_engine(pages=1000)
     with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as late:
         listener.bind("engine.sock")
         listener.listen()
-        serving = server.Server(engine, listener)
+        serving = server.EngineServer(engine, listener)
         late.connect("engine.sock")
         late.sendall(frame([submit([1], 3000)]))
         serving.turn()

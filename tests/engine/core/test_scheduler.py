@@ -54,7 +54,7 @@ def simulate(seed):
         audit(engine)
         assert engine.busy or not (engine.scheduler.running or engine.scheduler.waiting)
     assert all(sum(row.size for row in rows) <= budget and len(rows) <= max_rows for rows in engine.runner.steps)
-    assert engine.scheduler.pool.free == pages
+    assert engine.kv_cache.pool.free == pages
     for request in requests:
         tokens, wanted = received[request.ticket], expected(request)
         assert ids(tokens) == (wanted[: len(tokens)] if request.ticket in cancelled else wanted)
@@ -115,7 +115,7 @@ def test_a_client_that_leaves_gives_back_its_pages(engine):
     engine.step()
     engine.disconnect(0)
     assert engine.step() == {}
-    assert (engine.busy, engine.scheduler.pool.free) == (False, 32)
+    assert (engine.busy, engine.kv_cache.pool.free) == (False, 32)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_the_board_names_the_members_of_both_steps_in_flight():
 def test_suspects_run_alone_until_past_the_point_and_take_turns_with_the_rest(overlap):
     other, first, second = submit([1], 20), submit([2] * 20, 10), submit([3] * 20, 10)
     engine = fake_engine(
-        orders=RestartState(
+        restart_state=RestartState(
             suspects={first.key: Suspect(first.fingerprint, 22), second.key: Suspect(second.fingerprint, 20)}
         ),
         overlap=overlap,

@@ -12,19 +12,19 @@ from tests.engine.fakes import ECHOING, expected, fake_engine, ids, run, submit
 
 
 def test_the_longest_ending_decides_the_guess():
-    assert NgramProposer().guess([1, 2, 3, 4, 5, 60, 61, 9, 3, 4, 5, 70, 71, 1, 2, 3, 4, 5], 8) == [60, 61]
-    assert NgramProposer().guess([1, 2, 3, 4, 2, 3], 8) == NgramProposer().guess([5], 8) == []
+    assert NgramProposer().propose([1, 2, 3, 4, 5, 60, 61, 9, 3, 4, 5, 70, 71, 1, 2, 3, 4, 5], 8) == [60, 61]
+    assert NgramProposer().propose([1, 2, 3, 4, 2, 3], 8) == NgramProposer().propose([5], 8) == []
 
 
 def test_guesses_that_miss_are_soon_made_seldom():
     rng, guesser, tokens, tried = random.Random(0), NgramProposer(), [], 0
     for _ in range(400):  # three tokens that it has seen, and then never the same one
         for token in (1, 2, 3, rng.randrange(10, 10**6)):
-            guess = guesser.guess(tokens, 8) if tokens[-1:] == [3] else []
+            guess = guesser.propose(tokens, 8) if tokens[-1:] == [3] else []
             tokens.append(token)
             if guess:
                 tried += len(guess)
-                guesser.learn(len(guess), 0, len(tokens))
+                guesser.record(len(guess), 0, len(tokens))
     assert 0 < tried < len(tokens) / 20
 
 

@@ -28,7 +28,7 @@ def pairs(build, monkeypatch):
     [
         shape_of(9, 3, 64),
         shape_of(2, 2, 16, windows=(1,)),
-        shape_of(4, 2, 80, windows=(270,), head_norms=True),
+        shape_of(4, 2, 80, windows=(270,), qk_norm=True),
         shape_of(2, 1, 256, windows=(40,), score_cap=3.0),
         shape_of(100, 1, 20, score_cap=50.0),
     ],

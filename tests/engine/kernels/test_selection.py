@@ -18,7 +18,7 @@ from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.heartbeat import Heartbeat
 from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
-from mainstay.engine.worker.cuda_graphs import useful_rows
+from mainstay.engine.worker.cuda_graphs import batch_sizes
 from mainstay.engine.worker.worker import Worker, WorkerConfig
 from tests.engine.checkpoints import load, save_tiny
 
@@ -61,12 +61,12 @@ def test_a_back_end_that_was_asked_for_and_cannot_fit_is_refused():
 
 
 def test_nothing_is_served_on_a_back_end_that_fails_its_check(tmp_path, monkeypatch):
-    shard = Worker(load(save_tiny(tmp_path)), collectives.TensorParallelGroup(), 8, lambda: None)
-    monkeypatch.setattr(GatherAttention, "decoder", lambda *given: lambda layer, q: q.flatten(1))
+    worker = Worker(load(save_tiny(tmp_path)), collectives.TensorParallelGroup(), 8, lambda: None)
+    monkeypatch.setattr(GatherAttention, "attend", lambda back_end, q, *given: q.flatten(1))
     with pytest.raises(StartError, match="no attention back end passed"):
-        selection.select(shard, EngineConfig(LLAMA, [], 1, 1, 0, 1, attention="gather"), tmp_path)
+        selection.select(worker, EngineConfig(LLAMA, [], 1, 1, 0, 1, attention="gather"), tmp_path)
     with pytest.raises(RuntimeError, match="has failed it on this one"):
-        selection.confirm(shard, WorkerConfig("gather", 32, 1, 32))
+        selection.confirm(worker, WorkerConfig("gather", 32, 1, 32))
 
 
 def test_flash_attn_4_is_not_taken_for_the_flash_attn_extra(tmp_path, monkeypatch):
@@ -89,13 +89,13 @@ def test_flash_attn_4_is_not_taken_for_the_flash_attn_extra(tmp_path, monkeypatc
     ],
 )
 def test_gemma_gets_bfloat16_wherever_there_is_any(gemma, saved, capability, wanted):
-    settings = EngineConfig(structs.replace(LLAMA, post_norms=gemma), [], 1, 1, 0, 1, saved_dtype=saved)
+    settings = EngineConfig(structs.replace(LLAMA, float32_residual=gemma), [], 1, 1, 0, 1, saved_dtype=saved)
     assert hardware.gpu_dtype(settings, capability) == wanted
 
 
 def test_graphs_stop_at_the_largest_batch():
-    assert useful_rows(None, 20) == (1, 2, 4, 8, 16, 20)
-    assert (useful_rows((1, 32), 128), useful_rows((), 128), useful_rows(None, 1000)[-1]) == ((1, 32), (), 256)
+    assert batch_sizes(None, 20) == (1, 2, 4, 8, 16, 20)
+    assert (batch_sizes((1, 32), 128), batch_sizes((), 128), batch_sizes(None, 1000)[-1]) == ((1, 32), (), 256)
 
 
 @pytest.mark.parametrize(
@@ -115,11 +115,12 @@ def test_a_number_of_ranks_that_cannot_be_is_refused(asked, gpus, message):
 
 def test_for_gpus_the_standby_keeps_each_rank_s_slice_if_there_is_room(tmp_path):
     whole, file = load(save_tiny(tmp_path)), tmp_path / "model.safetensors"
-    settings = EngineConfig(whole.shape, [str(file)], 300, 1, 0, 1, gpus=2, shards=2)
-    assert loading.prepare(settings, Heartbeat(Heartbeat.blank(1)), 1000, first=True) == [None, None]
-    first, second = loading.prepare(settings, Heartbeat(Heartbeat.blank(1)), 1 << 30, first=True)
+    settings = EngineConfig(whole.config, [str(file)], 300, 1, 0, 1, gpus=2, shards=2)
+    assert loading.preload(settings, Heartbeat(Heartbeat.blank(1)), 1000, is_first=True) == [None, None]
+    first, second = loading.preload(settings, Heartbeat(Heartbeat.blank(1)), 1 << 30, is_first=True)
     file.unlink()
-    assert torch.equal(torch.cat([first.embedding, second.embedding]), whole.embedding)
+    assert torch.equal(torch.cat([first.embedding.weight, second.embedding.weight]), whole.embedding.weight)
     for layer in second.layers:
-        assert (layer.qkv.parts[0].shape, layer.down.parts[0].shape) == ((64, 64), (64, 48))
-        assert layer.down.parts[0].untyped_storage().nbytes() == 64 * 48 * 4
+        [qkv], [down] = layer.attention.qkv_proj.weights, layer.mlp.down_proj.weights
+        assert (qkv.shape, down.shape) == ((64, 64), (64, 48))
+        assert down.untyped_storage().nbytes() == 64 * 48 * 4

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from mainstay.engine.device.hardware import Hardware
-from mainstay.engine.kernels.cpu.linear import NativeLinear
-from mainstay.engine.layers import linear
+from mainstay.engine.kernels import matmul
+from mainstay.engine.kernels.cpu.matmul import CpuMatmul
 from mainstay.engine.quantization.weight import Kind, joined
 from tests.engine.quantization.matrices import defined, error, random_codes
 
@@ -31,7 +31,7 @@ def seeded():
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (64, 256), (100, 530)])
 def test_compiled_dense_products(build, dtype, outputs, inputs):
     weight, bias = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs) + 5
-    multiply = NativeLinear([weight], bias, dtype, pairs=False)
+    multiply = CpuMatmul([weight], bias, dtype, pairs=False)
     x = torch.randn(600, inputs)
     together = multiply(x)
     assert error(together, x, weight, bias) < 1e-5
@@ -42,7 +42,7 @@ def test_compiled_dense_products(build, dtype, outputs, inputs):
 @pytest.mark.parametrize("inputs", [2, 64, 530, 1024, 2066])
 def test_compiled_products_of_bfloat16_pairs(build, inputs):
     weight, x = torch.randn(70, inputs).bfloat16(), torch.randn(300, inputs)
-    multiply = NativeLinear([weight], None, torch.bfloat16, pairs=True)
+    multiply = CpuMatmul([weight], None, torch.bfloat16, pairs=True)
     assert error(multiply(x), x.bfloat16(), weight) < 1e-5
     x[3, 1] = torch.nan
     assert multiply(x).isnan().all(1).nonzero().tolist() == [[3]]
@@ -53,7 +53,7 @@ def test_compiled_products_of_bfloat16_pairs(build, inputs):
 def test_compiled_quantized_products(build, kind, grouping):
     inputs, group, scattered, own = GROUPINGS[grouping]
     codes = random_codes(kind, 70, inputs, group, scattered)[:, own]
-    multiply, x = NativeLinear([codes.compact()], None, torch.float32, False), torch.randn(30, codes.codes.shape[1])
+    multiply, x = CpuMatmul([codes.compact()], None, torch.float32, False), torch.randn(30, codes.codes.shape[1])
     together = multiply(x)
     assert error(together, x, defined(codes)) < 1e-5
     for rows in range(1, 6):
@@ -63,7 +63,7 @@ def test_compiled_quantized_products(build, kind, grouping):
 def test_compiled_fp8_reads_every_code_exactly(build):
     codes = random_codes(Kind.FP8, 1, 256, 256)
     codes.codes[0], codes.scales[:], codes.offsets[:] = torch.arange(256), 1, 0
-    got, wanted = NativeLinear([codes.compact()], None, torch.float32, False)(torch.eye(256)).T, defined(codes)
+    got, wanted = CpuMatmul([codes.compact()], None, torch.float32, False)(torch.eye(256)).T, defined(codes)
     assert got[~wanted.isnan()].tolist() == wanted[~wanted.isnan()].tolist()
 
 
@@ -74,7 +74,7 @@ def test_quantized_products_by_torch_alone(dtype, allowed, kind, grouping):
     inputs, group, scattered, own = GROUPINGS[grouping]
     codes, bias = random_codes(kind, 48, inputs, group, scattered)[:, own], torch.randn(48)
     x = torch.randn(3, codes.codes.shape[1])
-    multiply = linear.packed([codes.compact()], bias, Hardware(CPU, dtype, custom_kernels=False))
+    multiply = matmul.packed([codes.compact()], bias, Hardware(CPU, dtype, custom_kernels=False))
     assert error(multiply(x), x, defined(codes), bias) < allowed
 
 
@@ -85,7 +85,7 @@ def test_matrices_in_unlike_formats_share_an_input(custom_kernels):
     parts, bias, x = joined(pieces), torch.randn(94), torch.randn(7, 64)
     assert [len(part) for part in parts] == [40, 9, 40, 5]
     whole = torch.cat([each if torch.is_tensor(each) else defined(each) for each in pieces])
-    multiply = linear.packed(parts, bias, Hardware(CPU, torch.float32, custom_kernels=custom_kernels))
+    multiply = matmul.packed(parts, bias, Hardware(CPU, torch.float32, custom_kernels=custom_kernels))
     assert error(multiply(x), x, whole, bias) < 1e-5
 
 

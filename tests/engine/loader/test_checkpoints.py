@@ -74,7 +74,7 @@ def test_every_llama_variant_matches_transformers(tmp_path, changes):
 
 def test_the_older_spelling_of_rotary_settings_is_read(tmp_path):
     edit_config(save_tiny(tmp_path), rope_parameters=None, rope_theta=500000.0, rope_scaling=LLAMA3)
-    assert load(tmp_path).shape.rotary.rope_theta == 500000.0
+    assert load(tmp_path).config.rotary.rope_theta == 500000.0
     assert_matches_transformers(tmp_path)
 
 

@@ -13,15 +13,14 @@ from mainstay.engine.checkpoint.gguf import config, header
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
-from mainstay.engine.loader import slices
+from mainstay.engine.layers.linear import Linear
 from mainstay.engine.loader.gguf import GgufReader
-from mainstay.engine.models import decoder
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.messages import PromptScores
 from mainstay.engine.protocol.model_config import GgufLayout, GgufTensor
 from mainstay.engine.quantization.gguf_blocks import BLOCK_TYPES
 from mainstay.engine.quantization.weight import Codes
-from tests.engine.checkpoints import Oracle, real_engine, save_tiny
+from tests.engine.checkpoints import Oracle, on_device, read, real_engine, save_tiny
 from tests.engine.fakes import ids, run, submit
 from tests.engine.gguf_files import save_gguf
 from tests.engine.models.test_families import GEMMA3, TINY, YARN
@@ -46,8 +45,8 @@ def opened(files):
 
 def load_gguf(files):
     shape, layout = opened(files)
-    return decoder.to_device(
-        slices.read(shape, GgufReader(layout), TensorParallelRank()), Hardware(torch.device("cpu"), torch.float32)
+    return on_device(
+        read(shape, GgufReader(layout), TensorParallelRank()), Hardware(torch.device("cpu"), torch.float32)
     )
 
 
@@ -88,11 +87,11 @@ def test_a_split_file_of_mixed_types_matches_its_dequantized_weights(llama, tmp_
 
 def test_the_estimate_of_memory_is_what_the_weights_take(llama, tmp_path):
     shape, layout = opened(save_gguf(llama, tmp_path / "m.gguf", mixed))
-    saved = slices.read(shape, GgufReader(layout), TensorParallelRank())
-    parts = [part for each in saved.layers for m in (each.qkv, each.out, each.gate_up, each.down) for part in m.parts]
+    saved = read(shape, GgufReader(layout), TensorParallelRank())
+    linears = [module for module in saved.modules() if isinstance(module, Linear)]
     held = sum(
         each.nbytes if isinstance(each, torch.Tensor) else each.codes.nbytes + each.scales.nbytes + each.offsets.nbytes
-        for each in (*parts, saved.embedding, saved.head)
+        for each in (saved.embedding.weight, *(weight for linear in linears for weight in linear.weights))
     )
     assert tensor_parallel.weight_bytes(shape, 2, 2, footprint.of_gguf(layout)) == pytest.approx(held, rel=1e-3)
 

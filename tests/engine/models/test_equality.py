@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mainstay.engine.layers import linear
+from mainstay.engine.kernels import matmul
 from mainstay.engine.protocol.messages import PromptScores, Sampling, Started, Token
 from tests.engine.checkpoints import load, real_engine
 from tests.engine.fakes import drain, ids, run, submit
@@ -67,8 +67,8 @@ def test_on_a_prefix_hit(decoder, cases):
 
 def test_after_preemption(decoder, cases, monkeypatch):
     engine = real_engine(decoder, pages=sum(-(-len(prompt) // 8) for prompt, _ in cases) + 1, page_tokens=8)
-    preempted, preempt = [], engine.scheduler._preempt
-    monkeypatch.setattr(engine.scheduler, "_preempt", lambda each: (preempted.append(each), preempt(each)))
+    preempted, preempt = [], engine.scheduler.preempt
+    monkeypatch.setattr(engine.scheduler, "preempt", lambda each: (preempted.append(each), preempt(each)))
     check_together(engine, cases)
     assert preempted
 
@@ -76,7 +76,7 @@ def test_after_preemption(decoder, cases, monkeypatch):
 @pytest.mark.parametrize("back_end", ["reference", "gather", "in-place"])
 @pytest.mark.slow
 def test_the_plain_path(smol, cases, back_end):
-    check_together(real_engine(load(smol, pack=linear.plain), step_tokens=50, back_end=back_end), cases[1:3])
+    check_together(real_engine(load(smol, pack=matmul.plain), step_tokens=50, back_end=back_end), cases[1:3])
 
 
 def test_logprobs_of_prompt_and_answer_and_top_tokens(decoder, cases, oracle):

@@ -15,16 +15,14 @@ from mainstay.engine.checkpoint import hf_config
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
-from mainstay.engine.layers import linear
-from mainstay.engine.loader import slices
+from mainstay.engine.kernels import matmul
 from mainstay.engine.loader.safetensors import SafetensorsReader
-from mainstay.engine.models import decoder as model
 from mainstay.engine.models import families
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.messages import PromptScores, Started
 from mainstay.engine.worker.worker import Batch, Worker, WorkerConfig
 from tests.engine.attention.ragged import LikeAGpu
-from tests.engine.checkpoints import Oracle, load, real_engine, save_tiny
+from tests.engine.checkpoints import Oracle, load, on_device, read, real_engine, save_tiny
 from tests.engine.fakes import ids, run, submit
 from tests.engine.loader.test_checkpoints import LLAMA3, assert_matches_transformers
 
@@ -135,8 +133,8 @@ def test_gemma_s_residual_and_mlp_may_outgrow_float16(tmp_path, scales):
     for part, scale in scales.items():
         tensors |= {name: each * scale for name, each in tensors.items() if part in name}
     save_file(tensors, file)
-    saved = slices.read(load(tmp_path).shape, SafetensorsReader([str(file)]), TensorParallelRank())
-    decoder = model.to_device(saved, LikeAGpu(torch.device("cpu"), torch.float16), pack=linear.plain)
+    saved = read(load(tmp_path).config, SafetensorsReader([str(file)]), TensorParallelRank())
+    decoder = on_device(saved, LikeAGpu(torch.device("cpu"), torch.float16), pack=matmul.plain)
     prompt = list(range(40))
     [events] = run(real_engine(decoder, back_end="gather"), submit(prompt, 1, score_prompt=True))
     [scores] = [event.logprobs for event in events if isinstance(event, PromptScores)]
@@ -199,7 +197,7 @@ class Ranks:
     def __init__(self):
         self.met, self.given = threading.Barrier(2, timeout=120), [None, None]
 
-    def sum(self, rank, tensor):
+    def all_reduce(self, rank, tensor):
         self.given[rank] = tensor
         self.met.wait()
         total = sum(self.given)
@@ -213,13 +211,13 @@ def test_a_family_split_over_two_ranks_matches_transformers(folders, family):
     shape, prompt = hf_config.describe(hf_config.read_config(folder)), random.Random(0).choices(range(300), k=90)
 
     def logits(rank):
-        saved = slices.read(shape, SafetensorsReader([str(folder / "model.safetensors")]), TensorParallelRank(rank, 2))
+        saved = read(shape, SafetensorsReader([str(folder / "model.safetensors")]), TensorParallelRank(rank, 2))
         group = TensorParallelGroup()
-        group.sum = partial(ranks.sum, rank)
-        shard = Worker(model.to_device(saved, cpu), group, 1, lambda: None)
-        shard.open(WorkerConfig("in-place", 32, 3, 96))
-        shard.forward(Batch(prompt, [Span(0, 90, [2, 0, 1], long=family == "phi3")], list(range(90))))
-        return shard.logits(0, 90)
+        group.all_reduce = partial(ranks.all_reduce, rank)
+        worker = Worker(on_device(saved, cpu), group, 1, lambda: None)
+        worker.open(WorkerConfig("in-place", 32, 3, 96))
+        worker.forward(Batch(prompt, [Span(0, 90, [2, 0, 1], use_long_rope=family == "phi3")], list(range(90))))
+        return worker.logits(0, 90)
 
     with ThreadPoolExecutor(2) as threads:
         got = torch.cat(list(threads.map(logits, range(2))), -1).log_softmax(-1)

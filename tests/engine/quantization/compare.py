@@ -4,24 +4,25 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from mainstay.engine.checkpoint import hf_config
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
-from mainstay.engine.loader import slices
+from mainstay.engine.layers import mlp
+from mainstay.engine.layers.linear import Linear
+from mainstay.engine.loader import weights
 from mainstay.engine.protocol.messages import PromptScores
 from mainstay.engine.quantization.weight import Quantized, arranged
-from tests.engine.checkpoints import Oracle, load, real_engine, source
+from tests.engine.checkpoints import Oracle, config_of, load, read, real_engine, source
 from tests.engine.fakes import ids, run, submit
 
 
 def matrices(folder, share, quantize=None):
-    layers = slices.read(hf_config.describe(hf_config.read_config(folder)), source(folder, quantize), share).layers
-    return [matrix for layer in layers for matrix in (layer.qkv, layer.out, layer.gate_up, layer.down)]
+    layers = read(config_of(folder), source(folder, quantize), share).layers
+    return [module for layer in layers for module in layer.modules() if isinstance(module, Linear)]
 
 
 def widened(matrix, inputs):
     each = (
         arranged(torch.eye(inputs), part.order) @ part.widen().T if isinstance(part, Quantized) else part.T
-        for part in matrix.parts
+        for part in matrix.weights
     )
     return torch.cat(list(each), 1).T
 
@@ -30,11 +31,12 @@ def assert_same_weights(folder, plain, quantize=None, ranks=(1, 2, 4)):
     """On every rank, and still quantized."""
     for share in (TensorParallelRank(rank, count) for count in ranks for rank in range(count)):
         ours = matrices(folder, share, quantize)
-        assert any(isinstance(part, Quantized) for matrix in ours for part in matrix.parts)
-        order, saved = slices._mlp_order, source(folder, quantize)
-        with patch.object(slices, "_mlp_order", lambda _, *given: order(saved, *given)):  # noqa: B023
+        assert any(isinstance(part, Quantized) for matrix in ours for part in matrix.weights)
+        order, saved = mlp.order_by_group, weights.text_model(source(folder, quantize))
+        with patch.object(mlp, "order_by_group", lambda _, *given: order(saved, *given)):  # noqa: B023
             wanted = matrices(plain, share)
-        for matrix, ([theirs], _) in zip(ours, wanted, strict=True):
+        for matrix, plain_matrix in zip(ours, wanted, strict=True):
+            [theirs] = plain_matrix.weights
             torch.testing.assert_close(widened(matrix, theirs.shape[1]), theirs, rtol=1e-6, atol=2e-7)
 
 

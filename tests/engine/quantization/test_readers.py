@@ -61,7 +61,7 @@ def test_compressed_tensors_with_scattered_groups(tmp_path):
 def test_scattered_groups_of_the_down_projection_are_gathered_before_the_split(tmp_path):
     folder, _ = save_pair(tmp_path, "gptq-desc-act")
     _, out, _, down = matrices(folder, TensorParallelRank(1, 2))[:4]
-    assert (out.parts[0].order is None, down.parts[0].order is None) == (False, True)
+    assert (out.weights[0].order is None, down.weights[0].order is None) == (False, True)
 
 
 def test_an_old_awq_export(tmp_path):
@@ -90,7 +90,7 @@ def test_a_quantized_head_is_used_though_the_config_ties_it(tmp_path):
         folder, lambda saved: saved.update({f"lm_head.{key}": saved[f"{O_PROJ}.{key}"].clone() for key in keys})
     )
     decoder, x = load(folder), torch.randn(3, 64)
-    torch.testing.assert_close(decoder.head(x), decoder.layers[0].out(x))
+    torch.testing.assert_close(decoder.lm_head(x), decoder.layers[0].attention.o_proj.matmul(x))
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_the_memory_that_is_reckoned_is_what_is_held(tmp_path, writer, ranks):
     folder, _ = save_pair(tmp_path, writer)
     shape = hf_config.describe(hf_config.read_config(folder))
     form = readers.measured([str(folder / "model.safetensors")], quantization_config.read(folder), shape)
-    parts = [part for matrix in matrices(folder, TensorParallelRank(0, ranks)) for part in matrix.parts]
+    parts = [part for matrix in matrices(folder, TensorParallelRank(0, ranks)) for part in matrix.weights]
     held = [(each.codes, each.scales, each.offsets) if isinstance(each, Quantized) else [each] for each in parts]
     reckoned = tensor_parallel.weight_bytes(tensor_parallel.local(shape, ranks), 4, 0, form)
     assert reckoned == sum(tensor.untyped_storage().nbytes() for each in held for tensor in each)

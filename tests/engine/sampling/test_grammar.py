@@ -30,7 +30,7 @@ def test_a_grammar_that_is_slow_to_compile_holds_up_nobody_and_is_not_taken_for_
 @pytest.fixture
 def guided(tiny, tokenizer):
     decoder, eos = load(tiny), frozenset({tokenizer.eos_token_id})
-    settings = EngineConfig(decoder.shape, [], 1, 1, 0, 1, tokenizer_file=str(tiny / "tokenizer.json"), eos_ids=eos)
+    settings = EngineConfig(decoder.config, [], 1, 1, 0, 1, tokenizer_file=str(tiny / "tokenizer.json"), eos_ids=eos)
     compiler = guides.compiler_for(settings)
 
     def compiled(request):

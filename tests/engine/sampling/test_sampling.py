@@ -5,7 +5,7 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from transformers import TypicalLogitsWarper as TypicalWarper
 
-from mainstay.engine.core.scheduler import Sequence
+from mainstay.engine.core.sequence import Sequence
 from mainstay.engine.kernels.cpu import library
 from mainstay.engine.protocol.messages import Sampling
 from mainstay.engine.sampling import sampler
@@ -35,7 +35,7 @@ def random_logits(rows, seed=0):
 
 
 def choose(logits, sequences):
-    return sampler.picks(sampler.choose(logits, sequences, native=bool(library.best())), sequences)
+    return sampler.read_tokens(sampler.sample(logits, sequences, use_cpu_kernel=bool(library.best())), sequences)
 
 
 def sequence(sampling, prompt=(1, 2), output=()):
@@ -54,7 +54,7 @@ def test_each_row_gets_its_own_biases_at_every_step():
 def test_compiled_filters_keep_what_torch_keeps(build):
     settings = [*SETTINGS, Sampling(temperature=1, top_p=1e-300), Sampling(temperature=1e-5, top_k=9, top_p=0.5)]
     for logits in (random_logits(len(settings)), random_logits(len(settings)).round()):  # the second has ties
-        ours, theirs = filtered(logits.clone(), settings, native=True), filtered(logits, settings)
+        ours, theirs = filtered(logits.clone(), settings, use_cpu_kernel=True), filtered(logits, settings)
         assert torch.equal(ours > 0, theirs > 0)
         torch.testing.assert_close(ours / ours.sum(1, keepdim=True), theirs / theirs.sum(1, keepdim=True))
 

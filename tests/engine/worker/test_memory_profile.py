@@ -1,7 +1,7 @@
 """What is done with a GPU's memory, on a CPU that reports a card's figures."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import pytest
@@ -22,7 +22,7 @@ from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
 from mainstay.engine.worker import memory_profile, startup
 from mainstay.engine.worker.worker import Worker, WorkerConfig
 from tests.engine.attention.ragged import shape_of
-from tests.engine.checkpoints import load, save_tiny
+from tests.engine.checkpoints import fill_cache, load, save_tiny
 
 GIB = 1 << 30
 
@@ -53,13 +53,14 @@ def test_the_worst_step_fills_the_budget_and_the_rows(budget, max_rows, context)
 def measure(tmp_path, monkeypatch):
     decoder, steps = load(save_tiny(tmp_path)), []
     card = Metered(torch.device("cpu"), torch.float32, "A10G", free=[8 * GIB])
-    shard = Worker(replace(decoder, hardware=card), TensorParallelGroup(), 8, lambda: None)
-    settings = EngineConfig(decoder.shape, [], 300, 8, 0, 1, max_total_tokens=900)
+    decoder.hardware = card
+    worker = Worker(decoder, TensorParallelGroup(), 8, lambda: None)
+    settings = EngineConfig(decoder.config, [], 300, 8, 0, 1, max_total_tokens=900)
 
     def run(during_step):
-        forward = shard.forward
-        monkeypatch.setattr(shard, "forward", lambda batch: (steps.append(batch), during_step(card), forward(batch)))
-        return memory_profile.room_for_pool(shard, settings, WorkerConfig("gather", 32, 3, 96), 400, 512), steps
+        forward = worker.forward
+        monkeypatch.setattr(worker, "forward", lambda batch: (steps.append(batch), during_step(card), forward(batch)))
+        return memory_profile.bytes_for_cache(worker, settings, WorkerConfig("gather", 32, 3, 96), 400, 512), steps
 
     return run
 
@@ -79,22 +80,23 @@ def test_a_step_that_cannot_fit_is_refused(measure):
 def prove(tmp_path, monkeypatch):
     decoder, steps = load(save_tiny(tmp_path)), []
     card = Metered(torch.device("cpu"), torch.float32, "A10G")
-    shard = Worker(replace(decoder, hardware=card), TensorParallelGroup(), 8, lambda: None)
-    shard.open(WorkerConfig("gather", 32, 40, 900))
-    torch.inference_mode()(shard.attention.memory.fill_)(torch.nan)
+    decoder.hardware = card
+    worker = Worker(decoder, TensorParallelGroup(), 8, lambda: None)
+    worker.open(WorkerConfig("gather", 32, 40, 900))
+    fill_cache(worker.attention, torch.nan)
     capacity = Capacity("cuda", "A10G", "float32", "gather", 32, 40, 400, 899, 900)
 
     def run(first, step_bytes=0):
-        forward = shard.forward
+        forward = worker.forward
 
         def hungry_forward(batch):
             steps.append(batch)
             torch.empty(step_bytes, dtype=torch.uint8)
             forward(batch)
 
-        monkeypatch.setattr(shard, "forward", hungry_forward)
-        memory_profile.prove_pool(shard, EngineConfig(decoder.shape, [], 300, 8, 0, 1), capacity, first)
-        assert shard.attention.memory[:, :, 0].isfinite().all()
+        monkeypatch.setattr(worker, "forward", hungry_forward)
+        memory_profile.prove_cache(worker, EngineConfig(decoder.config, [], 300, 8, 0, 1), capacity, first)
+        assert all(tensor[0].isfinite().all() for tensor in worker.attention.cache.tensors())
         return steps, card.spared
 
     return run
@@ -166,13 +168,15 @@ class OnACpu(Metered):
 
 
 def test_a_start_on_a_gpu_measures_the_pool_and_every_engine_proves_it(tmp_path, monkeypatch):
-    shape, card = load(save_tiny(tmp_path)).shape, OnACpu(torch.device("cpu"), torch.float32, "A10G", free=[GIB])
+    shape, card = load(save_tiny(tmp_path)).config, OnACpu(torch.device("cpu"), torch.float32, "A10G", free=[GIB])
     files = [str(tmp_path / "model.safetensors")]
     settings = EngineConfig(shape, files, 300, 8, 0, 2, gpus=1, step_tokens=64, pool_tokens=512)
     monkeypatch.setattr(hardware, "detect", lambda settings, rank: card)
     seat, capacity = RankContext(0, [], tmp_path / "meeting", tmp_path), None
     for engines in (1, 2):
-        _, capacity = startup.start(settings, None, seat, RestartState(capacity), Heartbeat(Heartbeat.blank(8)), None)
+        _, capacity = startup.start_engine(
+            settings, None, seat, RestartState(capacity), Heartbeat(Heartbeat.blank(8)), None
+        )
         assert (capacity.attention, card.spared) == ("gather", [memory_profile.DRIVER_BYTES] * engines)
 
 

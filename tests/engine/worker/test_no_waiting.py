@@ -5,19 +5,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mainstay.engine.core.scheduler import ScheduledChunk, Sequence
+from mainstay.engine.core.sequence import ScheduledChunk, Sequence
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.layers.ops import Operators
-from mainstay.engine.loader import slices
 from mainstay.engine.loader.safetensors import SafetensorsReader
-from mainstay.engine.models import decoder
 from mainstay.engine.protocol.messages import Sampling
 from mainstay.engine.worker import memory_profile
 from mainstay.engine.worker.model_runner import ModelRunner
 from mainstay.engine.worker.worker import Worker, WorkerConfig
-from tests.engine.checkpoints import load, save_tiny
+from tests.engine.checkpoints import load, on_device, read, save_tiny
 from tests.engine.fakes import submit
 
 
@@ -49,14 +47,13 @@ def runner(tmp_path, monkeypatch, request):
         layout = layout._replace(fused_kernels=Operators._fields, graph_rows=(4,))
     # Inference mode would show the copies only as a whole `to`.
     monkeypatch.setattr(torch.inference_mode, "clone", lambda mode: torch.no_grad())
-    shape = load(save_tiny(tmp_path)).shape
-    saved = slices.read(shape, SafetensorsReader([str(tmp_path / "model.safetensors")]), TensorParallelRank())
-    saved = saved._replace(embedding=saved.embedding.to("meta"))
-    shard = Worker(
-        decoder.to_device(saved, Hardware(torch.device("meta"), torch.float16)), TensorParallelGroup(), 8, lambda: None
+    shape = load(save_tiny(tmp_path)).config
+    saved = read(shape, SafetensorsReader([str(tmp_path / "model.safetensors")]), TensorParallelRank())
+    worker = Worker(
+        on_device(saved, Hardware(torch.device("meta"), torch.float16)), TensorParallelGroup(), 8, lambda: None
     )
-    shard.open(layout)
-    return ModelRunner(shard, 290)
+    worker.open(layout)
+    return ModelRunner(worker, 290)
 
 
 def test_the_costliest_step_makes_one_transfer_to_the_host_and_never_waits(runner):
@@ -73,9 +70,9 @@ def test_the_costliest_step_makes_one_transfer_to_the_host_and_never_waits(runne
 
 
 def test_a_wait_would_be_seen():
-    on_device = torch.ones(3, device="meta")
+    tensor = torch.ones(3, device="meta")
     with Copies() as copies:
-        on_device[torch.tensor([0, 1])] += torch.ones(2).to("meta")
+        tensor[torch.tensor([0, 1])] += torch.ones(2).to("meta")
     assert len(copies.waiting) == 3
     with pytest.raises(RuntimeError, match="meta"):
-        bool(on_device.any())
+        bool(tensor.any())

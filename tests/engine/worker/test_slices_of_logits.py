@@ -5,6 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mainstay.engine.protocol.messages import PromptScores, Sampling, Token
+from mainstay.engine.sampling import sampler
 from mainstay.engine.worker import memory_profile, model_runner
 from tests.engine.checkpoints import load, real_engine, save_tiny
 from tests.engine.fakes import run, submit
@@ -59,18 +60,18 @@ def test_the_largest_tensor_of_a_step_is_one_call_of_the_head_however_many_rows_
 
 def test_sampling_shows_progress_and_its_sorts_count_in_the_step_s_size(tiny, monkeypatch):
     engine, beats_and_rows = real_engine(load(tiny)), []
-    choose = model_runner.choose
+    sample = sampler.sample
 
     def noting(logits, *rest):
         beats_and_rows.append((engine.heartbeat.read().beats, len(logits)))
-        return choose(logits, *rest)
+        return sample(logits, *rest)
 
     def work(sampling):
         beats_and_rows.clear()
         run(engine, *(submit([5], 1, sampling) for _ in range(60)))
         return engine.heartbeat.read().last_work
 
-    monkeypatch.setattr(model_runner, "choose", noting)
+    monkeypatch.setattr(sampler, "sample", noting)
     assert 10 * work(Sampling(1.0)) < work(Sampling(1.0, typical_p=0.9))
     beats, rows = zip(*beats_and_rows, strict=True)
     assert (rows, len(set(beats))) == ((21, 21, 18), 3)

@@ -15,20 +15,20 @@ from types import SimpleNamespace
 
 import torch
 
-from mainstay.engine.attention.base import Span
+from mainstay.engine.attention.base import AttentionLayer, Span
 from mainstay.engine.attention.triton import TritonAttention
 from mainstay.engine.kernels import selfcheck
+from mainstay.engine.kernels.matmul import QuantizedMatmul
 from mainstay.engine.layers import rotary
-from mainstay.engine.layers.linear import QuantizedLinear
+from mainstay.engine.layers.norm import residual_dtype
 from mainstay.engine.layers.ops import HeadNorms, Operators, with_fused
-from mainstay.engine.models.decoder import residual_dtype
 from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
 from mainstay.engine.quantization.weight import Kind
-from mainstay.engine.worker.cuda_graphs import DecodeGraphs, as_graphs
+from mainstay.engine.worker.decode_graphs import DecodeGraphs
 from tests.engine.attention.ragged import LikeAGpu
 from tests.engine.quantization.matrices import random_codes
 
-GEMMA = {"gelu": True, "post_norms": True, "head_norms": True}
+GEMMA = {"gelu": True, "float32_residual": True, "qk_norm": True}
 MODELS = [
     ModelConfig(1, 2048, 8192, 32, 8, 64, 1, 1, 1e-5, RopeConfig(1e4)),
     ModelConfig(
@@ -53,31 +53,35 @@ MODELS = [
 def traffic(shape, card):
     """Steps with the sizes and offsets that Triton likes to specialise on."""
     operators = with_fused(Operators._fields)
-    attention = TritonAttention(shape, card, 20, TritonAttention.best_page_tokens, operators)
+    layers = [AttentionLayer.of(shape, index) for index in range(shape.layers)]
+    attention = selfcheck.with_new_cache(TritonAttention, layers, card, 20, TritonAttention.best_page_tokens, operators)
 
-    def forward(tokens, positions, attend):
+    def forward(tokens, metadata):
         def empty(*size):
-            return torch.empty(len(tokens), *size, dtype=card.dtype)
+            return torch.empty(tokens, *size, dtype=card.dtype)
 
         hidden = empty(shape.hidden_size)
         residual = hidden.to(residual_dtype(shape, card))
         weight = torch.empty_like(residual[0])
-        for delta_weight in (None, weight)[: 1 + shape.post_norms]:
+        for delta_weight in (None, weight):
             operators.add_norm(residual, hidden, weight, shape.norm_eps, delta_weight)
         operators.gated(empty(2 * shape.mlp_size), shape.gelu)
         turned = int(shape.head_size * shape.rotary.partial_rotary_factor)
         angles = rotary.Angles(empty(1, turned), empty(1, turned))
-        norms = HeadNorms(torch.empty(2, shape.head_size), shape.norm_eps) if shape.head_norms else None
+        norms = HeadNorms(torch.empty(2, shape.head_size), shape.norm_eps) if shape.qk_norm else None
         qkv = empty(shape.heads + 2 * shape.kv_heads, shape.head_size)
-        return [attend(layer, qkv, angles, norms) for layer in (0, -1)]
+        return [attention.forward_fused(qkv, angles, norms, layer, metadata) for layer in layers]
 
-    graphs = DecodeGraphs([1, 3, 17], attention, 512, as_graphs(forward, on_gpu=False), lambda: None)
+    def capture(input_ids, positions, use_long_rope, metadata):
+        return lambda: forward(len(input_ids), metadata)
+
+    graphs = DecodeGraphs([1, 3, 17], attention, 512, capture, lambda: None)
     for rows in (1, 3, 16):
         for end in (2, 512):
             decodes = [Span(end - 1, end, list(range(16)))] * rows
-            graphs.run([0] * rows, decodes)
+            graphs.run(torch.zeros(rows), decodes)
             for spans in (decodes, [*decodes, Span(end - 2, end, list(range(16)))], [Span(0, 16, [0])]):
-                forward([0] * sum(span.size for span in spans), None, attention.prepare(spans))
+                forward(sum(span.size for span in spans), attention.plan(spans))
 
 
 def products(card):
@@ -85,7 +89,7 @@ def products(card):
     forms = [(Kind.UINT4, 128), (Kind.TABLE4, 64), (Kind.UINT8, 16), (Kind.FP8, 256)]
     bias = torch.zeros(96, dtype=card.dtype)
     return [
-        QuantizedLinear(random_codes(kind, 96, 4096, group).compact(), bias if group == 128 else None, card, fused=True)
+        QuantizedMatmul(random_codes(kind, 96, 4096, group).compact(), bias if group == 128 else None, card, fused=True)
         for kind, group in forms
     ]
 
@@ -126,7 +130,7 @@ def main(capability):
                 products(card) if shape is MODELS[0] and (dtype == torch.bfloat16) == (capability % 10 == 0) else []
             )
             if linears:
-                selfcheck.error_of_products(linears)
+                selfcheck.error_of_matmuls(linears)
             at_start = set(used)
             traffic(shape, card)
             for linear, rows in itertools.product(linears, (1, 16, 32, 64, 80)):

@@ -14,7 +14,7 @@ from mainstay.engine.kernels.triton import attention, fused
 from mainstay.engine.layers.ops import Operators
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.messages import Sampling
-from mainstay.engine.worker.cuda_graphs import DecodeGraphs
+from mainstay.engine.worker.decode_graphs import DecodeGraphs
 from mainstay.engine.worker.worker import Worker
 from tests.engine.attention.ragged import shape_of
 from tests.engine.checkpoints import Oracle, load, real_engine, save_tiny
@@ -52,12 +52,12 @@ def test_triton_graphs_and_overlap_give_the_plain_path_s_tokens(folder, monkeypa
 
 def select(folder, notes, **given):
     decoder = load(folder)
-    settings = EngineConfig(decoder.shape, [], 300, 8, 0, 1, attention="triton", **given)
+    settings = EngineConfig(decoder.config, [], 300, 8, 0, 1, attention="triton", **given)
     with capture_logs() as lines:
         selected = selection.select(Worker(decoder, TensorParallelGroup(), 8, lambda: None), settings, notes)
     reasons = {line["kernel"]: line["reason"] for line in lines if line["log_level"] == "error"}
     assert selected.failed == tuple(reasons)
-    return selected.layout, reasons
+    return selected.kernels, reasons
 
 
 def test_a_triton_kernel_that_is_wrong_or_fails_gives_way_to_the_next(folder, tmp_path, monkeypatch):
@@ -85,7 +85,7 @@ def test_a_triton_decode_that_is_wrong_only_on_long_contexts_is_caught(split, mo
 
 def test_triton_serves_without_graphs_if_they_go_stale(folder, tmp_path, monkeypatch):
     fill = DecodeGraphs._fill
-    monkeypatch.setattr(DecodeGraphs, "_fill", lambda graphs, tokens, spans, size: fill(graphs, [], [], size))
+    monkeypatch.setattr(DecodeGraphs, "_fill", lambda graphs, spans, size: fill(graphs, [], size))
     layout, failed = select(folder, tmp_path)
     assert (layout.attention, layout.graph_rows, list(failed)) == ("triton", (), ["cuda-graphs"])
 

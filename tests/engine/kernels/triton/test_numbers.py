@@ -12,7 +12,7 @@ from mainstay.engine.kernels import selfcheck
 from mainstay.engine.layers.ops import Operators, with_fused
 from mainstay.engine.layers.rotary import Angles
 from mainstay.engine.protocol.model_config import RopeConfig
-from tests.engine.attention.ragged import PAGE, assert_equals_reference, shape_of
+from tests.engine.attention.ragged import PAGE, assert_equals_reference, one_layer, shape_of
 
 pytestmark = pytest.mark.slow
 
@@ -46,11 +46,14 @@ def test_triton_decode_in_any_number_of_parts(card, processors):
 
 @pytest.mark.parametrize("length", [1, 5])
 def test_triton_attention_passes_on_nan_from_a_slot_that_was_written(card, length):
-    attention = TritonAttention(shape_of(1, 1, 64), replace(card, capability=card.capability or 90), 2, PAGE)
-    attention.memory.zero_()[0, 0, 1, 0] = torch.nan
-    ones = attention.memory.new_ones(length, 3, 64)
+    card = replace(card, capability=card.capability or 90)
+    attention, layer = one_layer(TritonAttention, shape_of(1, 1, 64), card, 2, PAGE)
+    keys, values = attention.cache.layers[0]
+    values.zero_()
+    keys.zero_()[1, 0] = torch.nan
+    ones = keys.new_ones(length, 3, 64)
     angles = Angles(ones[:, :1].clone(), ones[:, :1].clone())
-    assert attention.prepare([Span(3, 3 + length, [1])])(0, ones, angles, None).isnan().all()
+    assert attention.forward_fused(ones, angles, None, layer, attention.plan([Span(3, 3 + length, [1])])).isnan().all()
 
 
 @pytest.mark.parametrize("kernel", Operators._fields)
@@ -60,8 +63,8 @@ def test_triton_attention_passes_on_nan_from_a_slot_that_was_written(card, lengt
         (64, 96, 4, 16, {}),
         (576, 1536, 9, 80, {}),
         (4096, 2049, 33, 256, {}),
-        (576, 1536, 9, 80, {"gelu": True, "post_norms": True, "head_norms": True}),
-        (64, 96, 4, 96, {"rotary": RopeConfig(1e4, partial_rotary_factor=0.75), "head_norms": True}),
+        (576, 1536, 9, 80, {"gelu": True, "float32_residual": True, "qk_norm": True}),
+        (64, 96, 4, 96, {"rotary": RopeConfig(1e4, partial_rotary_factor=0.75), "qk_norm": True}),
     ],
 )
 def test_triton_fused_kernels(card, kernel, hidden, mlp, heads, size, traits):

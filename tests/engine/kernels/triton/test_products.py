@@ -8,16 +8,13 @@ import torch
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
-from mainstay.engine.kernels import selection
+from mainstay.engine.kernels import matmul, selection
 from mainstay.engine.kernels.triton import quantized
-from mainstay.engine.layers import linear
-from mainstay.engine.loader import slices
 from mainstay.engine.loader.safetensors import WHOLE, SafetensorsReader
-from mainstay.engine.models import decoder as model
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.quantization.weight import Codes, Kind
 from mainstay.engine.worker.worker import Worker
-from tests.engine.checkpoints import load, real_engine, save_tiny
+from tests.engine.checkpoints import load, on_device, read, real_engine, save_tiny
 from tests.engine.fakes import ids, run, submit
 from tests.engine.quantization.matrices import defined, error, random_codes
 
@@ -52,23 +49,23 @@ class Rounded(SafetensorsReader):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this runs the interpreter; a GPU has bench.gpu")
 def test_a_model_takes_the_kernel_only_if_it_passes_its_check(tmp_path, monkeypatch):
-    shape = load(save_tiny(tmp_path, num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1)).shape
-    saved = slices.read(shape, Rounded([str(tmp_path / "model.safetensors")]), TensorParallelRank())
-    decoder = model.to_device(saved, Hardware(torch.device("cpu"), torch.float32), pack=linear.plain)
+    shape = load(save_tiny(tmp_path, num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1)).config
+    saved = read(shape, Rounded([str(tmp_path / "model.safetensors")]), TensorParallelRank())
+    decoder = on_device(saved, Hardware(torch.device("cpu"), torch.float32), pack=matmul.plain)
     settings = EngineConfig(shape, [], 300, 8, 0, 1, attention="triton", graph_rows=())
     monkeypatch.setattr(selection, "candidates", lambda *given: ["gather", "triton"])
 
     def fused():
         return selection.select(
             Worker(decoder, TensorParallelGroup(), 8, lambda: None), settings, tmp_path
-        ).layout.fused_kernels
+        ).kernels.fused_kernels
 
-    assert linear.FUSED_PRODUCT in fused()
+    assert matmul.FUSED_PRODUCT in fused()
     calls, multiply = [], quantized.multiply
     monkeypatch.setattr(quantized, "multiply", lambda *given: (calls.append(1), multiply(*given))[1])
     [wanted] = run(real_engine(decoder), submit([5, 6, 7], 3))
     assert not calls
-    [got] = run(real_engine(decoder, fused_kernels=(linear.FUSED_PRODUCT,)), submit([5, 6, 7], 3))
+    [got] = run(real_engine(decoder, fused_kernels=(matmul.FUSED_PRODUCT,)), submit([5, 6, 7], 3))
     assert (ids(got), len(calls)) == (ids(wanted), 3 * 5)
     monkeypatch.setattr(quantized, "multiply", lambda x, *rest: multiply(x, *rest) * (1 + (len(x) > 64)))
-    assert linear.FUSED_PRODUCT not in fused()
+    assert matmul.FUSED_PRODUCT not in fused()

@@ -1,0 +1,117 @@
+"""A request as the engine holds it, and its part of one step."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from mainstay.engine.core.ngram_proposer import NgramProposer
+from mainstay.engine.protocol.messages import Submit
+
+TopLogprobs = tuple[tuple[int, float], ...]  # token ids and their logprobs, best first
+
+
+class Priority(NamedTuple):
+    """A sequence's place in the queue. The lower goes first, and no two are equal."""
+
+    siblings_ahead: int = 0  # the unfinished sequences of the same HTTP request (`n` > 1) that are ahead of it
+    submitted_at: float = 0.0
+    arrival: int = 0
+
+
+class GrammarMatcher(Protocol):
+    """Follows a sequence through its grammar, for structured output."""
+
+    def allowed(self, tokens: list[int]) -> bytes:
+        """Return a bitmask of the tokens that may come after these."""
+
+    @property
+    def error(self) -> str: ...
+
+
+@dataclass(slots=True)
+class PrefixState:
+    """What the prefix cache knows of one sequence."""
+
+    salts: dict[int, bytes] = field(default_factory=dict)  # by the index of the page at which each begins
+    hashes: list[bytes] = field(default_factory=list)  # of its first full pages
+    cached_pages: int = 0  # how many of its pages are in the prefix cache
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """One generation: a prompt and the tokens that have followed it so far."""
+
+    request: Submit
+    tokens: list[int]
+    client: int = 0
+
+    # The scheduler's.
+    priority: Priority = Priority()  # noqa: RUF009
+    computed: int = 0  # the tokens that are in the KV cache, counting the step in flight
+    in_flight: "ScheduledChunk | None" = None
+
+    # The KV cache manager's.
+    pages: list[int] = field(default_factory=list)  # its page table, which is empty unless it is running
+    prefix: PrefixState = field(default_factory=PrefixState)
+    use_long_rope: bool = False  # its cached keys were rotated by LongRoPE's long frequencies
+
+    # The quarantine's.
+    runs_alone: bool = False
+    alone_until: int = 0  # in tokens
+    suspect_key: int = 0  # the key of the suspect that it is, or repeats
+
+    # The engine loop's.
+    started: bool = False
+    had_nan: bool = False
+    prompt_logprobs: list[float] = field(default_factory=list)
+    prompt_top: list[TopLogprobs] = field(default_factory=list)
+
+    # The speculator's.
+    proposer: NgramProposer = field(default_factory=NgramProposer)
+    draft_tokens: tuple[int, ...] = ()  # proposed to follow its last token, and verified in the same step
+
+    # The sampler's.
+    grammar: GrammarMatcher | None = None
+    bias: "tuple[array[int], array[float]] | None" = None  # the request's logit bias, converted once
+
+    @property
+    def length(self) -> int:
+        """Return its tokens to compute: those that it has, and one that is being sampled, unless that is its last."""
+        length = len(self.tokens)
+        if self.in_flight is not None and self.in_flight.end >= length:
+            length += 1
+        return length if length < self.request.max_length else self.request.max_length - 1
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.pages)
+
+    @property
+    def unscored(self) -> range:
+        """Return the positions whose logits are still needed for the prompt's logprobs."""
+        end = self.request.prompt_length - 1 if self.request.score_prompt else 0
+        return range(len(self.prompt_logprobs), end)
+
+    @property
+    def skippable_tokens(self) -> int:
+        """Return how many leading tokens may come from the prefix cache. One whose logits are needed may not."""
+        if self.had_nan:  # a cached page may have been the cause
+            return 0
+        return self.unscored.start if self.unscored else len(self.tokens) - 1
+
+
+class ScheduledChunk(NamedTuple):
+    """One sequence's part of a step: its tokens from `start` up to `end`. A decode has one."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+    @property
+    def samples(self) -> bool:
+        """Return whether it reaches the sequence's last token, so that the next one is sampled."""
+        return self.end >= len(self.sequence.tokens)

@@ -1,0 +1,58 @@
+"""What each layer keeps in the KV cache.
+
+A kind of cache is a subclass of `CacheSpec` that gives the shapes of its tensors for one page. Sizing, storage and the
+prefix cache follow from those shapes.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from math import prod
+
+_VALUE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+
+
+@dataclass(frozen=True)
+class CacheSpec(ABC):
+    """One layer's part of a page of the KV cache."""
+
+    dtype: str
+
+    @abstractmethod
+    def page_shapes(self, page_tokens: int) -> list[tuple[int, ...]]:
+        """Return the shape of each tensor that a page holds."""
+
+    def page_bytes(self, page_tokens: int) -> int:
+        return sum(map(prod, self.page_shapes(page_tokens))) * _VALUE_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class FullAttentionSpec(CacheSpec):
+    """A key and a value for every token."""
+
+    kv_heads: int
+    head_size: int
+
+    def page_shapes(self, page_tokens: int) -> list[tuple[int, ...]]:
+        keys = values = (page_tokens, self.kv_heads, self.head_size)
+        return [keys, values]
+
+
+@dataclass(frozen=True)
+class SlidingWindowSpec(FullAttentionSpec):
+    """The same, of which only the last `window` tokens are read. All layers share one page table, so none is freed."""
+
+    window: int
+
+
+@dataclass(frozen=True)
+class KVCacheConfig:
+    """The whole KV cache of one rank. The cache manager hands out its pages, and `KVCache` holds their contents."""
+
+    specs: list[CacheSpec]  # one for each layer
+    pages: int
+    page_tokens: int
+
+    @property
+    def token_bytes(self) -> int:
+        """Return what one token takes in all layers together."""
+        return sum(spec.page_bytes(self.page_tokens) for spec in self.specs) // self.page_tokens

@@ -1,0 +1,50 @@
+"""The KV cache's memory. It is one buffer that is handed in, so neither the model nor an attention back end owns it."""
+
+from math import prod
+
+import torch
+from torch import Tensor
+
+from mainstay.engine.device.transfers import upload
+from mainstay.engine.kernels.cpu import memory as host_memory
+from mainstay.engine.kv_cache.spec import KVCacheConfig
+
+
+def bytes_needed(config: KVCacheConfig) -> int:
+    """Return the size of the buffer, which has one page more than the cache manager hands out."""
+    return (config.pages + 1) * sum(spec.page_bytes(config.page_tokens) for spec in config.specs)
+
+
+def allocate(config: KVCacheConfig, device: torch.device) -> Tensor:
+    """Return a buffer for the cache. It is not cleared, since no back end lets an unwritten slot reach its result."""
+    if device.type == "cpu":
+        return host_memory.region(bytes_needed(config))
+    return torch.empty(bytes_needed(config), dtype=torch.uint8, device=device)
+
+
+class KVCache:
+    """Each layer's tensors, as views of one buffer. The first dimension of each is the page."""
+
+    def __init__(self, config: KVCacheConfig, buffer: Tensor) -> None:
+        self.config = config
+        self.padding_page = config.pages  # no request holds it: the rows that pad a CUDA graph write here
+        self.layers: list[list[Tensor]] = []
+        self._device = buffer.device
+        for spec in config.specs:
+            dtype = getattr(torch, spec.dtype)
+            tensors = []
+            for page_shape in spec.page_shapes(config.page_tokens):
+                shape = (config.pages + 1, *page_shape)
+                size = prod(shape) * dtype.itemsize
+                tensors.append(buffer[:size].view(dtype).view(shape))
+                buffer = buffer[size:]
+            self.layers.append(tensors)
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for layer in self.layers for tensor in layer]
+
+    def clear(self, pages: list[int]) -> None:
+        """Fill these pages with zeros, in every layer."""
+        indices = upload(pages, self._device, torch.int64)
+        for tensor in self.tensors():
+            tensor.index_fill_(0, indices, 0)
