@@ -24,11 +24,11 @@ def make(model_id: str, out: Path) -> None:
     from mainstay.container.config.arguments import model_source
     from mainstay.container.config.settings import Settings
     from mainstay.container.quantize import autoawq, command, output
-    from mainstay.engine.checkpoint import hf_config, hub
+    from mainstay.engine.checkpoint import hf_config
 
     settings = Settings(model_id=model_id)
-    source = hub.locate(model_source(settings))
-    hub.weight_files(source)
+    source = resolve.locate(model_source(settings))
+    resolve.weight_files(source)
     group = command.group_size(hf_config.describe(hf_config.read_config(source.folder)), None)
     with output.whole_or_absent(out) as staging:
         net = AutoModelForCausalLM.from_pretrained(source.folder, dtype="auto")

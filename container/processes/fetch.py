@@ -9,7 +9,7 @@ from msgspec import structs
 from mainstay.container import linux
 from mainstay.container.config.arguments import model_source
 from mainstay.container.processes.launch import Launch
-from mainstay.engine.checkpoint import description, hub, identity
+from mainstay.engine.checkpoint import description, identity, resolve
 from mainstay.engine.device import gpus
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.loader import readers
@@ -22,7 +22,7 @@ def run(run_dir: RunDir, launch: Launch) -> None:
 
     # Whatever can be refused is refused here, before the weights are downloaded.
     gpu_count = gpus.count()
-    location = hub.locate(model_source(settings))
+    location = resolve.locate(model_source(settings))
     model = description.read(location, settings.quantize)
     shards = tensor_parallel.count_ranks(model.model_config, settings.asked_shards, gpu_count)
 

@@ -10,7 +10,7 @@ from mainstay.container.config import values
 from mainstay.container.config.arguments import model_source
 from mainstay.container.config.settings import Settings
 from mainstay.container.quantize import output
-from mainstay.engine.checkpoint import hub
+from mainstay.engine.checkpoint import resolve
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.model_config import ModelConfig
 
@@ -64,7 +64,7 @@ def _quantize(arguments: argparse.Namespace) -> None:
         from mainstay.engine.checkpoint import hf_config  # these take seconds to import
 
         settings = Settings(model_id=arguments.model, revision=arguments.revision)
-        source = hub.locate(model_source(settings))
+        source = resolve.locate(model_source(settings))
         config = hf_config.read_config(source.folder)
         autoawq.check(source.folder, config)
         model_config = hf_config.describe(config)
@@ -72,7 +72,7 @@ def _quantize(arguments: argparse.Namespace) -> None:
         tokenizer = hf_config.read_tokenizer(source, config)[0]
         ids = tokenizer.encode(text, add_special_tokens=False).ids
         calibration = samples(ids, arguments.samples, min(arguments.sample_tokens, model_config.context_tokens))
-        hub.weight_files(source)
+        resolve.weight_files(source)
         output.check_room(staging, model_config)
         print(
             f"Groups of {group}, calibrated on {len(calibration)} samples of {len(calibration[0])} tokens",

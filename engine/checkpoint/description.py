@@ -7,7 +7,7 @@ from msgspec import structs
 from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
-from mainstay.engine.checkpoint import footprint, hf_config, hub, quantization_config
+from mainstay.engine.checkpoint import footprint, hf_config, quantization_config, resolve
 from mainstay.engine.checkpoint.source import ModelLocation
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.model_config import GgufLayout, ModelConfig, Quantization
@@ -42,7 +42,7 @@ def _read_gguf(location: ModelLocation, quantize: str | None) -> ModelDescriptio
     from mainstay.engine.checkpoint.gguf import header as gguf_header
     from mainstay.engine.checkpoint.gguf import tokenizer as gguf_tokenizer
 
-    header = gguf_header.read(hub.weight_files(location))
+    header = gguf_header.read(resolve.weight_files(location))
     model_config = gguf_config.describe(header)
     tokenizer, info = gguf_tokenizer.read(header.metadata, model_config.vocab_size)
     info = structs.replace(info, sha=location.sha, pipeline_tag=location.pipeline_tag)
@@ -53,7 +53,7 @@ def _read_gguf(location: ModelLocation, quantize: str | None) -> ModelDescriptio
 
 def whole_weights(location: ModelLocation) -> list[str]:
     """Fetch the weight files and return their paths. One that is truncated, or is no safetensors, is refused."""
-    files = hub.weight_files(location)
+    files = resolve.weight_files(location)
     if location.gguf:  # `read` has checked these
         return files
     for file in files:

@@ -20,7 +20,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from mainstay.container.config import arguments
 from mainstay.container.config.arguments import model_source
 from mainstay.container.config.settings import Settings
-from mainstay.engine.checkpoint import hub, model_files, s3
+from mainstay.engine.checkpoint import hub, model_files, resolve, s3
 from mainstay.engine.checkpoint.source import ModelLocation, ModelSource
 from mainstay.engine.protocol.errors import StartError
 from mainstay.infra import console
@@ -72,11 +72,11 @@ def in_folder(path: Path, settings: Settings, checked: bool) -> tuple[dict[str, 
     Folders often hold the weights twice, and a trainer's state besides.
     """
     settings = replace(settings, model_id=str(path))
-    source = hub.locate(model_source(settings))
+    source = resolve.locate(model_source(settings))
     if not source.gguf:  # even unchecked, since the upload would leave an adapter's weights behind
         model_files.require_config(source.folder)
     weights = _read(source, settings) if checked else ModelSize()
-    files = [Path(file) for file in hub.weight_files(source)]
+    files = [Path(file) for file in resolve.weight_files(source)]
     if not source.gguf:
         if strays := [file for file in files if file.parent != source.folder]:
             raise CommandError(f"the shard {strays[0]} is not beside its {model_files.INDEX}: move it there")
@@ -175,7 +175,7 @@ def _in_archive(aws: Aws, uri: str, subpath: str, settings: Settings) -> ModelSi
             raise CommandError(f"{uri} is not a whole tar archive: {error}") from error
         if not (folder / subpath).exists():
             raise CommandError(f"{uri} holds no model in {subpath}")
-        weights = _read(hub.locate(ModelSource(str(folder / subpath))), settings)
+        weights = _read(resolve.locate(ModelSource(str(folder / subpath))), settings)
     return weights._replace(size_bytes=size)
 
 

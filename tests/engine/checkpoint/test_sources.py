@@ -23,7 +23,7 @@ from botocore.response import StreamingBody
 from bench.server import Server
 from mainstay.container.config.arguments import model_source
 from mainstay.container.config.settings import Settings
-from mainstay.engine.checkpoint import hub
+from mainstay.engine.checkpoint import resolve
 from mainstay.engine.protocol.errors import StartError
 from tests.infra.conftest import moto_url, no_aws  # noqa: F401
 
@@ -48,7 +48,7 @@ def lay(folder, files):
 IMPORTS = """
 from mainstay.container.config.arguments import model_source
 from mainstay.container.config.settings import Settings
-from mainstay.engine.checkpoint import hub
+from mainstay.engine.checkpoint import resolve
 """
 
 
@@ -58,8 +58,8 @@ def contents(folder):
 
 def fetch(model_id, **settings):
     settings = Settings(model_id=str(model_id), **settings)
-    location = hub.locate(model_source(settings))
-    return location.folder, [os.path.basename(file) for file in hub.weight_files(location)]  # noqa: PTH119
+    location = resolve.locate(model_source(settings))
+    return location.folder, [os.path.basename(file) for file in resolve.weight_files(location)]  # noqa: PTH119
 
 
 @pytest.mark.parametrize("inner", ["", "my model/", "a/b/", f"models--a--b/snapshots/{COMMIT}/"])
@@ -105,7 +105,7 @@ def fetched_with(env, model_id="a/b", **settings):
     """In a process of its own, since the Hub's library reads its variables once."""
     script = (
         IMPORTS + f"settings = Settings({model_id!r}, **{settings})\n"
-        "print(*hub.weight_files(hub.locate(model_source(settings))))"
+        "print(*resolve.weight_files(resolve.locate(model_source(settings))))"
     )
     return subprocess.check_output([sys.executable, "-c", script], env=env, text=True, timeout=300)
 
@@ -172,7 +172,7 @@ def located(env, before="", **settings):
     script = (
         f"import time; time.sleep = lambda _: None\n"
         f"{IMPORTS}{before}\n"
-        f"print(hub.locate(model_source(Settings('a/b', **{settings}))).folder)"
+        f"print(resolve.locate(model_source(Settings('a/b', **{settings}))).folder)"
     )
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=120)
     return (done.stderr if done.returncode else done.stdout).splitlines()[-1]
@@ -239,7 +239,7 @@ def test_a_gated_model_gets_one_line_that_says_what_to_do(tmp_path, name):
 
         do_HEAD = do_GET
 
-    script = IMPORTS + "hub.weight_files(hub.locate(model_source(Settings('a/b'))))"
+    script = IMPORTS + "resolve.weight_files(resolve.locate(model_source(Settings('a/b'))))"
     with ThreadingHTTPServer(("127.0.0.1", 0), Gate) as gate:
         threading.Thread(target=gate.serve_forever, daemon=True).start()
         env = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{gate.server_port}"}
