@@ -141,23 +141,23 @@ def describe_model(run_dir: RunDir, model_id: str) -> None:
     write(run_dir.model_info, ModelInfo(None, None, tokenizer.get_vocab_size(), frozenset({2}), template, {}))
     model_config = ModelConfig(1, 1, 1, 1, 1, 1, tokenizer.get_vocab_size(), CONTEXT_TOKENS, 0.0, RopeConfig(1.0))
     write(
-        run_dir.engine_settings,
-        EngineConfig(model_config, [], model_config.vocab_size, max_rows=1, memory_bytes=0, threads=1),
+        run_dir.engine_config,
+        EngineConfig(model_config, [], model_config.vocab_size, max_batch_size=1, memory_bytes=0, threads=1),
     )
 
 
-def words_of(run_dir: RunDir) -> list[int]:
+def sample_token_ids(run_dir: RunDir) -> list[int]:
     return list(Tokenizer.from_file(str(run_dir.tokenizer)).encode(_TEXT).ids)
 
 
 def run_standby(launch: Launch, encoded_files: str) -> None:
-    linux.die_with(launch.supervisor)
-    heartbeat, _ = forking.report_to(ProcessFiles.decode(encoded_files))
-    token_ids = words_of(launch.folder)
-    for [engine_files] in forking.orders(heartbeat):
+    linux.die_with(launch.supervisor_pid)
+    heartbeat, _ = forking.open_files(ProcessFiles.decode(encoded_files))
+    token_ids = sample_token_ids(launch.run_dir)
+    for [engine_files] in forking.fork_requests(heartbeat):
         if forking.fork(1, heartbeat) is not None:
-            heartbeat, _ = forking.settle(engine_files, launch.supervisor)
-            write(launch.folder.capacity, CAPACITY)
+            heartbeat, _ = forking.register(engine_files, launch.supervisor_pid)
+            write(launch.run_dir.capacity, CAPACITY)
             heartbeat.set(ready=True)
             run(socket.socket(fileno=launch.engine_listener), token_ids, float(os.environ["STEP_SECONDS"]), heartbeat)
 
@@ -171,7 +171,7 @@ def main(command: tuple[str, ...] = COMMAND) -> None:
         sys.exit(serve.main(arguments, command))
     elif role == "fetch":
         launch = read(Path(arguments[0]), Launch)
-        describe_model(launch.folder, launch.settings.model_id)
+        describe_model(launch.run_dir, launch.settings.model_id)
     elif role == "standby":
         run_standby(read(Path(arguments[0]), Launch), arguments[1])
     else:

@@ -25,11 +25,12 @@ def make(model_id: str, out: Path) -> None:
     from mainstay.container.config.settings import Settings
     from mainstay.container.quantize import autoawq, command, output
     from mainstay.engine.checkpoint import hf_config
+    from mainstay.engine.models import families
 
     settings = Settings(model_id=model_id)
     source = resolve.locate(model_source(settings))
     resolve.weight_files(source)
-    group = command.group_size(hf_config.describe(hf_config.read_config(source.folder)), None)
+    group = command.group_size(families.describe(hf_config.read_config(source.folder)), None)
     with output.whole_or_absent(out) as staging:
         net = AutoModelForCausalLM.from_pretrained(source.folder, dtype="auto")
         round_to_nearest(net, group)

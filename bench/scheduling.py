@@ -29,7 +29,7 @@ CASES = {
 class FreeRunner:
     """A model runner that computes nothing."""
 
-    token_ids = 1 << 20
+    vocab_size = 1 << 20
     on_progress: Callable[[], None]
 
     def work(self, chunks: list[ScheduledChunk]) -> int:

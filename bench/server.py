@@ -167,7 +167,7 @@ class Server(Client):
         """Return the HTTP workers. It sends no request, since they may be frozen."""
         from mainstay.handler.protocol.run_dir import Status, read
 
-        return [psutil.Process(pid) for pid in read(self.launch().folder.status, Status).worker_pids]
+        return [psutil.Process(pid) for pid in read(self.launch().run_dir.status, Status).worker_pids]
 
     def launch(self) -> "Launch":
         """Return what the supervisor tells its children. The arbiter's arguments say where it is."""

@@ -24,7 +24,7 @@ WARM_UP = varied(clients=4, requests=4, prompt_tokens=32, output_tokens=8)
 
 
 def complete(client: Client, prompt: list[int], tokens: int, **options: object) -> Trace:
-    return _checked(Generator(Url(client.url), OpenAi(extra=options)).one(Request(prompt, tokens)))
+    return _checked(Generator(Url(client.url), OpenAi(extra=options)).send_one(Request(prompt, tokens)))
 
 
 def run(client: Client, workload: Workload, **options: object) -> list[Trace]:
@@ -32,8 +32,8 @@ def run(client: Client, workload: Workload, **options: object) -> list[Trace]:
 
 
 def _checked(trace: Trace) -> Trace:
-    if not trace.whole:
+    if not trace.completed:
         raise RuntimeError(f"a request failed: {trace.failure}")
-    if trace.counted_tokens != trace.asked_tokens:
-        raise RuntimeError(f"an answer had {trace.counted_tokens} tokens instead of {trace.asked_tokens}")
+    if trace.counted_tokens != trace.requested_tokens:
+        raise RuntimeError(f"an answer had {trace.counted_tokens} tokens instead of {trace.requested_tokens}")
     return trace

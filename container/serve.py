@@ -24,12 +24,12 @@ def main(argv: list[str], child_command: Sequence[str], ignored_variables: Seque
         settings, without_effect = arguments.parse(argv, os.environ, _mounted_model())
     except StartError as error:
         relay = Relay(json_output=False)
-        json_logs.configure(relay.descriptor, "error")
+        json_logs.configure(relay.log_pipe, "error")
         log.error(str(error))
         relay.close()
         return 2
     relay = Relay(settings.json_output)
-    json_logs.configure(relay.descriptor, settings.log_level)
+    json_logs.configure(relay.log_pipe, settings.log_level)
     cloudwatch.configure(settings.cloudwatch_endpoint, settings.cloudwatch_release, settings.log_level)
     try:
         return Supervisor(settings, [*ignored_variables, *without_effect], child_command, relay).run()

@@ -52,11 +52,11 @@ class WorkerState:
         self.settings = settings
         self.metrics = RequestMetrics()
         self.traces = _start_traces(settings)
-        self.limiter = ConcurrencyLimiter(run_dir.places, settings.max_concurrent_requests)
+        self.limiter = ConcurrencyLimiter(run_dir.slots, settings.max_concurrent_requests)
         self.engine = EngineClient(run_dir.engine_socket, RequestTracker(settings.max_resumes, self.metrics.incomplete))
         self.dispatcher = Dispatcher()
         self._pulse = Pulse(run_dir.pulse, supervision.log_directly, supervision.log_through_supervisor)
-        self.dispatcher.periodic.add(self._pulse.take)
+        self.dispatcher.periodic.add(self._pulse.check)
         self._cached_status = Status()
         self._cached_status_expiry = 0.0
         self._tokenizer: Tokenizer | None = None

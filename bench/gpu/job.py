@@ -11,6 +11,8 @@ from bench.report import report
 
 
 class Job(msgspec.Struct, frozen=True):
+    """One model to measure, as a stage's process is told of it."""
+
     name: str
     folder: str
     scratch: str

@@ -25,7 +25,7 @@ def _product_error(kind: Kind, size: int, found: hardware.Hardware) -> float:
     codes[codes & 127 == 127] = 0  # NaN in FP8
     scales, offsets = torch.randn(2, size, -(-size // 64)) / size
     table = torch.randn(16) if kind is Kind.TABLE4 else None
-    weight = Codes(kind, codes, scales, offsets, torch.arange(size) // 64, table).compact().to(found.device)
+    weight = Codes(kind, codes, scales, offsets, torch.arange(size) // 64, table).pack().to(found.device)
     return selfcheck.error_of_matmuls([QuantizedMatmul(weight, None, found)])
 
 

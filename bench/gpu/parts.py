@@ -21,6 +21,8 @@ STAGES = {
 
 
 class Part(NamedTuple):
+    """A part of the benchmark that can be asked for by name: its models and its stages."""
+
     about: str
     models: tuple[str, ...]
     stages: tuple[str, ...]

@@ -28,6 +28,8 @@ class CannotRun(Exception):
 
 
 class Run:
+    """One run of the benchmark. It starts each stage in a process of its own, and gathers the report."""
+
     def __init__(
         self, out: Path, work: Path, scratch: Path, model: Path | None, shards: int, rehearsal: bool, flags: list[str]
     ) -> None:

@@ -17,6 +17,8 @@ _CHOICES = ("start_seconds", "dtype", "attention", "fused_kernels", "graph_rows"
 
 
 class BenchServer(Server):
+    """A server for one job, whose engine can be made to fail."""
+
     connected: Json
 
     def __init__(self, job: Job, folder: Path | None = None) -> None:
@@ -46,7 +48,7 @@ class BenchServer(Server):
     @property
     def engine_socket(self) -> Path:
         """An abstract address, which begins with a null byte."""
-        return Path(self.launch().folder.engine_socket)
+        return Path(self.launch().run_dir.engine_socket)
 
     def prompt_tokens_for(self, rows: int, wanted: int, new_tokens: int) -> int:
         """Return `wanted`, or less where the pool or the context could not hold the batch. Below 1, nothing fits."""

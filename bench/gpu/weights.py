@@ -18,6 +18,7 @@ from bench.gpu.parts import LARGE, SMALL, TINY
 from bench.report import report
 from bench.server import Json
 from mainstay.engine.checkpoint import hf_config
+from mainstay.engine.models import families
 from mainstay.engine.protocol.model_config import ModelConfig
 
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -48,7 +49,7 @@ def config_of(job: Job) -> LlamaConfig:
 def describe(job: Job) -> tuple[ModelConfig, str | None]:
     """Return the model's shape and its saved dtype. Random weights need not have been written."""
     config = config_of(job) if job.random_weights else hf_config.read_config(Path(job.folder))
-    return hf_config.describe(config), hf_config.saved_dtype(config)
+    return families.describe(config), hf_config.saved_dtype(config)
 
 
 def write(job: Job, matrix: Matrix | None = None, quantization: Json | None = None) -> Path:

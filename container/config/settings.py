@@ -62,10 +62,10 @@ class Settings:
     max_total_tokens: int | None = _tgi(
         None,
         integer(2),
-        "The longest prompt plus answer. Unset: the model's context, or the KV pool if that is smaller",
+        "The longest prompt plus answer. Unset: the model's context, or the KV cache if that is smaller",
     )
     max_batch_total_tokens: int | None = _tgi(
-        None, integer(2), "The size of the KV pool. Unset: what the GPU holds; on a CPU, 2 GiB or one whole context"
+        None, integer(2), "The size of the KV cache. Unset: what the GPU holds; on a CPU, 2 GiB or one whole context"
     )
     max_batch_prefill_tokens: int | None = _tgi(
         None, integer(1), "The token budget of one step. Unset: 4096 on a GPU, 256 on a CPU"
@@ -123,7 +123,9 @@ class Settings:
         None, integer(1, 256), "HTTP worker processes. Unset: half the cores, at least 2 and at most 8"
     )
     default_max_new_tokens: int | None = _ours(
-        None, integer(1), "The limit for TGI and chat requests that set none; TGI 2.4 had 100. Unset: all the room left"
+        None,
+        integer(1),
+        "The limit for TGI and chat requests that set none; TGI 2.4 had 100. Unset: the rest of the context",
     )
     checkpoint_sampling: bool = _ours(
         True, switch, "On OpenAI's routes, sample as generation_config.json says wherever a request is silent"

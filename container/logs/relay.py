@@ -54,9 +54,9 @@ class Relay:
         self._assembler = LineAssembler()
         self._open_requests: dict[int, dict[bytes, bytes]] = {}  # by process, and then by key
         self._read_lock = threading.Lock()
-        self._log_reader, self.descriptor = os.pipe()  # the log pipe: see `json_logs.configure`
+        self._log_reader, self.log_pipe = os.pipe()  # the log pipe: see `json_logs.configure`
         os.set_blocking(self._log_reader, False)
-        os.set_blocking(self.descriptor, False)
+        os.set_blocking(self.log_pipe, False)
         self._stdio_reader, stdio_writer = os.pipe()
         os.dup2(stdio_writer, 1)
         os.dup2(stdio_writer, 2)

@@ -44,7 +44,7 @@ class Inherited(NamedTuple):
 
 def main(launch: Launch, files: ProcessFiles, context: RankContext, inherited: Inherited) -> NoReturn:
     """Run one rank of an engine. Whatever ends it is written down for the watchdog's incident."""
-    heartbeat, stacks = forking.settle(files, launch.supervisor)
+    heartbeat, stacks = forking.register(files, launch.supervisor_pid)
     try:
         with reporting_refusal(heartbeat, stacks):
             if context.rank:
@@ -65,7 +65,7 @@ def main(launch: Launch, files: ProcessFiles, context: RankContext, inherited: I
 
 
 def _start_server(launch: Launch, context: RankContext, inherited: Inherited, heartbeat: Heartbeat) -> EngineServer:
-    run_dir = launch.folder
+    run_dir = launch.run_dir
     restart_state = read(run_dir.restart_state, RestartState)
     engine, capacity = startup.start_engine(
         inherited.config, inherited.models[0], context, restart_state, heartbeat, inherited.grammar_compiler

@@ -26,16 +26,16 @@ def run(run_dir: RunDir, launch: Launch) -> None:
     model = description.read(location, settings.quantize)
     shards = tensor_parallel.count_ranks(model.model_config, settings.asked_shards, gpu_count)
 
-    weight_files = description.whole_weights(location)
+    weight_files = description.fetch_weights(location)
     quantization = model.quantization
     if not model.gguf:  # a GGUF header has already said which layers are quantized
-        quantization = readers.measured(weight_files, quantization, model.model_config)
+        quantization = readers.with_layer_share(weight_files, quantization, model.model_config)
 
     engine_config = EngineConfig(
         model_config=model.model_config,
         weight_files=weight_files,
-        token_ids=model.info.token_ids,
-        max_rows=settings.max_batch_size or settings.max_concurrent_requests,
+        vocab_size=model.info.vocab_size,
+        max_batch_size=settings.max_batch_size or settings.max_concurrent_requests,
         memory_bytes=linux.usable_memory_bytes(),
         threads=settings.threads or linux.usable_cores(),
         saved_dtype=model.saved_dtype,
@@ -61,4 +61,4 @@ def run(run_dir: RunDir, launch: Launch) -> None:
     )
     model.tokenizer.save(str(run_dir.tokenizer))
     write(run_dir.model_info, structs.replace(model.info, quantization=quantization.method if quantization else None))
-    write(run_dir.engine_settings, engine_config)
+    write(run_dir.engine_config, engine_config)

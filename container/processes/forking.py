@@ -36,7 +36,7 @@ class ProcessFiles(Struct, frozen=True, array_like=True):
         return msgspec.json.decode(text, type=cls)
 
 
-def report_to(files: ProcessFiles) -> tuple[Heartbeat, TextIO]:
+def open_files(files: ProcessFiles) -> tuple[Heartbeat, TextIO]:
     """Open this process's heartbeat, and the file that gets its stacks at a crash or at SIGUSR1."""
     stacks = Path(files.stacks).open("a", buffering=1)  # noqa: SIM115 (for as long as the process lives)
     faulthandler.enable(stacks)
@@ -44,7 +44,7 @@ def report_to(files: ProcessFiles) -> tuple[Heartbeat, TextIO]:
     return Heartbeat.open(Path(files.heartbeat)), stacks
 
 
-def orders(heartbeat: Heartbeat, each_turn: Callable[[], None] = lambda: None) -> Iterator[list[ProcessFiles]]:
+def fork_requests(heartbeat: Heartbeat, each_turn: Callable[[], None] = lambda: None) -> Iterator[list[ProcessFiles]]:
     """Yield the processes that each fork request on standard input asks for, and keep the heartbeat going between."""
     lines = os.fdopen(0, "rb", buffering=0, closefd=False)  # a buffer would hide the next request from `select`
     while True:
@@ -75,10 +75,10 @@ def fork(count: int, heartbeat: Heartbeat) -> int | None:
     os._exit(0)
 
 
-def settle(files: ProcessFiles, supervisor_pid: int) -> tuple[Heartbeat, TextIO]:
-    """Register a forked process with the supervisor. Returns what `report_to` does."""
+def register(files: ProcessFiles, supervisor_pid: int) -> tuple[Heartbeat, TextIO]:
+    """Register a forked process with the supervisor. Returns what `open_files` does."""
     linux.die_with(supervisor_pid)
-    heartbeat, stacks = report_to(files)
+    heartbeat, stacks = open_files(files)
     heartbeat.set(pid=os.getpid())
     os.setpgid(0, 0)  # only now: until its pid is known, it can be killed through its parent's group alone
     return heartbeat, stacks

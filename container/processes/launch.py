@@ -24,11 +24,11 @@ class Launch(Struct, frozen=True):
     """What the supervisor tells every child."""
 
     path: Path  # of this record
-    folder: RunDir
+    run_dir: RunDir
     last_freeze: Path  # where the arbiter writes the monotonic time at which the supervisor last froze
     settings: Settings
     workers: int  # how many HTTP workers there are
-    supervisor: int  # its pid
+    supervisor_pid: int  # its pid
     # Descriptors, of which a child inherits those that it needs.
     log_pipe: int
     stdout: int  # the real one: descriptor 1 is a pipe to the relay
@@ -48,7 +48,7 @@ def main() -> None:
     """Set up the process, and call `run` in the module of this package that is named after its role."""
     role, path, *arguments = sys.argv[1:]
     launch = read(Path(path), Launch)
-    linux.die_with(launch.supervisor)
+    linux.die_with(launch.supervisor_pid)
     json_logs.configure(launch.log_pipe, launch.settings.log_level)
     if role != "fetch":  # which makes the model's paths absolute
         os.chdir("/")  # a cleaner may remove the working directory, and torch and gunicorn cannot start without one
@@ -58,7 +58,7 @@ def main() -> None:
         module = importlib.import_module(f"mainstay.container.processes.{role}")
         gc.freeze()
         gc.enable()
-        module.run(launch.folder, launch, *arguments)
+        module.run(launch.run_dir, launch, *arguments)
     except StartError as error:
         structlog.get_logger(target=role).error(str(error))
         sys.exit(EXIT_REFUSED)

@@ -22,8 +22,8 @@ from mainstay.handler.protocol.run_dir import RunDir, read
 
 def run(run_dir: RunDir, launch: Launch, own_files: str, spare: str = "") -> None:
     """Be the standby. `spare` is given if an engine is serving already, and so holds weights of its own."""
-    heartbeat, stacks = forking.report_to(ProcessFiles.decode(own_files))
-    config = read(run_dir.engine_settings, EngineConfig)
+    heartbeat, stacks = forking.open_files(ProcessFiles.decode(own_files))
+    config = read(run_dir.engine_config, EngineConfig)
     spare_bytes = linux.usable_memory_bytes() // 2 if launch.settings.standby else 0
     with engine.reporting_refusal(heartbeat, stacks):
         models = load.preload(config, heartbeat, spare_bytes, is_first=not spare)
@@ -31,7 +31,7 @@ def run(run_dir: RunDir, launch: Launch, own_files: str, spare: str = "") -> Non
     gc.collect()
     linux.return_freed_memory()
     gc.freeze()  # or the collector would write to, and so copy, every page that an engine inherits
-    for files_of_ranks in forking.orders(heartbeat):
+    for files_of_ranks in forking.fork_requests(heartbeat):
         if context := _fork_ranks(len(files_of_ranks), run_dir, heartbeat):
             engine.main(launch, files_of_ranks[context.rank], context, inherited)
 

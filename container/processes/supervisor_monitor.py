@@ -22,12 +22,12 @@ class SupervisorMonitor:
     def __init__(self, launch: Launch, log_writer: json_logs.LogWriter) -> None:
         self._launch = launch
         self._log_writer = log_writer
-        self._pulse = Pulse(launch.folder.pulse, self._on_freeze, lambda: None)
+        self._pulse = Pulse(launch.run_dir.pulse, self._on_freeze, lambda: None)
         linux.wake_when_parent_ends()
 
     def check(self) -> None:
         """Read the supervisor's heartbeat. Call it in each turn of the idle loop."""
-        self._pulse.take()
+        self._pulse.check()
 
     def on_death(self) -> None:
         """Log the supervisor's death, and exit. Call it when the pipe of fork requests has closed."""
@@ -42,5 +42,5 @@ class SupervisorMonitor:
     def _log_incident(self, cause: str, detail: str) -> None:
         fault = Fault(cause, detail, since=self._pulse.seen_at)
         self._log_writer.divert(partial(json_logs.write_all, self._launch.stdout))
-        log_incident(new_incident("supervisor", self._launch.supervisor, fault, time.monotonic()))
+        log_incident(new_incident("supervisor", self._launch.supervisor_pid, fault, time.monotonic()))
         self._log_writer.divert(None)

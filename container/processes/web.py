@@ -59,13 +59,13 @@ class _Supervision:
 def run(run_dir: RunDir, launch: Launch, encoded_files: str) -> None:
     """Be the arbiter until the supervisor ends. In a forked worker, this returns when that has finished serving."""
     settings = launch.settings
-    heartbeat, _ = forking.report_to(ProcessFiles.decode(encoded_files))
+    heartbeat, _ = forking.open_files(ProcessFiles.decode(encoded_files))
     log_writer = json_logs.configure(launch.log_pipe, settings.log_level)
     cloudwatch.configure(settings.cloudwatch_endpoint, settings.cloudwatch_release, settings.log_level)
     config = msgspec.convert(asdict(settings) | {"validation_workers": launch.workers}, HandlerConfig)
     gc.freeze()  # or each full collection would walk all that was imported, and unshare its pages
     supervisor_monitor = SupervisorMonitor(launch, log_writer)
-    for [worker_files] in forking.orders(heartbeat, each_turn=supervisor_monitor.check):
+    for [worker_files] in forking.fork_requests(heartbeat, each_turn=supervisor_monitor.check):
         if forking.fork(1, heartbeat) is not None:
             _run_worker(run_dir, launch, config, worker_files, log_writer)
             return
@@ -75,7 +75,7 @@ def run(run_dir: RunDir, launch: Launch, encoded_files: str) -> None:
 def _run_worker(
     run_dir: RunDir, launch: Launch, config: HandlerConfig, files: ProcessFiles, log_writer: json_logs.LogWriter
 ) -> None:
-    heartbeat, _ = forking.settle(files, launch.supervisor)
+    heartbeat, _ = forking.register(files, launch.supervisor_pid)
     supervision = _Supervision(heartbeat, log_writer, launch.stdout)
     try:
         gunicorn_app.serve(run_dir, config, launch.http_listener, files.index, supervision)

@@ -62,12 +62,13 @@ def _quantize(arguments: argparse.Namespace) -> None:
     with output.whole_or_absent(arguments.out.expanduser()) as staging:
         from mainstay.container.quantize import autoawq
         from mainstay.engine.checkpoint import hf_config  # these take seconds to import
+        from mainstay.engine.models import families
 
         settings = Settings(model_id=arguments.model, revision=arguments.revision)
         source = resolve.locate(model_source(settings))
         config = hf_config.read_config(source.folder)
         autoawq.check(source.folder, config)
-        model_config = hf_config.describe(config)
+        model_config = families.describe(config)
         group = group_size(model_config, arguments.group_size)
         tokenizer = hf_config.read_tokenizer(source, config)[0]
         ids = tokenizer.encode(text, add_special_tokens=False).ids

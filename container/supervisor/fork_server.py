@@ -89,7 +89,7 @@ class ForkServer:
         self._request_pipe: int | None = None
 
     def start(self, arguments: Sequence[str]) -> Child:
-        child = Child(self._launch.folder, index=0, blank_heartbeat=Heartbeat.blank(0))
+        child = Child(self._launch.run_dir, index=0, blank_heartbeat=Heartbeat.blank(0))
         if self._request_pipe is not None:
             os.close(self._request_pipe)
         stdin, self._request_pipe = os.pipe()
@@ -108,7 +108,7 @@ class ForkServer:
         return children
 
     def _expect_child(self, index: int, blank_heartbeat: bytearray) -> Child:
-        child = Child(self._launch.folder, index, blank_heartbeat, forked_by=self._latest)
+        child = Child(self._launch.run_dir, index, blank_heartbeat, forked_by=self._latest)
         heartbeat = child.heartbeat  # not the child itself: that cycle would keep the heartbeat's descriptor open
         child.process = self._children.track(lambda: heartbeat.read().pid)
         return child

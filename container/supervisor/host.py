@@ -50,7 +50,7 @@ class RealEngineHost:
     """The `EngineHost` of a real server."""
 
     def __init__(self, launch: Launch, children: Children, config: EngineConfig, kernel_cache: KernelCache) -> None:
-        self._run_dir = launch.folder
+        self._run_dir = launch.run_dir
         self._config = config
         self._kernel_cache = kernel_cache
         weight_descriptors = identity.hold(config.weight_files)  # so that a heal finds them even if they are deleted
@@ -66,10 +66,10 @@ class RealEngineHost:
         self._kernel_cache.restore()
         write(self._run_dir.restart_state, restart_state)
         os.truncate(self._run_dir.rendezvous_file, 0)
-        blank_heartbeat = Heartbeat.blank(self._config.max_rows, len(restart_state.suspects))
+        blank_heartbeat = Heartbeat.blank(self._config.max_batch_size, len(restart_state.suspects))
         return self._standby.fork(range(self._config.shards), blank_heartbeat)
 
-    def inspect(self, gpus: list[Gpu]) -> None:
+    def query_nvml(self, gpus: list[Gpu]) -> None:
         # On a thread, since a driver that has lost its GPU may never answer.
         threading.Thread(target=nvml.fill_reports, args=(gpus,), daemon=True).start()
 

@@ -37,12 +37,12 @@ def acquire(settings: Settings, relay: Relay, owner: ExitStack) -> tuple[Launch,
     engine_listener = owner.enter_context(socket.socket(socket.AF_UNIX))
     launch = Launch(
         path=linux.memory_file("launch", owner),
-        folder=run_folder(workers, engine_listener, owner),
+        run_dir=make_run_dir(workers, engine_listener, owner),
         last_freeze=linux.memory_file("last_freeze", owner),
         settings=settings,
         workers=workers,
-        supervisor=os.getpid(),
-        log_pipe=relay.descriptor,
+        supervisor_pid=os.getpid(),
+        log_pipe=relay.log_pipe,
         stdout=relay.stdout,
         http_listener=http_listener.fileno(),
         engine_listener=engine_listener.fileno(),
@@ -51,7 +51,7 @@ def acquire(settings: Settings, relay: Relay, owner: ExitStack) -> tuple[Launch,
     return launch, http_listener.getsockname()[1]
 
 
-def run_folder(workers: int, engine_listener: socket.socket, owner: ExitStack) -> RunDir:
+def make_run_dir(workers: int, engine_listener: socket.socket, owner: ExitStack) -> RunDir:
     """Make the run dir's files, and have the engine's socket listen."""
     address = linux.bind_abstract(engine_listener)
     engine_listener.listen(512)

@@ -110,8 +110,8 @@ class Supervisor:
     def _acquire(self, owner: ExitStack) -> None:
         settings = self._settings
         self._launch, self._port = resources.acquire(settings, self._relay, owner)
-        run_dir = self._launch.folder
-        self._limiter = ConcurrencyLimiter(run_dir.places, settings.max_concurrent_requests)
+        run_dir = self._launch.run_dir
+        self._limiter = ConcurrencyLimiter(run_dir.slots, settings.max_concurrent_requests)
         self._kernel_cache = owner.enter_context(closing(KernelCache()))
         self._children = Children(self._child_command, _child_environment(self._kernel_cache))
         self._http_host = RealHttpHost(self._launch, self._children, self._relay)
@@ -173,7 +173,7 @@ class Supervisor:
         return None
 
     def _start_watchdog(self) -> Watchdog:
-        engine_config = read(self._launch.folder.engine_settings, EngineConfig)
+        engine_config = read(self._launch.run_dir.engine_config, EngineConfig)
         self._engine_host = RealEngineHost(self._launch, self._children, engine_config, self._kernel_cache)
         self._watchdog = Watchdog(self._settings, self._engine_host, time.monotonic(), self._incidents)
         return self._watchdog

@@ -49,7 +49,7 @@ class ProcessMonitor:
     def not_forked(self) -> bool:
         return not any(rank.pid for rank in self.ranks)
 
-    def look(self, now: float, after_pause: bool) -> Fault | None:
+    def check(self, now: float, after_pause: bool) -> Fault | None:
         """Read the heartbeats, and return the fault that they show, if any.
 
         With `after_pause`, the latest step may span a pause of the machine, so the timeouts do not learn from it.

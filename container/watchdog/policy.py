@@ -119,7 +119,7 @@ class Watchdog:
     def _check_engine(self) -> None:
         if (engine := self.engine) is None:
             return
-        fault = engine.look(self._now, after_pause=self._clock.seconds_since_pause < self._timeouts.minimum)
+        fault = engine.check(self._now, after_pause=self._clock.seconds_since_pause < self._timeouts.minimum)
         if fault is None and engine.ready:
             health_probe = self._health_probe or self._on_ready(engine)
             fault = health_probe.check(engine.progress, self._now, self._timeouts.minimum)
@@ -138,7 +138,7 @@ class Watchdog:
 
         incident = engine_incident(engine, fault, requests, verdict.blamed, self._now)
         if incident.gpus:
-            self._host.inspect(incident.gpus)
+            self._host.query_nvml(incident.gpus)
         self.incidents.open("engine", incident, self._now)
         log.warning("Replacing the engine", reason=fault.detail)
 
@@ -213,7 +213,7 @@ class Watchdog:
             self._killed_standbys.remove(process)
         if (standby := self.standby) is None:
             return
-        fault = standby.look(self._now, after_pause=False)
+        fault = standby.check(self._now, after_pause=False)
         if fault is None and self._fork_fault:
             fault = self._fork_fault
             self._count_failure(fault)

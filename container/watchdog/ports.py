@@ -62,7 +62,7 @@ class EngineHost(Protocol):
     def start_engine(self, restart_state: RestartState) -> Sequence[WatchedProcess]:
         """Fork an engine's ranks from the latest standby."""
 
-    def inspect(self, gpus: list[Gpu]) -> None:
+    def query_nvml(self, gpus: list[Gpu]) -> None:
         """Have NVML's reports on these GPUs filled in, without waiting for them."""
 
     def send_probe(self) -> ProbeRequest: ...

@@ -4,6 +4,6 @@ A load goes through these in order:
 
 1. `resolve.locate` turns a model id into a local folder that holds all but the weights.
 2. `description.read` describes the model or refuses it, with `hf_config` and `quantization_config`, or with `gguf`.
-3. `description.whole_weights` fetches the weight files.
+3. `description.fetch_weights` fetches the weight files.
 4. `identity.record` takes their checksums, so that every later engine loads the same bytes.
 """

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from mainstay.engine.checkpoint import footprint, hf_config, quantization_config, resolve
 from mainstay.engine.checkpoint.source import ModelLocation
+from mainstay.engine.models import families
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.model_config import GgufLayout, ModelConfig, Quantization
 from mainstay.engine.protocol.model_info import ModelInfo
@@ -30,7 +31,7 @@ def read(location: ModelLocation, quantize: str | None) -> ModelDescription:
     if location.gguf:
         return _read_gguf(location, quantize)
     config = hf_config.read_config(location.folder)
-    model_config = hf_config.describe(config)
+    model_config = families.describe(config)
     quantization = quantization_config.choose(quantize, quantization_config.read(location.folder))
     tokenizer, info = hf_config.read_tokenizer(location, config)
     return ModelDescription(model_config, info, tokenizer, hf_config.saved_dtype(config), quantization)
@@ -51,7 +52,7 @@ def _read_gguf(location: ModelLocation, quantize: str | None) -> ModelDescriptio
     return ModelDescription(model_config, info, tokenizer, gguf_config.saved_dtype(header), quantization, layout)
 
 
-def whole_weights(location: ModelLocation) -> list[str]:
+def fetch_weights(location: ModelLocation) -> list[str]:
     """Fetch the weight files and return their paths. One that is truncated, or is no safetensors, is refused."""
     files = resolve.weight_files(location)
     if location.gguf:  # `read` has checked these

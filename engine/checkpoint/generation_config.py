@@ -73,7 +73,7 @@ def with_end_of_turn(info: ModelInfo, tokenizer: Tokenizer) -> ModelInfo:
 
     A fine-tune often gets a new template and keeps the EOS token of its base model, or even its whole vocabulary.
     """
-    added = {id: token for id, token in tokenizer.get_added_tokens_decoder().items() if id < info.token_ids}
+    added = {id: token for id, token in tokenizer.get_added_tokens_decoder().items() if id < info.vocab_size}
     eos_texts = [token.content for id, token in added.items() if id in info.eos_ids]
     eos_ids = set(info.eos_ids)
     markers = set()

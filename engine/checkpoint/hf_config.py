@@ -11,7 +11,6 @@ from mainstay.engine.checkpoint import generation_config, model_files
 from mainstay.engine.checkpoint.source import ModelLocation
 from mainstay.engine.models import families
 from mainstay.engine.protocol.errors import StartError
-from mainstay.engine.protocol.model_config import ModelConfig
 from mainstay.engine.protocol.model_info import ModelInfo
 
 
@@ -29,10 +28,6 @@ def read_config(folder: Path) -> Any:
         raise
     except Exception as error:
         raise _unreadable("config.json", error) from error
-
-
-def describe(config: Any) -> ModelConfig:
-    return families.describe(config)
 
 
 def saved_dtype(config: Any) -> str | None:
@@ -54,7 +49,7 @@ def read_tokenizer(location: ModelLocation, config: Any) -> tuple[Tokenizer, Mod
     info = ModelInfo(
         sha=location.sha,
         pipeline_tag=location.pipeline_tag,
-        token_ids=min(tokenizer_vocab_size, config.get_text_config().vocab_size),
+        vocab_size=min(tokenizer_vocab_size, config.get_text_config().vocab_size),
         eos_ids=frozenset(_as_list(tokenizer.eos_token_id) + _as_list(defaults.eos_ids)),
         chat_template=templates.get("default"),
         special_tokens={name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},

@@ -155,8 +155,8 @@ class Engine:
         if request.grammar and not self._compile_grammar:
             return "this engine cannot follow a grammar"
         ids = [*request.tokens, *request.bias]
-        if not 0 <= min(ids) <= max(ids) < self.runner.token_ids:
-            return f"token ids must be >= 0 and < {self.runner.token_ids}"
+        if not 0 <= min(ids) <= max(ids) < self.runner.vocab_size:
+            return f"token ids must be >= 0 and < {self.runner.vocab_size}"
         return None
 
     # A step.

@@ -29,7 +29,7 @@ class StepOutput:
 class Runner(Protocol):
     """Runs steps on a model. `forward` and `sample` raise `MemoryError` for a step that is too large."""
 
-    token_ids: int  # the size of the vocabulary
+    vocab_size: int  # the size of the vocabulary
     on_progress: Callable[[], None]  # it calls this after each piece of a step's sampling
 
     def work(self, chunks: list[ScheduledChunk]) -> int:

@@ -11,7 +11,7 @@ from mainstay.engine.protocol.errors import StartError
 log = structlog.get_logger(target="engine")
 
 # For each major version of CUDA, the oldest driver that it runs on.
-LEAST_DRIVER = {"12": 535, "13": 580}
+MIN_DRIVER = {"12": 535, "13": 580}
 _HIDDEN = ("", "-1")  # the values of CUDA_VISIBLE_DEVICES that ask for no GPU
 _ON_THE_CPU = "CUDA_VISIBLE_DEVICES='' serves on the CPU"
 
@@ -39,11 +39,11 @@ def count() -> int:
 
 def _unusable_gpu_message(cuda_version: str, driver_version: str | None, error: str) -> str:
     major = cuda_version.partition(".")[0]
-    needed = LEAST_DRIVER[major]
+    needed = MIN_DRIVER[major]
     if driver_version is None:
         remedy = "Install one on the host"
     elif (branch := int(driver_version.partition(".")[0])) < needed:
-        other_image = ", or use the CUDA 12 image" if branch >= LEAST_DRIVER["12"] else ""
+        other_image = ", or use the CUDA 12 image" if branch >= MIN_DRIVER["12"] else ""
         remedy = f"Update it (on SageMaker, set InferenceAmiVersion){other_image}"
     else:
         cause = " ".join(error.split()).rstrip(".")

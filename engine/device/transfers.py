@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MOST_PINNED = 32
+MAX_PINNED = 32
 _pinned: list[Tensor] = []
 
 
@@ -19,7 +19,7 @@ def _hold(pinned: Tensor) -> Tensor:
 
     Freeing one calls CUDA from a destructor. After a device fault that would abort the process, and look like a crash.
     """
-    if len(_pinned) >= MOST_PINNED:
+    if len(_pinned) >= MAX_PINNED:
         torch.cuda.current_stream().query()  # raises the fault, and does not wait
         _pinned.clear()
     _pinned.append(pinned)

@@ -13,7 +13,7 @@ from mainstay.engine.device.hardware import Hardware, has_fbgemm
 from mainstay.engine.kernels.cpu import library
 from mainstay.engine.kernels.cpu.matmul import CpuMatmul
 from mainstay.engine.kernels.cpu.torch_matmul import FbgemmMatmul, Int4Matmul, OneDnnMatmul, has_onednn
-from mainstay.engine.quantization.weight import Quantized, Weight, arranged
+from mainstay.engine.quantization.weight import Quantized, Weight, permute_inputs
 
 FUSED_PRODUCT = "quantized_product"  # the name of the Triton kernel for quantized weights, among the fused kernels
 
@@ -61,9 +61,9 @@ class QuantizedMatmul:
             kernels = import_module("mainstay.engine.kernels.triton.quantized")
             out: Tensor = kernels.multiply(x, weight, self.bias, self.hardware)
             return out
-        x = arranged(x, weight.order)
+        x = permute_inputs(x, weight.order)
         rows = max(_DEQUANTIZED_AT_ONCE // weight.columns, 1)
-        blocks = (weight.widen(slice(first, first + rows)) for first in range(0, len(weight), rows))
+        blocks = (weight.dequantize(slice(first, first + rows)) for first in range(0, len(weight), rows))
         out = torch.cat([x @ block.to(x.dtype).T for block in blocks], 1)
         return out if self.bias is None else out.add_(self.bias)
 

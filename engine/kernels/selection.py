@@ -87,7 +87,7 @@ def select(worker: Worker, config: EngineConfig, crash_notes: CrashNotes) -> Sel
 
     is_paged_on_a_gpu = issubclass(BACK_ENDS[attention], PagedAttention) and attention in _ON_A_GPU
     can_capture = is_paged_on_a_gpu and worker.group.stays_on_device
-    graph_rows = cuda_graphs.batch_sizes(config.graph_rows, config.max_rows) if can_capture else ()
+    graph_rows = cuda_graphs.batch_sizes(config.graph_rows, config.max_batch_size) if can_capture else ()
     if graph_rows and check("cuda-graphs", partial(_graphs_pass, worker, kernels)):
         kernels = kernels._replace(graph_rows=graph_rows)
     return Selection(kernels, tuple(failed))

@@ -12,7 +12,7 @@ from mainstay.engine.layers.base import ForwardBatch, Module
 from mainstay.engine.layers.linear import Linear
 from mainstay.engine.loader.safetensors import CheckpointReader
 from mainstay.engine.protocol.model_config import ModelConfig
-from mainstay.engine.quantization.weight import Codes, Weight, joined
+from mainstay.engine.quantization.weight import Codes, Weight, fuse
 
 EMBEDDING = "model.embed_tokens"
 LM_HEAD = "lm_head"
@@ -53,7 +53,7 @@ class VocabParallelEmbedding(Module):
         return tensors_of(self.weight)
 
     def _look_up(self, rows: Tensor) -> Tensor:
-        embedded = self.weight[rows] if isinstance(self.weight, Tensor) else self.weight.widen(rows)
+        embedded = self.weight[rows] if isinstance(self.weight, Tensor) else self.weight.dequantize(rows)
         embedded = embedded.to(self._activations)
         return embedded if self.scale == 1 else embedded * self.scale
 
@@ -90,5 +90,5 @@ def _read_table(checkpoint: CheckpointReader, name: str, config: ModelConfig, ra
     padded_rows = tensor_parallel.local(config, rank.world_size).vocab_size
     if rows < padded_rows:
         table = table[torch.arange(padded_rows).clamp(max=rows - 1), :]
-    [weight] = joined([table])
+    [weight] = fuse([table])
     return weight

@@ -10,7 +10,7 @@ from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.kernels.matmul import Matmul, Packer
 from mainstay.engine.layers.base import ForwardBatch, Module
 from mainstay.engine.loader.safetensors import WHOLE, CheckpointReader
-from mainstay.engine.quantization.weight import Weight, joined
+from mainstay.engine.quantization.weight import Weight, fuse
 
 
 class Projection(NamedTuple):
@@ -62,7 +62,7 @@ class ColumnParallelLinear(Linear):
             matrices.append(checkpoint.matrix(name, size, self._inputs, rows=shard)[picked, WHOLE])
             if self._has_bias:
                 biases.append(checkpoint.take(f"{name}.bias", size)[shard][picked])
-        self.weights = joined(matrices)
+        self.weights = fuse(matrices)
         self.bias = torch.cat(biases) if biases else None
 
     def __call__(self, hidden: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ class RowParallelLinear(Linear):
         name, size, shard, picked = self.projection
         bias = checkpoint.take(f"{name}.bias", self._outputs) if self._has_bias else None
         matrix = checkpoint.matrix(name, self._outputs, size, columns=shard)
-        self.weights = joined([matrix[WHOLE, picked]])
+        self.weights = fuse([matrix[WHOLE, picked]])
         self.bias = bias if self._adds_bias else None
 
     def __call__(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:

@@ -25,7 +25,9 @@ def open_files(files: list[str], quantization: Quantization | None) -> Safetenso
     return QuantizedReader(files, quantization)
 
 
-def measured(files: list[str], quantization: Quantization | None, model_config: ModelConfig) -> Quantization | None:
+def with_layer_share(
+    files: list[str], quantization: Quantization | None, model_config: ModelConfig
+) -> Quantization | None:
     """Return `quantization` with the share of the layers' weights that the files really have quantized."""
     if not quantization or quantization.at_load:
         return quantization

@@ -30,8 +30,8 @@ class EngineConfig(Struct, frozen=True):
 
     model_config: ModelConfig
     weight_files: list[str]
-    token_ids: int  # how many ids the tokenizer knows; a checkpoint may pad its vocabulary past that
-    max_rows: int
+    vocab_size: int  # how many ids the tokenizer knows; a checkpoint may pad its vocabulary past that
+    max_batch_size: int
     memory_bytes: int  # of the host, free for weights and pool
     threads: int
     saved_dtype: str | None = None

@@ -81,9 +81,9 @@ class Heartbeat:
         self._fields = memoryview(buffer)[:_HEADER_BYTES].cast("Q")
 
     @staticmethod
-    def blank(max_rows: int, suspects: int = 0) -> bytearray:
+    def blank(max_batch_size: int, suspects: int = 0) -> bytearray:
         """Return memory for a heartbeat. It has room for two batches, since two steps may be in flight."""
-        return bytearray(_HEADER_BYTES + 2 * max_rows * _MEMBER.size + suspects * _KEY.size)
+        return bytearray(_HEADER_BYTES + 2 * max_batch_size * _MEMBER.size + suspects * _KEY.size)
 
     @classmethod
     def open(cls, path: Path) -> Self:

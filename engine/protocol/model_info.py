@@ -8,7 +8,7 @@ class ModelInfo(Struct, frozen=True):
 
     sha: str | None
     pipeline_tag: str | None
-    token_ids: int
+    vocab_size: int
     eos_ids: frozenset[int]
     chat_template: str | None
     special_tokens: dict[str, str]

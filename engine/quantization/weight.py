@@ -77,7 +77,7 @@ class Quantized:
         codes = self.codes[outputs]
         return torch.stack([codes & 15, codes >> 4], -1).flatten(1) if self.kind.bits == 4 else codes
 
-    def widen(self, outputs: slice | Tensor = slice(None)) -> Tensor:
+    def dequantize(self, outputs: slice | Tensor = slice(None)) -> Tensor:
         """Dequantize these outputs to float32 [outputs, columns]."""
         scales = self.scales[outputs]
         offsets = self.offsets[outputs]
@@ -102,11 +102,11 @@ class Codes:
         offsets = self.offsets[outputs]
         return Codes(self.kind, self.codes[outputs, inputs], scales, offsets, self.groups[inputs], self.table)
 
-    def widen(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         """Dequantize to float32 [outputs, inputs]."""
         return _levels(self.codes, self.kind, self.table) * self.scales[:, self.groups] + self.offsets[:, self.groups]
 
-    def compact(self) -> Quantized:
+    def pack(self) -> Quantized:
         """Pack the matrix into groups of one size.
 
         Groups that a rank's slice has left unequal are divided. Scattered or ragged ones are sorted and padded.
@@ -153,7 +153,7 @@ Weight = Tensor | Quantized
 _Matrix = TypeVar("_Matrix", Codes, Quantized)
 
 
-def arranged(x: Tensor, order: Tensor | None) -> Tensor:
+def permute_inputs(x: Tensor, order: Tensor | None) -> Tensor:
     """Return the inputs in the order of a matrix's columns, with zeros for its padding."""
     return x if order is None else x[:, order].masked_fill_(order < 0, 0)
 
@@ -168,11 +168,11 @@ def cat_outputs(matrices: Sequence[_Matrix]) -> _Matrix:
     )
 
 
-def joined(matrices: Sequence[Tensor | Codes]) -> list[Weight]:
+def fuse(matrices: Sequence[Tensor | Codes]) -> list[Weight]:
     """Pack matrices that share an input, such as q, k and v, and fuse them into as few as their formats allow."""
     runs: list[list[Weight]] = []
     for matrix in matrices:
-        weight = matrix.compact() if isinstance(matrix, Codes) else matrix
+        weight = matrix.pack() if isinstance(matrix, Codes) else matrix
         if runs and _can_fuse(runs[-1][0], weight):
             runs[-1].append(weight)
         else:

@@ -66,7 +66,7 @@ def bytes_for_cache(
     except MemoryError as error:
         raise StartError(
             f"the weights leave {free_bytes >> 20} MiB of the {worker.model.hardware.name}, too little for a step of"
-            f" {step_tokens} tokens in {config.max_rows} requests: lower --max-batch-prefill-tokens or"
+            f" {step_tokens} tokens in {config.max_batch_size} requests: lower --max-batch-prefill-tokens or"
             " --max-batch-size, or use more GPUs (--num-shard) or larger ones"
         ) from error
     left_bytes = worker.free_bytes(config.cuda_memory_fraction) - MARGIN_BYTES
@@ -100,7 +100,7 @@ def prove_cache(worker: Worker, config: EngineConfig, capacity: Capacity, is_fir
 def _run_worst_step(worker: Worker, config: EngineConfig, step_tokens: int, context_tokens: int) -> None:
     if not worker.attention.copies_context(worker.model.config.score_cap):
         context_tokens = min(context_tokens, step_tokens)  # a longer one would take time, and no more memory
-    chunks = worst_step(step_tokens, config.max_rows, context_tokens, worker.attention.page_tokens)
-    runner = ModelRunner(worker, config.token_ids)
+    chunks = worst_step(step_tokens, config.max_batch_size, context_tokens, worker.attention.page_tokens)
+    runner = ModelRunner(worker, config.vocab_size)
     wait_for_outputs = runner.sample(chunks, runner.forward(chunks))
     wait_for_outputs()

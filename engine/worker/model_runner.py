@@ -43,15 +43,15 @@ class _PromptLogprob(NamedTuple):
 class ModelRunner:
     """The engine loop's `Runner`. It lives on rank 0, which alone samples."""
 
-    def __init__(self, worker: Worker, token_ids: int) -> None:
+    def __init__(self, worker: Worker, vocab_size: int) -> None:
         self.worker = worker
-        self.token_ids = token_ids
+        self.vocab_size = vocab_size
         self.on_progress: Callable[[], None] = lambda: None
         config = worker.model.config
         self._hardware = worker.model.hardware
         # What costs as much as one token's matmuls, in pairs of a query and a key. And a sort's cost, in tokens.
         self._pairs_per_token = config.layer_weights / (2 * config.heads * config.head_size)
-        self._tokens_per_sort = token_ids * WEIGHTS_PER_SORTED_LOGIT / (config.layers * config.layer_weights)
+        self._tokens_per_sort = vocab_size * WEIGHTS_PER_SORTED_LOGIT / (config.layers * config.layer_weights)
         self._sampled_rows: dict[Sequence, int] = {}  # each sequence's place in `worker.sampled`
         # A rank that gave up on a step would leave the others waiting in a collective, so then all are replaced.
         self._catch_out_of_memory: Callable[[], AbstractContextManager[None]] = (
@@ -159,7 +159,7 @@ class ModelRunner:
         if not next_tokens:
             return []
         device = self._hardware.device
-        top_tokens = min(max(chunk.sequence.request.sampling.top_tokens for chunk in chunks), self.token_ids)
+        top_tokens = min(max(chunk.sequence.request.sampling.top_tokens for chunk in chunks), self.vocab_size)
         scores = torch.empty(len(next_tokens), device=device)
         top_ids, top_logprobs = scores.new_empty(2, len(next_tokens), top_tokens, dtype=torch.float64)
         for part, logits in self._logits(first_output, rows=len(next_tokens)):
@@ -172,12 +172,12 @@ class ModelRunner:
     def _logits(self, first_output: int, rows: int) -> Iterator[tuple[slice, Tensor]]:
         """Yield the float32 logits of `rows` outputs from `first_output` on, each slice with its place among those."""
         slice_logits = CPU_SLICE_LOGITS if self._hardware.device.type == "cpu" else SLICE_LOGITS
-        slice_rows = max(slice_logits // self.token_ids, 1)
+        slice_rows = max(slice_logits // self.vocab_size, 1)
         for start in range(0, rows, HEAD_ROWS):
             stop = min(start + HEAD_ROWS, rows)
             logits = self.worker.logits(first_output + start, first_output + stop)
             for offset in range(0, len(logits), slice_rows):
-                part = logits[offset : offset + slice_rows, : self.token_ids]
+                part = logits[offset : offset + slice_rows, : self.vocab_size]
                 yield slice(start + offset, start + offset + len(part)), part.float()
                 self.on_progress()
 

@@ -121,7 +121,7 @@ def _build_worker(
     model = load.load(config, preloaded, rank, hardware, group, heartbeat)
     stopwatch.end("weights")
     heartbeat.set(phase=Phase.WARMING)
-    return Worker(model, group, config.max_rows, heartbeat.beat)
+    return Worker(model, group, config.max_batch_size, heartbeat.beat)
 
 
 def _choose_capacity(worker: Worker, config: EngineConfig, context: RankContext) -> Capacity:
@@ -180,13 +180,13 @@ def _build_engine(
     grammar_compiler: GrammarCompiler | None,
 ) -> Engine:
     kv_cache = KVCacheManager(worker.attention.cache.config, config.prefix_caching, config.model_config.long_rope_after)
-    scheduler = Scheduler(kv_cache, capacity.step_tokens, config.max_rows)
+    scheduler = Scheduler(kv_cache, capacity.step_tokens, config.max_batch_size)
     speculator = (
         Speculator(scheduler, config.speculate, FREE_STEP_TOKENS[capacity.device]) if config.speculate else None
     )
     return Engine(
         scheduler,
-        ModelRunner(worker, config.token_ids),
+        ModelRunner(worker, config.vocab_size),
         heartbeat,
         restart_state,
         clock=time.monotonic,
@@ -202,7 +202,7 @@ def _warm_up(engine: Engine, prompt_tokens: int) -> None:
         ticket=1,
         key=0,
         fingerprint=0,
-        tokens=[index % engine.runner.token_ids for index in range(prompt_tokens)],
+        tokens=[index % engine.runner.vocab_size for index in range(prompt_tokens)],
         prompt_length=prompt_tokens,
         max_length=prompt_tokens + 1,
         sampling=Sampling(temperature=1.0, top_p=0.9, logprobs=True),

@@ -79,7 +79,7 @@ class RequestTracker:
 
     def receive(self, event: Event) -> None:
         if isinstance(event, ActiveRequests):
-            self._check_roll(event)
+            self._check_active(event)
         elif (tracked := self._submitted.get(event.ticket)) is None:
             return
         elif isinstance(event, Token):
@@ -109,7 +109,7 @@ class RequestTracker:
         elif engine_ended:
             self._resume_incomplete(tracked, "unfinished")
 
-    def _check_roll(self, active: ActiveRequests) -> None:
+    def _check_active(self, active: ActiveRequests) -> None:
         """Resume each request that the engine has received and no longer holds."""
         held = set(active.held)
         for ticket, tracked in list(self._submitted.items()):

@@ -93,7 +93,7 @@ class Connection:
         has not begun, its first bytes are sent ahead, one at a time: a proxy needs several to pass the reset on.
         """
         poller = select.poll()
-        poller.register(self.socket, getattr(select, "POLLRDHUP", select.POLLHUP))  # a peek would stop at a stray byte
+        poller.register(self.socket, select.POLLRDHUP)  # a peek would stop at a stray byte
         if not poller.poll(0):
             return False
         if not self._reply_begun and self._sent_ahead != _REPLY_START and time.monotonic() >= self._next_ahead:

@@ -47,7 +47,7 @@ class Tokenizer:
         backend.no_padding()
         added_tokens = backend.get_added_tokens_decoder()
         self.model_info = model_info
-        self.vocab_size = model_info.token_ids
+        self.vocab_size = model_info.vocab_size
         self.control_tokens = ControlTokens(backend, model_info)
         self.special_ids = frozenset(id for id, token in added_tokens.items() if token.special)
         self.added_texts: dict[int, str] = {id: token.content for id, token in added_tokens.items()}

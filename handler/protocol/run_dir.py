@@ -20,7 +20,6 @@ State = Literal["starting", "ready", "healing", "draining", "failed", "unsupervi
 Record = TypeVar("Record")
 
 FINISH_SIGNAL = signal.SIGUSR2  # tells a worker to exit once its replies have been read
-UNSUPERVISED_ROUNDS = 16  # periodic checks, or four seconds: with no pulse in so many, the supervisor is frozen
 
 _HEADER = struct.Struct("II")  # a record's length and checksum
 _READ_ATTEMPTS = 2000
@@ -87,12 +86,12 @@ class RunDir(Struct, frozen=True):
     incidents: Path
     model_info: Path
     tokenizer: Path
-    engine_settings: Path
+    engine_config: Path
     restart_state: Path  # these three are the current engine's
     capacity: Path
     rendezvous_file: Path
     notes: Path
-    places: Path  # the concurrency limiter's slots
+    slots: Path  # the concurrency limiter's slots
     metrics: list[Path]  # one for each worker, and last the engine's
     engine_socket: str
 

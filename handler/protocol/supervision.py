@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from mainstay.handler.protocol.run_dir import UNSUPERVISED_ROUNDS, read
+from mainstay.handler.protocol.run_dir import read
+
+UNSUPERVISED_CHECKS = 16  # four seconds of periodic checks: with no pulse in so many, the supervisor is frozen
 
 
 class Supervision(Protocol):
@@ -42,19 +44,19 @@ class Pulse:
 
     @property
     def stopped(self) -> bool:
-        return self._missed_checks >= UNSUPERVISED_ROUNDS and read(self._path, int) == self._last
+        return self._missed_checks >= UNSUPERVISED_CHECKS and read(self._path, int) == self._last
 
-    def take(self) -> None:
+    def check(self) -> None:
         """Check the supervisor's heartbeat. Call it four times a second."""
         last = self._last
         with suppress(OSError):  # no descriptor is free just now
             self._last = read(self._path, int)
         if self._last == last:
             self._missed_checks += 1
-            if self._missed_checks == UNSUPERVISED_ROUNDS:
+            if self._missed_checks == UNSUPERVISED_CHECKS:
                 self._on_stop()
             return
-        if self._missed_checks >= UNSUPERVISED_ROUNDS:
+        if self._missed_checks >= UNSUPERVISED_CHECKS:
             self._on_resume()
         self._missed_checks = 0
         self.seen_at = time.monotonic()

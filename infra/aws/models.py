@@ -48,7 +48,7 @@ def _read(source: ModelLocation, settings: Settings) -> ModelSize:
     from mainstay.engine.checkpoint import description  # transformers takes seconds to import
 
     model = description.read(source, settings.quantize)
-    size = sum(Path(file).stat().st_size for file in description.whole_weights(source))
+    size = sum(Path(file).stat().st_size for file in description.fetch_weights(source))
     return ModelSize(size, model.model_config, model.quantization)
 
 

@@ -92,7 +92,7 @@ def _api(target: Target, arguments: argparse.Namespace) -> Api:
     refusals = []
     for name in [arguments.api] if arguments.api else APIS:
         api = APIS[name](model, arguments.temperature, arguments.top_p, arguments.extra)
-        if not (failure := Generator(target, api).one(next(_PROBE.draw())).failure):
+        if not (failure := Generator(target, api).send_one(next(_PROBE.draw())).failure):
             return api
         if failure.status in (401, 403):
             raise CommandError(f"{failure}. {'Check the' if arguments.api_key else 'Give its key with'} --api-key")

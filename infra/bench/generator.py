@@ -29,7 +29,7 @@ class Generator:
         self._stopped = Event()
         self.traces: list[Trace] = []
 
-    def one(self, request: Request) -> Trace:
+    def send_one(self, request: Request) -> Trace:
         trace = Trace(request.output_tokens, time.monotonic())
         self._send(request, trace)
         return trace

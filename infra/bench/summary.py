@@ -16,7 +16,7 @@ def percentiles(values: Sequence[float]) -> list[float]:
 
 def spans_ms(traces: Sequence[Trace]) -> dict[str, list[float]]:
     """Return the time to first token, inter-token latency, time per output token and end-to-end latency."""
-    completed = [trace for trace in traces if trace.whole]
+    completed = [trace for trace in traces if trace.completed]
     seconds = {
         "first_token_ms": [trace.arrivals[0] - trace.sent for trace in completed],
         "between_tokens_ms": [pause for trace in completed for pause in trace.pauses],
@@ -35,7 +35,7 @@ def _statistics(values: Sequence[float]) -> Json | None:
 
 
 def summarize(traces: Sequence[Trace]) -> Json:
-    completed = [trace for trace in traces if trace.whole]
+    completed = [trace for trace in traces if trace.completed]
     errors = Counter(str(trace.failure) for trace in traces if trace.failure)
     last = max((trace.ended or max(trace.arrivals, default=trace.sent) for trace in traces), default=0.0)
     seconds = last - min((trace.sent for trace in traces), default=0.0)
@@ -46,7 +46,7 @@ def summarize(traces: Sequence[Trace]) -> Json:
         "completed": len(completed),
         "failed": errors.total(),
         "refusals": sum(trace.refusals for trace in traces),
-        "short": sum(trace.tokens < trace.asked_tokens for trace in completed),
+        "short": sum(trace.tokens < trace.requested_tokens for trace in completed),
         "uncounted": sum(trace.counted_tokens is None for trace in completed),
         "errors": dict(errors.most_common()),
         "seconds": round(seconds, 3),

@@ -16,7 +16,7 @@ class Failure(Exception):
 class Trace:
     """One request's record. Times are of the monotonic clock."""
 
-    asked_tokens: int
+    requested_tokens: int
     sent: float
     arrivals: list[float] = field(default_factory=list)
     text: str = ""
@@ -28,7 +28,7 @@ class Trace:
     ended: float | None = None
 
     @property
-    def whole(self) -> bool:
+    def completed(self) -> bool:
         """Whether the request completed."""
         return self.ended is not None and self.failure is None
 

@@ -53,8 +53,8 @@ def _check_limits(config: ModelConfig, settings: Settings) -> None:
     limits = EngineConfig(
         config,
         weight_files=[],
-        token_ids=config.vocab_size,
-        max_rows=1,
+        vocab_size=config.vocab_size,
+        max_batch_size=1,
         memory_bytes=_BOUNDLESS_BYTES,
         threads=1,
         max_input_tokens=settings.max_input_tokens,

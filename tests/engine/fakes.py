@@ -36,7 +36,7 @@ def expected(request):
 
 
 class FakeRunner:
-    token_ids = TOKEN_IDS
+    vocab_size = TOKEN_IDS
 
     def __init__(self, page_tokens):
         self.page_tokens = page_tokens
@@ -94,18 +94,18 @@ def fake_engine(
     pages=32,
     page_tokens=4,
     step_tokens=16,
-    max_rows=16,
+    max_batch_size=16,
     restart_state=None,
     heartbeat=None,
     clock=lambda: 0.0,
     overlap=False,
     speculate=0,
 ):
-    scheduler = Scheduler(KVCacheManager(KVCacheConfig([], pages, page_tokens)), step_tokens, max_rows)
+    scheduler = Scheduler(KVCacheManager(KVCacheConfig([], pages, page_tokens)), step_tokens, max_batch_size)
     return Engine(
         scheduler,
         FakeRunner(page_tokens),
-        heartbeat or Heartbeat(Heartbeat.blank(max_rows, suspects=8)),
+        heartbeat or Heartbeat(Heartbeat.blank(max_batch_size, suspects=8)),
         restart_state or RestartState(),
         clock,
         overlap=overlap,

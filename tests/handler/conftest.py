@@ -26,11 +26,11 @@ def app_client():
     A process can have only one `WorkerState`, since its metrics are global.
     """
     listener, owner = socket.socket(socket.AF_UNIX), ExitStack()
-    folder = resources.run_folder(1, listener, owner)  # never closed, since the worker's threads never end
+    folder = resources.make_run_dir(1, listener, owner)  # never closed, since the worker's threads never end
     free_engine.describe_model(folder, MODEL)
     write(folder.status, Status("ready", healthy=True, capacity=free_engine.CAPACITY))
     write(folder.pulse, 0)
-    engine = (listener, free_engine.words_of(folder), 0.01, Heartbeat(Heartbeat.blank(0)))
+    engine = (listener, free_engine.sample_token_ids(folder), 0.01, Heartbeat(Heartbeat.blank(0)))
     threading.Thread(target=free_engine.run, args=engine, daemon=True).start()
     settings = asdict(Settings(MODEL, validation_workers=1, max_concurrent_requests=1))
     supervision = Mock(ending_request=nullcontext)

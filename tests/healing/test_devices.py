@@ -90,7 +90,7 @@ def test_a_card_that_needs_a_reset_ends_the_server_at_its_first_fault(faulty, nv
 )
 def test_how_many_replacements_a_damaged_card_is_given(logs, report, replacements):
     world = World()
-    world.inspect = lambda gpus: [setattr(gpu, "nvml", report) for gpu in gpus]
+    world.query_nvml = lambda gpus: [setattr(gpu, "nvml", report) for gpu in gpus]
     world.settle()
 
     def fail(engine):
@@ -135,5 +135,5 @@ def test_a_wait_for_the_device_names_a_rank_only_if_its_host_is_stuck(ranks, idl
     for now in range(4):
         for rank in idle:
             processes[rank].heartbeat.set(collectives_entered=66)
-        troubles.append(watch.look(now, after_pause=False))
+        troubles.append(watch.check(now, after_pause=False))
     assert (troubles[:3], troubles[3].cause, troubles[3].rank) == ([None] * 3, "hang", named)

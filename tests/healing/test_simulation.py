@@ -175,6 +175,6 @@ def test_a_resume_that_drops_a_token_is_caught(monkeypatch):
 
 
 def test_a_resume_that_never_happens_is_caught(monkeypatch):
-    monkeypatch.setattr(RequestTracker, "_check_roll", lambda tracker, roll: None)
+    monkeypatch.setattr(RequestTracker, "_check_active", lambda tracker, roll: None)
     with pytest.raises(AssertionError, match="it never happened"):
         simulate(range(200))

@@ -76,7 +76,7 @@ def _read(metadata: Fields, vocab_size: int) -> tuple[Tokenizer, ModelInfo]:
     info = ModelInfo(
         sha=None,
         pipeline_tag=None,
-        token_ids=len(tokens),
+        vocab_size=len(tokens),
         eos_ids=frozenset(id for id in eos_ids if id is not None and 0 <= id < len(tokens)),
         chat_template=fields.get("tokenizer.chat_template"),
         special_tokens=special,

@@ -19,22 +19,22 @@ _WINDOW_OF_SHAPE = {
 }
 
 
-def with_window(name: str, own: dict[str, Any], shape: ModelConfig) -> ModelConfig:
+def with_window(architecture: str, metadata: dict[str, Any], config: ModelConfig) -> ModelConfig:
     """Apply the window where the layers that have it are known. Where they are not, end the context at it.
 
-    `own` is the file's metadata, without the prefix of its architecture, `name`.
+    `metadata` is the file's metadata, without the prefix of its architecture, `architecture`.
     """
-    stated = own.get("attention.sliding_window")
-    window = _implied_window(name, own, shape) if stated is None else stated
-    if not window or window >= shape.context_tokens:
-        return shape
-    if pattern := own.get("attention.sliding_window_pattern"):
-        slides = sliding_layers(pattern, shape.layers)
-        return structs.replace(shape, windows=tuple(window if each else 0 for each in slides))
-    if name == "llama" and (stated or _is_first_mistral(own, shape)):
-        return structs.replace(shape, windows=(window,) * shape.layers)
+    stated = metadata.get("attention.sliding_window")
+    window = _implied_window(architecture, metadata, config) if stated is None else stated
+    if not window or window >= config.context_tokens:
+        return config
+    if pattern := metadata.get("attention.sliding_window_pattern"):
+        slides = sliding_layers(pattern, config.layers)
+        return structs.replace(config, windows=tuple(window if is_sliding else 0 for is_sliding in slides))
+    if architecture == "llama" and (stated or _is_first_mistral(metadata, config)):
+        return structs.replace(config, windows=(window,) * config.layers)
     log.warning("The context ends at the window, since the GGUF file does not say which layers have it", tokens=window)
-    return structs.replace(shape, context_tokens=window)
+    return structs.replace(config, context_tokens=window)
 
 
 def sliding_layers(pattern: int | list[bool], layers: int) -> list[bool]:
@@ -46,13 +46,14 @@ def sliding_layers(pattern: int | list[bool], layers: int) -> list[bool]:
     return pattern
 
 
-def _is_first_mistral(own: dict[str, Any], shape: ModelConfig) -> bool:
-    return shape.rotary.rope_theta == 1e4 and bool(_FIRST_MISTRAL.search(str(own.get("general.name"))))
+def _is_first_mistral(metadata: dict[str, Any], config: ModelConfig) -> bool:
+    return config.rotary.rope_theta == 1e4 and bool(_FIRST_MISTRAL.search(str(metadata.get("general.name"))))
 
 
-def _implied_window(name: str, own: dict[str, Any], shape: ModelConfig) -> int:
-    if name != "llama" or shape.rotary.rope_type != "default":  # those who stretched the context widened the window
+def _implied_window(architecture: str, metadata: dict[str, Any], config: ModelConfig) -> int:
+    # Those who stretched the context widened the window.
+    if architecture != "llama" or config.rotary.rope_type != "default":
         return 0
-    if _is_first_mistral(own, shape):
+    if _is_first_mistral(metadata, config):
         return _FIRST_MISTRAL_WINDOW
-    return _WINDOW_OF_SHAPE.get((shape.hidden_size, shape.mlp_size, shape.kv_heads, shape.rotary.rope_theta), 0)
+    return _WINDOW_OF_SHAPE.get((config.hidden_size, config.mlp_size, config.kv_heads, config.rotary.rope_theta), 0)

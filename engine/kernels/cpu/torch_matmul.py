@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mainstay.engine.quantization.weight import Kind, Quantized, arranged
+from mainstay.engine.quantization.weight import Kind, Quantized, permute_inputs
 
 _TYPICAL_ROWS = 32
 
@@ -63,7 +63,7 @@ class Int4Matmul:
         self._bias = bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = arranged(x, self._order).bfloat16().contiguous()
+        x = permute_inputs(x, self._order).bfloat16().contiguous()
         out: Tensor = torch.ops.aten._weight_int4pack_mm_for_cpu(x, self._packed, self._group, self._scales).float()
         return out if self._bias is None else out.add_(self._bias)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mainstay.engine.device.hardware import Hardware
-from mainstay.engine.quantization.weight import Quantized, arranged
+from mainstay.engine.quantization.weight import Quantized, permute_inputs
 
 BLOCK_OUTPUTS, BLOCK_COLUMNS = 64, 128
 SUM_BLOCK = 1024
@@ -131,7 +131,7 @@ def _widen(
 
 def multiply(x: Tensor, weight: Quantized, bias: Tensor | None, hardware: Hardware) -> Tensor:
     """Return `x @ weight.T + bias`."""
-    x, rows, outputs = arranged(x, weight.order).contiguous(), len(x), len(weight)
+    x, rows, outputs = permute_inputs(x, weight.order).contiguous(), len(x), len(weight)
     tensors = weight.codes.view(torch.int32), weight.scales, weight.offsets, weight.table
     sizes = outputs, weight.columns, weight.group, weight.kind.value, weight.kind.bits
     # A T4's tensor cores are out of Triton's reach, so there a tile's sums all pass through registers.

@@ -11,7 +11,7 @@ from mainstay.container.logs import json_logs
 from mainstay.container.logs.relay import Relay
 
 relay = Relay(json_output=True)
-json_logs.configure(relay.descriptor, "info")
+json_logs.configure(relay.log_pipe, "info")
 for letter in "abc":
     if not os.fork():
         for _ in range(40):
@@ -45,7 +45,7 @@ from mainstay.container.logs import json_logs
 from mainstay.container.logs.relay import Relay
 
 relay = Relay(json_output=True)
-json_logs.configure(relay.descriptor, "info")
+json_logs.configure(relay.log_pipe, "info")
 for _ in range(400):
     structlog.get_logger().info("long", text="a" * 100_000)
 os.close(int(sys.argv[1]))

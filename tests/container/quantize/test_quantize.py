@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from bench.server import MAINSTAY, Server
 from mainstay.container.quantize import autoawq, command, output
 from mainstay.engine.checkpoint import hf_config
+from mainstay.engine.models import families
 from mainstay.engine.protocol.errors import StartError
 from tests import ROOT
 from tests.engine.checkpoints import Oracle, save_tiny
@@ -87,7 +88,7 @@ def test_the_quick_search_for_limits_finds_autoawqs():
 
 
 def test_the_group_size_fits_the_model(smol):
-    model_config = hf_config.describe(hf_config.read_config(smol))
+    model_config = families.describe(hf_config.read_config(smol))
     assert [command.group_size(model_config, asked) for asked in (None, 32)] == [64, 32]
     with pytest.raises(StartError, match=r"groups of 128 do not divide .* use 64"):
         command.group_size(model_config, 128)

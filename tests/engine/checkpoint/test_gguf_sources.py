@@ -83,7 +83,7 @@ def test_its_tokenizer_is_the_original_s(tokenizer):
     text = "<|im_start|>user\nIt's 12345 km  to Zürich 🙂\n\n\t x=1;<|im_end|>"
     assert ours.encode(text).ids == tokenizer.encode(text)
     assert ours.decode(tokenizer.encode(text), skip_special_tokens=False) == text
-    assert (info.token_ids, info.eos_ids, info.chat_template) == (49152, {0, 2}, tokenizer.chat_template)
+    assert (info.vocab_size, info.eos_ids, info.chat_template) == (49152, {0, 2}, tokenizer.chat_template)
     with pytest.raises(StartError, match=r"\(tokenizer\.ggml\.pre\) 'new' is not supported"):
         gguf_tokenizer.read(metadata | {"tokenizer.ggml.pre": "new"}, 49153)
 

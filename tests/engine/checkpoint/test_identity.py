@@ -17,6 +17,7 @@ from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.layers.linear import Linear
 from mainstay.engine.loader import load
+from mainstay.engine.models import families
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.heartbeat import Heartbeat
@@ -52,7 +53,7 @@ class Started:
         self.original, self.other = (each / name for each in two_models)
         assert self.original.stat().st_size == self.other.stat().st_size
         self.file = Path(shutil.copy(self.original, folder))
-        files, shape = [str(self.file)], hf_config.describe(hf_config.read_config(two_models[0]))
+        files, shape = [str(self.file)], families.describe(hf_config.read_config(two_models[0]))
         layout = config.layout(header.read(files), shape) if name.endswith(".gguf") else None
         identities = {file: identity.record(file) for file in files}
         self.settings = EngineConfig(shape, files, 300, 1, 1 << 30, 1, gguf=layout, identities=identities)

@@ -72,7 +72,7 @@ def test_a_long_prompt_keeps_half_of_each_step_among_any_number_of_short_ones(ma
     )
 
 
-@pytest.mark.parametrize("sizes", [{"max_rows": 8}, {"pages": 40}, {"step_tokens": 4}], ids=str)
+@pytest.mark.parametrize("sizes", [{"max_batch_size": 8}, {"pages": 40}, {"step_tokens": 4}], ids=str)
 @pytest.mark.parametrize("beside_a_long_prompt", [False, True])
 def test_one_call_s_many_answers_leave_room_for_another_and_all_end(make, sizes, beside_a_long_prompt):
     engine, answers = make(**sizes), [submit([n % 40] * 3, 30, group=7) for n in range(64)]
@@ -87,7 +87,7 @@ def test_one_call_s_many_answers_leave_room_for_another_and_all_end(make, sizes,
 
 
 def test_a_call_s_last_answer_is_served_though_other_calls_never_cease(make):
-    engine = make(max_rows=2)
+    engine = make(max_batch_size=2)
     engine.receive(0, [submit([1], 5, group=7) for _ in range(5)])
     later = count(1)
     last = submit([1], 5, group=7)

@@ -113,7 +113,7 @@ def starved_in(events):
 
 
 def test_waiting_behind_older_requests_is_not_starving():
-    engine = fake_engine(max_rows=1, clock=iter(range(10**6)).__next__)
+    engine = fake_engine(max_batch_size=1, clock=iter(range(10**6)).__next__)
     engine.connect(0)
     engine.receive(0, [submit([1], 50) for _ in range(3)])
     events = drain(engine)

@@ -14,7 +14,7 @@ from tests.engine.fakes import TOKEN_IDS, audit, drain, expected, fake_engine, i
 
 def simulate(seed):
     rng = random.Random(seed)
-    pages, page_tokens, budget, max_rows = (
+    pages, page_tokens, budget, max_batch_size = (
         rng.randint(12, 40),
         rng.choice([1, 4, 8]),
         rng.randint(1, 40),
@@ -27,7 +27,7 @@ def simulate(seed):
 
     clock = count(0, 0.1).__next__  # a roll call every few steps
     engine = fake_engine(
-        pages, page_tokens, budget, max_rows, clock=clock, overlap=seed % 2, speculate=rng.choice([0, 1, 5])
+        pages, page_tokens, budget, max_batch_size, clock=clock, overlap=seed % 2, speculate=rng.choice([0, 1, 5])
     )
     engine.connect(0)
     engine.runner.before_step = engine.runner.before_sample = run_out_of_memory
@@ -53,7 +53,7 @@ def simulate(seed):
                 received[event.ticket].append(event)
         audit(engine)
         assert engine.busy or not (engine.scheduler.running or engine.scheduler.waiting)
-    assert all(sum(row.size for row in rows) <= budget and len(rows) <= max_rows for rows in engine.runner.steps)
+    assert all(sum(row.size for row in rows) <= budget and len(rows) <= max_batch_size for rows in engine.runner.steps)
     assert engine.kv_cache.pool.free == pages
     for request in requests:
         tokens, wanted = received[request.ticket], expected(request)

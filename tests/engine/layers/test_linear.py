@@ -6,7 +6,7 @@ import torch
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.kernels import matmul
 from mainstay.engine.kernels.cpu.matmul import CpuMatmul
-from mainstay.engine.quantization.weight import Kind, joined
+from mainstay.engine.quantization.weight import Kind, fuse
 from tests.engine.quantization.matrices import defined, error, random_codes
 
 CPU = torch.device("cpu")
@@ -53,7 +53,7 @@ def test_compiled_products_of_bfloat16_pairs(build, inputs):
 def test_compiled_quantized_products(build, kind, grouping):
     inputs, group, scattered, own = GROUPINGS[grouping]
     codes = random_codes(kind, 70, inputs, group, scattered)[:, own]
-    multiply, x = CpuMatmul([codes.compact()], None, torch.float32, False), torch.randn(30, codes.codes.shape[1])
+    multiply, x = CpuMatmul([codes.pack()], None, torch.float32, False), torch.randn(30, codes.codes.shape[1])
     together = multiply(x)
     assert error(together, x, defined(codes)) < 1e-5
     for rows in range(1, 6):
@@ -63,7 +63,7 @@ def test_compiled_quantized_products(build, kind, grouping):
 def test_compiled_fp8_reads_every_code_exactly(build):
     codes = random_codes(Kind.FP8, 1, 256, 256)
     codes.codes[0], codes.scales[:], codes.offsets[:] = torch.arange(256), 1, 0
-    got, wanted = CpuMatmul([codes.compact()], None, torch.float32, False)(torch.eye(256)).T, defined(codes)
+    got, wanted = CpuMatmul([codes.pack()], None, torch.float32, False)(torch.eye(256)).T, defined(codes)
     assert got[~wanted.isnan()].tolist() == wanted[~wanted.isnan()].tolist()
 
 
@@ -74,7 +74,7 @@ def test_quantized_products_by_torch_alone(dtype, allowed, kind, grouping):
     inputs, group, scattered, own = GROUPINGS[grouping]
     codes, bias = random_codes(kind, 48, inputs, group, scattered)[:, own], torch.randn(48)
     x = torch.randn(3, codes.codes.shape[1])
-    multiply = matmul.packed([codes.compact()], bias, Hardware(CPU, dtype, custom_kernels=False))
+    multiply = matmul.packed([codes.pack()], bias, Hardware(CPU, dtype, custom_kernels=False))
     assert error(multiply(x), x, defined(codes), bias) < allowed
 
 
@@ -82,7 +82,7 @@ def test_quantized_products_by_torch_alone(dtype, allowed, kind, grouping):
 def test_matrices_in_unlike_formats_share_an_input(custom_kernels):
     pieces = [random_codes(Kind.UINT4, 20, 64, 32, seed=seed) for seed in range(2)]
     pieces += [random_codes(Kind.UINT4, 9, 64, 32, True), torch.randn(40, 64), random_codes(Kind.UINT8, 5, 64, 16)]
-    parts, bias, x = joined(pieces), torch.randn(94), torch.randn(7, 64)
+    parts, bias, x = fuse(pieces), torch.randn(94), torch.randn(7, 64)
     assert [len(part) for part in parts] == [40, 9, 40, 5]
     whole = torch.cat([each if torch.is_tensor(each) else defined(each) for each in pieces])
     multiply = matmul.packed(parts, bias, Hardware(CPU, torch.float32, custom_kernels=custom_kernels))
@@ -90,5 +90,5 @@ def test_matrices_in_unlike_formats_share_an_input(custom_kernels):
 
 
 def test_four_bit_weights_stay_four_bits():
-    weight = random_codes(Kind.UINT4, 64, 1024, 128).compact()
+    weight = random_codes(Kind.UINT4, 64, 1024, 128).pack()
     assert 8 * (weight.codes.nbytes + weight.scales.nbytes + weight.offsets.nbytes) / (64 * 1024) == 4.5

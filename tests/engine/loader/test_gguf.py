@@ -110,7 +110,7 @@ def test_any_bits_of_a_type_mean_what_the_library_says(tmp_path, name):
     rows = np.random.default_rng(0).integers(0, 256, gguf.quant_shape_to_byte_shape((1100, 512), kind), np.uint8)
     got = one_matrix(tmp_path, name, rows, 512).matrix("lm_head", 1100, 512, slice(5, 1090), slice(128, 384))
     assert isinstance(got, Codes) == (name in BLOCK_TYPES)
-    got = got.compact().widen() if isinstance(got, Codes) else got.float()
+    got = got.pack().dequantize() if isinstance(got, Codes) else got.float()
     wanted = torch.from_numpy(gguf.dequantize(rows, kind))[5:1090, 128:384]
     finite = wanted.isfinite()  # some random scales are not
     assert finite.float().mean() > 0.9

@@ -105,12 +105,12 @@ def as_transformers_4_wrote(config):
 def test_the_older_spelling_describes_the_same_model(folders, family, tmp_path):
     older = as_transformers_4_wrote(json.loads((folders[family] / "config.json").read_text()))
     (tmp_path / "config.json").write_text(json.dumps(older))
-    old, new = (hf_config.describe(hf_config.read_config(each)) for each in (tmp_path, folders[family]))
+    old, new = (families.describe(hf_config.read_config(each)) for each in (tmp_path, folders[family]))
     assert old == new
 
 
 def test_yarn_lengthens_a_context_that_the_config_left_as_it_was(folders):
-    assert hf_config.describe(hf_config.read_config(folders["qwen2"])).context_tokens == 4 * ORIGINAL
+    assert families.describe(hf_config.read_config(folders["qwen2"])).context_tokens == 4 * ORIGINAL
 
 
 @pytest.mark.parametrize("root", ["language_model.model.", "model.language_model."])
@@ -208,7 +208,7 @@ class Ranks:
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_a_family_split_over_two_ranks_matches_transformers(folders, family):
     folder, ranks, cpu = folders[family], Ranks(), Hardware(torch.device("cpu"), torch.float32)
-    shape, prompt = hf_config.describe(hf_config.read_config(folder)), random.Random(0).choices(range(300), k=90)
+    shape, prompt = families.describe(hf_config.read_config(folder)), random.Random(0).choices(range(300), k=90)
 
     def logits(rank):
         saved = read(shape, SafetensorsReader([str(folder / "model.safetensors")]), TensorParallelRank(rank, 2))
@@ -236,7 +236,7 @@ def test_a_family_split_over_two_ranks_matches_transformers(folders, family):
 def test_what_is_no_such_family_is_refused_in_a_line(tmp_path, name, saved, message):
     (tmp_path / name).write_text(json.dumps(saved))
     with pytest.raises(StartError, match=message) as raised:
-        hf_config.describe(hf_config.read_config(tmp_path))
+        families.describe(hf_config.read_config(tmp_path))
     assert "\n" not in str(raised.value)
 
 
@@ -244,4 +244,4 @@ def test_code_that_comes_with_a_known_family_is_not_run(tmp_path):
     saved = {"model_type": "phi3", "auto_map": {"AutoConfig": "own.Config"}}
     (tmp_path / "config.json").write_text(json.dumps(saved))
     (tmp_path / "own.py").write_text("raise SystemExit")
-    assert hf_config.describe(hf_config.read_config(tmp_path)).fused_projections
+    assert families.describe(hf_config.read_config(tmp_path)).fused_projections

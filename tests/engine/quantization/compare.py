@@ -9,7 +9,7 @@ from mainstay.engine.layers import mlp
 from mainstay.engine.layers.linear import Linear
 from mainstay.engine.loader import weights
 from mainstay.engine.protocol.messages import PromptScores
-from mainstay.engine.quantization.weight import Quantized, arranged
+from mainstay.engine.quantization.weight import Quantized, permute_inputs
 from tests.engine.checkpoints import Oracle, config_of, load, read, real_engine, source
 from tests.engine.fakes import ids, run, submit
 
@@ -21,7 +21,7 @@ def matrices(folder, share, quantize=None):
 
 def widened(matrix, inputs):
     each = (
-        arranged(torch.eye(inputs), part.order) @ part.widen().T if isinstance(part, Quantized) else part.T
+        permute_inputs(torch.eye(inputs), part.order) @ part.dequantize().T if isinstance(part, Quantized) else part.T
         for part in matrix.weights
     )
     return torch.cat(list(each), 1).T

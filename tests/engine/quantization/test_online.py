@@ -48,7 +48,7 @@ def test_a_method_gives_its_librarys_weights_on_any_number_of_ranks(tmp_path, mo
 @pytest.mark.parametrize("method", quantization_config.AT_LOAD)
 def test_zeros_stay_zeros_in_a_width_that_is_no_whole_block(method):
     weight = torch.randn(3, 100, generator=torch.Generator().manual_seed(0)) * torch.tensor([[1], [0], [1e4]])
-    rounded = online.METHODS[method](weight).widen()
+    rounded = online.METHODS[method](weight).dequantize()
     assert not rounded[1].any()
     assert ((rounded - weight).norm(dim=1) <= 0.2 * weight.norm(dim=1)).all()
 

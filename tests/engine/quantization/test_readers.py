@@ -120,8 +120,8 @@ def test_a_damaged_module_is_named(tmp_path, writer, name, change, message):
 @pytest.mark.parametrize("writer", ["awq-64", "gptq", "w8a8", "nf4"])
 def test_the_memory_that_is_reckoned_is_what_is_held(tmp_path, writer, ranks):
     folder, _ = save_pair(tmp_path, writer)
-    shape = hf_config.describe(hf_config.read_config(folder))
-    form = readers.measured([str(folder / "model.safetensors")], quantization_config.read(folder), shape)
+    shape = families.describe(hf_config.read_config(folder))
+    form = readers.with_layer_share([str(folder / "model.safetensors")], quantization_config.read(folder), shape)
     parts = [part for matrix in matrices(folder, TensorParallelRank(0, ranks)) for part in matrix.weights]
     held = [(each.codes, each.scales, each.offsets) if isinstance(each, Quantized) else [each] for each in parts]
     reckoned = tensor_parallel.weight_bytes(tensor_parallel.local(shape, ranks), 4, 0, form)

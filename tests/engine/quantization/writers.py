@@ -42,7 +42,7 @@ def gptq(plain, out, variant):
     (config, names), saved, net = make_gptq.VARIANTS[variant], load_file(make_gptq.FILE), opened(plain)
     form = Quantization("gptq", 4, zeros_less_one=config["checkpoint_format"] == "gptq")
     source, fused = open_files([str(make_gptq.FILE)], form), {"qkv_proj": "qkv", "gate_up_proj": ("gate", "up")}
-    unpacked = {name: source.matrix(f"{variant}.{name}", *make_gptq.SHAPES[name]).widen() for name in names}
+    unpacked = {name: source.matrix(f"{variant}.{name}", *make_gptq.SHAPES[name]).dequantize() for name in names}
     assert all(make_gptq.digest(each).equal(saved[f"{variant}.{name}.digest"]) for name, each in unpacked.items())
     weights = {}
     for name, module in layer_matrices(net).items():

@@ -40,11 +40,11 @@ class Metered(Hardware):
 
 
 @pytest.mark.parametrize(
-    ("budget", "max_rows", "context"), [(4096, 128, 131072), (4096, 1, 8192), (16, 128, 100), (4096, 128, 1000)]
+    ("budget", "max_batch_size", "context"), [(4096, 128, 131072), (4096, 1, 8192), (16, 128, 100), (4096, 128, 1000)]
 )
-def test_the_worst_step_fills_the_budget_and_the_rows(budget, max_rows, context):
-    rows = memory_profile.worst_step(budget, max_rows, context, 32)
-    assert (len(rows), max(row.end for row in rows)) == (min(max_rows, budget), context)
+def test_the_worst_step_fills_the_budget_and_the_rows(budget, max_batch_size, context):
+    rows = memory_profile.worst_step(budget, max_batch_size, context, 32)
+    assert (len(rows), max(row.end for row in rows)) == (min(max_batch_size, budget), context)
     assert 0.99 * budget <= sum(row.size for row in rows) <= budget
     assert all(row.samples for row in rows)
 
@@ -206,10 +206,10 @@ def test_pinned_memory_is_freed_only_while_the_device_is_sound(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(query=query))
     monkeypatch.setattr(transfers, "_pinned", [])
-    for _ in range(10 * transfers.MOST_PINNED):
+    for _ in range(10 * transfers.MAX_PINNED):
         transfers._hold(tensor)
-    assert len(transfers._pinned) == transfers.MOST_PINNED
+    assert len(transfers._pinned) == transfers.MAX_PINNED
     faults.append("device-side assert triggered")
     with pytest.raises(torch.AcceleratorError):
         transfers._hold(tensor)
-    assert len(transfers._pinned) == transfers.MOST_PINNED
+    assert len(transfers._pinned) == transfers.MAX_PINNED

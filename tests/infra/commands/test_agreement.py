@@ -109,9 +109,7 @@ def start(folder, env, monkeypatch):
     written = {}
     monkeypatch.setattr(fetch, "write", written.__setitem__)
     monkeypatch.setattr(fetch.gpus, "count", lambda: 0)
-    run_folder = SimpleNamespace(
-        tokenizer=folder.parent / "tokenizer.json", model_info="card", engine_settings="engine"
-    )
+    run_folder = SimpleNamespace(tokenizer=folder.parent / "tokenizer.json", model_info="card", engine_config="engine")
     fetch.run(run_folder, SimpleNamespace(settings=settings))
     hardware = {"device": "cpu", "device_name": "cpu", "dtype": "float32", "attention": "native"}
     return capacity.settle(written["engine"], free_bytes=1 << 32, token_bytes=512, page_tokens=32, **hardware)

@@ -86,7 +86,7 @@ from mainstay.handler import errors
 from mainstay.handler.observability import request_log
 
 relay = Relay(json_output=True)
-json_logs.configure(relay.descriptor, "warning")
+json_logs.configure(relay.log_pipe, "warning")
 cloudwatch.configure("chat", None, "warning")
 structlog.get_logger().info("Loading")
 request_log.write("generate", None, None, None, prompt="private")

@@ -10,7 +10,7 @@ from moto.ec2.models.instance_types import INSTANCE_TYPES
 from safetensors import safe_open
 
 from mainstay.container.config.settings import Settings
-from mainstay.engine.device.gpus import LEAST_DRIVER
+from mainstay.engine.device.gpus import MIN_DRIVER
 from mainstay.engine.protocol.errors import StartError
 from mainstay.infra.aws import models
 from mainstay.infra.errors import CommandError
@@ -50,7 +50,7 @@ def test_the_images_are_labelled_with_the_cuda_that_deploy_expects():
     dockerfile = (ROOT / "Dockerfile").read_text()
     cpu, *gpus = re.findall(rf'LABEL {sizing.CUDA_LABEL}="(.*)"', dockerfile)
     assert (cpu, gpus[-1]) == (sizing.NO_CUDA, sizing.DEFAULT_CUDA)  # the last target is the default
-    assert [cuda.partition(".")[0] for cuda in gpus] == list(sizing.AMIS) == list(LEAST_DRIVER)
+    assert [cuda.partition(".")[0] for cuda in gpus] == list(sizing.AMIS) == list(MIN_DRIVER)
 
 
 def test_instance_types_agree_with_ec2s_catalogue():

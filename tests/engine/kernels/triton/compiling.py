@@ -89,7 +89,7 @@ def products(card):
     forms = [(Kind.UINT4, 128), (Kind.TABLE4, 64), (Kind.UINT8, 16), (Kind.FP8, 256)]
     bias = torch.zeros(96, dtype=card.dtype)
     return [
-        QuantizedMatmul(random_codes(kind, 96, 4096, group).compact(), bias if group == 128 else None, card, fused=True)
+        QuantizedMatmul(random_codes(kind, 96, 4096, group).pack(), bias if group == 128 else None, card, fused=True)
         for kind, group in forms
     ]
 

@@ -33,7 +33,7 @@ from tests.engine.quantization.matrices import defined, error, random_codes
 def test_products_with_few_rows_and_many(card, kind, inputs, group, scattered, capability):
     card = card if card.is_gpu else replace(card, capability=capability)
     codes = random_codes(kind, 70, inputs, group, scattered)
-    weight, bias = codes.compact().to(card.device), torch.randn(70).to(card.device, card.dtype)
+    weight, bias = codes.pack().to(card.device), torch.randn(70).to(card.device, card.dtype)
     for rows, added in ((1, None), (17, bias), (65, bias)):
         x = torch.randn(rows, inputs).to(card.device, card.dtype)
         allowed = max(2 * torch.finfo(card.dtype).eps, 1e-5)
