@@ -164,7 +164,7 @@ class LineAssembler:
 class _ForwardToStructlog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = min(max(record.levelno // 10 * 10, logging.DEBUG), logging.ERROR)
-        structlog.get_logger().log_writer(level, record.getMessage(), target=record.name, exc_info=record.exc_info)
+        structlog.get_logger().log(level, record.getMessage(), target=record.name, exc_info=record.exc_info)
 
 
 def configure(descriptor: int, level: str) -> LogWriter:

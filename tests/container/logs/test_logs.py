@@ -80,3 +80,23 @@ def test_a_caller_s_escape_sequences_do_not_reach_a_terminal():
     shown = os.read(terminal, 10_000)
     os.close(terminal), os.close(output)
     assert (b"a\\x1b]0;b\\x07" in shown, b"\x1b]" in shown) == (True, False)
+
+
+LIBRARIES = """
+import logging, warnings
+from mainstay.container.logs import json_logs
+from mainstay.container.logs.relay import Relay
+
+relay = Relay(json_output=True)
+json_logs.configure(relay.log_pipe, "info")
+logging.getLogger("urllib3").warning("Retrying")
+warnings.warn("Deprecated")
+relay.close()
+"""
+
+
+def test_a_library_s_warnings_become_log_lines():
+    output = subprocess.run([sys.executable, "-c", LIBRARIES], capture_output=True, check=True).stdout
+    logged, warned = map(json.loads, output.splitlines())
+    assert (logged["message"], "Deprecated" in warned["message"]) == ("Retrying", True)
+    assert logged["level"] == warned["level"] == "WARN"
