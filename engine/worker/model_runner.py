@@ -20,7 +20,7 @@ from mainstay.engine.device.hardware import as_memory_error
 from mainstay.engine.device.transfers import download, upload
 from mainstay.engine.sampling import sampler
 from mainstay.engine.sampling.sampler import SamplerOutput
-from mainstay.engine.worker.worker import Batch, PendingToken, Worker
+from mainstay.engine.worker.worker import Batch, Worker
 
 # Logits are as wide as the vocabulary, and sampling needs ten times their memory. So the LM head, whose weights are
 # read at each call, takes this many rows, and its result is converted to float32 in slices of this many values.
@@ -82,14 +82,16 @@ class ModelRunner:
         """Lay the step's tokens end to end. The outputs are those that sample, and then those that score a prompt."""
         tokens: list[int] = []
         spans: list[Span] = []
-        pending: list[PendingToken] = []
+        pending_indices: list[int] = []
+        pending_rows: list[int] = []
         index_of_position_0: dict[Sequence, int] = {}
         for sequence, start, end in sorted(chunks, key=_decodes_first):
             index_of_position_0[sequence] = len(tokens) - start
             if end <= len(sequence.tokens):
                 tokens += sequence.tokens[start:end]
             else:
-                pending.append(PendingToken(len(tokens), self._sampled_rows[sequence]))
+                pending_indices.append(len(tokens))
+                pending_rows.append(self._sampled_rows[sequence])
                 tokens.append(0)
             spans.append(Span(start, end, sequence.pages, sequence.use_long_rope))
             # Each draft is a decode of its own, so that a graph can run it. A layer stores all keys before it reads.
@@ -104,7 +106,7 @@ class ModelRunner:
                 output_indices += range(last_token, last_token + 1 + len(chunk.sequence.draft_tokens))
         for chunk, positions in zip(chunks, scored, strict=True):
             output_indices += [index_of_position_0[chunk.sequence] + position for position in positions]
-        return Batch(tokens, spans, output_indices, pending)
+        return Batch(tokens, spans, output_indices, pending_indices, pending_rows)
 
     @torch.inference_mode()
     def sample(self, chunks: list[ScheduledChunk], scored: list[range]) -> Callable[[], list[StepOutput]]:

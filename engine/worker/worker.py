@@ -37,20 +37,15 @@ class WorkerConfig(NamedTuple):
     graph_rows: tuple[int, ...] = ()  # the batch sizes whose decodes are CUDA graphs
 
 
-class PendingToken(NamedTuple):
-    """An input token that the last step sampled. With overlap it is still on the device, and unknown to the host."""
-
-    input_index: int
-    sampled_row: int
-
-
 class Batch(NamedTuple):
     """One step, as rank 0 sends it to every worker."""
 
     tokens: list[int]  # with a 0 in the place of each pending one
     spans: list[Span]
     output_indices: list[int]  # the tokens whose logits will be asked for
-    pending: Sequence[PendingToken] = ()
+    # With overlap, some input tokens were sampled by the last step and are still on the device.
+    pending_indices: Sequence[int] = ()  # their places in `tokens`
+    pending_rows: Sequence[int] = ()  # and in `Worker.sampled`
 
 
 class Worker:
@@ -147,10 +142,10 @@ class Worker:
     def _input_ids(self, batch: Batch) -> Tensor:
         device = self.model.hardware.device
         input_ids = upload(batch.tokens, device)
-        if batch.pending:
+        if batch.pending_indices:
             self.group.broadcast(self.sampled)
-            indices, sampled_rows = upload(batch.pending, device).T
-            input_ids[indices] = self.sampled[sampled_rows]
+            indices, rows = upload([batch.pending_indices, batch.pending_rows], device)
+            input_ids[indices] = self.sampled[rows]
         return input_ids
 
     def _forward_batch(
