@@ -24,7 +24,7 @@ def make(model_id: str, out: Path) -> None:
     from mainstay.container.config.arguments import model_source
     from mainstay.container.config.settings import Settings
     from mainstay.container.quantize import autoawq, command, output
-    from mainstay.engine.checkpoint import hf_config
+    from mainstay.engine.checkpoint import hf_config, resolve
     from mainstay.engine.models import families
 
     settings = Settings(model_id=model_id)

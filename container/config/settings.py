@@ -90,7 +90,7 @@ class Settings:
     )
     overlap: bool | None = _ours(None, switch, "Prepare the next step while this one runs. Unset: on a GPU")
     speculate: int = _tgi(
-        0, integer(0, 255), "Guess up to this many tokens a step from the request's own text; answers stay the same"
+        0, integer(0, 255), "The most draft tokens a step for n-gram speculative decoding; output stays the same"
     )
     prefix_caching: bool = _tgi(
         True, switch, "Reuse the KV pages of prefixes that were seen before", older=["USE_PREFIX_CACHING"]

@@ -29,7 +29,7 @@ TRIAL_SECONDS = 120.0
 # NCCL makes a connection when a collective first needs it, and chooses its algorithm by the size.
 _PROOF_SIZES = (1, 1 << 14, 1 << 22)
 _DEFAULTS = {
-    "NCCL_RAS_ENABLE": "0",  # it would listen on a fixed port, which two servers cannot rank
+    "NCCL_RAS_ENABLE": "0",  # it would listen on a fixed port, which two servers cannot share
     "NCCL_GRAPH_REGISTER": "0",  # to register a graph's buffers faults where they lie in expandable segments
     # torch would abort a rank from a thread of its own, and leave no word of the fault or of whose it was.
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",

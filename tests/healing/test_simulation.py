@@ -144,7 +144,7 @@ class Simulation:
                 assert got == wanted
         world.run(2)
         world.run(until=lambda: world.ready and not world.engine.core.busy)
-        assert world.engine.core.scheduler.pool.free == CAPACITY.pages
+        assert world.engine.core.kv_cache.pool.free == CAPACITY.pages
         assert not world.watchdog.incidents.unhealed("engine")
 
 

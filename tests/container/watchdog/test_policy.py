@@ -90,7 +90,7 @@ def test_an_idle_engine_is_probed_and_a_busy_one_is_not():
 
 def wedge(world):
     world.engine.faulted = True
-    world.engine.core.scheduler.plan = list
+    world.engine.core.scheduler.schedule = list
 
 
 def test_a_loop_that_turns_but_serves_nobody_is_found_before_a_caller_comes():
