@@ -18,6 +18,7 @@ class StatusPublisher:
         self.fetch_seconds = 0.0
         self.draining = False
         self.closing = False  # requests that are still open must end now
+        self.failure: str | None = None  # why the server is ending, where that is not the engine
         self._run_dir = run_dir
         self._http_watchdog = http_watchdog
         self._incidents = incidents
@@ -32,6 +33,8 @@ class StatusPublisher:
             arbiter_pid=self._http_watchdog.arbiter.pid or None,
             process_incident_counts=self._incidents.process_counts,
         )
+        if self.failure:
+            status = msgspec.structs.replace(status, state="failed", healthy=False, failure=self.failure)
         # Incidents first, so that whoever sees a state also finds the incident that led to it.
         self._write_if_changed(self._run_dir.incidents, list(self._incidents.latest))
         self._write_if_changed(self._run_dir.status, status)

@@ -124,8 +124,9 @@ class Supervisor:
         # Children are started and stopped on this one thread, since they die with the thread that started them.
         try:
             return self._serve()
-        except StartError:
-            self._publisher.closing = True  # whoever is still being served is told why it ends
+        except StartError as error:
+            self._publisher.failure = str(error)  # whoever is still being served is told why it ends
+            self._publisher.closing = True
             self._wait_until(lambda: not self._open_requests(), CLOSING_SECONDS)
             self._stop_workers(drain_deadline=time.monotonic())
             raise
@@ -148,7 +149,8 @@ class Supervisor:
         self._kernel_cache.save()
 
         self._tick_until(lambda: self._http_watchdog.ready or self._signals.stop_requested)
-        self._log_connected(watchdog.capacity, time.monotonic() - started_at)
+        if self._http_watchdog.ready:
+            self._log_connected(watchdog.capacity, time.monotonic() - started_at)
 
         self._tick_until(lambda: watchdog.gave_up or self._signals.stop_requested)
 

@@ -7,6 +7,7 @@ import resource
 import signal
 import socket
 import subprocess
+import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -289,3 +290,30 @@ def test_too_few_descriptors_are_refused_in_one_line():
     assert server.wait() == 1
     [line] = server.logged()
     assert "only 40 files may be open" in line["message"]
+
+
+GIVES_UP = """
+import os
+from bench import free_engine
+from mainstay.container.watchdog.http_workers import HttpWatchdog
+from mainstay.engine.protocol.errors import StartError
+
+def tick(watchdog, now, real=HttpWatchdog.tick):
+    if os.path.exists(os.environ["SWITCH"]):
+        raise StartError("Giving up: a worker survives SIGKILL")
+    real(watchdog, now)
+
+HttpWatchdog.tick = tick
+free_engine.main()
+"""
+
+
+def test_giving_up_on_one_worker_ends_the_others_requests_with_503(tmp_path):
+    env, command = {"SWITCH": str(tmp_path / "switch")}, (sys.executable, "-c", GIVES_UP)
+    with free_engine.server(step_seconds=0.02, env=env, command=command) as server, ThreadPoolExecutor(1) as thread:
+        reply = thread.submit(server.call, "/generate", tokens(100_000))
+        wait_for(lambda: server.status()["queued"])
+        (tmp_path / "switch").touch()
+        assert reply.result().status == 503
+        assert reply.result().json["error"].endswith("The cause: Giving up: a worker survives SIGKILL")
+        assert server.wait() == 1
