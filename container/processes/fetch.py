@@ -12,6 +12,7 @@ from mainstay.container.processes.launch import Launch
 from mainstay.engine.checkpoint import description, identity, resolve
 from mainstay.engine.device import gpus
 from mainstay.engine.distributed import tensor_parallel
+from mainstay.engine.kv_cache import capacity
 from mainstay.engine.loader import readers
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.handler.protocol.run_dir import RunDir, write
@@ -25,6 +26,7 @@ def run(run_dir: RunDir, launch: Launch) -> None:
     location = resolve.locate(model_source(settings))
     model = description.read(location, settings.quantize)
     shards = tensor_parallel.count_ranks(model.model_config, settings.asked_shards, gpu_count)
+    capacity.check_context(settings.max_total_tokens, model.model_config.context_tokens)
 
     weight_files = description.fetch_weights(location)
     quantization = model.quantization

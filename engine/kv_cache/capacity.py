@@ -17,6 +17,12 @@ def step_tokens(config: EngineConfig, device: str) -> int:
     return config.step_tokens or STEP_TOKENS[device]
 
 
+def check_context(max_total_tokens: int | None, context: int) -> None:
+    """Refuse a token limit that is longer than the model's context."""
+    if (max_total_tokens or 0) > context:
+        raise StartError(f"--max-total-tokens is {max_total_tokens}, but the model's context is {context} tokens")
+
+
 def settle(
     config: EngineConfig,
     *,
@@ -32,10 +38,7 @@ def settle(
 ) -> Capacity:
     """Return the limits of an engine that has `free_bytes` for its KV cache, or refuse settings that do not fit."""
     context = config.model_config.context_tokens
-    if (config.max_total_tokens or 0) > context:
-        raise StartError(
-            f"--max-total-tokens is {config.max_total_tokens}, but the model's context is {context} tokens"
-        )
+    check_context(config.max_total_tokens, context)
     pool_tokens = _pool_tokens(config, max(free_bytes, 0), token_bytes, page_tokens, device)
     total = config.max_total_tokens or min(context, pool_tokens)
     if total > pool_tokens:

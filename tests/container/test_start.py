@@ -57,6 +57,11 @@ def test_a_limit_that_the_model_does_not_have(tiny):
     assert "the model's context is 32768" in only_line("--model-id", str(tiny), "--max-total-tokens", "40000")
 
 
+def test_such_a_limit_is_refused_before_the_weights_are_needed(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert "the model's context is 32768" in only_line("--model-id", str(folder), "--max-total-tokens", "40000")
+
+
 def test_a_model_that_the_hub_does_not_have_and_the_old_name_of_the_token(tmp_path):
     authorizations = set()
 
