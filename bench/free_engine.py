@@ -37,7 +37,7 @@ from mainstay.engine.protocol.messages import (
 )
 from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
 from mainstay.engine.protocol.model_info import ModelInfo
-from mainstay.handler.protocol.run_dir import RunDir, read, write
+from mainstay.handler.protocol.shared_files import SharedFiles, read, write
 
 ROOT = Path(__file__).parents[1]
 COMMAND = (sys.executable, "-m", "bench.free_engine")
@@ -131,33 +131,33 @@ def run(listener: socket.socket, token_ids: list[int], step_seconds: float, hear
                 del workers[sock]
 
 
-def describe_model(run_dir: RunDir, model_id: str) -> None:
+def describe_model(shared_files: SharedFiles, model_id: str) -> None:
     """Write what the `fetch` process would, with no weights."""
     from huggingface_hub import hf_hub_download
 
     tokenizer = Tokenizer.from_file(hf_hub_download(model_id, "tokenizer.json"))
     template = json.loads(Path(hf_hub_download(model_id, "tokenizer_config.json")).read_text())["chat_template"]
-    tokenizer.save(str(run_dir.tokenizer))
-    write(run_dir.model_info, ModelInfo(None, None, tokenizer.get_vocab_size(), frozenset({2}), template, {}))
+    tokenizer.save(str(shared_files.tokenizer))
+    write(shared_files.model_info, ModelInfo(None, None, tokenizer.get_vocab_size(), frozenset({2}), template, {}))
     model_config = ModelConfig(1, 1, 1, 1, 1, 1, tokenizer.get_vocab_size(), CONTEXT_TOKENS, 0.0, RopeConfig(1.0))
     write(
-        run_dir.engine_config,
+        shared_files.engine_config,
         EngineConfig(model_config, [], model_config.vocab_size, max_batch_size=1, memory_bytes=0, threads=1),
     )
 
 
-def sample_token_ids(run_dir: RunDir) -> list[int]:
-    return list(Tokenizer.from_file(str(run_dir.tokenizer)).encode(_TEXT).ids)
+def sample_token_ids(shared_files: SharedFiles) -> list[int]:
+    return list(Tokenizer.from_file(str(shared_files.tokenizer)).encode(_TEXT).ids)
 
 
 def run_standby(launch: Launch, encoded_files: str) -> None:
     linux.die_with(launch.supervisor_pid)
     heartbeat, _ = forking.open_files(ProcessFiles.decode(encoded_files))
-    token_ids = sample_token_ids(launch.run_dir)
+    token_ids = sample_token_ids(launch.shared_files)
     for [engine_files] in forking.fork_requests(heartbeat):
         if forking.fork(1, heartbeat) is not None:
             heartbeat, _ = forking.register(engine_files, launch.supervisor_pid)
-            write(launch.run_dir.capacity, CAPACITY)
+            write(launch.shared_files.capacity, CAPACITY)
             heartbeat.set(ready=True)
             run(socket.socket(fileno=launch.engine_listener), token_ids, float(os.environ["STEP_SECONDS"]), heartbeat)
 
@@ -171,7 +171,7 @@ def main(command: tuple[str, ...] = COMMAND) -> None:
         sys.exit(serve.main(arguments, command))
     elif role == "fetch":
         launch = read(Path(arguments[0]), Launch)
-        describe_model(launch.run_dir, launch.settings.model_id)
+        describe_model(launch.shared_files, launch.settings.model_id)
     elif role == "standby":
         run_standby(read(Path(arguments[0]), Launch), arguments[1])
     else:

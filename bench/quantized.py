@@ -29,7 +29,7 @@ def make(model_id: str, out: Path) -> None:
 
     settings = Settings(model_id=model_id)
     source = resolve.locate(model_source(settings))
-    resolve.weight_files(source)
+    resolve.fetch_weight_files(source)
     group = command.group_size(families.describe(hf_config.read_config(source.folder)), None)
     with output.whole_or_absent(out) as staging:
         net = AutoModelForCausalLM.from_pretrained(source.folder, dtype="auto")

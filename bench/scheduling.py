@@ -38,7 +38,7 @@ class FreeRunner:
     def forward(self, chunks: list[ScheduledChunk]) -> None:
         pass
 
-    def sample(self, chunks: list[ScheduledChunk], forwarded: None) -> Callable[[], list[StepOutput]]:
+    def sample(self, chunks: list[ScheduledChunk], for_sampling: None) -> Callable[[], list[StepOutput]]:
         return lambda: [StepOutput([SampledToken(1)] if chunk.samples else []) for chunk in chunks]
 
     def clear(self, pages: list[int]) -> None:

@@ -165,19 +165,19 @@ class Server(Client):
 
     def workers(self) -> list[psutil.Process]:
         """Return the HTTP workers. It sends no request, since they may be frozen."""
-        from mainstay.handler.protocol.run_dir import Status, read
+        from mainstay.handler.protocol.shared_files import Status, read
 
-        return [psutil.Process(pid) for pid in read(self.launch().run_dir.status, Status).worker_pids]
+        return [psutil.Process(pid) for pid in read(self.launch().shared_files.status, Status).worker_pids]
 
     def launch(self) -> "Launch":
         """Return what the supervisor tells its children. The arbiter's arguments say where it is."""
         from mainstay.container.processes.launch import Launch
-        from mainstay.handler.protocol.run_dir import read
+        from mainstay.handler.protocol.shared_files import read
 
         for child in psutil.Process(self.process.pid).children():
             with suppress(psutil.Error):
-                if "web" in (arguments := child.cmdline()):
-                    self._launch_path = Path(arguments[arguments.index("web") + 1])
+                if "arbiter" in (arguments := child.cmdline()):
+                    self._launch_path = Path(arguments[arguments.index("arbiter") + 1])
         return read(self._launch_path, Launch)
 
     def signal_engine(self, number: int) -> int:

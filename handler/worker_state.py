@@ -21,8 +21,8 @@ from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.observability.metrics import RequestMetrics
 from mainstay.handler.protocol.concurrency import ConcurrencyLimiter
 from mainstay.handler.protocol.config import HandlerConfig
-from mainstay.handler.protocol.run_dir import RunDir, Status, read
-from mainstay.handler.protocol.supervision import Pulse, Supervision
+from mainstay.handler.protocol.shared_files import SharedFiles, Status, read
+from mainstay.handler.protocol.supervision import Supervision, SupervisorHeartbeat
 
 if TYPE_CHECKING:
     from mainstay.handler.observability.traces import Traces
@@ -46,17 +46,21 @@ def _start_traces(settings: HandlerConfig) -> "Traces | None":
 class WorkerState:
     """One worker's settings, tokenizer, engine client, dispatcher and metrics, and its view of the server's status."""
 
-    def __init__(self, run_dir: RunDir, settings: HandlerConfig, supervision: Supervision) -> None:
-        self.run_dir = run_dir
+    def __init__(self, shared_files: SharedFiles, settings: HandlerConfig, supervision: Supervision) -> None:
+        self.shared_files = shared_files
         self.supervision = supervision
         self.settings = settings
         self.metrics = RequestMetrics()
         self.traces = _start_traces(settings)
-        self.limiter = ConcurrencyLimiter(run_dir.slots, settings.max_concurrent_requests)
-        self.engine = EngineClient(run_dir.engine_socket, RequestTracker(settings.max_resumes, self.metrics.incomplete))
+        self.limiter = ConcurrencyLimiter(shared_files.slots, settings.max_concurrent_requests)
+        self.engine = EngineClient(
+            shared_files.engine_socket, RequestTracker(settings.max_resumes, self.metrics.incomplete)
+        )
         self.dispatcher = Dispatcher()
-        self._pulse = Pulse(run_dir.pulse, supervision.log_directly, supervision.log_through_supervisor)
-        self.dispatcher.periodic.add(self._pulse.check)
+        self._supervisor_heartbeat = SupervisorHeartbeat(
+            shared_files.supervisor_heartbeat, supervision.log_directly, supervision.log_through_supervisor
+        )
+        self.dispatcher.periodic.add(self._supervisor_heartbeat.check)
         self._cached_status = Status()
         self._cached_status_expiry = 0.0
         self._tokenizer: Tokenizer | None = None
@@ -65,8 +69,8 @@ class WorkerState:
 
     def status(self) -> Status:
         """Return the status that the supervisor last wrote, marked unhealthy if the supervisor has frozen since."""
-        status = read(self.run_dir.status, Status)
-        if not self._pulse.stopped:
+        status = read(self.shared_files.status, Status)
+        if not self._supervisor_heartbeat.stopped:
             return status
         takes_requests = status.state in ("ready", "healing")
         return structs.replace(status, state="unsupervised" if takes_requests else status.state, healthy=False)
@@ -86,7 +90,7 @@ class WorkerState:
 
     def abandoned(self) -> bool:
         """Tell whether the engine has failed, with no supervisor to replace it."""
-        return self._pulse.stopped and self.engine.silent
+        return self._supervisor_heartbeat.stopped and self.engine.silent
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -105,13 +109,13 @@ class WorkerState:
     def _load_tokenizer(self) -> Tokenizer:
         with self._tokenizer_lock:
             if self._tokenizer is None:
-                backend = tokenizers.Tokenizer.from_file(str(self.run_dir.tokenizer))
-                self._tokenizer = Tokenizer(backend, read(self.run_dir.model_info, ModelInfo))
+                backend = tokenizers.Tokenizer.from_file(str(self.shared_files.tokenizer))
+                self._tokenizer = Tokenizer(backend, read(self.shared_files.model_info, ModelInfo))
             return self._tokenizer
 
     def _preload(self) -> None:
         """Fill the lazy attributes once the model is fetched, or the first caller to need them would hold up all."""
-        while not self.run_dir.model_info.stat().st_size:
+        while not self.shared_files.model_info.stat().st_size:
             time.sleep(0.1)
         _ = self.tokenizer.grammar_end_ids
         _ = self.chat_template

@@ -14,7 +14,7 @@ from mainstay.engine.attention.registry import BACK_ENDS
 from mainstay.engine.device import gpus, hardware
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.kernels import selfcheck
-from mainstay.engine.kernels.matmul import FUSED_PRODUCT, QuantizedMatmul
+from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, QuantizedMatmul
 from mainstay.engine.layers.ops import Operators
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.quantization.weight import Codes, Kind
@@ -51,4 +51,4 @@ def run(job: Job) -> None:
         check(name + suffix, BACK_ENDS[name].objection(varied, found), partial(selfcheck.error_of, name, varied, found))
     for kind in Kind:
         error = partial(_product_error, kind, shape.hidden_size, found)
-        check(f"{FUSED_PRODUCT}, {kind.value}", found.triton_objection, error)
+        check(f"{QUANTIZED_MATMUL}, {kind.value}", found.triton_objection, error)

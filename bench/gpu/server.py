@@ -48,7 +48,7 @@ class BenchServer(Server):
     @property
     def engine_socket(self) -> Path:
         """An abstract address, which begins with a null byte."""
-        return Path(self.launch().run_dir.engine_socket)
+        return Path(self.launch().shared_files.engine_socket)
 
     def prompt_tokens_for(self, rows: int, wanted: int, new_tokens: int) -> int:
         """Return `wanted`, or less where the pool or the context could not hold the batch. Below 1, nothing fits."""

@@ -21,7 +21,7 @@ CALLERS = 4
 
 
 def work(container: Container) -> int:
-    """Kill the engine once and then fill the KV pool, so that every page is touched. Returns the pool's tokens."""
+    """Kill the engine once and then fill the KV cache, so that every page is touched. Returns the pool's tokens."""
     container.settled()
     container.signal_engine("KILL")
     pool: int = container.settled()["kv_tokens_total"]

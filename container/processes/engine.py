@@ -26,7 +26,7 @@ from mainstay.engine.sampling.grammar import GrammarCompiler
 from mainstay.engine.worker import startup
 from mainstay.handler.observability.metric_files import count_in
 from mainstay.handler.observability.metrics import StepMetrics
-from mainstay.handler.protocol.run_dir import read, write
+from mainstay.handler.protocol.shared_files import read, write
 
 log = structlog.get_logger(target="engine")
 
@@ -65,15 +65,15 @@ def main(launch: Launch, files: ProcessFiles, context: RankContext, inherited: I
 
 
 def _start_server(launch: Launch, context: RankContext, inherited: Inherited, heartbeat: Heartbeat) -> EngineServer:
-    run_dir = launch.run_dir
-    restart_state = read(run_dir.restart_state, RestartState)
+    shared_files = launch.shared_files
+    restart_state = read(shared_files.restart_state, RestartState)
     engine, capacity = startup.start_engine(
         inherited.config, inherited.models[0], context, restart_state, heartbeat, inherited.grammar_compiler
     )
-    count_in(run_dir.metrics[-1])
+    count_in(shared_files.metrics[-1])
     metrics = StepMetrics()
     engine.on_step = lambda report: metrics.observe(*report)
-    write(run_dir.capacity, capacity)
+    write(shared_files.capacity, capacity)
     return EngineServer(engine, socket.socket(fileno=launch.engine_listener), admits=linux.is_own_user)
 
 
@@ -85,5 +85,5 @@ def reporting_refusal(heartbeat: Heartbeat, stacks: TextIO) -> Iterator[None]:
     except StartError as error:
         log.error(str(error))
         print(error, file=stacks)  # for the incident
-        heartbeat.set(refused=True)
+        heartbeat.set(start_refused=True)
         raise SystemExit(1) from error

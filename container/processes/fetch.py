@@ -1,7 +1,6 @@
-"""The fetch process, where a load begins: it downloads and describes the model, and writes that to the run directory.
+"""The fetch process, where a load begins: it downloads and describes the model, and writes that to the shared files.
 
-It runs once, so that no engine or HTTP worker has to import transformers or wait for it. Each engine then reads the
-weights themselves with `engine.loader`.
+It runs once, so that no engine imports transformers. The standby then reads the weights, with `engine.loader`.
 """
 
 from msgspec import structs
@@ -15,10 +14,10 @@ from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.kv_cache import capacity
 from mainstay.engine.loader import readers
 from mainstay.engine.protocol.config import EngineConfig
-from mainstay.handler.protocol.run_dir import RunDir, write
+from mainstay.handler.protocol.shared_files import SharedFiles, write
 
 
-def run(run_dir: RunDir, launch: Launch) -> None:
+def run(shared_files: SharedFiles, launch: Launch) -> None:
     settings = launch.settings
 
     # Whatever can be refused is refused here, before the weights are downloaded.
@@ -50,7 +49,7 @@ def run(run_dir: RunDir, launch: Launch) -> None:
         cuda_memory_fraction=settings.cuda_memory_fraction,
         prefix_caching=settings.prefix_caching,
         gpus=gpu_count,
-        tokenizer_file=str(run_dir.tokenizer),
+        tokenizer_file=str(shared_files.tokenizer),
         eos_ids=model.info.eos_ids,
         shards=shards,
         attention=None if settings.attention_backend == "auto" else settings.attention_backend,
@@ -61,6 +60,8 @@ def run(run_dir: RunDir, launch: Launch) -> None:
         gguf=model.gguf,
         identities={file: identity.record(file) for file in weight_files},
     )
-    model.tokenizer.save(str(run_dir.tokenizer))
-    write(run_dir.model_info, structs.replace(model.info, quantization=quantization.method if quantization else None))
-    write(run_dir.engine_config, engine_config)
+    model.tokenizer.save(str(shared_files.tokenizer))
+    write(
+        shared_files.model_info, structs.replace(model.info, quantization=quantization.method if quantization else None)
+    )
+    write(shared_files.engine_config, engine_config)

@@ -14,7 +14,7 @@ from mainstay.container import linux
 from mainstay.container.config.settings import Settings
 from mainstay.container.logs import json_logs
 from mainstay.engine.protocol.errors import StartError
-from mainstay.handler.protocol.run_dir import RunDir, read
+from mainstay.handler.protocol.shared_files import SharedFiles, read
 
 # A child that exits with this has said why in one line, and would fail in the same way again.
 EXIT_REFUSED = 78
@@ -24,7 +24,7 @@ class Launch(Struct, frozen=True):
     """What the supervisor tells every child."""
 
     path: Path  # of this record
-    run_dir: RunDir
+    shared_files: SharedFiles
     last_freeze: Path  # where the arbiter writes the monotonic time at which the supervisor last froze
     settings: Settings
     workers: int  # how many HTTP workers there are
@@ -50,7 +50,7 @@ def main() -> None:
     launch = read(Path(path), Launch)
     linux.die_with(launch.supervisor_pid)
     json_logs.configure(launch.log_pipe, launch.settings.log_level)
-    if role != "fetch":  # which makes the model's paths absolute
+    if role != "fetch":  # fetch needs the working directory, to resolve a relative model path
         os.chdir("/")  # a cleaner may remove the working directory, and torch and gunicorn cannot start without one
     _ensure_tempdir()
     try:
@@ -58,7 +58,7 @@ def main() -> None:
         module = importlib.import_module(f"mainstay.container.processes.{role}")
         gc.freeze()
         gc.enable()
-        module.run(launch.run_dir, launch, *arguments)
+        module.run(launch.shared_files, launch, *arguments)
     except StartError as error:
         structlog.get_logger(target=role).error(str(error))
         sys.exit(EXIT_REFUSED)

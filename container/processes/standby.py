@@ -17,26 +17,26 @@ from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.crash_notes import FileNotes
 from mainstay.engine.protocol.heartbeat import Heartbeat
 from mainstay.engine.sampling.grammar import compiler_for
-from mainstay.handler.protocol.run_dir import RunDir, read
+from mainstay.handler.protocol.shared_files import SharedFiles, read
 
 
-def run(run_dir: RunDir, launch: Launch, own_files: str, spare: str = "") -> None:
-    """Be the standby. `spare` is given if an engine is serving already, and so holds weights of its own."""
+def run(shared_files: SharedFiles, launch: Launch, own_files: str, beside_engine: str = "") -> None:
+    """Be the standby. `beside_engine` is given unless it is the first: an engine may then hold weights of its own."""
     heartbeat, stacks = forking.open_files(ProcessFiles.decode(own_files))
-    config = read(run_dir.engine_config, EngineConfig)
-    spare_bytes = linux.usable_memory_bytes() // 2 if launch.settings.standby else 0
+    config = read(shared_files.engine_config, EngineConfig)
+    memory_budget_bytes = linux.usable_memory_bytes() // 2 if launch.settings.standby else 0
     with engine.reporting_refusal(heartbeat, stacks):
-        models = load.preload(config, heartbeat, spare_bytes, is_first=not spare)
+        models = load.preload(config, heartbeat, memory_budget_bytes, is_first=not beside_engine)
     inherited = engine.Inherited(config, models, compiler_for(config))
     gc.collect()
     linux.return_freed_memory()
     gc.freeze()  # or the collector would write to, and so copy, every page that an engine inherits
     for files_of_ranks in forking.fork_requests(heartbeat):
-        if context := _fork_ranks(len(files_of_ranks), run_dir, heartbeat):
+        if context := _fork_ranks(len(files_of_ranks), shared_files, heartbeat):
             engine.main(launch, files_of_ranks[context.rank], context, inherited)
 
 
-def _fork_ranks(world_size: int, run_dir: RunDir, heartbeat: Heartbeat) -> RankContext | None:
+def _fork_ranks(world_size: int, shared_files: SharedFiles, heartbeat: Heartbeat) -> RankContext | None:
     """Fork an engine's ranks. Return each one's context in that process, and None in the standby.
 
     The pipe ends that a process does not keep are closed on return, so a dead rank is missed at once.
@@ -48,4 +48,4 @@ def _fork_ranks(world_size: int, run_dir: RunDir, heartbeat: Heartbeat) -> RankC
     readers = [reader for reader, _ in pipes]
     writers = [writer for _, writer in pipes]
     own_pipes = writers if rank == 0 else [readers[rank - 1]]
-    return RankContext(rank, own_pipes, run_dir.rendezvous_file, FileNotes(run_dir.notes))
+    return RankContext(rank, own_pipes, shared_files.rendezvous_file, FileNotes(shared_files.notes))

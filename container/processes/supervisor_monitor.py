@@ -10,8 +10,8 @@ from mainstay.container.logs import json_logs
 from mainstay.container.processes.launch import Launch
 from mainstay.container.watchdog.incidents import log_incident, new_incident
 from mainstay.container.watchdog.monitor import Fault
-from mainstay.handler.protocol.run_dir import write
-from mainstay.handler.protocol.supervision import Pulse
+from mainstay.handler.protocol.shared_files import write
+from mainstay.handler.protocol.supervision import SupervisorHeartbeat
 
 EXIT_SECONDS = 2  # the limit for the last line: nobody may be reading the output, and this process holds the port
 
@@ -22,12 +22,14 @@ class SupervisorMonitor:
     def __init__(self, launch: Launch, log_writer: json_logs.LogWriter) -> None:
         self._launch = launch
         self._log_writer = log_writer
-        self._pulse = Pulse(launch.run_dir.pulse, self._on_freeze, lambda: None)
+        self._supervisor_heartbeat = SupervisorHeartbeat(
+            launch.shared_files.supervisor_heartbeat, self._on_freeze, lambda: None
+        )
         linux.wake_when_parent_ends()
 
     def check(self) -> None:
         """Read the supervisor's heartbeat. Call it in each turn of the idle loop."""
-        self._pulse.check()
+        self._supervisor_heartbeat.check()
 
     def on_death(self) -> None:
         """Log the supervisor's death, and exit. Call it when the pipe of fork requests has closed."""
@@ -36,11 +38,13 @@ class SupervisorMonitor:
         os._exit(1)
 
     def _on_freeze(self) -> None:
-        write(self._launch.last_freeze, self._pulse.seen_at)  # for `/status`, once the supervisor runs again
+        write(
+            self._launch.last_freeze, self._supervisor_heartbeat.seen_at
+        )  # for `/status`, once the supervisor runs again
         self._log_incident("hang", "it has stopped running")
 
     def _log_incident(self, cause: str, detail: str) -> None:
-        fault = Fault(cause, detail, since=self._pulse.seen_at)
+        fault = Fault(cause, detail, since=self._supervisor_heartbeat.seen_at)
         self._log_writer.divert(partial(json_logs.write_all, self._launch.stdout))
         log_incident(new_incident("supervisor", self._launch.supervisor_pid, fault, time.monotonic()))
         self._log_writer.divert(None)

@@ -73,7 +73,7 @@ def _quantize(arguments: argparse.Namespace) -> None:
         tokenizer = hf_config.read_tokenizer(source, config)[0]
         ids = tokenizer.encode(text, add_special_tokens=False).ids
         calibration = samples(ids, arguments.samples, min(arguments.sample_tokens, model_config.context_tokens))
-        resolve.weight_files(source)
+        resolve.fetch_weight_files(source)
         output.check_room(staging, model_config)
         print(
             f"Groups of {group}, calibrated on {len(calibration)} samples of {len(calibration[0])} tokens",

@@ -14,7 +14,7 @@ from mainstay.container.processes.launch import Launch
 from mainstay.container.supervisor.process import Children, Process, describe_exit
 from mainstay.engine.protocol.heartbeat import Heartbeat
 from mainstay.engine.protocol.messages import Capacity
-from mainstay.handler.protocol.run_dir import RunDir, read
+from mainstay.handler.protocol.shared_files import SharedFiles, read
 
 MAX_STACKS_CHARACTERS = 6000
 
@@ -25,9 +25,9 @@ class Child:
     process: Process  # `ForkServer` sets it, since the process needs `files` to start
 
     def __init__(
-        self, run_dir: RunDir, index: int, blank_heartbeat: bytearray, forked_by: Process | None = None
+        self, shared_files: SharedFiles, index: int, blank_heartbeat: bytearray, forked_by: Process | None = None
     ) -> None:
-        self._run_dir = run_dir
+        self._shared_files = shared_files
         self._forked_by = forked_by
         self._owner = ExitStack()
         heartbeat_file = linux.memory_file("heartbeat", self._owner)
@@ -57,7 +57,7 @@ class Child:
         return self.process.cpu_seconds
 
     def capacity(self) -> Capacity:
-        return read(self._run_dir.capacity, Capacity)
+        return read(self._shared_files.capacity, Capacity)
 
     def dump_stacks(self) -> None:
         self.process.send_signal(signal.SIGUSR1)
@@ -89,7 +89,7 @@ class ForkServer:
         self._request_pipe: int | None = None
 
     def start(self, arguments: Sequence[str]) -> Child:
-        child = Child(self._launch.run_dir, index=0, blank_heartbeat=Heartbeat.blank(0))
+        child = Child(self._launch.shared_files, index=0, blank_heartbeat=Heartbeat.blank(0))
         if self._request_pipe is not None:
             os.close(self._request_pipe)
         stdin, self._request_pipe = os.pipe()
@@ -108,7 +108,7 @@ class ForkServer:
         return children
 
     def _expect_child(self, index: int, blank_heartbeat: bytearray) -> Child:
-        child = Child(self._launch.run_dir, index, blank_heartbeat, forked_by=self._latest)
+        child = Child(self._launch.shared_files, index, blank_heartbeat, forked_by=self._latest)
         heartbeat = child.heartbeat  # not the child itself: that cycle would keep the heartbeat's descriptor open
         child.process = self._children.track(lambda: heartbeat.read().pid)
         return child

@@ -18,7 +18,7 @@ from mainstay.engine.checkpoint import identity
 from mainstay.engine.protocol.config import EngineConfig, RestartState
 from mainstay.engine.protocol.heartbeat import Heartbeat
 from mainstay.engine.protocol.messages import Event, Failure, Frames, Submit, Token, frame
-from mainstay.handler.protocol.run_dir import Gpu, read, write
+from mainstay.handler.protocol.shared_files import Gpu, read, write
 
 
 class _ProbeRequest:
@@ -50,7 +50,7 @@ class RealEngineHost:
     """The `EngineHost` of a real server."""
 
     def __init__(self, launch: Launch, children: Children, config: EngineConfig, kernel_cache: KernelCache) -> None:
-        self._run_dir = launch.run_dir
+        self._shared_files = launch.shared_files
         self._config = config
         self._kernel_cache = kernel_cache
         weight_descriptors = identity.hold(config.weight_files)  # so that a heal finds them even if they are deleted
@@ -64,8 +64,8 @@ class RealEngineHost:
     def start_engine(self, restart_state: RestartState) -> list[Child]:
         self.clean_shm()
         self._kernel_cache.restore()
-        write(self._run_dir.restart_state, restart_state)
-        os.truncate(self._run_dir.rendezvous_file, 0)
+        write(self._shared_files.restart_state, restart_state)
+        os.truncate(self._shared_files.rendezvous_file, 0)
         blank_heartbeat = Heartbeat.blank(self._config.max_batch_size, len(restart_state.suspects))
         return self._standby.fork(range(self._config.shards), blank_heartbeat)
 
@@ -74,7 +74,7 @@ class RealEngineHost:
         threading.Thread(target=nvml.fill_reports, args=(gpus,), daemon=True).start()
 
     def send_probe(self) -> _ProbeRequest:
-        return _ProbeRequest(self._run_dir.engine_socket)
+        return _ProbeRequest(self._shared_files.engine_socket)
 
     def clean_shm(self) -> None:
         """Remove what engines that have ended left in /dev/shm. One rank alone leaves nothing."""
@@ -88,7 +88,7 @@ class RealHttpHost:
     def __init__(self, launch: Launch, children: Children, relay: Relay) -> None:
         self._relay = relay
         inherit = [launch.log_pipe, launch.stdout, launch.http_listener]
-        self._arbiter = ForkServer("web", launch, children, inherit)
+        self._arbiter = ForkServer("arbiter", launch, children, inherit)
         self._freeze_file = launch.last_freeze
         self._last_freeze = 0.0
         write(self._freeze_file, self._last_freeze)

@@ -5,7 +5,7 @@ from typing import Any
 
 import pynvml
 
-from mainstay.handler.protocol.run_dir import Gpu
+from mainstay.handler.protocol.shared_files import Gpu
 
 # In the order of `nvmlDeviceGpuRecoveryAction_t`.
 _RECOVERY_ACTIONS = (

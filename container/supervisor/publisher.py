@@ -1,4 +1,4 @@
-"""Publishes the server's status in the run dir, where the HTTP workers read it for `/ping` and `/status`."""
+"""Publishes the server's status in the shared files, where the HTTP workers read it for `/ping` and `/status`."""
 
 from itertools import count
 from pathlib import Path
@@ -8,21 +8,21 @@ import msgspec
 from mainstay.container.watchdog.http_workers import HttpWatchdog
 from mainstay.container.watchdog.incidents import Incidents
 from mainstay.container.watchdog.policy import Watchdog
-from mainstay.handler.protocol.run_dir import RunDir, Status, write
+from mainstay.handler.protocol.shared_files import SharedFiles, Status, write
 
 
 class StatusPublisher:
     """Writes the status and the incidents when they change, and the supervisor's own heartbeat at every tick."""
 
-    def __init__(self, run_dir: RunDir, http_watchdog: HttpWatchdog, incidents: Incidents) -> None:
+    def __init__(self, shared_files: SharedFiles, http_watchdog: HttpWatchdog, incidents: Incidents) -> None:
         self.fetch_seconds = 0.0
         self.draining = False
         self.closing = False  # requests that are still open must end now
         self.failure: str | None = None  # why the server is ending, where that is not the engine
-        self._run_dir = run_dir
+        self._shared_files = shared_files
         self._http_watchdog = http_watchdog
         self._incidents = incidents
-        self._pulses = count()
+        self._beats = count()
         self._written: dict[Path, bytes] = {}
         self.publish(None)
 
@@ -36,9 +36,9 @@ class StatusPublisher:
         if self.failure:
             status = msgspec.structs.replace(status, state="failed", healthy=False, failure=self.failure)
         # Incidents first, so that whoever sees a state also finds the incident that led to it.
-        self._write_if_changed(self._run_dir.incidents, list(self._incidents.latest))
-        self._write_if_changed(self._run_dir.status, status)
-        write(self._run_dir.pulse, next(self._pulses))
+        self._write_if_changed(self._shared_files.incidents, list(self._incidents.latest))
+        self._write_if_changed(self._shared_files.status, status)
+        write(self._shared_files.supervisor_heartbeat, next(self._beats))
 
     def _write_if_changed(self, path: Path, record: object) -> None:
         data = msgspec.json.encode(record)

@@ -10,7 +10,7 @@ from mainstay.container.config.settings import Settings
 from mainstay.container.logs.relay import Relay
 from mainstay.container.processes.launch import Launch
 from mainstay.engine.protocol.errors import StartError
-from mainstay.handler.protocol.run_dir import RunDir, write
+from mainstay.handler.protocol.shared_files import SharedFiles, write
 
 # The supervisor holds a few descriptors for each process, and a worker needs some that are not connections.
 BASE_FILES = 96
@@ -37,7 +37,7 @@ def acquire(settings: Settings, relay: Relay, owner: ExitStack) -> tuple[Launch,
     engine_listener = owner.enter_context(socket.socket(socket.AF_UNIX))
     launch = Launch(
         path=linux.memory_file("launch", owner),
-        run_dir=make_run_dir(workers, engine_listener, owner),
+        shared_files=make_shared_files(workers, engine_listener, owner),
         last_freeze=linux.memory_file("last_freeze", owner),
         settings=settings,
         workers=workers,
@@ -51,14 +51,14 @@ def acquire(settings: Settings, relay: Relay, owner: ExitStack) -> tuple[Launch,
     return launch, http_listener.getsockname()[1]
 
 
-def make_run_dir(workers: int, engine_listener: socket.socket, owner: ExitStack) -> RunDir:
-    """Make the run dir's files, and have the engine's socket listen."""
+def make_shared_files(workers: int, engine_listener: socket.socket, owner: ExitStack) -> SharedFiles:
+    """Make the shared files, and have the engine's socket listen."""
     address = linux.bind_abstract(engine_listener)
     engine_listener.listen(512)
-    names = [name for name in RunDir.__struct_fields__ if name not in ("metrics", "engine_socket")]
+    names = [name for name in SharedFiles.__struct_fields__ if name not in ("metrics", "engine_socket")]
     files = {name: linux.memory_file(name, owner) for name in names}
     metrics = [linux.memory_file("metrics", owner) for _ in range(workers + 1)]
-    return RunDir(**files, metrics=metrics, engine_socket=address)
+    return SharedFiles(**files, metrics=metrics, engine_socket=address)
 
 
 def _raise_file_limit(needed: int) -> None:

@@ -40,7 +40,7 @@ from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.messages import Capacity
 from mainstay.handler.protocol.concurrency import ConcurrencyLimiter
-from mainstay.handler.protocol.run_dir import FINISH_SIGNAL, read
+from mainstay.handler.protocol.shared_files import FINISH_SIGNAL, read
 
 log = structlog.get_logger(target="supervisor")
 
@@ -54,7 +54,7 @@ DEGRADED_EVERY_SECONDS = 120.0
 # Defaults for the children, which the user's own environment overrides.
 _CHILD_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
-    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for large tensors: attention reads all over the KV pool
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for large tensors: attention reads all over the KV cache
     # By default an OpenMP thread spins for milliseconds at each barrier, on the core that its late partner needs.
     "GOMP_SPINCOUNT": "10000",
     "TRANSFORMERS_VERBOSITY": "error",
@@ -110,15 +110,15 @@ class Supervisor:
     def _acquire(self, owner: ExitStack) -> None:
         settings = self._settings
         self._launch, self._port = resources.acquire(settings, self._relay, owner)
-        run_dir = self._launch.run_dir
-        self._limiter = ConcurrencyLimiter(run_dir.slots, settings.max_concurrent_requests)
+        shared_files = self._launch.shared_files
+        self._limiter = ConcurrencyLimiter(shared_files.slots, settings.max_concurrent_requests)
         self._kernel_cache = owner.enter_context(closing(KernelCache()))
         self._children = Children(self._child_command, _child_environment(self._kernel_cache))
         self._http_host = RealHttpHost(self._launch, self._children, self._relay)
         self._http_watchdog = HttpWatchdog(
             settings, self._launch.workers, self._http_host, self._incidents, time.monotonic()
         )
-        self._publisher = StatusPublisher(run_dir, self._http_watchdog, self._incidents)
+        self._publisher = StatusPublisher(shared_files, self._http_watchdog, self._incidents)
 
     def _supervise(self) -> int:
         # Children are started and stopped on this one thread, since they die with the thread that started them.
@@ -175,7 +175,7 @@ class Supervisor:
         return None
 
     def _start_watchdog(self) -> Watchdog:
-        engine_config = read(self._launch.run_dir.engine_config, EngineConfig)
+        engine_config = read(self._launch.shared_files.engine_config, EngineConfig)
         self._engine_host = RealEngineHost(self._launch, self._children, engine_config, self._kernel_cache)
         self._watchdog = Watchdog(self._settings, self._engine_host, time.monotonic(), self._incidents)
         return self._watchdog

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mainstay.handler.protocol.run_dir import Gpu, Incident
+from mainstay.handler.protocol.shared_files import Gpu, Incident
 
 # By NVML's account the GPU cannot be used until this is done. Drivers before 570 give no such account.
 _UNUSABLE_UNTIL = ("gpu_reset", "bus_reset", "node_reboot", "system_reboot")

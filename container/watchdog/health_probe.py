@@ -3,8 +3,8 @@
 A heartbeat is not enough, since the engine's loop may keep turning while it can no longer serve.
 """
 
+from mainstay.container.watchdog.interfaces import EngineHost, ProbeRequest
 from mainstay.container.watchdog.monitor import Fault
-from mainstay.container.watchdog.ports import EngineHost, ProbeRequest
 from mainstay.engine.protocol.heartbeat import Progress
 
 # When requests have arrived and no step has followed, a probe is sent after this long, and not at the usual interval.

@@ -10,11 +10,11 @@ import structlog
 from mainstay.container.config.settings import Settings
 from mainstay.container.watchdog.clock import MAX_TICK_SECONDS, RunningClock
 from mainstay.container.watchdog.incidents import Incidents, new_incident, process_incident
+from mainstay.container.watchdog.interfaces import HttpHost, WatchedProcess
 from mainstay.container.watchdog.monitor import Fault
-from mainstay.container.watchdog.ports import HttpHost, WatchedProcess
 from mainstay.container.watchdog.timeouts import MIN_KILL_SECONDS, STACK_DUMP_SECONDS, backoff_seconds
 from mainstay.engine.protocol.errors import StartError
-from mainstay.handler.protocol.run_dir import Incident
+from mainstay.handler.protocol.shared_files import Incident
 
 log = structlog.get_logger(target="watchdog")
 
@@ -81,7 +81,7 @@ class _FailedProcess:
     failed_at: float
 
 
-class Slot:
+class SupervisedProcess:
     """Keeps one worker, or the arbiter, running. A process that fails dumps its stacks, is killed, and is replaced."""
 
     def __init__(self, role: str, index: int, settings: Settings, host: HttpHost, incidents: Incidents) -> None:
@@ -172,8 +172,8 @@ class HttpWatchdog:
     """Keeps a slot for the arbiter, and one for each worker."""
 
     def __init__(self, settings: Settings, workers: int, host: HttpHost, incidents: Incidents, now: float) -> None:
-        self.arbiter = Slot("arbiter", 0, settings, host, incidents)
-        self.workers = [Slot("worker", index, settings, host, incidents) for index in range(workers)]
+        self.arbiter = SupervisedProcess("arbiter", 0, settings, host, incidents)
+        self.workers = [SupervisedProcess("worker", index, settings, host, incidents) for index in range(workers)]
         self._host = host
         self._incidents = incidents
         self._clock = RunningClock(now)

@@ -6,10 +6,10 @@ import structlog
 from msgspec import to_builtins
 
 from mainstay.container.logs.json_logs import timestamp
+from mainstay.container.watchdog.interfaces import WatchedProcess
 from mainstay.container.watchdog.monitor import Fault, ProcessMonitor
-from mainstay.container.watchdog.ports import WatchedProcess
 from mainstay.engine.protocol.heartbeat import BatchMember, Phase
-from mainstay.handler.protocol.run_dir import Gpu, Incident
+from mainstay.handler.protocol.shared_files import Gpu, Incident
 
 log = structlog.get_logger(target="watchdog")
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mainstay.container.watchdog.ports import WatchedProcess
+from mainstay.container.watchdog.interfaces import WatchedProcess
 from mainstay.container.watchdog.timeouts import Timeouts
 from mainstay.engine.protocol.heartbeat import Phase, Progress
 
@@ -43,7 +43,7 @@ class ProcessMonitor:
     @property
     def refused(self) -> bool:
         """Whether a rank cannot start as it was asked to, and has logged why."""
-        return any(reading.refused for reading in self.readings)
+        return any(reading.start_refused for reading in self.readings)
 
     @property
     def not_forked(self) -> bool:
@@ -95,7 +95,7 @@ class ProcessMonitor:
             if reading.device_fault:  # it need not have ended: to let go of a broken GPU can take for ever
                 return self._fault("device", "the GPU reported a fault", since, index)
             if rank.ended:
-                refusal = rank.stacks().strip() if reading.refused else ""
+                refusal = rank.stacks().strip() if reading.start_refused else ""
                 return self._fault("crash", refusal or rank.ended, since, index)
         return None
 

@@ -18,13 +18,13 @@ from mainstay.container.watchdog import gpu_health
 from mainstay.container.watchdog.clock import RunningClock
 from mainstay.container.watchdog.health_probe import HealthProbe
 from mainstay.container.watchdog.incidents import Incidents, engine_incident, process_incident
+from mainstay.container.watchdog.interfaces import EngineHost, WatchedProcess
 from mainstay.container.watchdog.monitor import Fault, ProcessMonitor
-from mainstay.container.watchdog.ports import EngineHost, WatchedProcess
 from mainstay.container.watchdog.quarantine import Quarantine
 from mainstay.container.watchdog.timeouts import STACK_DUMP_SECONDS, Timeouts, backoff_seconds
 from mainstay.engine.protocol.config import RestartState
 from mainstay.engine.protocol.messages import Capacity
-from mainstay.handler.protocol.run_dir import Incident, State
+from mainstay.handler.protocol.shared_files import Incident, State
 
 log = structlog.get_logger(target="watchdog")
 
@@ -186,7 +186,7 @@ class Watchdog:
         return self.engine is None and self._failed_engine is None and self._now >= self._next_engine_at
 
     def _start_engine(self) -> None:
-        restart_state = RestartState(self.capacity, self._quarantine.suspects, self._quarantine.refused)
+        restart_state = RestartState(self.capacity, self._quarantine.suspects, self._quarantine.poison_until)
         self.engine = ProcessMonitor("engine", self._host.start_engine(restart_state), self._timeouts, self._now)
         self.engines_started += 1
 

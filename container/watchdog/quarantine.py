@@ -1,8 +1,8 @@
 """Quarantine: tells a poison request, which breaks the engine, from those that were only in the same batch.
 
 All requests in a failing step are suspects, and the next engine runs each alone until it is past that point. One that
-fails there twice more is blamed. The blame takes effect through a replacement, which must first pass a request of its
-own: so when nothing at all can run, no caller is told that the fault is theirs.
+fails there twice more is blamed. Only an engine that has passed its warm-up refuses a blamed request. So if no
+engine can run, no caller is blamed.
 
 A kill from outside is weaker evidence, since it falls on whoever is running. It is still some: the kernel kills a
 process whose step takes too much memory.
@@ -37,7 +37,7 @@ class Quarantine:
     """Remembers suspect and blamed requests from one engine to the next."""
 
     def __init__(self) -> None:
-        self.refused: dict[int, float] = {}  # by the fingerprint of a blamed request, until when its repeats are
+        self.poison_until: dict[int, float] = {}  # by a blamed request's fingerprint: when its refusal ends
         self._suspicions: dict[int, _Suspicion] = {}  # by request key
 
     @property
@@ -47,7 +47,7 @@ class Quarantine:
     def record_failure(self, batch: list[BatchMember], cleared: list[int], now: float, from_outside: bool) -> Verdict:
         """Suspect or blame the requests of a failing step. `cleared` has the suspects that got past their point."""
         expires_at = now + REMEMBER_SECONDS
-        earlier = self._suspicions.pop(batch[0].suspicion, None) if len(batch) == 1 else None
+        earlier = self._suspicions.pop(batch[0].suspect_key, None) if len(batch) == 1 else None
         self._forget(cleared, now)
         if earlier is None:
             for request in batch:
@@ -61,7 +61,7 @@ class Quarantine:
             furthest_failure = max(request.end, earlier.furthest_failure)
             self._suspicions[request.key] = _Suspicion(earlier.suspect, expires_at, furthest_failure, strikes)
             return Verdict(failed_alone=True)
-        self.refused[request.fingerprint] = expires_at
+        self.poison_until[request.fingerprint] = expires_at
         return Verdict(failed_alone=True, blamed=request.key)
 
     def _forget(self, cleared: list[int], now: float) -> None:
@@ -70,4 +70,4 @@ class Quarantine:
             for key, suspicion in self._suspicions.items()
             if suspicion.expires_at > now and key not in cleared
         }
-        self.refused = {fingerprint: until for fingerprint, until in self.refused.items() if until > now}
+        self.poison_until = {fingerprint: until for fingerprint, until in self.poison_until.items() if until > now}

@@ -1,4 +1,4 @@
-"""The attention back ends, by the names that `--attention-backend` and `/info` use."""
+"""The attention back ends, by the names that `/info` shows."""
 
 from typing import Any
 

@@ -43,7 +43,7 @@ def _read_gguf(location: ModelLocation, quantize: str | None) -> ModelDescriptio
     from mainstay.engine.checkpoint.gguf import header as gguf_header
     from mainstay.engine.checkpoint.gguf import tokenizer as gguf_tokenizer
 
-    header = gguf_header.read(resolve.weight_files(location))
+    header = gguf_header.read(resolve.fetch_weight_files(location))
     model_config = gguf_config.describe(header)
     tokenizer, info = gguf_tokenizer.read(header.metadata, model_config.vocab_size)
     info = structs.replace(info, sha=location.sha, pipeline_tag=location.pipeline_tag)
@@ -54,7 +54,7 @@ def _read_gguf(location: ModelLocation, quantize: str | None) -> ModelDescriptio
 
 def fetch_weights(location: ModelLocation) -> list[str]:
     """Fetch the weight files and return their paths. One that is truncated, or is no safetensors, is refused."""
-    files = resolve.weight_files(location)
+    files = resolve.fetch_weight_files(location)
     if location.gguf:  # `read` has checked these
         return files
     for file in files:

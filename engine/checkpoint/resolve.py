@@ -66,7 +66,7 @@ def _from_s3(source: ModelSource) -> ModelLocation:
     return ModelLocation(copy.folder, fetch=copy.fetch, gguf=copy.gguf)
 
 
-def weight_files(location: ModelLocation) -> list[str]:
+def fetch_weight_files(location: ModelLocation) -> list[str]:
     """Return the paths of the model's weight files, after fetching those that are not there yet."""
     try:
         if location.gguf:

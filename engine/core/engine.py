@@ -113,6 +113,7 @@ class Engine:
 
     def connect(self, client: int) -> None:
         self._clients[client] = _Client()
+        # The handshake, on which the HTTP worker resubmits its open requests.
         self._outbox[client].append(ActiveRequests(received=0, held=[], starved=[]))
 
     def disconnect(self, client: int) -> None:
@@ -173,7 +174,7 @@ class Engine:
         else:
             self._collect_outputs()
         if self._clock() >= self._active_requests_due_at:
-            self._send_active_requests()
+            self._queue_active_requests()
         self._publish_load()
         if self._in_flight is None:
             self.heartbeat.set(phase=Phase.IDLE, members=0, work=0)
@@ -206,15 +207,15 @@ class Engine:
         for sequence, start, _ in chunks:
             if not sequence.started:
                 sequence.started = True
-                self._send(sequence, Started(sequence.request.ticket, step.launched_at, cached_tokens=start))
+                self._queue_event(sequence, Started(sequence.request.ticket, step.launched_at, cached_tokens=start))
         self._publish_batch(step)
         try:
-            forwarded = self.runner.forward(chunks)
+            for_sampling = self.runner.forward(chunks)
             if self._in_flight:  # sampling waits for the step before, so that penalties see every token
                 self._collect_outputs()
                 self._publish_batch(step)
             self.heartbeat.set(phase=Phase.SAMPLE)
-            self._in_flight = _InFlight(step, self.runner.sample(chunks, forwarded))
+            self._in_flight = _InFlight(step, self.runner.sample(chunks, for_sampling))
         except MemoryError:
             self._report(step, succeeded=False)
             tokens = sum(chunk.size + len(chunk.sequence.draft_tokens) for chunk in chunks)
@@ -260,7 +261,7 @@ class Engine:
             accept_drafts(sequence, len(output.tokens))
         self.kv_cache.cache_full_pages(sequence, computed=chunk.end)
         if output.error:
-            self._send(sequence, Failure(sequence.request.ticket, output.error, of_constraint=True))
+            self._queue_event(sequence, Failure(sequence.request.ticket, output.error, of_constraint=True))
             self._drop(sequence)
             return
         if output.prompt_logprobs:
@@ -277,7 +278,7 @@ class Engine:
         sequence.prompt_top += output.prompt_top
         if not sequence.unscored:
             scores = PromptScores(sequence.request.ticket, sequence.prompt_logprobs, list(sequence.prompt_top))
-            self._send(sequence, scores)
+            self._queue_event(sequence, scores)
 
     def _append_token(self, sequence: Sequence, token: SampledToken) -> bool:
         """Add a token to a sequence, send it, and return whether it is the last."""
@@ -286,7 +287,7 @@ class Engine:
         sequence.tokens.append(token.id)
         self._quarantine.clear_if_past(sequence)
         is_last = token.id in request.stop_ids or position + 1 == request.max_length
-        self._send(sequence, Token(request.ticket, position, token.id, token.logprob, token.top, is_last))
+        self._queue_event(sequence, Token(request.ticket, position, token.id, token.logprob, token.top, is_last))
         if request.key:  # a health probe has none, and does not count as service
             self.heartbeat.add("finished" if is_last else "tokens")
         return is_last
@@ -300,7 +301,7 @@ class Engine:
         for sequence in sequences:
             log.warning("Logits are not finite", key=f"{sequence.request.key:016x}", retrying=not sequence.had_nan)
             if sequence.had_nan:
-                self._send(sequence, Failure(sequence.request.ticket, NAN_MESSAGE))
+                self._queue_event(sequence, Failure(sequence.request.ticket, NAN_MESSAGE))
                 self._drop(sequence)
             sequence.had_nan = True
 
@@ -319,10 +320,10 @@ class Engine:
 
     # What the clients, the watchdog and the metrics are told.
 
-    def _send(self, sequence: Sequence, event: Event) -> None:
+    def _queue_event(self, sequence: Sequence, event: Event) -> None:
         self._outbox[sequence.client].append(event)
 
-    def _send_active_requests(self) -> None:
+    def _queue_active_requests(self) -> None:
         """Tell each client which of its requests the engine has, so that it resubmits a lost or starved one."""
         self._active_requests_due_at = self._clock() + ACTIVE_REQUESTS_SECONDS
         sequences = (sequence for client in self._clients.values() for sequence in client.sequences.values())

@@ -16,11 +16,11 @@ class Quarantine:
 
     def __init__(self, restart_state: RestartState, on_cleared: Callable[[int], None]) -> None:
         self._suspects = dict(restart_state.suspects)
-        self._refused = restart_state.refused
+        self._poison_until = restart_state.poison_until
         self._on_cleared = on_cleared
 
     def refuses(self, request: Submit, now: float) -> bool:
-        return request.fingerprint in self._refused and now < self._refused[request.fingerprint]
+        return request.fingerprint in self._poison_until and now < self._poison_until[request.fingerprint]
 
     def admit(self, sequence: Sequence) -> None:
         """Mark a new sequence, if it is a suspect or a repeat of one."""

@@ -41,7 +41,7 @@ class Runner(Protocol):
         With overlap, a decode's input token may still be on the device. It is then read from the last step's output.
         """
 
-    def sample(self, chunks: list[ScheduledChunk], forwarded: Any) -> Callable[[], list[StepOutput]]:
+    def sample(self, chunks: list[ScheduledChunk], for_sampling: Any) -> Callable[[], list[StepOutput]]:
         """Launch the sampling, and return a function that waits for the device and gives each chunk's output."""
 
     def clear(self, pages: list[int]) -> None:

@@ -88,7 +88,7 @@ class Scheduler:
         insort(self.waiting, sequence, key=_PRIORITY)
 
     def _choose_batch(self) -> list[Sequence]:
-        """Return one quarantined sequence, or all the others. The two take turns, so neither waits for the other."""
+        """Return the first quarantined sequence, or all that are running and are not. The two take turns."""
         quarantined = next((sequence for sequence in self.running if sequence.runs_alone), None)
         if quarantined is None:
             self._last_ran_alone = False
@@ -128,7 +128,7 @@ class Scheduler:
             if sequence.in_flight or ahead >= self.max_batch_size:
                 return
             for other in self.running[counted:ahead]:
-                if other.runs_alone:
+                if other.runs_alone:  # nobody behind a suspect starts until it has been cleared
                     return
                 pending_tokens += other.length - other.computed
                 if self.kv_cache.has_pages_to_cache(other):

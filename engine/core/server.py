@@ -27,7 +27,7 @@ class _Connection:
     socket: socket.socket
     frames: Frames[Command] = field(default_factory=lambda: Frames(list[Command]))
     unsent: bytearray = field(default_factory=bytearray)
-    last_read: float = field(default_factory=time.monotonic)
+    last_sent_at: float = field(default_factory=time.monotonic)
 
 
 class EngineServer:
@@ -91,13 +91,13 @@ class EngineServer:
         connection = self._connections[client]
         try:
             del connection.unsent[: connection.socket.send(connection.unsent)]
-            connection.last_read = time.monotonic()
+            connection.last_sent_at = time.monotonic()
         except BlockingIOError:
             pass
         except ConnectionError:
             self._close(client)
             return
-        if len(connection.unsent) > MAX_UNSENT_BYTES and time.monotonic() - connection.last_read > UNREAD_SECONDS:
+        if len(connection.unsent) > MAX_UNSENT_BYTES and time.monotonic() - connection.last_sent_at > UNREAD_SECONDS:
             log.warning("Dropping a connection that does not read; its requests will resume")
             self._close(client)
         else:

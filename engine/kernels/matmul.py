@@ -15,7 +15,7 @@ from mainstay.engine.kernels.cpu.matmul import CpuMatmul
 from mainstay.engine.kernels.cpu.torch_matmul import FbgemmMatmul, Int4Matmul, OneDnnMatmul, has_onednn
 from mainstay.engine.quantization.weight import Quantized, Weight, permute_inputs
 
-FUSED_PRODUCT = "quantized_product"  # the name of the Triton kernel for quantized weights, among the fused kernels
+QUANTIZED_MATMUL = "quantized_product"  # the name of the Triton kernel for quantized weights, among the fused kernels
 
 _DEQUANTIZED_AT_ONCE = 1 << 24  # weights
 

@@ -11,7 +11,7 @@ from mainstay.engine.attention.paged import PagedAttention
 from mainstay.engine.attention.registry import BACK_ENDS
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.kernels import selfcheck
-from mainstay.engine.kernels.matmul import FUSED_PRODUCT, quantized_in
+from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, quantized_in
 from mainstay.engine.layers.ops import Operators
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.crash_notes import CrashNotes
@@ -35,7 +35,7 @@ _GRAPH_TOLERANCE = 0.2
 class Selection(NamedTuple):
     """The kernels that were chosen, and those that fit but failed their self-check."""
 
-    kernels: WorkerConfig  # with a KV cache of only a few pages
+    worker_config: WorkerConfig  # with a KV cache of only a few pages
     failed: tuple[str, ...]
 
 
@@ -77,7 +77,7 @@ def select(worker: Worker, config: EngineConfig, crash_notes: CrashNotes) -> Sel
     if attention is None:
         raise StartError(f"no attention back end passed its self-check on the {hardware.name}: {', '.join(back_ends)}")
     page_tokens = BACK_ENDS[attention].best_page_tokens
-    kernels = WorkerConfig(
+    worker_config = WorkerConfig(
         attention=attention,
         page_tokens=page_tokens,
         pages=_TEST_PAGES,
@@ -88,24 +88,24 @@ def select(worker: Worker, config: EngineConfig, crash_notes: CrashNotes) -> Sel
     is_paged_on_a_gpu = issubclass(BACK_ENDS[attention], PagedAttention) and attention in _ON_A_GPU
     can_capture = is_paged_on_a_gpu and worker.group.stays_on_device
     graph_rows = cuda_graphs.batch_sizes(config.graph_rows, config.max_batch_size) if can_capture else ()
-    if graph_rows and check("cuda-graphs", partial(_graphs_pass, worker, kernels)):
-        kernels = kernels._replace(graph_rows=graph_rows)
-    return Selection(kernels, tuple(failed))
+    if graph_rows and check("cuda-graphs", partial(_graphs_pass, worker, worker_config)):
+        worker_config = worker_config._replace(graph_rows=graph_rows)
+    return Selection(worker_config, tuple(failed))
 
 
-def confirm(worker: Worker, kernels: WorkerConfig) -> None:
+def confirm(worker: Worker, worker_config: WorkerConfig) -> None:
     """Check again the kernels that a replacement engine inherits. This also loads them from Triton's cache."""
-    if kernels.attention in _ONLY_ON_A_CPU:  # nothing is loaded, and there is no device that could have gone bad
+    if worker_config.attention in _ONLY_ON_A_CPU:  # nothing is loaded, and there is no device that could have gone bad
         return
-    for kernel in (*kernels.fused_kernels, kernels.attention):
-        if not worker.passes_self_check(kernel, kernels.fused_kernels):
+    for kernel in (*worker_config.fused_kernels, worker_config.attention):
+        if not worker.passes_self_check(kernel, worker_config.fused_kernels):
             raise RuntimeError(f"{kernel} passed its self-check on the first engine, and has failed it on this one")
 
 
 def _fused_candidates(worker: Worker) -> list[str]:
     names = list(Operators._fields)
     if quantized_in(worker.model.matmuls()):
-        names.append(FUSED_PRODUCT)
+        names.append(QUANTIZED_MATMUL)
     return names
 
 
@@ -121,14 +121,14 @@ def _check_unless_it_crashed(crash_notes: CrashNotes, kernel: str, run_check: Ca
     return passed
 
 
-def _graphs_pass(worker: Worker, kernels: WorkerConfig) -> bool:
+def _graphs_pass(worker: Worker, worker_config: WorkerConfig) -> bool:
     """Return whether a padded, replayed decode of the whole model gives the logits of an eager one."""
     prefill = Batch(tokens=[1, 2, 3, 4, 5], spans=[Span(0, 2, pages=[2]), Span(0, 3, pages=[0])], output_indices=[])
     decode_spans = [Span(0, 1, pages=[1]), Span(2, 3, pages=[2]), Span(3, 4, pages=[0])]
     decode = Batch(tokens=[6, 7, 8], spans=decode_spans, output_indices=[0, 1, 2])
     results = []
     for graph_rows in ((), (4,)):
-        worker.open(kernels._replace(graph_rows=graph_rows))
+        worker.open(worker_config._replace(graph_rows=graph_rows))
         worker.forward(prefill)
         worker.forward(decode)
         results.append(worker.logits(0, 3).cpu())

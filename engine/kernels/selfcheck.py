@@ -17,7 +17,7 @@ from mainstay.engine.attention.base import AttentionBackend, AttentionLayer, Spa
 from mainstay.engine.attention.reference import ReferenceAttention
 from mainstay.engine.attention.registry import BACK_ENDS
 from mainstay.engine.device.hardware import Hardware, dtype_name
-from mainstay.engine.kernels.matmul import FUSED_PRODUCT, QuantizedMatmul, quantized_in
+from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, QuantizedMatmul, quantized_in
 from mainstay.engine.kv_cache import storage
 from mainstay.engine.kv_cache.spec import KVCacheConfig
 from mainstay.engine.layers.norm import residual_dtype
@@ -43,7 +43,7 @@ def passes(kernel: str, model: Model, fused_kernels: tuple[str, ...]) -> bool:
     hardware = model.hardware
     allowed = tolerance(BACK_ENDS[kernel].cache_dtype(hardware) if kernel in BACK_ENDS else hardware.activations)
     try:
-        if kernel == FUSED_PRODUCT:
+        if kernel == QUANTIZED_MATMUL:
             error = error_of_matmuls(quantized_in(model.matmuls()))
         else:
             error = error_of(kernel, model.config, hardware, fused_kernels)

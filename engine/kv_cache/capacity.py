@@ -23,7 +23,7 @@ def check_context(max_total_tokens: int | None, context: int) -> None:
         raise StartError(f"--max-total-tokens is {max_total_tokens}, but the model's context is {context} tokens")
 
 
-def settle(
+def size_kv_cache(
     config: EngineConfig,
     *,
     free_bytes: int,

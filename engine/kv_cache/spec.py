@@ -1,7 +1,7 @@
 """What each layer keeps in the KV cache.
 
-A kind of cache is a subclass of `CacheSpec` that gives the shapes of its tensors for one page. Sizing, storage and the
-prefix cache follow from those shapes.
+A kind of cache is a subclass of `CacheSpec` that gives the shapes of its tensors for one page. The engine's sizing,
+storage and prefix cache follow from those shapes. The attention back ends read only pairs of keys and values.
 """
 
 from abc import ABC, abstractmethod

@@ -23,8 +23,8 @@ class VocabParallelEmbedding(Module):
 
     weight: Weight
 
-    def __init__(self, config: ModelConfig, rank: TensorParallelRank) -> None:
-        self.scale = 1.0
+    def __init__(self, config: ModelConfig, rank: TensorParallelRank, scale: float = 1.0) -> None:
+        self.scale = scale
         self._config = config
         self._rank = rank
 
@@ -61,9 +61,11 @@ class VocabParallelEmbedding(Module):
 class ParallelLMHead(Linear):
     """Gives the logits of this rank's part of the vocabulary."""
 
-    def __init__(self, config: ModelConfig, rank: TensorParallelRank, embedding: VocabParallelEmbedding) -> None:
+    def __init__(
+        self, config: ModelConfig, rank: TensorParallelRank, embedding: VocabParallelEmbedding, soft_cap: float = 0.0
+    ) -> None:
         super().__init__()
-        self.soft_cap = 0.0  # 0 is none
+        self.soft_cap = soft_cap  # 0 is none
         self._config = config
         self._rank = rank
         self._embedding = embedding

@@ -29,8 +29,10 @@ def host_bytes(config: EngineConfig, value_bytes: int) -> int:
     return tensor_parallel.host_bytes(config.model_config, config.shards, value_bytes, config.quantization)
 
 
-def preload(config: EngineConfig, heartbeat: Heartbeat, spare_bytes: int, is_first: bool) -> list[Decoder | None]:
-    """In the standby, return each rank's model, or None for each if `spare_bytes` of host memory are too few.
+def preload(
+    config: EngineConfig, heartbeat: Heartbeat, memory_budget_bytes: int, is_first: bool
+) -> list[Decoder | None]:
+    """In the standby, return each rank's model, or None for each if they do not fit the memory budget.
 
     For a CPU the model is ready to run. For a GPU, which the standby must not touch, its weights are in host memory and
     only need copying. The first standby on a CPU always has room, since its engines share its copy and make none.
@@ -40,7 +42,7 @@ def preload(config: EngineConfig, heartbeat: Heartbeat, spare_bytes: int, is_fir
     if on_gpu and config.custom_kernels:
         _import_triton()
     value_bytes = 2 if on_gpu and config.saved_dtype in ("float16", "bfloat16") else 4
-    if host_bytes(config, value_bytes) > spare_bytes and (on_gpu or not is_first):
+    if host_bytes(config, value_bytes) > memory_budget_bytes and (on_gpu or not is_first):
         return [None] * len(ranks)
 
     def preload_rank(rank: TensorParallelRank) -> Decoder:

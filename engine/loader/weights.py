@@ -1,4 +1,4 @@
-"""Builds a native model and fills it from a checkpoint, one part at a time, so that the host need not hold it all."""
+"""Builds a built-in model and fills it from a checkpoint, one part at a time, so that the host need not hold it all."""
 
 from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module

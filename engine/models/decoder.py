@@ -1,4 +1,4 @@
-"""The decoder-only transformer that the native models are built on: embedding, layers, final norm and LM head."""
+"""The decoder-only transformer that the built-in models are built on: embedding, layers, final norm and LM head."""
 
 from typing import NamedTuple
 
@@ -54,17 +54,24 @@ class DecoderLayer(Module):
 
 
 class Decoder(Module):
-    """A native `Model`. It is built without weights, and `engine.loader.load` fills it."""
+    """A built-in `Model`. It is built without weights, and `engine.loader.load` fills it."""
 
     hardware: Hardware  # set once the weights are on the device
 
     def __init__(
-        self, config: ModelConfig, rank: TensorParallelRank, layers: list[DecoderLayer], final_norm: RMSNorm
+        self,
+        config: ModelConfig,
+        rank: TensorParallelRank,
+        embedding: VocabParallelEmbedding,
+        layers: list[DecoderLayer],
+        final_norm: RMSNorm,
+        lm_head: ParallelLMHead,
     ) -> None:
         self.config = tensor_parallel.local(config, rank.world_size)
         self.rank = rank
-        self.embedding = VocabParallelEmbedding(config, rank)
-        self.lm_head = ParallelLMHead(config, rank, self.embedding)
+        # The parts are loaded in this order.
+        self.embedding = embedding
+        self.lm_head = lm_head
         self.final_norm = final_norm
         self.layers = layers
         self._rotaries = list(dict.fromkeys(layer.attention.rotary for layer in layers))

@@ -10,6 +10,7 @@ from mainstay.engine.kernels.matmul import Packer
 from mainstay.engine.layers import ops
 from mainstay.engine.layers.attention import Attention
 from mainstay.engine.layers.base import ForwardBatch
+from mainstay.engine.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from mainstay.engine.layers.mlp import GatedMLP
 from mainstay.engine.layers.norm import RMSNorm
 from mainstay.engine.layers.rotary import RotaryEmbedding
@@ -74,8 +75,8 @@ def build(config: ModelConfig, rank: TensorParallelRank) -> Decoder:
             mlp=GemmaMLP(f"{prefix}.mlp", config, rank),
         )
 
+    embedding = VocabParallelEmbedding(config, rank, scale=config.hidden_size**0.5)
     layers = [layer(index) for index in range(config.layers)]
-    model = Decoder(config, rank, layers, final_norm=norm_after_layer(config.layers - 1, "model.norm"))
-    model.embedding.scale = config.hidden_size**0.5
-    model.lm_head.soft_cap = options.logit_cap
-    return model
+    final_norm = norm_after_layer(config.layers - 1, "model.norm")
+    lm_head = ParallelLMHead(config, rank, embedding, soft_cap=options.logit_cap)
+    return Decoder(config, rank, embedding, layers, final_norm, lm_head)

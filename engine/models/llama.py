@@ -2,6 +2,7 @@
 
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.layers.attention import Attention
+from mainstay.engine.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from mainstay.engine.layers.mlp import GatedMLP
 from mainstay.engine.layers.norm import RMSNorm
 from mainstay.engine.layers.rotary import RotaryEmbedding
@@ -12,6 +13,7 @@ from mainstay.engine.protocol.model_config import ModelConfig
 def build(config: ModelConfig, rank: TensorParallelRank) -> Decoder:
     """Return one rank's part of the model, with no weights yet. Each layer is told its name in the checkpoint."""
     rotary = RotaryEmbedding(config.rotary, config.head_size)
+    embedding = VocabParallelEmbedding(config, rank)
     layers = [
         DecoderLayer(
             input_norm=RMSNorm(f"model.layers.{index}.input_layernorm", config),
@@ -21,4 +23,6 @@ def build(config: ModelConfig, rank: TensorParallelRank) -> Decoder:
         )
         for index in range(config.layers)
     ]
-    return Decoder(config, rank, layers, final_norm=RMSNorm("model.norm", config))
+    final_norm = RMSNorm("model.norm", config)
+    lm_head = ParallelLMHead(config, rank, embedding)
+    return Decoder(config, rank, embedding, layers, final_norm, lm_head)

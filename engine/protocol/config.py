@@ -68,4 +68,4 @@ class RestartState(Struct, frozen=True):
 
     capacity: Capacity | None = None
     suspects: dict[int, Suspect] = {}  # by request key
-    refused: dict[int, float] = {}  # fingerprint: refused until this time on the monotonic clock
+    poison_until: dict[int, float] = {}  # by fingerprint: when its refusal ends, on the monotonic clock

@@ -33,7 +33,7 @@ class BatchMember(NamedTuple):
     fingerprint: int
     length: int  # the tokens that it has
     end: int  # how far the step computes them
-    suspicion: int  # the key under which it runs alone, or 0
+    suspect_key: int  # the key under which it runs alone, or 0
 
 
 class Progress(NamedTuple):
@@ -43,7 +43,7 @@ class Progress(NamedTuple):
     beats: int = 0  # rises with each piece of finished work and each turn of an idle loop, never by a timer
     phase: int = Phase.IMPORTING
     ready: int = 0
-    refused: int = 0  # it cannot start as it was asked to, and has logged why
+    start_refused: int = 0  # it cannot start as it was asked to, and has logged why
     members: int = 0  # of the current batch
     cleared: int = 0  # suspects
     work: int = 0  # of the current step, in tokens

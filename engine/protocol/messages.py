@@ -62,7 +62,8 @@ class Scope(Struct, frozen=True, array_like=True):
     tenant: bytes = b""  # salts all of them
     shared_tokens: int = 0  # the leading system message and tools
     own: bytes = b""  # also salts the pages that reach past those
-    anonymous: bool = False  # it may also go on from an anonymous request whose prompt and whole answer it begins with
+    # No end user is named, so it may reuse the pages of an earlier anonymous conversation that its prompt continues.
+    anonymous: bool = False
 
 
 class Submit(Struct, tag=True, array_like=True):

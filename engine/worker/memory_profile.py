@@ -52,7 +52,7 @@ def worst_step(step_tokens: int, max_batch_size: int, context_tokens: int, page_
 
 
 def bytes_for_cache(
-    worker: Worker, config: EngineConfig, kernels: WorkerConfig, step_tokens: int, token_bytes: int
+    worker: Worker, config: EngineConfig, worker_config: WorkerConfig, step_tokens: int, token_bytes: int
 ) -> int:
     """Return what the worst step and the CUDA graphs leave free, on the rank that has least."""
     free_bytes = worker.free_bytes(config.cuda_memory_fraction)
@@ -61,7 +61,7 @@ def bytes_for_cache(
     context = max(context, 2)
     try:
         with as_memory_error():
-            worker.open(kernels._replace(longest_context=context))
+            worker.open(worker_config._replace(longest_context=context))
             _run_worst_step(worker, config, step_tokens, context)
     except MemoryError as error:
         raise StartError(

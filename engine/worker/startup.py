@@ -16,7 +16,7 @@ from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.distributed.rpc import RankContext
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.kernels import selection
-from mainstay.engine.kv_cache import capacity as limits
+from mainstay.engine.kv_cache import capacity as sizing
 from mainstay.engine.kv_cache.manager import KVCacheManager
 from mainstay.engine.loader import load
 from mainstay.engine.models.decoder import Decoder
@@ -127,25 +127,25 @@ def _build_worker(
 def _choose_capacity(worker: Worker, config: EngineConfig, context: RankContext) -> Capacity:
     """Choose the kernels, and then size the KV cache by the memory that they leave."""
     hardware = worker.model.hardware
-    kernels, failed_kernels = selection.select(worker, config, context.crash_notes)
-    token_bytes = kv_cache_config(worker.model, kernels).token_bytes
+    worker_config, failed_kernels = selection.select(worker, config, context.crash_notes)
+    token_bytes = kv_cache_config(worker.model, worker_config).token_bytes
     if hardware.is_gpu:
-        step_tokens = limits.step_tokens(config, "cuda")
-        free_bytes = memory_profile.bytes_for_cache(worker, config, kernels, step_tokens, token_bytes)
+        step_tokens = sizing.step_tokens(config, "cuda")
+        free_bytes = memory_profile.bytes_for_cache(worker, config, worker_config, step_tokens, token_bytes)
     else:  # all ranks share the host's memory
         token_bytes *= config.shards
         free_bytes = config.memory_bytes - load.host_bytes(config, hardware.dtype.itemsize)
-    capacity = limits.settle(
+    capacity = sizing.size_kv_cache(
         config,
         free_bytes=free_bytes,
         token_bytes=token_bytes,
-        page_tokens=kernels.page_tokens,
+        page_tokens=worker_config.page_tokens,
         device=hardware.device.type,
         device_name=hardware.name,
         dtype=hardware.dtype_name,
-        attention=kernels.attention,
-        fused_kernels=kernels.fused_kernels,
-        graph_rows=kernels.graph_rows,
+        attention=worker_config.attention,
+        fused_kernels=worker_config.fused_kernels,
+        graph_rows=worker_config.graph_rows,
     )
     return structs.replace(capacity, degraded=failed_kernels)
 

@@ -15,7 +15,7 @@ from mainstay.engine.device.hardware import dtype_name
 from mainstay.engine.device.transfers import upload
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.kernels import selfcheck
-from mainstay.engine.kernels.matmul import FUSED_PRODUCT, quantized_in
+from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, quantized_in
 from mainstay.engine.kv_cache import storage
 from mainstay.engine.kv_cache.spec import KVCacheConfig
 from mainstay.engine.kv_cache.storage import KVCache
@@ -77,7 +77,7 @@ class Worker:
         """Set up the kernels and the KV cache, and capture the graphs."""
         hardware = self.model.hardware
         for matmul in quantized_in(self.model.matmuls()):
-            matmul.fused = FUSED_PRODUCT in config.fused_kernels
+            matmul.fused = QUANTIZED_MATMUL in config.fused_kernels
         cache_config = kv_cache_config(self.model, config)
         cache = KVCache(cache_config, self._allocate_cache(cache_config, hardware.device))
         self.attention = BACK_ENDS[config.attention](cache, hardware, with_fused(config.fused_kernels))

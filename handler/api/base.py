@@ -44,7 +44,7 @@ class Dialect(ABC):
     end_of_stream: ClassVar[bytes] = b""  # sent last, after an error too
     refuses_inside_stream: ClassVar[bool] = False  # an invalid parameter gives status 200 and an error event
 
-    span: str  # the request's name in the log and in traces
+    span_name: str  # the request's name in the log and in traces
 
     def __init__(self, context: RequestContext, body: Json) -> None:
         self.context = context

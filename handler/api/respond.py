@@ -43,7 +43,7 @@ def generate(state: WorkerState, dialect_class: type[Dialect] | None) -> Respons
         if request.headers.get(_ADAPTER_HEADER):
             raise Unsupported(_ADAPTER_HEADER, "no adapter is loaded, so merge it into the model")
         dialect = dialect_class(context, body)
-        context.describe(dialect.span, dialect.stream)
+        context.describe(dialect.span_name, dialect.stream)
         context.admit()
         context.submit(dialect.requests())
         response = _StreamResponse(context, dialect) if dialect.stream else _whole_response(context, dialect)

@@ -10,7 +10,7 @@ from mainstay.handler.api.body import json_response
 from mainstay.handler.api.routes import Route
 from mainstay.handler.errors import ErrorReply
 from mainstay.handler.observability import metrics
-from mainstay.handler.protocol.run_dir import Incident, State, Status, read
+from mainstay.handler.protocol.shared_files import Incident, State, Status, read
 from mainstay.handler.worker_state import WorkerState
 
 
@@ -105,14 +105,14 @@ def _status(state: WorkerState) -> Response:
         **shown,
         queued=_queued(state, status),
         kv_tokens_total=status.pool_tokens,
-        incidents=read(state.run_dir.incidents, list[Incident]),
+        incidents=read(state.shared_files.incidents, list[Incident]),
     )
     return json_response(reply)
 
 
 def _metrics(state: WorkerState) -> Response:
     status = state.status()
-    text = metrics.scrape(state.run_dir.metrics, status, _queued(state, status))
+    text = metrics.scrape(state.shared_files.metrics, status, _queued(state, status))
     return Response(text, content_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

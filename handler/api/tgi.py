@@ -128,7 +128,7 @@ class Generate(Dialect):
 
     def __init__(self, context: RequestContext, body: Json) -> None:
         super().__init__(context, body)
-        self.span = "generate_stream" if self.stream else "generate"
+        self.span_name = "generate_stream" if self.stream else "generate"
 
     def wants_stream(self) -> bool:
         return False

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from mainstay.handler.generation.request_tracker import TrackedRequest
-from mainstay.handler.input.request import ValidRequest
+from mainstay.handler.generation.request_tracker import TrackedChoice
+from mainstay.handler.input.request import ValidChoice
 from mainstay.handler.observability.timing import Timings, milliseconds
 from mainstay.handler.output.processor import OutputProcessor, TokenOutput
 
@@ -13,9 +13,9 @@ class Choice:
     """One sample of one prompt. The engine takes each for a request of its own."""
 
     index: int
-    request: ValidRequest
+    request: ValidChoice
     processor: OutputProcessor
-    tracked: TrackedRequest
+    tracked: TrackedChoice
 
     @property
     def outputs(self) -> list[TokenOutput]:

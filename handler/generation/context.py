@@ -1,10 +1,10 @@
 """One generation request in an HTTP worker, from its arrival to its log line.
 
-`api/respond.py` calls the four steps in the order in which they stand here: `admit`, `submit`, `wait` and `end`.
+`api/respond.py` calls the four stages in the order in which they stand here: `admit`, `submit`, `wait` and `end`.
 
 Three threads have a part. The engine client's thread puts tokens in the inbox. The request's own thread processes
-each choice's first token, whose events may hold a whole echoed prompt, and then sleeps until the end. The worker's
-dispatcher processes all the others. Those two work under one lock, and only the request's own thread calls `end`.
+tokens until every choice has had one, since a first token's events may hold a whole echoed prompt. Then it sleeps, and
+the worker's dispatcher processes the rest. Those two work under one lock, and only the request's thread calls `end`.
 """
 
 import re
@@ -21,14 +21,14 @@ from mainstay.handler.errors import STILL_LOADING, Dropped, Overloaded, RequestE
 from mainstay.handler.generation import deadlines
 from mainstay.handler.generation.choice import Choice, Timestamps, measure, one_per_prompt
 from mainstay.handler.generation.report import RequestReport
-from mainstay.handler.generation.request_tracker import TrackedRequest
+from mainstay.handler.generation.request_tracker import TrackedChoice
 from mainstay.handler.input import cache_scope
-from mainstay.handler.input.request import GenerateRequest, ValidRequest
+from mainstay.handler.input.request import GenerateRequest, ValidChoice
 from mainstay.handler.input.validation import validate
 from mainstay.handler.observability import timing
 from mainstay.handler.observability.timing import Timings
 from mainstay.handler.output.processor import OutputProcessor, TokenOutput
-from mainstay.handler.protocol.run_dir import Status
+from mainstay.handler.protocol.shared_files import Status
 from mainstay.handler.worker_state import WorkerState
 
 KEEP_ALIVE_SECONDS = 15.0
@@ -99,7 +99,7 @@ class RequestContext:
         self._report.set_span(span)
         self._stream = stream
 
-    # Step 1: admit.
+    # Stage 1: admit.
 
     def admit(self) -> None:
         """Take one concurrency slot, or refuse the request with 503 or 429."""
@@ -111,7 +111,7 @@ class RequestContext:
             raise Overloaded("Model is overloaded")
         self._slots.append(slot)
 
-    # Step 2: submit.
+    # Stage 2: submit.
 
     def submit(self, requests: list[GenerateRequest]) -> None:
         """Validate and tokenize the prompts, and send the engine as many choices as there are slots for."""
@@ -123,15 +123,15 @@ class RequestContext:
         self._start_choices_on_extra_slots()
 
     def should_abort(self) -> bool:
-        """Tell whether the caller has disconnected, while its prompt is queued. Raises at a deadline or a shutdown."""
+        """Return whether the caller has left while waiting to be tokenized. Raise at a deadline or a shutdown."""
         self._check_deadlines_and_server()
         return self._is_disconnected()
 
-    def _new_choice(self, index: int, request: ValidRequest, now: float) -> Choice:
+    def _new_choice(self, index: int, request: ValidChoice, now: float) -> Choice:
         settings = self.state.settings
         scope = cache_scope.scope(self._caller, request, self.key, settings.single_tenant)
         submit = request.to_submit(key=self.key + index, now=now, scope=scope, group=self.key)
-        tracked = TrackedRequest(self.id, submit, deliver=lambda item: self._deliver(choice, item))
+        tracked = TrackedChoice(self.id, submit, deliver=lambda item: self._deliver(choice, item))
         processor = OutputProcessor(request, self.state.tokenizer, settings.end_loops)
         choice = Choice(index, request, processor, tracked)
         return choice
@@ -144,7 +144,7 @@ class RequestContext:
             self._slots.append(slot)
             self._start_next_choice()
 
-    # Step 3: wait for the tokens.
+    # Stage 3: wait for the tokens.
 
     def wait(self, listener: StreamListener | None) -> None:
         """Block until every choice has finished, or raise what prevented that."""
@@ -242,7 +242,7 @@ class RequestContext:
                 self._failure = error
                 self._stop()
 
-    # Step 4: end.
+    # Stage 4: end.
 
     def end(self, error: RequestError | None = None) -> None:
         """Stop the request and report it. Call it after making the reply, so that a failure there logs no `Success`."""

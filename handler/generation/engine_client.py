@@ -12,7 +12,7 @@ from contextlib import suppress
 import structlog
 
 from mainstay.engine.protocol.messages import Command, Event, Frames, frame
-from mainstay.handler.generation.request_tracker import RequestTracker, TrackedRequest
+from mainstay.handler.generation.request_tracker import RequestTracker, TrackedChoice
 
 log = structlog.get_logger(target="handler")
 
@@ -38,11 +38,11 @@ class EngineClient:
     def silent(self) -> bool:
         return not self.connected or time.monotonic() - self._last_heard > SILENT_SECONDS
 
-    def open(self, tracked: TrackedRequest) -> None:
+    def open(self, tracked: TrackedChoice) -> None:
         with self._lock:
             self._tracker.open(tracked)
 
-    def close(self, tracked: TrackedRequest) -> None:
+    def close(self, tracked: TrackedChoice) -> None:
         with self._lock:
             self._tracker.close(tracked)
 

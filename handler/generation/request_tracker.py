@@ -30,11 +30,11 @@ MAX_INCOMPLETE = 5
 
 
 @dataclass(eq=False)
-class TrackedRequest:
+class TrackedChoice:
     """One request to the engine, over all the times that it is submitted."""
 
     request_id: str
-    request: Submit  # its tokens grow as they arrive
+    submit: Submit  # its tokens grow as they arrive
     deliver: Callable[[Token | RequestError], None]
     ticket: int | None = None  # names the current submission, so that an earlier one's events are ignored
     started: Started | None = None
@@ -51,28 +51,30 @@ class RequestTracker:
         self._max_resumes = max_resumes
         self._on_incomplete = on_incomplete
         self._send: Callable[[Command], None] | None = None
-        self._open: dict[TrackedRequest, None] = {}  # in order of arrival
-        self._submitted: dict[int, TrackedRequest] = {}
+        self._open: dict[TrackedChoice, None] = {}  # in order of arrival
+        self._submitted: dict[int, TrackedChoice] = {}
         self._last_ticket = 0
 
     @property
     def connected(self) -> bool:
         return self._send is not None
 
-    def open(self, tracked: TrackedRequest) -> None:
+    def open(self, tracked: TrackedChoice) -> None:
         self._open[tracked] = None
         self._submit(tracked)
 
-    def close(self, tracked: TrackedRequest) -> None:
+    def close(self, tracked: TrackedChoice) -> None:
         self._open.pop(tracked, None)
         self._cancel(tracked)
 
     def connect(self, send: Callable[[Command], None]) -> None:
+        """Submit every open request to a new engine. After a heal, this is the resume."""
         self._send = send
         for tracked in self._open:
             self._submit(tracked)
 
     def disconnect(self) -> None:
+        """Count a resume for each request that the lost engine had. `connect` resubmits them."""
         self._send = None
         for tracked in list(self._submitted.values()):
             self._resume(tracked)
@@ -92,8 +94,8 @@ class RequestTracker:
             error_class = ConstraintMissed if event.of_constraint else GenerationFailed
             self._fail(tracked, error_class(event.message))
 
-    def _accept_token(self, tracked: TrackedRequest, token: Token) -> None:
-        request = tracked.request
+    def _accept_token(self, tracked: TrackedChoice, token: Token) -> None:
+        request = tracked.submit
         if token.position < len(request.tokens):
             return
         if token.position > len(request.tokens):
@@ -116,9 +118,9 @@ class RequestTracker:
             if ticket <= active.received and ticket not in held:
                 self._resume_incomplete(tracked, "starved" if ticket in active.starved else "lost")
 
-    def _resume_incomplete(self, tracked: TrackedRequest, reason: str) -> None:
+    def _resume_incomplete(self, tracked: TrackedChoice, reason: str) -> None:
         tracked.incomplete += 1
-        generated = len(tracked.request.tokens) - tracked.request.prompt_length
+        generated = len(tracked.submit.tokens) - tracked.submit.prompt_length
         log.error("Incomplete generation", request_id=tracked.request_id, reason=reason, generated_tokens=generated)
         self._on_incomplete(reason)
         if tracked.incomplete >= MAX_INCOMPLETE:
@@ -126,7 +128,7 @@ class RequestTracker:
         else:
             self._resume(tracked)
 
-    def _resume(self, tracked: TrackedRequest) -> None:
+    def _resume(self, tracked: TrackedChoice) -> None:
         if tracked.resumes >= self._max_resumes:
             self._fail(tracked, Incomplete(f"interrupted again after {tracked.resumes} resumes (MAINSTAY_MAX_RESUMES)"))
             return
@@ -135,19 +137,19 @@ class RequestTracker:
         tracked.resuming = True
         self._submit(tracked)
 
-    def _submit(self, tracked: TrackedRequest) -> None:
+    def _submit(self, tracked: TrackedChoice) -> None:
         if self._send is None:
             return
         self._last_ticket += 1
         tracked.ticket = self._last_ticket
         self._submitted[tracked.ticket] = tracked
-        request = tracked.request
+        request = tracked.submit
         unscored = request.score_prompt and tracked.prompt_scores is None
         self._send(
             msgspec.structs.replace(request, ticket=tracked.ticket, tokens=request.tokens[:], score_prompt=unscored)
         )
 
-    def _cancel(self, tracked: TrackedRequest) -> None:
+    def _cancel(self, tracked: TrackedChoice) -> None:
         if tracked.ticket is None:
             return
         if self._send:
@@ -155,6 +157,6 @@ class RequestTracker:
         del self._submitted[tracked.ticket]
         tracked.ticket = None
 
-    def _fail(self, tracked: TrackedRequest, error: RequestError) -> None:
+    def _fail(self, tracked: TrackedChoice, error: RequestError) -> None:
         self.close(tracked)
         tracked.deliver(error)

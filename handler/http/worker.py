@@ -22,7 +22,7 @@ from gunicorn.workers.gthread import PollableMethodQueue, ThreadWorker
 
 from mainstay.handler.http import malformed
 from mainstay.handler.http.connection import Connection
-from mainstay.handler.http.idle_connections import IdleConnections
+from mainstay.handler.http.poller import ConnectionPoller
 
 HELD_BYTES = 128 << 20  # of requests and replies that have no thread
 # Threads that all want the GIL at once would slow the streams and `/ping`, and finish no sooner. So only a few
@@ -47,7 +47,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         self.alive = True
         self.nr = 0
         self.max_requests = sys.maxsize
-        self.keepalived_conns = ()  # `IdleConnections` has those, and its own limit
+        self.keepalived_conns = ()  # `ConnectionPoller` has those, and its own limit
         self.max_keepalived = sys.maxsize
         self.worker_connections = config.worker_connections
         self.tpool = self.get_thread_pool()
@@ -57,7 +57,7 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         self._accepting = False
 
         self._payload_limit = payload_limit
-        self._idle = IdleConnections(self.poller, self._on_request)
+        self._connections = ConnectionPoller(self.poller, self._on_request)
         self._queue: deque[Connection] = deque()  # whole requests that wait for a thread
         self._queued_bytes = 0
         self._starting: dict[Connection, float] = {}  # until when each counts as starting
@@ -68,16 +68,16 @@ class Worker(ThreadWorker):  # type: ignore[misc]
     def run(self) -> None:
         """Serve until `handle_exit`, and on while any reply is unread. New requests are still answered meanwhile."""
         self.poller.register(self.method_queue.fileno(), selectors.EVENT_READ, self.method_queue.run_callbacks)
-        while self.alive or self._serving or self._queue or self._idle.has_unread_replies:
+        while self.alive or self._serving or self._queue or self._connections.has_unread_replies:
             self.set_accept_enabled(len(self._queue) + self._serving < self.worker_connections)
-            self._step()
+            self._poll_once()
         self.tpool.shutdown(wait=False)
 
     def accept(self, listener: socket.socket) -> None:
         """Accept all connections that wait, since a `/ping` may be the last of them."""
         for _ in range(self.cfg.backlog):
-            full = len(self._idle) + len(self._queue) + self._serving >= self.worker_connections
-            if full and not self._idle.evict_oldest():
+            full = len(self._connections) + len(self._queue) + self._serving >= self.worker_connections
+            if full and not self._connections.evict_oldest():
                 return
             try:
                 sock, peer = listener.accept()
@@ -86,18 +86,18 @@ class Worker(ThreadWorker):  # type: ignore[misc]
             except OSError as error:
                 if error.errno not in (errno.EMFILE, errno.ENFILE):
                     raise
-                self._idle.evict_oldest()
+                self._connections.evict_oldest()
                 return
-            self._idle.add(Connection(sock, peer, self._payload_limit))
+            self._connections.add(Connection(sock, peer, self._payload_limit))
 
-    def _step(self) -> None:
-        self.wait_for_and_dispatch_events(timeout=STARTING_SECONDS / 2 if self._queue else 0.5)
+    def _poll_once(self) -> None:
+        self.wait_for_and_dispatch_events(timeout=STARTING_SECONDS / 2 if self._queue else 0.5)  # gunicorn's
         now = time.monotonic()
         self._start_queued(now)
         self._enforce_memory_limit()
         if now >= self._next_expiry:
             self._next_expiry = now + 1
-            self._idle.expire()
+            self._connections.expire()
 
     def _start_queued(self, now: float) -> None:
         self._starting = {connection: until for connection, until in self._starting.items() if until > now}
@@ -110,15 +110,15 @@ class Worker(ThreadWorker):  # type: ignore[misc]
 
     def _enforce_memory_limit(self) -> None:
         limit = max(HELD_BYTES, 4 * self._payload_limit)
-        while self._idle.held_bytes + self._queued_bytes > limit:
-            if not self._idle.evict_for_memory():
+        while self._connections.held_bytes + self._queued_bytes > limit:
+            if not self._connections.evict_for_memory():
                 return
 
     def _on_request(self, connection: Connection) -> None:
         if connection.request_buffer.data.startswith(_URGENT):
             self._start(connection)
         elif len(self._queue) + self._serving >= self.worker_connections - URGENT_THREADS:
-            self._idle.refuse_as_overloaded(connection)  # the last descriptors are for `/ping`
+            self._connections.refuse_as_overloaded(connection)  # the last descriptors are for `/ping`
         else:
             self._queue.append(connection)
             self._queued_bytes += connection.held_bytes
@@ -138,11 +138,12 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         request_buffer.data.clear()
         try:
             request = next(parser)
-            request._expected_100_continue = False  # `IdleConnections` has seen to it
+            request._expected_100_continue = False  # `ConnectionPoller` has seen to it
             if request_buffer.oversized:
                 request.force_close()
             gunicorn_connection = SimpleNamespace(sock=connection, client=connection.peer, server=self._address)
             with suppress(StopIteration):
+                # gunicorn's own method, which calls the Flask app of `handler/app.py`.
                 if self.handle_request(request, gunicorn_connection) and parser.finish_body():
                     rest = parser.unreader.take_buffered() + b"".join(blocks)
         except (OSError, NoMoreData):
@@ -158,4 +159,4 @@ class Worker(ThreadWorker):  # type: ignore[misc]
         self._starting.pop(connection, None)
         connection.closing = rest is None
         connection.request_buffer.add(rest or b"")
-        self._idle.add(connection)
+        self._connections.add(connection)

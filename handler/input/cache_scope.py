@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from mainstay.engine.protocol.messages import Scope
-from mainstay.handler.input.request import ValidRequest
+from mainstay.handler.input.request import ValidChoice
 from mainstay.handler.protocol.config import HandlerConfig
 
 SESSION_HEADER = "x-amzn-sagemaker-session-id"
@@ -38,7 +38,7 @@ def identify(route: str, headers: Mapping[str, str], address: str, settings: Han
     return Caller(credential, address, session, forwarded=tuple(headers.get(name, "") for name in _PROXY_HEADERS))
 
 
-def scope(caller: Caller, request: ValidRequest, request_key: int, single_tenant: bool) -> Scope:
+def scope(caller: Caller, request: ValidChoice, request_key: int, single_tenant: bool) -> Scope:
     """Return the salts of a request's pages. The choices of one HTTP request share theirs."""
     params = request.params
     if single_tenant:

@@ -1,4 +1,4 @@
-"""One typed request for every dialect. Only validation turns a `GenerateRequest` into a `ValidRequest`."""
+"""One typed request for every dialect. Only validation turns a `GenerateRequest` into a `ValidChoice`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -73,7 +73,7 @@ class GenerateRequest:
 
 
 @dataclass(frozen=True)
-class ValidRequest:
+class ValidChoice:
     """One sample of one prompt, tokenized and within every limit. The engine is given nothing else."""
 
     params: GenerateRequest

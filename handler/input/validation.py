@@ -10,7 +10,7 @@ import msgspec
 from mainstay.engine.protocol.messages import Capacity
 from mainstay.handler.errors import Invalid, TooLong
 from mainstay.handler.input import limits
-from mainstay.handler.input.request import GenerateRequest, ValidRequest
+from mainstay.handler.input.request import GenerateRequest, ValidChoice
 from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.protocol.config import HandlerConfig
 
@@ -23,7 +23,7 @@ def validate(
     capacity: Capacity,
     settings: HandlerConfig,
     should_abort: Callable[[], bool],
-) -> list[ValidRequest]:
+) -> list[ValidChoice]:
     """Return a valid request for each sample of each prompt. The `requests` differ only in their prompts."""
     params = requests[0]
     _check_parameters(params, capacity, settings)
@@ -32,7 +32,7 @@ def validate(
     check_ids(list(params.stop_ids), "stop_token_ids", tokenizer)
     choices = _count_choices(requests, settings)
     token_limit = _tokens_per_choice(params, choices)
-    valid: list[ValidRequest] = []
+    valid: list[ValidChoice] = []
     for request in requests:
         valid += _samples(request, token_limit, tokenizer, capacity, should_abort)
     _check_totals(params, valid)
@@ -109,7 +109,7 @@ def _samples(
     tokenizer: Tokenizer,
     capacity: Capacity,
     should_abort: Callable[[], bool],
-) -> Iterator[ValidRequest]:
+) -> Iterator[ValidChoice]:
     """Tokenize one prompt, and yield a valid request for each of its samples."""
     prompt_ids = _prompt_ids(request, tokenizer, should_abort)
     max_new_tokens = min(_max_new_tokens(request, len(prompt_ids), capacity), token_limit)
@@ -122,7 +122,7 @@ def _samples(
     for sample in range(request.samples):
         seed = secrets.randbits(63) if request.seed is None else (request.seed + sample) % 2**64
         sampling = msgspec.structs.replace(request.sampling, seed=seed, top_k=top_k)
-        yield ValidRequest(request, prompt_ids, max_new_tokens, sampling, stop_ids, fingerprint, shared_tokens)
+        yield ValidChoice(request, prompt_ids, max_new_tokens, sampling, stop_ids, fingerprint, shared_tokens)
 
 
 def _prompt_ids(request: GenerateRequest, tokenizer: Tokenizer, should_abort: Callable[[], bool]) -> list[int]:
@@ -160,7 +160,7 @@ def _eos_ids(request: GenerateRequest, tokenizer: Tokenizer) -> frozenset[int]:
 
 
 def _fingerprint(request: GenerateRequest, prompt_ids: list[int], max_new_tokens: int) -> int:
-    """Hash what the engine computes. A seed that we draw is left out: a retry draws another, and is the same."""
+    """Return a hash that is the same for every repeat of a request. So a seed that we draw is left out."""
     identity = [
         prompt_ids,
         max_new_tokens,
@@ -193,7 +193,7 @@ def _shared_tokens(
     return count
 
 
-def _check_totals(params: GenerateRequest, valid: list[ValidRequest]) -> None:
+def _check_totals(params: GenerateRequest, valid: list[ValidChoice]) -> None:
     """Check the limits that count over all choices."""
     biases = len(valid) * len(params.bias)
     rule = f"takes up to {limits.MAX_BIASES} ids, counted once for each answer"
@@ -206,8 +206,8 @@ def _check_totals(params: GenerateRequest, valid: list[ValidRequest]) -> None:
 
 
 def _with_compiled_grammar(
-    valid: list[ValidRequest], tokenizer: Tokenizer, settings: HandlerConfig, should_abort: Callable[[], bool]
-) -> list[ValidRequest]:
+    valid: list[ValidChoice], tokenizer: Tokenizer, settings: HandlerConfig, should_abort: Callable[[], bool]
+) -> list[ValidChoice]:
     params = valid[0].params
     if settings.disable_grammar_support:
         raise Invalid("grammar is not supported, since DISABLE_GRAMMAR_SUPPORT is set", params.grammar_field)

@@ -14,7 +14,7 @@ from mainstay.handler.errors import RequestError
 from mainstay.handler.observability.metric_files import FileCollector
 from mainstay.handler.observability.request_log import LOST
 from mainstay.handler.observability.timing import Timings
-from mainstay.handler.protocol.run_dir import Status
+from mainstay.handler.protocol.shared_files import Status
 
 _SECONDS = [0.0001 * 1.5**power for power in range(1, 36)]
 _DURATIONS = {

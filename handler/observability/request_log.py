@@ -6,7 +6,7 @@ import structlog
 from msgspec import structs
 
 from mainstay.handler.errors import Dropped, Incomplete, RequestError
-from mainstay.handler.input.request import ValidRequest
+from mainstay.handler.input.request import ValidChoice
 from mainstay.handler.observability.timing import Timings
 
 TARGET = "text_generation_router::server"
@@ -24,7 +24,7 @@ _SPAN_TIMES = {
 
 
 def write(
-    name: str, request: ValidRequest | None, timings: Timings | None, error: RequestError | None, **fields: Any
+    name: str, request: ValidChoice | None, timings: Timings | None, error: RequestError | None, **fields: Any
 ) -> None:
     """Log a request's outcome. One that was refused has no `request` or `timings`."""
     span = {"name": name}

@@ -1,13 +1,13 @@
 """Turns a prompt into token outputs, for a reply that echoes it."""
 
 from mainstay.engine.protocol.messages import PromptScores
-from mainstay.handler.input.request import ValidRequest
+from mainstay.handler.input.request import ValidChoice
 from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.output.detokenizer import REPLACEMENT, Detokenizer
 from mainstay.handler.output.processor import TokenOutput
 
 
-def echo_prompt(request: ValidRequest, scores: PromptScores | None, tokenizer: Tokenizer) -> list[TokenOutput]:
+def echo_prompt(request: ValidChoice, scores: PromptScores | None, tokenizer: Tokenizer) -> list[TokenOutput]:
     """Return an output for each prompt token. The first, and all if there are no `scores`, have the logprob 0."""
     ids = request.prompt_ids
     logprobs = [0.0, *scores.logprobs] if scores else [0.0] * len(ids)
@@ -18,7 +18,7 @@ def echo_prompt(request: ValidRequest, scores: PromptScores | None, tokenizer: T
     ]
 
 
-def _texts(request: ValidRequest, tokenizer: Tokenizer) -> list[str]:
+def _texts(request: ValidChoice, tokenizer: Tokenizer) -> list[str]:
     ids = request.prompt_ids
     prompt = request.params.prompt
     detokenizer = Detokenizer(tokenizer.decode, prompt_ids=[])

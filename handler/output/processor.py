@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from mainstay.engine.protocol.messages import Token
-from mainstay.handler.input.request import ValidRequest
+from mainstay.handler.input.request import ValidChoice
 from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.output.detokenizer import Detokenizer
 from mainstay.handler.output.repeated_keys import check_keys
@@ -31,7 +31,7 @@ class TokenOutput(NamedTuple):
 class OutputProcessor:
     """Takes one choice's tokens through the detokenizer, the stop strings, the loop detector and the tool parser."""
 
-    def __init__(self, request: ValidRequest, tokenizer: Tokenizer, end_loops: str) -> None:
+    def __init__(self, request: ValidChoice, tokenizer: Tokenizer, end_loops: str) -> None:
         params = request.params
         self.outputs: list[TokenOutput] = []
         self.finish_reason: FinishReason | None = None

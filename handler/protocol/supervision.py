@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from mainstay.handler.protocol.run_dir import read
+from mainstay.handler.protocol.shared_files import read
 
-UNSUPERVISED_CHECKS = 16  # four seconds of periodic checks: with no pulse in so many, the supervisor is frozen
+UNSUPERVISED_CHECKS = 16  # four seconds of periodic checks: with no beat in so many, the supervisor is frozen
 
 
 class Supervision(Protocol):
@@ -31,8 +31,8 @@ class Supervision(Protocol):
     def log_through_supervisor(self) -> None: ...
 
 
-class Pulse:
-    """Detects a frozen supervisor by its heartbeat. It counts checks and not seconds, so a paused machine is none."""
+class SupervisorHeartbeat:
+    """Detects a frozen supervisor. It counts checks and not seconds, so a paused machine is not taken for a freeze."""
 
     def __init__(self, path: Path, on_stop: Callable[[], None], on_resume: Callable[[], None]) -> None:
         self.seen_at = time.monotonic()

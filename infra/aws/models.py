@@ -76,7 +76,7 @@ def in_folder(path: Path, settings: Settings, checked: bool) -> tuple[dict[str, 
     if not source.gguf:  # even unchecked, since the upload would leave an adapter's weights behind
         model_files.require_config(source.folder)
     weights = _read(source, settings) if checked else ModelSize()
-    files = [Path(file) for file in resolve.weight_files(source)]
+    files = [Path(file) for file in resolve.fetch_weight_files(source)]
     if not source.gguf:
         if strays := [file for file in files if file.parent != source.folder]:
             raise CommandError(f"the shard {strays[0]} is not beside its {model_files.INDEX}: move it there")

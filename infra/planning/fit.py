@@ -61,7 +61,7 @@ def _check_limits(config: ModelConfig, settings: Settings) -> None:
         max_total_tokens=settings.max_total_tokens,
         pool_tokens=settings.max_batch_total_tokens,
     )
-    capacity.settle(
+    capacity.size_kv_cache(
         limits,
         free_bytes=_BOUNDLESS_BYTES,
         token_bytes=1,
@@ -74,7 +74,7 @@ def _check_limits(config: ModelConfig, settings: Settings) -> None:
 
 
 def _tokens_needed(config: ModelConfig, settings: Settings) -> tuple[int, str]:
-    """Return the least that the KV pool must hold, and why."""
+    """Return the least that the KV cache must hold, and why."""
     if settings.max_batch_total_tokens:
         return settings.max_batch_total_tokens, "MAX_BATCH_TOTAL_TOKENS asks for"
     if settings.max_total_tokens:

@@ -15,7 +15,7 @@ from mainstay.container.supervisor import resources
 from mainstay.engine.protocol.heartbeat import Heartbeat
 from mainstay.handler.app import create_app
 from mainstay.handler.protocol.config import HandlerConfig
-from mainstay.handler.protocol.run_dir import Status, write
+from mainstay.handler.protocol.shared_files import Status, write
 from mainstay.handler.worker_state import WorkerState
 
 
@@ -26,10 +26,10 @@ def app_client():
     A process can have only one `WorkerState`, since its metrics are global.
     """
     listener, owner = socket.socket(socket.AF_UNIX), ExitStack()
-    folder = resources.make_run_dir(1, listener, owner)  # never closed, since the worker's threads never end
+    folder = resources.make_shared_files(1, listener, owner)  # never closed, since the worker's threads never end
     free_engine.describe_model(folder, MODEL)
     write(folder.status, Status("ready", healthy=True, capacity=free_engine.CAPACITY))
-    write(folder.pulse, 0)
+    write(folder.supervisor_heartbeat, 0)
     engine = (listener, free_engine.sample_token_ids(folder), 0.01, Heartbeat(Heartbeat.blank(0)))
     threading.Thread(target=free_engine.run, args=engine, daemon=True).start()
     settings = asdict(Settings(MODEL, validation_workers=1, max_concurrent_requests=1))

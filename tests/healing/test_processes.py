@@ -20,7 +20,7 @@ import pytest
 
 from bench import free_engine
 from bench.server import MODEL, Client, wait_for, wire
-from mainstay.container.processes.web import UNSUPERVISED
+from mainstay.container.processes.arbiter import UNSUPERVISED
 from mainstay.container.watchdog.http_workers import IDLE_HANG_SECONDS
 from tests.container.test_start import free_port
 from tests.healing.streams import Stream

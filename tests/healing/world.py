@@ -11,7 +11,7 @@ from mainstay.container.watchdog.policy import Watchdog
 from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
 from mainstay.engine.protocol.messages import Capacity, Failure, Submit, Token
 from mainstay.handler.errors import RequestError
-from mainstay.handler.generation.request_tracker import RequestTracker, TrackedRequest
+from mainstay.handler.generation.request_tracker import RequestTracker, TrackedChoice
 from tests.engine.fakes import audit, fake_engine
 
 TICK = 0.1
@@ -116,7 +116,7 @@ class Caller:
         self.request, self.received, self.left = request, [], False
         self.worker = worker
         submitted = msgspec.structs.replace(request, tokens=request.tokens[:], since=worker.world.now)
-        self.entry = TrackedRequest(str(request.key), submitted, self._take)
+        self.entry = TrackedChoice(str(request.key), submitted, self._take)
         worker.tracker.open(self.entry)
 
     def _take(self, item):

@@ -141,7 +141,7 @@ class Chat(OpenAI):
     body_type = ChatBody
     reply_type = ChatCompletion
     event_types = (ChatChunk,)
-    span = "chat_completions"
+    span_name = "chat_completions"
     id_prefix = "chatcmpl"
 
     def requests(self) -> list[GenerateRequest]:
@@ -268,7 +268,7 @@ def _delta(choice: Choice, part: Part) -> AssistantMessage:
 
 
 def _tool_call(choice: Choice, call_index: int, name: str, arguments: str) -> ToolCall:
-    id = short_id(f"{choice.tracked.request.key} {call_index}")  # the only kind that Mistral's templates take back
+    id = short_id(f"{choice.tracked.submit.key} {call_index}")  # the only kind that Mistral's templates take back
     return ToolCall(id=id, type="function", function=CalledFunction(name=name, arguments=arguments))
 
 

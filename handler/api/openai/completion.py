@@ -59,7 +59,7 @@ class Completions(OpenAI):
     body_type = CompletionBody
     reply_type = Completion
     event_types = (Completion,)
-    span = "completions"
+    span_name = "completions"
     id_prefix = "cmpl"
 
     def requests(self) -> list[GenerateRequest]:

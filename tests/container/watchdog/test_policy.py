@@ -329,7 +329,7 @@ def test_a_first_start_that_is_refused_is_not_tried_again():
     world = World()
 
     def refuse(engine):
-        engine.heartbeat.set(refused=True)
+        engine.heartbeat.set(start_refused=True)
         engine.crash()
 
     world.on_engine = refuse

@@ -59,7 +59,7 @@ def contents(folder):
 def fetch(model_id, **settings):
     settings = Settings(model_id=str(model_id), **settings)
     location = resolve.locate(model_source(settings))
-    return location.folder, [os.path.basename(file) for file in resolve.weight_files(location)]  # noqa: PTH119
+    return location.folder, [os.path.basename(file) for file in resolve.fetch_weight_files(location)]  # noqa: PTH119
 
 
 @pytest.mark.parametrize("inner", ["", "my model/", "a/b/", f"models--a--b/snapshots/{COMMIT}/"])
@@ -105,7 +105,7 @@ def fetched_with(env, model_id="a/b", **settings):
     """In a process of its own, since the Hub's library reads its variables once."""
     script = (
         IMPORTS + f"settings = Settings({model_id!r}, **{settings})\n"
-        "print(*resolve.weight_files(resolve.locate(model_source(settings))))"
+        "print(*resolve.fetch_weight_files(resolve.locate(model_source(settings))))"
     )
     return subprocess.check_output([sys.executable, "-c", script], env=env, text=True, timeout=300)
 
@@ -239,7 +239,7 @@ def test_a_gated_model_gets_one_line_that_says_what_to_do(tmp_path, name):
 
         do_HEAD = do_GET
 
-    script = IMPORTS + "resolve.weight_files(resolve.locate(model_source(Settings('a/b'))))"
+    script = IMPORTS + "resolve.fetch_weight_files(resolve.locate(model_source(Settings('a/b'))))"
     with ThreadingHTTPServer(("127.0.0.1", 0), Gate) as gate:
         threading.Thread(target=gate.serve_forever, daemon=True).start()
         env = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{gate.server_port}"}

@@ -185,4 +185,4 @@ def test_suspects_run_alone_until_past_the_point_and_take_turns_with_the_rest(ov
     assert [len(step) for step in early] == [1] * 6
     assert [other.key in step for step in steps[:6]] == [False, True] * 3
     assert max(map(len, steps)) == 3
-    assert [len(members) for members in on_board if any(each.suspicion for each in members)] == [1] * 6
+    assert [len(members) for members in on_board if any(each.suspect_key for each in members)] == [1] * 6

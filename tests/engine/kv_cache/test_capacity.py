@@ -1,7 +1,7 @@
 import pytest
 from structlog.testing import capture_logs
 
-from mainstay.engine.kv_cache.capacity import settle
+from mainstay.engine.kv_cache.capacity import size_kv_cache
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
@@ -12,7 +12,7 @@ SHAPE = ModelConfig(1, 1, 1, 1, 1, 1, 1, 8192, 1e-5, RopeConfig(1e4))
 def limits(fits=100_000, device="cuda", **given):
     settings = EngineConfig(SHAPE, [], 1, 1, 0, 1, **given)
     names = {"device": device, "device_name": "", "dtype": "", "attention": ""}
-    capacity = settle(settings, free_bytes=fits << 16, token_bytes=1 << 16, page_tokens=32, **names)
+    capacity = size_kv_cache(settings, free_bytes=fits << 16, token_bytes=1 << 16, page_tokens=32, **names)
     return capacity.max_input_tokens, capacity.max_total_tokens, capacity.pool_tokens
 
 

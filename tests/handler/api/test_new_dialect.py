@@ -141,7 +141,7 @@ def test_the_description_has_their_routes_and_types(client):
 
     turns, invocations = (described["paths"][path]["post"] for path in ("/v1/turns", "/invocations"))
     events = turns["responses"]["200"]["content"]["text/event-stream"]
-    assert types_in(events) == {"TextDelta", "TurnStop", "TurnError"}
+    assert types_in(events) == {"TurnDelta", "TurnStop", "TurnError"}
     assert "TurnError" in types_in(turns["responses"]["default"])
     assert types_in(invocations["requestBody"]) > {"TurnBody", "LinesBody", "ChatBody"}
     assert types_in(invocations["responses"]["200"]["content"]["application/jsonlines"]) == {"Line", "ErrorReply"}

@@ -9,7 +9,7 @@ from bench.server import wait_for
 from mainstay.engine.protocol.messages import ActiveRequests, Cancel, Command, Frames, frame
 from mainstay.handler.api.tgi import Generate
 from mainstay.handler.generation.engine_client import EngineClient
-from mainstay.handler.generation.request_tracker import RequestTracker, TrackedRequest
+from mainstay.handler.generation.request_tracker import RequestTracker, TrackedChoice
 from tests.engine.fakes import submit
 
 BODY = {"inputs": "Hi", "parameters": {"max_new_tokens": 5}}
@@ -37,7 +37,7 @@ def test_an_engine_that_does_not_read_blocks_no_request_and_later_gets_all_in_or
     engine.sendall(frame([ActiveRequests(0, [], [])]))
     wait_for(lambda: client.connected)
     for _ in range(20):
-        client.open(tracked := TrackedRequest("", submit([70_000] * 50_000, 1), print))
+        client.open(tracked := TrackedChoice("", submit([70_000] * 50_000, 1), print))
         client.close(tracked)
     while len(commands) < 40:
         commands += frames.feed(engine.recv(1 << 20))

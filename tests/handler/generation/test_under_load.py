@@ -146,7 +146,7 @@ def test_the_engine_s_socket_and_the_settings_are_private_to_the_user(roomy):
 import os, socket, sys
 os.setuid(int(sys.argv[1]))
 engine = socket.socket(socket.AF_UNIX)
-engine.connect({launch.run_dir.engine_socket!r})
+engine.connect({launch.shared_files.engine_socket!r})
 print(bool(engine.recv(1)), os.access("{launch.path}", os.R_OK))
 """
     greeted_and_read = [subprocess.check_output([sys.executable, "-c", script, user]) for user in ("0", "12345")]

@@ -19,9 +19,9 @@ from bench import free_engine
 from bench.server import wait_for, wire
 from mainstay.handler.http import connection as connections
 from mainstay.handler.http.connection import Connection
-from mainstay.handler.http.gunicorn_app import SPARE_THREADS
-from mainstay.handler.http.idle_connections import IdleConnections
+from mainstay.handler.http.poller import ConnectionPoller
 from mainstay.handler.http.request_buffer import RequestBuffer
+from mainstay.handler.http.server import SPARE_THREADS
 from mainstay.handler.http.worker import HELD_BYTES
 
 pytestmark = pytest.mark.slow
@@ -126,7 +126,7 @@ def test_half_sent_bodies_fill_only_so_much_memory(front, connect):
 
 def test_when_memory_runs_out_a_caller_who_is_still_goes_before_an_older_one_who_is_not():
     with selectors.DefaultSelector() as selector, ExitStack() as stack:
-        idle, callers = IdleConnections(selector, lambda _: None), []
+        idle, callers = ConnectionPoller(selector, lambda _: None), []
         for _ in range(2):
             ours, theirs = map(stack.enter_context, socket.socketpair())
             theirs.sendall(POST)

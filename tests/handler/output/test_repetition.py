@@ -5,7 +5,7 @@ import tokenizers
 
 from mainstay.engine.protocol.messages import Sampling, Token
 from mainstay.engine.protocol.model_info import ModelInfo
-from mainstay.handler.input.request import GenerateRequest, ValidRequest
+from mainstay.handler.input.request import GenerateRequest, ValidChoice
 from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.output.processor import OutputProcessor
 
@@ -20,7 +20,7 @@ def write(tokenizer):
     def write(output, mode="auto", **options):
         """Whether a loop was reported, and after how many tokens the answer was cut."""
         params = GenerateRequest(prompt=[81], prompt_field="", limit_field="", truncate_field="", **options)
-        processor = OutputProcessor(ValidRequest(params, [81], 10**6, Sampling(), frozenset(), 0), ours, mode)
+        processor = OutputProcessor(ValidChoice(params, [81], 10**6, Sampling(), frozenset(), 0), ours, mode)
         for token in ours.encode(output) if isinstance(output, str) else output:
             if processor.add(Token(0, 0, token)).finish_reason == "length":
                 return processor.loop_period, len(processor.outputs)

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from mainstay.engine.protocol.messages import Sampling, Token
 from mainstay.engine.protocol.model_info import ModelInfo
-from mainstay.handler.input.request import GenerateRequest, ValidRequest
+from mainstay.handler.input.request import GenerateRequest, ValidChoice
 from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.output.processor import OutputProcessor
 from mainstay.handler.tools.formats import FORMATS
@@ -43,7 +43,7 @@ def wander(tokenizer, grammar, config, beginning, seed):
     matcher, rng = LLMatcher(tokenizer._llguidance, grammar), random.Random(seed)
     params = GenerateRequest(prompt=[0], prompt_field="", limit_field="", truncate_field="", parser_config=config)
     processor, tokens = (
-        OutputProcessor(ValidRequest(params, [0], 10**6, Sampling(), frozenset({256}), 0), tokenizer, "never"),
+        OutputProcessor(ValidChoice(params, [0], 10**6, Sampling(), frozenset({256}), 0), tokenizer, "never"),
         beginning[:],
     )
     while not processor.finish_reason:

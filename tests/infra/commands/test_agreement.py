@@ -112,7 +112,7 @@ def start(folder, env, monkeypatch):
     run_folder = SimpleNamespace(tokenizer=folder.parent / "tokenizer.json", model_info="card", engine_config="engine")
     fetch.run(run_folder, SimpleNamespace(settings=settings))
     hardware = {"device": "cpu", "device_name": "cpu", "dtype": "float32", "attention": "native"}
-    return capacity.settle(written["engine"], free_bytes=1 << 32, token_bytes=512, page_tokens=32, **hardware)
+    return capacity.size_kv_cache(written["engine"], free_bytes=1 << 32, token_bytes=512, page_tokens=32, **hardware)
 
 
 def deploy(cloud, model, env=()):

@@ -57,7 +57,7 @@ def select(folder, notes, **given):
         selected = selection.select(Worker(decoder, TensorParallelGroup(), 8, lambda: None), settings, notes)
     reasons = {line["kernel"]: line["reason"] for line in lines if line["log_level"] == "error"}
     assert selected.failed == tuple(reasons)
-    return selected.kernels, reasons
+    return selected.worker_config, reasons
 
 
 def test_a_triton_kernel_that_is_wrong_or_fails_gives_way_to_the_next(folder, tmp_path, monkeypatch):

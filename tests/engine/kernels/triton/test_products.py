@@ -58,14 +58,14 @@ def test_a_model_takes_the_kernel_only_if_it_passes_its_check(tmp_path, monkeypa
     def fused():
         return selection.select(
             Worker(decoder, TensorParallelGroup(), 8, lambda: None), settings, tmp_path
-        ).kernels.fused_kernels
+        ).worker_config.fused_kernels
 
-    assert matmul.FUSED_PRODUCT in fused()
+    assert matmul.QUANTIZED_MATMUL in fused()
     calls, multiply = [], quantized.multiply
     monkeypatch.setattr(quantized, "multiply", lambda *given: (calls.append(1), multiply(*given))[1])
     [wanted] = run(real_engine(decoder), submit([5, 6, 7], 3))
     assert not calls
-    [got] = run(real_engine(decoder, fused_kernels=(matmul.FUSED_PRODUCT,)), submit([5, 6, 7], 3))
+    [got] = run(real_engine(decoder, fused_kernels=(matmul.QUANTIZED_MATMUL,)), submit([5, 6, 7], 3))
     assert (ids(got), len(calls)) == (ids(wanted), 3 * 5)
     monkeypatch.setattr(quantized, "multiply", lambda x, *rest: multiply(x, *rest) * (1 + (len(x) > 64)))
-    assert matmul.FUSED_PRODUCT not in fused()
+    assert matmul.QUANTIZED_MATMUL not in fused()

@@ -32,7 +32,7 @@ class JsonLines(Dialect):
     stream_content_type = "application/jsonlines"
     end_of_stream = b'{"done":true}\n'
     refuses_inside_stream = True
-    span = "lines"
+    span_name = "lines"
 
     def requests(self):
         body = convert(self.body, LinesBody)

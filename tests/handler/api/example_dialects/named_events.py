@@ -4,14 +4,22 @@ Copied into `handler/api/`, this file would be served on its route and on `/invo
 """
 
 from dataclasses import replace
+from typing import Any
 
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Struct, UnsetType
 
+from mainstay.engine.protocol.messages import Sampling
 from mainstay.handler.api.base import Dialect, Reply, one_line_json
-from mainstay.handler.api.body import convert
+from mainstay.handler.api.body import Json, convert
 from mainstay.handler.api.routes import GenerationRoute
+from mainstay.handler.errors import RequestError
+from mainstay.handler.generation.choice import Choice
+from mainstay.handler.generation.context import RequestContext
 from mainstay.handler.input.chat import Conversation, chat_request
 from mainstay.handler.input.messages import Message
+from mainstay.handler.input.request import GenerateRequest
+from mainstay.handler.observability.timing import Timings
+from mainstay.handler.output.processor import TokenOutput
 from mainstay.handler.tools.output import join_parts
 
 
@@ -23,6 +31,8 @@ class TurnBody(Struct):
     max_tokens: int
     system: str = ""
     stream: bool = False
+    temperature: float = 1.0
+    end_user: str = ""
 
 
 class Turn(Reply):
@@ -32,7 +42,7 @@ class Turn(Reply):
     input_tokens: int
 
 
-class TextDelta(Reply, tag="text_delta"):
+class TurnDelta(Reply, tag="text_delta"):
     """An event for each token. msgspec writes the tag first, as `type`."""
 
     text: str
@@ -58,36 +68,39 @@ class NamedEvents(Dialect):
     priority = 1  # OpenAI's chat has `messages` too
     body_type = TurnBody
     reply_type = Turn
-    event_types = (TextDelta, TurnStop)
+    event_types = (TurnDelta, TurnStop)
     error_reply_type = TurnError
     keep_alive = b"event: ping\ndata: {}\n\n"
-    span = "turns"
+    span_name = "turns"
 
     @classmethod
-    def recognizes(cls, context, body):
+    def recognizes(cls, context: RequestContext, body: Json) -> bool:
         return "turn_version" in body
 
-    def requests(self):
+    def requests(self) -> list[GenerateRequest]:
         body = convert(self.body, TurnBody)
         system = [Message("system", body.system)] if body.system else []
         state = self.context.state
         conversation = Conversation(messages=system + body.messages)
         request = chat_request(conversation, state.tokenizer, state.chat_template, self.context.should_abort)
-        return [replace(request, max_new_tokens=body.max_tokens)]
+        sampling = Sampling(temperature=body.temperature)  # its default is greedy
+        # `user` keeps one end user's prompts out of another's prefix cache.
+        return [replace(request, max_new_tokens=body.max_tokens, sampling=sampling, user=body.end_user)]
 
-    def reply(self):
+    def reply(self) -> Turn:
         [choice] = self.context.choices
         return Turn(join_parts(choice.processor.parts).content, len(choice.request.prompt_ids))
 
-    def events(self, choice, output):
-        delta = TextDelta(join_parts(output.parts).content)
+    def events(self, choice: Choice, output: TokenOutput) -> list[Any]:
+        delta = TurnDelta(join_parts(output.parts).content)
         return [delta, TurnStop(output.finish_reason)] if output.finish_reason else [delta]
 
-    def frame(self, event):
-        return b"event: %s\ndata: %s\n\n" % (event.__struct_config__.tag.encode(), one_line_json(event))
+    def frame(self, event: Struct) -> bytes:
+        name = str(event.__struct_config__.tag)
+        return b"event: %s\ndata: %s\n\n" % (name.encode(), one_line_json(event))
 
     @staticmethod
-    def error(error, timings=UNSET):
+    def error(error: RequestError, timings: Timings | UnsetType = UNSET) -> tuple[Struct, int]:
         return TurnError(error.error_type, str(error)), 400 if error.status == 422 else error.status
 
 

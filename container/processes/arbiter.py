@@ -19,9 +19,9 @@ from mainstay.container.processes.forking import ProcessFiles
 from mainstay.container.processes.launch import Launch
 from mainstay.container.processes.supervisor_monitor import SupervisorMonitor
 from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
-from mainstay.handler.http import gunicorn_app
+from mainstay.handler.http import server
 from mainstay.handler.protocol.config import HandlerConfig
-from mainstay.handler.protocol.run_dir import RunDir
+from mainstay.handler.protocol.shared_files import SharedFiles
 
 MAX_WAITING_LINES = 10_000
 UNSUPERVISED = "The supervisor is not running: nothing heals, and /ping answers 503"
@@ -56,7 +56,7 @@ class _Supervision:
             writing.add_done_callback(lambda _: self._room.release())
 
 
-def run(run_dir: RunDir, launch: Launch, encoded_files: str) -> None:
+def run(shared_files: SharedFiles, launch: Launch, encoded_files: str) -> None:
     """Be the arbiter until the supervisor ends. In a forked worker, this returns when that has finished serving."""
     settings = launch.settings
     heartbeat, _ = forking.open_files(ProcessFiles.decode(encoded_files))
@@ -67,18 +67,22 @@ def run(run_dir: RunDir, launch: Launch, encoded_files: str) -> None:
     supervisor_monitor = SupervisorMonitor(launch, log_writer)
     for [worker_files] in forking.fork_requests(heartbeat, each_turn=supervisor_monitor.check):
         if forking.fork(1, heartbeat) is not None:
-            _run_worker(run_dir, launch, config, worker_files, log_writer)
+            _run_worker(shared_files, launch, config, worker_files, log_writer)
             return
     supervisor_monitor.on_death()
 
 
 def _run_worker(
-    run_dir: RunDir, launch: Launch, config: HandlerConfig, files: ProcessFiles, log_writer: json_logs.LogWriter
+    shared_files: SharedFiles,
+    launch: Launch,
+    config: HandlerConfig,
+    files: ProcessFiles,
+    log_writer: json_logs.LogWriter,
 ) -> None:
     heartbeat, _ = forking.register(files, launch.supervisor_pid)
     supervision = _Supervision(heartbeat, log_writer, launch.stdout)
     try:
-        gunicorn_app.serve(run_dir, config, launch.http_listener, files.index, supervision)
+        server.serve(shared_files, config, launch.http_listener, files.index, supervision)
     except Exception:
         structlog.get_logger(target="handler").exception("The worker failed")
         os._exit(1)  # or it would wait for its threads, and accept nobody meanwhile

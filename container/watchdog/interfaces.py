@@ -6,7 +6,7 @@ from typing import Protocol
 from mainstay.engine.protocol.config import RestartState
 from mainstay.engine.protocol.heartbeat import Heartbeat
 from mainstay.engine.protocol.messages import Capacity
-from mainstay.handler.protocol.run_dir import Gpu
+from mainstay.handler.protocol.shared_files import Gpu
 
 
 class WatchedProcess(Protocol):

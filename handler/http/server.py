@@ -14,7 +14,7 @@ from mainstay.handler.http.request_buffer import MAX_HEAD_BYTES
 from mainstay.handler.http.worker import Worker
 from mainstay.handler.observability.metric_files import count_in
 from mainstay.handler.protocol.config import HandlerConfig
-from mainstay.handler.protocol.run_dir import FINISH_SIGNAL, RunDir
+from mainstay.handler.protocol.shared_files import FINISH_SIGNAL, SharedFiles
 from mainstay.handler.protocol.supervision import Supervision
 from mainstay.handler.worker_state import WorkerState
 
@@ -58,11 +58,13 @@ def _config(settings: HandlerConfig) -> Config:
     return config
 
 
-def serve(run_dir: RunDir, settings: HandlerConfig, listener: int, worker_index: int, supervision: Supervision) -> None:
+def serve(
+    shared_files: SharedFiles, settings: HandlerConfig, listener: int, worker_index: int, supervision: Supervision
+) -> None:
     """Serve until `FINISH_SIGNAL`, and then until every reply has been read."""
-    count_in(run_dir.metrics[worker_index])
-    state = WorkerState(run_dir, settings, supervision)
-    state.metrics.count_lost(run_dir.metrics[worker_index])
+    count_in(shared_files.metrics[worker_index])
+    state = WorkerState(shared_files, settings, supervision)
+    state.metrics.count_lost(shared_files.metrics[worker_index])
     config = _config(settings)
     worker = Worker(create_app(state), socket.socket(fileno=listener), config, Logger(config), settings.payload_limit)
     signal.signal(FINISH_SIGNAL, worker.handle_exit)

@@ -24,7 +24,7 @@ LINGER_SECONDS = 2.0
 MAX_DISCARDED_BYTES = 64 << 20
 
 
-class IdleConnections:
+class ConnectionPoller:
     """Reads requests and flushes replies without blocking, and calls `on_request` when a whole request has come."""
 
     def __init__(self, selector: selectors.BaseSelector, on_request: Callable[[Connection], None]) -> None:

@@ -78,11 +78,11 @@ class Status(Struct, frozen=True):
         return self.capacity.pool_tokens if self.capacity else 0
 
 
-class RunDir(Struct, frozen=True):
+class SharedFiles(Struct, frozen=True):
     """What the processes of one server share. The files are in the supervisor's memory, and empty until written."""
 
     status: Path
-    pulse: Path  # a number that rises while the supervisor runs
+    supervisor_heartbeat: Path  # a number that rises while the supervisor runs
     incidents: Path
     model_info: Path
     tokenizer: Path
