@@ -14,7 +14,10 @@ BAKE_SECONDS = 300
 # SageMaker's limit. The old instances stay this long after their last request, so that open streams can end.
 LONGEST_STREAM_SECONDS = 480
 
-ALL_AT_ONCE, CANARY, LINEAR, ROLLING = "ALL_AT_ONCE", "CANARY", "LINEAR", "ROLLING"
+ALL_AT_ONCE = "ALL_AT_ONCE"
+CANARY = "CANARY"
+LINEAR = "LINEAR"
+ROLLING = "ROLLING"
 _SIZE_KEY = {CANARY: "CanarySize", LINEAR: "LinearStepSize", ROLLING: "MaximumBatchSize"}
 # The least share of the fleet that SageMaker takes as one step. The most is always half.
 _MIN_STEP_PERCENT = {CANARY: 1, LINEAR: 10, ROLLING: 5}

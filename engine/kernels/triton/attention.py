@@ -85,8 +85,10 @@ def _accumulate(
         distance = positions[:, None] - k_pos[None, :]
         scores = tl.where((k_pos[None, :] < end) & (distance >= 0) & (distance < window), scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
-        probs, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
-        row_max, row_sum = new_max, row_sum * rescale + tl.sum(probs, 1)
+        probs = tl.exp(scores - new_max[:, None])
+        rescale = tl.exp(row_max - new_max)
+        row_max = new_max
+        row_sum = row_sum * rescale + tl.sum(probs, 1)
         acc = tl.dot(probs.to(queries.dtype), tl.load(values + offsets, kv_mask, 0.0), acc * rescale[:, None])
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)  # a part with nothing in it
     return acc / row_sum[:, None], row_max + tl.log(row_sum)
@@ -115,9 +117,14 @@ def _prefill(
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
     # Heads vary fastest, so that programs which read the same keys run together and find them in the cache.
-    tile, head = tiles + tl.program_id(0) // HEADS * 4, tl.program_id(0) % HEADS
-    row, first_token, start, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
-    q_range, dims = tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_SIZE)[None, :]
+    tile = tiles + tl.program_id(0) // HEADS * 4
+    head = tl.program_id(0) % HEADS
+    row = tl.load(tile)
+    first_token = tl.load(tile + 1)
+    start = tl.load(tile + 2)
+    end = tl.load(tile + 3)
+    q_range = tl.arange(0, BLOCK_Q)
+    dims = tl.arange(0, BLOCK_SIZE)[None, :]
     tokens = (first_token + q_range).to(tl.int64)[:, None]
     mask = (start + q_range[:, None] < end) & (dims < SIZE)
     queries = tl.load(q + tokens * q_stride + head * SIZE + dims, mask, 0.0)
@@ -137,7 +144,8 @@ def prefill(
 
     A tile is (its row of `table`, its first index in `q`, its first position, one past its last position).
     """
-    (_, heads, size), (_, page, kv_heads, _) = q.shape, keys.shape
+    _, heads, size = q.shape
+    _, page, kv_heads, _ = keys.shape
     out = q.new_empty(q.shape)
     _prefill[(len(tiles) * heads,)](
         q, keys, values, out, table, tiles, q.stride(0), table.stride(0),
@@ -171,15 +179,19 @@ def _decode(
     BLOCK_K: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    row, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    part, parts = tl.program_id(1), tl.num_programs(1)
+    row = tl.program_id(0) // KV_HEADS
+    kv_head = tl.program_id(0) % KV_HEADS
+    part = tl.program_id(1)
+    parts = tl.num_programs(1)
     # The parts are cut here and not on the host, so that one CUDA graph suits contexts of any length.
     length = tl.load(lengths + row)
     first = tl.maximum(length - window, 0) // BLOCK_K * BLOCK_K
     part_size = tl.cdiv(length - first, parts * BLOCK_K) * BLOCK_K
     first += part * part_size
-    q_range, dims = tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_SIZE)[None, :]
-    heads, is_head = kv_head * (HEADS // KV_HEADS) + q_range, q_range < HEADS // KV_HEADS
+    q_range = tl.arange(0, BLOCK_Q)
+    dims = tl.arange(0, BLOCK_SIZE)[None, :]
+    heads = kv_head * (HEADS // KV_HEADS) + q_range
+    is_head = q_range < HEADS // KV_HEADS
     mask = is_head[:, None] & (dims < SIZE)
     queries = tl.load(q + row * q_stride + heads[:, None] * SIZE + dims, mask, 0.0)
     attended, log_sum = _accumulate(
@@ -203,7 +215,8 @@ def _join(
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
     """Merge the parts of one head's context, each weighted by its log-sum-exp."""
-    part, dims = tl.arange(0, BLOCK_PARTS), tl.arange(0, BLOCK_SIZE)
+    part = tl.arange(0, BLOCK_PARTS)
+    dims = tl.arange(0, BLOCK_SIZE)
     index = tl.program_id(0) * parts + part
     log_sum = tl.load(log_sums + index, part < parts, float("-inf"))
     weights = tl.exp(log_sum - tl.max(log_sum))
@@ -225,9 +238,11 @@ def decode(
     tiling: Tiling,
 ) -> Tensor:
     """Run attention for one query of each sequence, with its context split into `parts`."""
-    (rows, heads, size), (_, page, kv_heads, _) = q.shape, keys.shape
+    rows, heads, size = q.shape
+    _, page, kv_heads, _ = keys.shape
     partial = q.new_empty((rows, heads, parts, size), dtype=torch.float32)
-    log_sums, out = partial.new_empty(rows, heads, parts), q.new_empty(q.shape)
+    log_sums = partial.new_empty(rows, heads, parts)
+    out = q.new_empty(q.shape)
     _decode[(rows * kv_heads, parts)](
         q, keys, values, partial, log_sums, table, lengths, q.stride(0), table.stride(0),
         scoring.scale, scoring.cap, scoring.window or NO_WINDOW, bool(scoring.cap),

@@ -42,7 +42,8 @@ def _add_norm(
 
 def add_norm(residual: Tensor, delta: Tensor, weight: Tensor, eps: float, delta_weight: Tensor | None) -> Tensor:
     """Add `delta` to `residual` in place, and return the sum's RMSNorm. `delta_weight` norms `delta` first."""
-    out, (tokens, size) = torch.empty_like(delta), residual.shape
+    out = torch.empty_like(delta)
+    tokens, size = residual.shape
     block = triton.next_power_of_2(size)
     warps = min(max(block // 512, 1), 16)
     _add_norm[(tokens,)](residual, delta, weight, delta_weight, out, eps, size, block, num_warps=warps)
@@ -63,7 +64,8 @@ def _gated(gate_up: tl.tensor, out: tl.tensor, GELU: tl.constexpr, SIZE: tl.cons
 
 def gated(gate_up: Tensor, gelu: bool) -> Tensor:
     """Return `activation(gate) * up`, with SiLU or with GELU's tanh approximation."""
-    tokens, size = len(gate_up), gate_up.shape[1] // 2
+    tokens = len(gate_up)
+    size = gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, size)
     _gated[(tokens, triton.cdiv(size, GATED_BLOCK))](gate_up, out, gelu, size, GATED_BLOCK)
     return out
@@ -90,24 +92,28 @@ def _rotate_store(
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]  # queries, then keys, then values
     pair = tl.arange(0, BLOCK_HALF)[None, :]
     mask = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
-    first, second = pair, pair + HALF
+    first = pair
+    second = pair + HALF
     if ROTARY_HALF < HALF:  # the elements that are not rotated are paired among themselves, at an angle of 0
-        first, second = (
-            tl.where(pair < ROTARY_HALF, pair, pair + ROTARY_HALF),
-            tl.where(pair < ROTARY_HALF, pair + ROTARY_HALF, second),
-        )
+        first = tl.where(pair < ROTARY_HALF, pair, pair + ROTARY_HALF)
+        second = tl.where(pair < ROTARY_HALF, pair + ROTARY_HALF, second)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF
-    low, high = tl.load(source + first, mask, 0.0), tl.load(source + second, mask, 0.0)
-    x, y = low.to(tl.float32), high.to(tl.float32)
+    low = tl.load(source + first, mask, 0.0)
+    high = tl.load(source + second, mask, 0.0)
+    x = low.to(tl.float32)
+    y = high.to(tl.float32)
     if norms is not None:
         scale = tl.rsqrt(tl.sum(x * x + y * y, 1) / (2 * HALF) + eps)[:, None]
         norm_weight = norms + tl.where(head < HEADS, 0, 2 * HALF)
-        x, y = x * scale * tl.load(norm_weight + first, mask, 0.0), y * scale * tl.load(norm_weight + second, mask, 0.0)
+        x = x * scale * tl.load(norm_weight + first, mask, 0.0)
+        y = y * scale * tl.load(norm_weight + second, mask, 0.0)
     cosine = tl.load(cos + token * 2 * ROTARY_HALF + pair, pair < ROTARY_HALF, 1.0).to(tl.float32)
     sine = tl.load(sin + token * 2 * ROTARY_HALF + ROTARY_HALF + pair, pair < ROTARY_HALF, 0.0).to(tl.float32)
-    rotated_low, rotated_high = (x * cosine - y * sine).to(low.dtype), (y * cosine + x * sine).to(low.dtype)
+    rotated_low = (x * cosine - y * sine).to(low.dtype)
+    rotated_high = (y * cosine + x * sine).to(low.dtype)
 
-    is_query, is_value = mask & (head < HEADS), mask & (head >= HEADS + KV_HEADS)
+    is_query = mask & (head < HEADS)
+    is_value = mask & (head >= HEADS + KV_HEADS)
     is_key = mask & (head >= HEADS) & (head < HEADS + KV_HEADS)
     tl.store(source + first, rotated_low, is_query)
     tl.store(source + second, rotated_high, is_query)
@@ -123,8 +129,10 @@ def rotate_store(
     qkv: Tensor, angles: Angles, norms: HeadNorms | None, keys: Tensor, values: Tensor, slots: Tensor
 ) -> Tensor:
     """Apply QK-norm and the rotary embedding, write the keys and values to their slots, and return the queries."""
-    (tokens, all_heads, size), kv_heads = qkv.shape, keys.shape[1]
-    heads, half = all_heads - 2 * kv_heads, size // 2
+    tokens, all_heads, size = qkv.shape
+    kv_heads = keys.shape[1]
+    heads = all_heads - 2 * kv_heads
+    half = size // 2
     sizes = heads, kv_heads, half, angles.cos.shape[-1] // 2, HEADS_AT_ONCE, triton.next_power_of_2(half)
     _rotate_store[(tokens, triton.cdiv(all_heads, HEADS_AT_ONCE))](
         qkv, *angles, *(norms or (None, 0.0)), keys, values, slots, *sizes

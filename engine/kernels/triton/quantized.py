@@ -13,10 +13,12 @@ from torch.nn import functional
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.quantization.weight import Quantized, permute_inputs
 
-BLOCK_OUTPUTS, BLOCK_COLUMNS = 64, 128
+BLOCK_OUTPUTS = 64
+BLOCK_COLUMNS = 128
 SUM_BLOCK = 1024
 # Enough programs to keep a GPU's memory busy. A matrix with too few outputs is split along its inputs (split-K).
-PROGRAMS_PER_SM, MAX_PARTS = 4, 8
+PROGRAMS_PER_SM = 4
+MAX_PARTS = 8
 
 
 @triton.jit
@@ -48,7 +50,8 @@ def _tile(
     else:  # the bits of 2^23 + code: a conversion would run at a quarter of the rate
         levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
     group = start // GROUP + tl.arange(0, BLOCK // RUN)[None, :]
-    index, mask = output[:, None] * (COLUMNS // GROUP) + group, group < COLUMNS // GROUP
+    index = output[:, None] * (COLUMNS // GROUP) + group
+    mask = group < COLUMNS // GROUP
     levels = tl.reshape(levels, (output.shape[0], BLOCK // RUN, RUN))
     weights = levels * tl.load(scales + index, mask, 0.0)[:, :, None] + tl.load(offsets + index, mask, 0.0)[:, :, None]
     return tl.reshape(weights, (output.shape[0], BLOCK))
@@ -74,7 +77,8 @@ def _multiply(
     BLOCK: tl.constexpr,
 ) -> None:
     output = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    row, part = tl.arange(0, BLOCK_ROWS)[None, :], tl.program_id(1)
+    row = tl.arange(0, BLOCK_ROWS)[None, :]
+    part = tl.program_id(1)
     clamped = tl.minimum(output, OUTPUTS - 1)
     acc = tl.zeros((BLOCK_OUTPUTS, BLOCK_ROWS), tl.float32)
     for block in range(BLOCKS_PER_PART):
@@ -122,7 +126,8 @@ def _widen(
     BLOCK: tl.constexpr,
 ) -> None:
     output = tl.program_id(0).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    start, clamped = tl.program_id(1) * BLOCK, tl.minimum(output, OUTPUTS - 1)
+    start = tl.program_id(1) * BLOCK
+    clamped = tl.minimum(output, OUTPUTS - 1)
     weights = _tile(words, scales, offsets, table, clamped, start, COLUMNS, GROUP, KIND, BITS, BLOCK)
     column = start + tl.arange(0, BLOCK)[None, :]
     mask = (output[:, None] < OUTPUTS) & (column < COLUMNS)
@@ -138,7 +143,8 @@ def multiply(x: Tensor, weight: Quantized, bias: Tensor | None, hardware: Hardwa
     row_tiles, block = ((16, 64), BLOCK_COLUMNS) if hardware.capability != 75 else ((16,), 32)
     if weight.table is not None:  # each look-up holds an address in registers
         block //= 2
-    output_blocks, column_blocks = triton.cdiv(outputs, BLOCK_OUTPUTS), triton.cdiv(weight.columns, block)
+    output_blocks = triton.cdiv(outputs, BLOCK_OUTPUTS)
+    column_blocks = triton.cdiv(weight.columns, block)
     if rows > row_tiles[-1]:
         dense = x.new_empty(outputs, weight.columns)
         _widen[(output_blocks, column_blocks)](*tensors, dense, *sizes, BLOCK_OUTPUTS, block)
@@ -147,7 +153,8 @@ def multiply(x: Tensor, weight: Quantized, bias: Tensor | None, hardware: Hardwa
         column_blocks, min(triton.cdiv(PROGRAMS_PER_SM * hardware.processors, output_blocks), MAX_PARTS)
     )
     parts = x.new_empty(triton.cdiv(column_blocks, blocks_per_part), rows, outputs, dtype=torch.float32)
-    out, row_tile = x.new_empty(rows, outputs), next(size for size in row_tiles if size >= rows)
+    out = x.new_empty(rows, outputs)
+    row_tile = next(size for size in row_tiles if size >= rows)
     warps = 4 if hardware.capability == 75 else 8  # with fewer, a tile does not fit their registers
     tiling = blocks_per_part, row_tile, BLOCK_OUTPUTS, block
     _multiply[(output_blocks, len(parts))](x, *tensors, parts, rows, *sizes, *tiling, num_warps=warps, num_stages=3)
