@@ -165,8 +165,8 @@ def test_a_resume_that_drops_a_token_is_caught(monkeypatch):
     resume = RequestTracker._resume
 
     def forgetful(tracker, entry):
-        if len(entry.request.tokens) > entry.request.prompt_length:
-            entry.request.tokens.pop()
+        if len(entry.submit.tokens) > entry.submit.prompt_length:
+            entry.submit.tokens.pop()
         resume(tracker, entry)
 
     monkeypatch.setattr(RequestTracker, "_resume", forgetful)

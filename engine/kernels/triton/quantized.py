@@ -136,7 +136,9 @@ def _widen(
 
 def multiply(x: Tensor, weight: Quantized, bias: Tensor | None, hardware: Hardware) -> Tensor:
     """Return `x @ weight.T + bias`."""
-    x, rows, outputs = permute_inputs(x, weight.order).contiguous(), len(x), len(weight)
+    x = permute_inputs(x, weight.order).contiguous()
+    rows = len(x)
+    outputs = len(weight)
     tensors = weight.codes.view(torch.int32), weight.scales, weight.offsets, weight.table
     sizes = outputs, weight.columns, weight.group, weight.kind.value, weight.kind.bits
     # A T4's tensor cores are out of Triton's reach, so there a tile's sums all pass through registers.
