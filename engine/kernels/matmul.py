@@ -13,7 +13,7 @@ from mainstay.engine.device.hardware import Hardware, has_fbgemm
 from mainstay.engine.kernels.cpu import library
 from mainstay.engine.kernels.cpu.matmul import CpuMatmul
 from mainstay.engine.kernels.cpu.torch_matmul import FbgemmMatmul, Int4Matmul, OneDnnMatmul, has_onednn
-from mainstay.engine.quantization.weight import Quantized, Weight, permute_inputs
+from mainstay.engine.quantization.weight import Quantized, Weight, only_tensors, permute_inputs
 
 QUANTIZED_MATMUL = "quantized_product"  # the name of the Triton kernel for quantized weights, among the fused kernels
 
@@ -116,7 +116,7 @@ def quantized_in(matmuls: list[Matmul]) -> list[QuantizedMatmul]:
 def tensors_of(weight: Weight, bias: Tensor | None = None) -> dict[str, Tensor]:
     """Return the tensors of a weight, quantized or not, and of its bias."""
     fields = vars(weight) if isinstance(weight, Quantized) else {"weight": weight}
-    return {name: value for name, value in (fields | {"bias": bias}).items() if isinstance(value, Tensor)}
+    return only_tensors(**fields, bias=bias)
 
 
 def _pack_each(

@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from mainstay.engine.device.hardware import dtype_name
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.quantization.weight import Codes
 
@@ -78,8 +79,8 @@ class SafetensorsReader:
                 raise StartError(f"{name} has shape {saved.get_shape()}, but config.json calls for {list(shape)}")
             tensor: Tensor = saved[part if shape else ...].clone(memory_format=torch.contiguous_format)
         if tensor.dtype not in dtypes:
-            expected = " or ".join(map(_dtype_name, dtypes))
-            raise StartError(f"{name} holds {_dtype_name(tensor.dtype)}, but config.json calls for {expected}")
+            expected = " or ".join(map(dtype_name, dtypes))
+            raise StartError(f"{name} holds {dtype_name(tensor.dtype)}, but config.json calls for {expected}")
         return tensor
 
     def check_all_taken(self) -> None:
@@ -87,7 +88,3 @@ class SafetensorsReader:
             raise StartError(
                 f"the checkpoint has {len(unexpected)} tensors that config.json leaves no place for: {unexpected[0]}"
             )
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -199,3 +199,8 @@ def _fuse(run: list[Weight]) -> Weight:
     if isinstance(run[0], Tensor):
         return torch.cat([weight for weight in run if isinstance(weight, Tensor)])
     return cat_outputs([weight for weight in run if isinstance(weight, Quantized)])
+
+
+def only_tensors(**fields: object) -> dict[str, Tensor]:
+    """Return those of a packed weight's fields that are tensors."""
+    return {name: value for name, value in fields.items() if isinstance(value, Tensor)}

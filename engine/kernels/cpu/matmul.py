@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from mainstay.engine.kernels.cpu import library
 from mainstay.engine.kernels.cpu.library import DEPTH, PAIRED_DEPTH, Code, Format
 from mainstay.engine.kernels.cpu.memory import Arena
-from mainstay.engine.quantization.weight import Quantized, Weight
+from mainstay.engine.quantization.weight import Quantized, Weight, only_tensors
 
 _arena = Arena()
 
@@ -59,8 +59,7 @@ class CpuMatmul:
         return {
             f"{index}.{name}": value
             for index, (_, part) in enumerate(self._parts)
-            for name, value in part._asdict().items()
-            if isinstance(value, Tensor)
+            for name, value in only_tensors(**part._asdict()).items()
         }
 
 

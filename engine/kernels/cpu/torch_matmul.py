@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mainstay.engine.quantization.weight import Kind, Quantized, permute_inputs
+from mainstay.engine.quantization.weight import Kind, Quantized, only_tensors, permute_inputs
 
 _TYPICAL_ROWS = 32
 
@@ -44,7 +44,7 @@ class OneDnnMatmul:
         return out.float()
 
     def tensors(self) -> dict[str, Tensor]:
-        return _present(weight=self._packed, bias=self._bias)
+        return only_tensors(weight=self._packed, bias=self._bias)
 
 
 class Int4Matmul:
@@ -68,8 +68,4 @@ class Int4Matmul:
         return out if self._bias is None else out.add_(self._bias)
 
     def tensors(self) -> dict[str, Tensor]:
-        return _present(weight=self._packed, scales=self._scales, order=self._order, bias=self._bias)
-
-
-def _present(**tensors: Tensor | None) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        return only_tensors(weight=self._packed, scales=self._scales, order=self._order, bias=self._bias)

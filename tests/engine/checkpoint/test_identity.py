@@ -10,18 +10,17 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from bench.server import Server
-from mainstay.engine.checkpoint import hf_config, identity
+from mainstay.engine.checkpoint import identity
 from mainstay.engine.checkpoint.gguf import config, header
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.layers.linear import Linear
 from mainstay.engine.loader import load
-from mainstay.engine.models import families
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.heartbeat import Heartbeat
-from tests.engine.checkpoints import save_tiny
+from tests.engine.checkpoints import config_of, save_tiny
 from tests.engine.gguf_files import save_gguf
 from tests.healing.streams import Stream
 
@@ -53,7 +52,7 @@ class Started:
         self.original, self.other = (each / name for each in two_models)
         assert self.original.stat().st_size == self.other.stat().st_size
         self.file = Path(shutil.copy(self.original, folder))
-        files, shape = [str(self.file)], families.describe(hf_config.read_config(two_models[0]))
+        files, shape = [str(self.file)], config_of(two_models[0])
         layout = config.layout(header.read(files), shape) if name.endswith(".gguf") else None
         identities = {file: identity.record(file) for file in files}
         self.settings = EngineConfig(shape, files, 300, 1, 1 << 30, 1, gguf=layout, identities=identities)

@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mainstay.engine.attention.base import Span
-from mainstay.engine.checkpoint import hf_config
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
@@ -22,7 +21,7 @@ from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.messages import PromptScores, Started
 from mainstay.engine.worker.worker import Batch, Worker, WorkerConfig
 from tests.engine.attention.ragged import LikeAGpu
-from tests.engine.checkpoints import Oracle, load, on_device, read, real_engine, save_tiny
+from tests.engine.checkpoints import Oracle, config_of, load, on_device, read, real_engine, save_tiny
 from tests.engine.fakes import ids, run, submit
 from tests.engine.loader.test_checkpoints import LLAMA3, assert_matches_transformers
 
@@ -105,12 +104,12 @@ def as_transformers_4_wrote(config):
 def test_the_older_spelling_describes_the_same_model(folders, family, tmp_path):
     older = as_transformers_4_wrote(json.loads((folders[family] / "config.json").read_text()))
     (tmp_path / "config.json").write_text(json.dumps(older))
-    old, new = (families.describe(hf_config.read_config(each)) for each in (tmp_path, folders[family]))
+    old, new = (config_of(each) for each in (tmp_path, folders[family]))
     assert old == new
 
 
 def test_yarn_lengthens_a_context_that_the_config_left_as_it_was(folders):
-    assert families.describe(hf_config.read_config(folders["qwen2"])).context_tokens == 4 * ORIGINAL
+    assert config_of(folders["qwen2"]).context_tokens == 4 * ORIGINAL
 
 
 @pytest.mark.parametrize("root", ["language_model.model.", "model.language_model."])
@@ -208,7 +207,7 @@ class Ranks:
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_a_family_split_over_two_ranks_matches_transformers(folders, family):
     folder, ranks, cpu = folders[family], Ranks(), Hardware(torch.device("cpu"), torch.float32)
-    shape, prompt = families.describe(hf_config.read_config(folder)), random.Random(0).choices(range(300), k=90)
+    shape, prompt = config_of(folder), random.Random(0).choices(range(300), k=90)
 
     def logits(rank):
         saved = read(shape, SafetensorsReader([str(folder / "model.safetensors")]), TensorParallelRank(rank, 2))
@@ -236,7 +235,7 @@ def test_a_family_split_over_two_ranks_matches_transformers(folders, family):
 def test_what_is_no_such_family_is_refused_in_a_line(tmp_path, name, saved, message):
     (tmp_path / name).write_text(json.dumps(saved))
     with pytest.raises(StartError, match=message) as raised:
-        families.describe(hf_config.read_config(tmp_path))
+        config_of(tmp_path)
     assert "\n" not in str(raised.value)
 
 
@@ -244,4 +243,4 @@ def test_code_that_comes_with_a_known_family_is_not_run(tmp_path):
     saved = {"model_type": "phi3", "auto_map": {"AutoConfig": "own.Config"}}
     (tmp_path / "config.json").write_text(json.dumps(saved))
     (tmp_path / "own.py").write_text("raise SystemExit")
-    assert families.describe(hf_config.read_config(tmp_path)).fused_projections
+    assert config_of(tmp_path).fused_projections

@@ -5,14 +5,14 @@ import json
 import pytest
 import torch
 
-from mainstay.engine.checkpoint import hf_config, quantization_config
+from mainstay.engine.checkpoint import quantization_config
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.loader import readers
 from mainstay.engine.models import families
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.quantization.weight import Quantized
-from tests.engine.checkpoints import load
+from tests.engine.checkpoints import config_of, load
 from tests.engine.loader.test_checkpoints import edit_config
 from tests.engine.quantization.compare import assert_same_answers, assert_same_weights, matrices
 from tests.engine.quantization.writers import WRITERS, edit_tensors, save_pair
@@ -120,7 +120,7 @@ def test_a_damaged_module_is_named(tmp_path, writer, name, change, message):
 @pytest.mark.parametrize("writer", ["awq-64", "gptq", "w8a8", "nf4"])
 def test_the_memory_that_is_reckoned_is_what_is_held(tmp_path, writer, ranks):
     folder, _ = save_pair(tmp_path, writer)
-    shape = families.describe(hf_config.read_config(folder))
+    shape = config_of(folder)
     form = readers.with_layer_share([str(folder / "model.safetensors")], quantization_config.read(folder), shape)
     parts = [part for matrix in matrices(folder, TensorParallelRank(0, ranks)) for part in matrix.weights]
     held = [(each.codes, each.scales, each.offsets) if isinstance(each, Quantized) else [each] for each in parts]
