@@ -7,12 +7,14 @@ needs a temporary folder, and it takes a paused machine for a hang.
 import gc
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 import msgspec
 import structlog
 
+from mainstay.container import linux
 from mainstay.container.logs import cloudwatch, json_logs
 from mainstay.container.processes import forking
 from mainstay.container.processes.forking import ProcessFiles
@@ -24,6 +26,7 @@ from mainstay.handler.protocol.config import HandlerConfig
 from mainstay.handler.protocol.shared_files import SharedFiles
 
 MAX_WAITING_LINES = 10_000
+TRIM_SECONDS = 5.0
 UNSUPERVISED = "The supervisor is not running: nothing heals, and /ping answers 503"
 
 
@@ -81,8 +84,16 @@ def _run_worker(
 ) -> None:
     heartbeat, _ = forking.register(files, launch.supervisor_pid)
     supervision = _Supervision(heartbeat, log_writer, launch.stdout)
+    threading.Thread(target=_keep_trimming, name="heap-trimmer", daemon=True).start()
     try:
         server.serve(shared_files, config, launch.http_listener, files.index, supervision)
     except Exception:
         structlog.get_logger(target="handler").exception("The worker failed")
         os._exit(1)  # or it would wait for its threads, and accept nobody meanwhile
+
+
+def _keep_trimming() -> None:
+    """Return freed heap now and then. Or each thread would keep the most that any of its requests has ever needed."""
+    while True:
+        time.sleep(TRIM_SECONDS)
+        linux.return_freed_memory()
