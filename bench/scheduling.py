@@ -39,7 +39,9 @@ class FreeRunner:
         pass
 
     def sample(self, chunks: list[ScheduledChunk], for_sampling: None) -> Callable[[], list[StepOutput]]:
-        return lambda: [StepOutput([SampledToken(1)] if chunk.samples else []) for chunk in chunks]
+        return lambda: [
+            StepOutput([SampledToken(1)] if chunk.samples else [], checksums=[1] * chunk.size) for chunk in chunks
+        ]
 
     def clear(self, pages: list[int]) -> None:
         pass
@@ -62,7 +64,8 @@ def scheduler_step(queued: int, pages: int) -> Callable[[], None]:
         scheduler.on_launched(chunks)
         for chunk in chunks:
             scheduler.on_finished(chunk)
-            scheduler.kv_cache.cache_full_pages(chunk.sequence, chunk.end)
+            written = chunk.sequence.tokens[chunk.start : chunk.end]
+            scheduler.kv_cache.on_written(chunk.sequence, chunk.start, written, checksums=written)
             chunk.sequence.tokens.append(1)
 
     return step

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import psutil
 
+from mainstay.engine.protocol.fd_store import create_memfd
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
-_MFD_CLOEXEC = 1
 _PEER_CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -48,10 +49,7 @@ def descriptor_path(descriptor: int) -> Path:
 def memory_file(name: str, owner: ExitStack) -> Path:
     """Make an empty memfd that lasts until `owner` closes. It is in no folder, so no full disk or cleaner harms it."""
     _prctl(_PR_SET_DUMPABLE, 1)  # a Python that was given capabilities starts with its descriptors hidden
-    # Not `os.memfd_create`, which a Python built for an old glibc lacks.
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    descriptor = create_memfd(name)
     owner.callback(os.close, descriptor)
     return descriptor_path(descriptor)
 
@@ -92,6 +90,15 @@ def usable_memory_bytes() -> int:
         # Not the cgroup's own usage, which counts file pages that it would give up.
         return min(available, limits[0] - _largest_sibling_bytes())
     return available
+
+
+def oom_kills() -> int:
+    """Return how many of this container's processes the kernel has killed for lack of memory, or 0 if it is silent."""
+    for name in ("memory.events", "memory/memory.oom_control"):
+        with suppress(OSError, KeyError, ValueError):
+            counters = dict(line.split() for line in (_CGROUP / name).read_text().splitlines())
+            return int(counters["oom_kill"])
+    return 0
 
 
 def _cgroup_numbers(*names: str) -> list[int]:

@@ -145,11 +145,17 @@ class Settings:
     )
 
     standby: bool = _ours(True, switch, "Keep a process ready to make a replacement engine at once")
+    keep_memory: bool = _ours(True, switch, "Keep the weights and the KV cache in memory through an engine's failure")
+    spare_engine: bool | None = _ours(
+        None,
+        switch,
+        "Keep a second engine started, as a warm standby. Unset: on a GPU, if it costs under 5% of the KV cache",
+    )
     hang_seconds: float = _ours(2.5, number(0.5), "The least time without progress that counts as a hang")
     probe_seconds: float = _ours(30.0, number(0.5), "How often an idle engine is proved with a one-token request")
     load_seconds: float = _ours(600.0, number(1), "The longest that the first load may go without progress")
     max_failures: int = _ours(5, integer(1), "Engine failures in a row, with none served between, that end the server")
-    max_resumes: int = _ours(50, integer(0), "How often one request may be resumed")
+    max_resumes: int = _ours(200, integer(0), "How often one request may be resumed")
     end_loops: str = _ours(
         "auto",
         values.one_of("auto", "always", "never"),

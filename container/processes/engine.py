@@ -21,7 +21,7 @@ from mainstay.engine.distributed.rpc import RankContext
 from mainstay.engine.models.decoder import Decoder
 from mainstay.engine.protocol.config import EngineConfig, RestartState
 from mainstay.engine.protocol.errors import StartError
-from mainstay.engine.protocol.heartbeat import Heartbeat
+from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
 from mainstay.engine.sampling.grammar import GrammarCompiler
 from mainstay.engine.worker import startup
 from mainstay.handler.observability.metric_files import count_in
@@ -32,6 +32,7 @@ log = structlog.get_logger(target="engine")
 
 # A rank that has lost another lingers, so that the watchdog sees which of them ended first.
 PEER_LOST_SECONDS = 2.0
+PROMOTION_POLL_SECONDS = 0.01
 
 
 class Inherited(NamedTuple):
@@ -48,7 +49,9 @@ def main(launch: Launch, files: ProcessFiles, context: RankContext, inherited: I
     try:
         with reporting_refusal(heartbeat, stacks):
             if context.rank:
-                startup.run_follower(inherited.config, inherited.models[context.rank], context, heartbeat)
+                restart_state = read(launch.shared_files.restart_state, RestartState)
+                model = inherited.models[context.rank]
+                startup.run_follower(inherited.config, model, context, restart_state, heartbeat)
             server = _start_server(launch, context, inherited, heartbeat)
         heartbeat.set(ready=True)
         server.run()
@@ -66,9 +69,22 @@ def main(launch: Launch, files: ProcessFiles, context: RankContext, inherited: I
 
 def _start_server(launch: Launch, context: RankContext, inherited: Inherited, heartbeat: Heartbeat) -> EngineServer:
     shared_files = launch.shared_files
-    restart_state = read(shared_files.restart_state, RestartState)
+
+    def wait_for_promotion() -> RestartState:
+        while heartbeat.read().is_spare:
+            heartbeat.set(phase=Phase.SPARE)
+            time.sleep(PROMOTION_POLL_SECONDS)
+        return read(shared_files.restart_state, RestartState)
+
+    is_spare = heartbeat.read().is_spare  # first, since a promotion rewrites the restart state before it clears this
     engine, capacity = startup.start_engine(
-        inherited.config, inherited.models[0], context, restart_state, heartbeat, inherited.grammar_compiler
+        inherited.config,
+        inherited.models[0],
+        context,
+        read(shared_files.restart_state, RestartState),
+        heartbeat,
+        inherited.grammar_compiler,
+        wait_for_promotion if is_spare else None,
     )
     count_in(shared_files.metrics[-1])
     metrics = StepMetrics()

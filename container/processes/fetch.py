@@ -14,6 +14,7 @@ from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.kv_cache import capacity
 from mainstay.engine.loader import readers
 from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.protocol.errors import StartError
 from mainstay.handler.protocol.shared_files import SharedFiles, write
 
 
@@ -21,6 +22,8 @@ def run(shared_files: SharedFiles, launch: Launch) -> None:
     settings = launch.settings
 
     # Whatever can be refused is refused here, before the weights are downloaded.
+    if settings.spare_engine and not (settings.standby and settings.keep_memory):
+        raise StartError("--spare-engine true needs --standby and --keep-memory to be true as well")
     gpu_count = gpus.count()
     location = resolve.locate(model_source(settings))
     model = description.read(location, settings.quantize)
@@ -57,6 +60,8 @@ def run(shared_files: SharedFiles, launch: Launch) -> None:
         graph_rows=settings.cuda_graphs,
         overlap=settings.overlap,
         speculate=settings.speculate,
+        keep_memory=settings.keep_memory,
+        spare_engine=settings.spare_engine if settings.standby else False,
         gguf=model.gguf,
         identities={file: identity.record(file) for file in weight_files},
     )

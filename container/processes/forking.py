@@ -27,6 +27,7 @@ class ProcessFiles(Struct, frozen=True, array_like=True):
     index: int  # an engine's rank, or an HTTP worker's slot
     heartbeat: str
     stacks: str
+    rendezvous: str = ""  # where an engine's ranks meet; only the first has one
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -25,7 +25,12 @@ class Child:
     process: Process  # `ForkServer` sets it, since the process needs `files` to start
 
     def __init__(
-        self, shared_files: SharedFiles, index: int, blank_heartbeat: bytearray, forked_by: Process | None = None
+        self,
+        shared_files: SharedFiles,
+        index: int,
+        blank_heartbeat: bytearray,
+        forked_by: Process | None = None,
+        leads_others: bool = False,
     ) -> None:
         self._shared_files = shared_files
         self._forked_by = forked_by
@@ -33,7 +38,8 @@ class Child:
         heartbeat_file = linux.memory_file("heartbeat", self._owner)
         stacks_file = linux.memory_file("stacks", self._owner)
         heartbeat_file.write_bytes(blank_heartbeat)
-        self.files = ProcessFiles(index, heartbeat=str(heartbeat_file), stacks=str(stacks_file))
+        rendezvous = str(linux.memory_file("rendezvous", self._owner)) if leads_others else ""
+        self.files = ProcessFiles(index, heartbeat=str(heartbeat_file), stacks=str(stacks_file), rendezvous=rendezvous)
         self.heartbeat = Heartbeat.open(heartbeat_file)
 
     @property
@@ -99,16 +105,19 @@ class ForkServer:
         os.close(stdin)
         return child
 
-    def fork(self, indexes: Iterable[int], blank_heartbeat: bytearray) -> list[Child]:
+    def fork(self, indexes: Sequence[int], blank_heartbeat: bytearray) -> list[Child]:
         """Ask for a process for each index, without waiting. Each has pid 0 until it has been forked."""
         assert self._request_pipe is not None
-        children = [self._expect_child(index, blank_heartbeat) for index in indexes]
+        children = [
+            self._expect_child(index, blank_heartbeat, leads_others=index == 0 and len(indexes) > 1)
+            for index in indexes
+        ]
         with suppress(BrokenPipeError):  # the fork server has just died, and the next tick will show that
             os.write(self._request_pipe, msgspec.json.encode([child.files for child in children]) + b"\n")
         return children
 
-    def _expect_child(self, index: int, blank_heartbeat: bytearray) -> Child:
-        child = Child(self._launch.shared_files, index, blank_heartbeat, forked_by=self._latest)
+    def _expect_child(self, index: int, blank_heartbeat: bytearray, leads_others: bool) -> Child:
+        child = Child(self._launch.shared_files, index, blank_heartbeat, self._latest, leads_others)
         heartbeat = child.heartbeat  # not the child itself: that cycle would keep the heartbeat's descriptor open
         child.process = self._children.track(lambda: heartbeat.read().pid)
         return child

@@ -1,21 +1,25 @@
-"""Carries out the watchdogs' decisions on real processes and sockets. `watchdog/ports.py` has the interfaces."""
+"""Carries out the watchdogs' decisions on real processes and sockets. `watchdog/interfaces.py` has the interfaces."""
 
-import os
 import socket
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
+import msgspec
 import structlog
 
+from mainstay.container import linux
 from mainstay.container.logs.relay import Relay
 from mainstay.container.processes.launch import Launch
 from mainstay.container.supervisor import nvml, shm
 from mainstay.container.supervisor.fork_server import Child, ForkServer
 from mainstay.container.supervisor.kernel_cache import KernelCache
 from mainstay.container.supervisor.process import Children
+from mainstay.container.watchdog.interfaces import WatchedProcess
 from mainstay.engine.checkpoint import identity
 from mainstay.engine.protocol.config import EngineConfig, RestartState
+from mainstay.engine.protocol.fd_store import RankStores
 from mainstay.engine.protocol.heartbeat import Heartbeat
 from mainstay.engine.protocol.messages import Event, Failure, Frames, Submit, Token, frame
 from mainstay.handler.protocol.shared_files import Gpu, read, write
@@ -54,19 +58,36 @@ class RealEngineHost:
         self._config = config
         self._kernel_cache = kernel_cache
         weight_descriptors = identity.hold(config.weight_files)  # so that a heal finds them even if they are deleted
-        inherit = [launch.log_pipe, launch.engine_listener, *weight_descriptors]
+        self._stores = [RankStores.create() for _ in range(config.shards)]  # the kept memory lasts as long as these
+        store_descriptors = [descriptor for stores in self._stores for store in stores for descriptor in store]
+        inherit = [launch.log_pipe, launch.engine_listener, *weight_descriptors, *store_descriptors]
         self._standby = ForkServer("standby", launch, children, inherit)
         self._foreign_shm_files = shm.nccl_files()
 
-    def start_standby(self, spare: bool) -> Child:
-        return self._standby.start(["spare"] if spare else [])
+    def start_standby(self, beside_engine: bool) -> Child:
+        stores = msgspec.json.encode(self._stores).decode()
+        return self._standby.start([stores, "beside-engine"] if beside_engine else [stores])
 
     def start_engine(self, restart_state: RestartState) -> list[Child]:
+        return self._fork_engine(restart_state, is_spare=False)
+
+    def start_spare(self, restart_state: RestartState) -> list[Child]:
+        return self._fork_engine(restart_state, is_spare=True)
+
+    def promote(self, spare: Sequence[WatchedProcess], restart_state: RestartState) -> None:
+        self.clean_shm()
+        write(self._shared_files.restart_state, restart_state)
+        spare[0].heartbeat.set(is_spare=False)
+
+    def oom_kills(self) -> int:
+        return linux.oom_kills()
+
+    def _fork_engine(self, restart_state: RestartState, is_spare: bool) -> list[Child]:
         self.clean_shm()
         self._kernel_cache.restore()
         write(self._shared_files.restart_state, restart_state)
-        os.truncate(self._shared_files.rendezvous_file, 0)
-        blank_heartbeat = Heartbeat.blank(self._config.max_batch_size, len(restart_state.suspects))
+        blank_heartbeat = Heartbeat.blank(self._config.max_batch_size)
+        Heartbeat(blank_heartbeat).set(is_spare=is_spare)
         return self._standby.fork(range(self._config.shards), blank_heartbeat)
 
     def query_nvml(self, gpus: list[Gpu]) -> None:

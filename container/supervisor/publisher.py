@@ -49,6 +49,7 @@ class StatusPublisher:
     def _status(self, watchdog: Watchdog) -> Status:
         engine = watchdog.engine
         standby = watchdog.standby
+        spare = watchdog.spare.monitor
         capacity = watchdog.capacity
         load = engine.progress if engine and watchdog.state == "ready" else None
         return Status(
@@ -57,6 +58,8 @@ class StatusPublisher:
             engine_pids=[rank.pid for rank in engine.ranks if rank.pid] if engine else [],
             standby_ready=watchdog.standby_ready,
             standby_pid=standby.leader.pid if standby else None,
+            spare_ready=watchdog.spare.ready,
+            spare_pids=[rank.pid for rank in spare.ranks if rank.pid] if spare else [],
             restarts=max(watchdog.engines_started - 1, 0),
             running=load.running if load else 0,
             kv_tokens_used=load.pages_used * capacity.page_tokens if load and capacity else 0,

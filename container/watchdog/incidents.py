@@ -8,13 +8,13 @@ from msgspec import to_builtins
 from mainstay.container.logs.json_logs import timestamp
 from mainstay.container.watchdog.interfaces import WatchedProcess
 from mainstay.container.watchdog.monitor import Fault, ProcessMonitor
-from mainstay.engine.protocol.heartbeat import BatchMember, Phase
+from mainstay.engine.protocol.heartbeat import BatchMember, Phase, Progress
 from mainstay.handler.protocol.shared_files import Gpu, Incident
 
 log = structlog.get_logger(target="watchdog")
 
 CAUSES = ("crash", "hang", "device", "probe")
-OTHER_PROCESSES = ("standby", "worker", "arbiter", "supervisor")
+OTHER_PROCESSES = ("standby", "spare", "worker", "arbiter", "supervisor")
 MAX_KEPT = 20
 
 
@@ -50,11 +50,20 @@ def engine_incident(
 
 
 def process_incident(role: str, process: WatchedProcess, fault: Fault, now: float) -> Incident:
-    """Describe the failure of a standby, an HTTP worker or an arbiter."""
+    """Describe the failure of a standby, a spare engine, an HTTP worker or an arbiter."""
     incident = new_incident(role, process.pid, fault, now)
     incident.phase = Phase(process.heartbeat.read().phase).name.lower()
     incident.stacks = process.stacks()
     return incident
+
+
+def add_resumption(incident: Incident, progress: Progress, from_spare: bool) -> None:
+    """Add what a replacement engine found in memory, and what the heal cost the requests that it has resumed."""
+    found = {"weights": progress.kept_weights, "kv_cache": progress.kept_cache, "spare": from_spare}
+    incident.kept = [name for name, was_kept in found.items() if was_kept]
+    incident.kept_tokens = progress.kept_tokens
+    incident.recomputed_tokens = progress.recomputed_tokens
+    incident.longest_pause_ms = progress.longest_pause_ms
 
 
 def log_incident(incident: Incident) -> None:
@@ -65,7 +74,8 @@ def log_incident(incident: Incident) -> None:
 class Incidents:
     """The latest incidents, their counts, and those that are still open.
 
-    An incident belongs to a slot, such as `engine` or `worker 1`, and closes when a new process is ready there.
+    An incident belongs to a slot, such as `engine` or `worker 1`, and closes when a new process is ready there. An
+    engine's is logged only later, when the requests that it interrupted run again.
     """
 
     def __init__(self) -> None:
@@ -73,6 +83,7 @@ class Incidents:
         self.counts = dict.fromkeys(CAUSES, 0)  # of engines
         self.process_counts = dict.fromkeys(OTHER_PROCESSES, 0)
         self._open: dict[str, list[tuple[Incident, float]]] = {}  # by slot, each with the time of its detection
+        self.resuming: list[Incident] = []  # of engines: closed, and not yet logged
 
     def unhealed(self, slot: str) -> list[Incident]:
         return [incident for incident, _ in self._open.get(slot, [])]
@@ -94,14 +105,27 @@ class Incidents:
         self._open.setdefault(slot, []).append((incident, now))
 
     def close(self, slot: str, recovered_at: float | None) -> None:
-        """Log a slot's open incidents. `recovered_at` is None if they were not healed."""
+        """Close a slot's open incidents. `recovered_at` is None if they were not healed."""
         for incident, detected_at in self._open.pop(slot, []):
             if recovered_at is not None:
                 incident.recover_ms = round((recovered_at - detected_at) * 1000)
                 incident.duration_ms = incident.detect_ms + incident.recover_ms
+            if incident.process == "engine" and recovered_at is not None:
+                self.resuming.append(incident)
+            else:
+                log_incident(incident)
+
+    def end_resumption(self, progress: Progress, from_spare: bool) -> None:
+        """Log the incidents of the latest heal, with the replacement's figures."""
+        for incident in self.resuming:
+            add_resumption(incident, progress, from_spare)
             log_incident(incident)
+        self.resuming = []
 
     def close_all(self) -> None:
-        """Log the incidents that will never be healed."""
+        """Log every incident that has not been logged yet, since the server is ending."""
+        for incident in self.resuming:
+            log_incident(incident)
+        self.resuming = []
         for slot in list(self._open):
             self.close(slot, recovered_at=None)

@@ -56,11 +56,20 @@ class ProbeRequest(Protocol):
 class EngineHost(Protocol):
     """Starts standbys and engines for `Watchdog`."""
 
-    def start_standby(self, spare: bool) -> WatchedProcess:
-        """Start a standby. A spare one starts beside a running engine, and shares no memory with it."""
+    def start_standby(self, beside_engine: bool) -> WatchedProcess:
+        """Start a standby. Beside a running engine, it may find less memory free than the first did."""
 
     def start_engine(self, restart_state: RestartState) -> Sequence[WatchedProcess]:
         """Fork an engine's ranks from the latest standby."""
+
+    def start_spare(self, restart_state: RestartState) -> Sequence[WatchedProcess]:
+        """Fork an engine that waits to be promoted before it takes over the KV cache."""
+
+    def promote(self, spare: Sequence[WatchedProcess], restart_state: RestartState) -> None:
+        """Let a spare engine go on with its start."""
+
+    def oom_kills(self) -> int:
+        """Return how many of the server's processes the kernel has killed for lack of memory."""
 
     def query_nvml(self, gpus: list[Gpu]) -> None:
         """Have NVML's reports on these GPUs filled in, without waiting for them."""

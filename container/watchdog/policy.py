@@ -1,12 +1,14 @@
-"""The watchdog: keeps one engine serving, and one warm standby behind it.
+"""The watchdog: keeps one engine serving, with a standby behind it, and a spare engine where there is room for one.
 
 Each tick moves what exists toward that. A heal takes several ticks, and the methods stand in its order:
 
 1. `_check_engine` finds a fault: a crash, no heartbeat within the hang timeout, or a failed health probe.
-2. `_on_failure` opens an incident, quarantines the requests of the failing step, and counts the failure.
-3. `_reap_engine` kills the engine and waits until it is gone, since its replacement may need its GPU memory.
-4. `_start_engine` has the standby fork the replacement.
+2. `_on_failure` opens an incident, quarantines the requests of the failing step, counts the failure, and decides
+   whether the kept memory is still to be trusted.
+3. `_reap_engine` kills the engine and waits until it is gone, since its replacement takes over its memory.
+4. `_start_engine` promotes the spare engine, or has the standby fork the replacement.
 5. `_on_ready` closes the incident. Each HTTP worker reconnects and resumes its own requests.
+6. `_check_resumption` logs the incident, once those run again.
 """
 
 from dataclasses import dataclass
@@ -21,6 +23,7 @@ from mainstay.container.watchdog.incidents import Incidents, engine_incident, pr
 from mainstay.container.watchdog.interfaces import EngineHost, WatchedProcess
 from mainstay.container.watchdog.monitor import Fault, ProcessMonitor
 from mainstay.container.watchdog.quarantine import Quarantine
+from mainstay.container.watchdog.spare import SpareEngine
 from mainstay.container.watchdog.timeouts import STACK_DUMP_SECONDS, Timeouts, backoff_seconds
 from mainstay.engine.protocol.config import RestartState
 from mainstay.engine.protocol.messages import Capacity
@@ -33,6 +36,8 @@ SERVED_STEPS = 32
 SERVED_SECONDS = 60.0
 # If requests are blamed for this long and none is served, the fault is taken to be the engine's.
 ALL_BLAMED_SECONDS = 600.0
+# An incident is logged after this long even if a resumed request is still waiting for its turn.
+MAX_RESUMPTION_SECONDS = 60.0
 
 
 @dataclass
@@ -65,6 +70,7 @@ class Watchdog:
         self._clock = RunningClock(now)
         self._timeouts = Timeouts(settings.hang_seconds, settings.load_seconds)
         self._quarantine = Quarantine()
+        self.spare = SpareEngine(host, self._timeouts, self.incidents, settings.max_failures)
 
         self._health_probe: HealthProbe | None = None  # there is one exactly while the engine is ready
         self._failed_engine: _FailedEngine | None = None
@@ -73,6 +79,10 @@ class Watchdog:
         self._next_engine_at = 0.0
         self._down_since = 0.0
         self._first_start_seconds = 0.0
+        self._engine_start_seconds = 0.0  # of the latest that was not a spare
+        self._was_spare = False  # the latest engine
+        self._trusts_memory = False  # from when an engine is ready on it, until a failure calls for the cold path
+        self._oom_kills = host.oom_kills()
 
         self._killed_standbys: list[WatchedProcess] = []  # until they are reaped
         self._fork_fault: Fault | None = None
@@ -106,7 +116,14 @@ class Watchdog:
     def tick(self, now: float) -> None:
         """Check every process once, and act on what is found. `now` is from the monotonic clock."""
         self._clock.advance(now)
-        for step in (self._check_engine, self._reap_engine, self._check_gpus, self._check_standby, self._start_missing):
+        for step in (
+            self._check_engine,
+            self._reap_engine,
+            self._check_gpus,
+            self._check_standby,
+            self._check_spare,
+            self._start_missing,
+        ):
             if not self.gave_up:
                 step()
 
@@ -123,6 +140,7 @@ class Watchdog:
         if fault is None and engine.ready:
             health_probe = self._health_probe or self._on_ready(engine)
             fault = health_probe.check(engine.progress, self._now, self._timeouts.minimum)
+        self._check_resumption(engine, has_failed=fault is not None)
         if self._refused_first_start(engine):
             self._give_up(None)
         elif fault and engine.not_forked:  # then it is the standby that has failed
@@ -156,8 +174,31 @@ class Watchdog:
             self._blame_times = []
         if verdict.blamed:
             self._count_blame()
-        elif not verdict.failed_alone:
+        elif not verdict.explained:
             self._count_failure(fault)
+        if reason := self._reason_for_cold_path(engine, fault, verdict.explained):
+            self._distrust_memory(reason)
+
+    def _reason_for_cold_path(self, engine: ProcessMonitor, fault: Fault, explained: bool) -> str | None:
+        """Return why the kept memory may carry the fault along, in a way that its checksums would not show."""
+        oom_kills_before = self._oom_kills
+        self._oom_kills = self._host.oom_kills()
+        if self._oom_kills > oom_kills_before:
+            return "the container ran out of memory"
+        if explained:
+            return None
+        if fault.cause == "device":
+            return "the GPU reported a fault"
+        progress = engine.progress
+        if progress.nan_step and progress.steps - progress.nan_step < SERVED_STEPS:
+            return "logits were not finite shortly before"
+        return "engines keep failing" if self._engine_failures > 1 else None
+
+    def _distrust_memory(self, reason: str) -> None:
+        if self._trusts_memory and self.capacity and self.capacity.keeps_memory:
+            log.warning("Dropping the kept memory", reason=reason)
+        self._trusts_memory = False
+        self.spare.dismiss(self._now)
 
     def _reap_engine(self) -> None:
         if (failed := self._failed_engine) is None:
@@ -176,19 +217,31 @@ class Watchdog:
                 rank.kill()
 
     def _start_missing(self) -> None:
-        if self.standby is None:
-            if self._standby_is_due():
-                self._start_standby()
-        elif self.standby.ready and self._engine_is_due():
+        can_fork = self.standby is not None and self.standby.ready
+        if self._engine_is_due() and (can_fork or self.spare.monitor):
             self._start_engine()
+        elif can_fork and self._spare_is_wanted():
+            self.spare.start_if_due(self._restart_state(), self._now)
+        if self.standby is None and self._standby_is_due():
+            self._start_standby()
 
     def _engine_is_due(self) -> bool:
-        return self.engine is None and self._failed_engine is None and self._now >= self._next_engine_at
+        if self.engine or self._failed_engine or self.spare.is_in_between:
+            return False
+        return self._now >= self._next_engine_at
 
     def _start_engine(self) -> None:
-        restart_state = RestartState(self.capacity, self._quarantine.suspects, self._quarantine.poison_until)
-        self.engine = ProcessMonitor("engine", self._host.start_engine(restart_state), self._timeouts, self._now)
+        restart_state = self._restart_state()
+        promoted = self.spare.promote(restart_state, self._now)
+        self._was_spare = promoted is not None
+        self.engine = promoted or ProcessMonitor(
+            "engine", self._host.start_engine(restart_state), self._timeouts, self._now
+        )
         self.engines_started += 1
+
+    def _restart_state(self) -> RestartState:
+        quarantine = self._quarantine
+        return RestartState(self.capacity, quarantine.suspects, quarantine.poison_until, self._trusts_memory)
 
     def _on_ready(self, engine: ProcessMonitor) -> HealthProbe:
         """Put an engine into service, and return its health probe."""
@@ -197,13 +250,43 @@ class Watchdog:
         if self.capacity is None:
             self.capacity = capacity
             self._first_start_seconds = self._now
-        # A restart repeats this start, less what only the first engine does. With no warm standby it starts one, too.
-        engine_seconds = max(self._now - engine.started_at - engine.progress.once_ms / 1000, 0.0)
-        standby_seconds = 0.0 if self._settings.standby else self._standby_start_seconds
-        self._timeouts.restart_seconds = standby_seconds + engine_seconds
+        if not self._was_spare:  # a restart repeats this start, less what only the first engine does
+            self._engine_start_seconds = max(self._now - engine.started_at - engine.progress.once_ms / 1000, 0.0)
+        self._trusts_memory = True
+        self._expect_restart_seconds()
         self.incidents.close("engine", self._now)
         self._health_probe = HealthProbe(self._host, self._settings.probe_seconds, self._now)
         return self._health_probe
+
+    def _check_resumption(self, engine: ProcessMonitor, has_failed: bool) -> None:
+        if not self.incidents.resuming or engine.ready_at is None:
+            return
+        if engine.progress.resumed or has_failed or self._now - engine.ready_at >= MAX_RESUMPTION_SECONDS:
+            self.incidents.end_resumption(engine.progress, self._was_spare)
+
+    # The spare engine
+
+    def _check_spare(self) -> None:
+        self.spare.check(self._now)
+        if self._health_probe:
+            self._expect_restart_seconds()
+        waited = self._now - self.spare.killed_at
+        if self.engine is None and self.spare.dying and waited > self._timeouts.for_kill():
+            pid = self.spare.dying[0].pid
+            self._give_up(f"the spare engine (pid {pid}) is still there {waited:.0f} s after SIGKILL")
+
+    def _spare_is_wanted(self) -> bool:
+        """Return whether to have a spare now. Its start would slow the requests that are being resumed."""
+        return (
+            self.state == "ready"
+            and self.capacity is not None
+            and self.capacity.has_spare
+            and not self.incidents.resuming
+        )
+
+    def _expect_restart_seconds(self) -> None:
+        standby_seconds = 0.0 if self._settings.standby else self._standby_start_seconds
+        self._timeouts.restart_seconds = 0.0 if self.spare.ready else standby_seconds + self._engine_start_seconds
 
     # The standby
 
@@ -252,7 +335,7 @@ class Watchdog:
         return self._settings.standby and self._now >= self._next_standby_at
 
     def _start_standby(self) -> None:
-        process = self._host.start_standby(spare=self.engine is not None)
+        process = self._host.start_standby(beside_engine=self.engine is not None)
         self.standby = ProcessMonitor("standby", [process], self._timeouts, self._now)
 
     # Backing off, and giving up

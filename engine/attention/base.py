@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.device.transfers import upload
+from mainstay.engine.kv_cache.checksums import SlotChecksums
 from mainstay.engine.kv_cache.spec import CacheSpec, FullAttentionSpec, SlidingWindowSpec
 from mainstay.engine.kv_cache.storage import KVCache
 from mainstay.engine.layers.ops import PLAIN, HeadNorms, Operators
@@ -135,6 +136,20 @@ class AttentionBackend(ABC, Generic[Metadata]):
             tensor.index_select(0, pages).flatten(0, 1).transpose(0, 1) for tensor in self.cache.layers[layer.index]
         )
         return keys, values
+
+    def checksums(self, slots: Tensor) -> Tensor:
+        """Return an int64 checksum of what each slot holds in all layers. It must not depend on any other slot."""
+        return self._slot_checksums(self.read_words, slots)
+
+    def read_words(self, slots: Tensor) -> Tensor:
+        """Return a copy of what these slots hold in all layers, as int32 [slot, word]."""
+        by_slot = (stack.flatten(1, 2).view(torch.int32).transpose(0, 1) for stack in self.cache.stacks)
+        parts = [words[slots].flatten(1) for words in by_slot]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+    @cached_property
+    def _slot_checksums(self) -> SlotChecksums:
+        return SlotChecksums(self.cache.config.token_bytes, self.hardware.device)
 
     @cached_property
     def by_slot(self) -> list[list[Tensor]]:

@@ -1,5 +1,7 @@
 """The back end on the compiled CPU kernel, which reads pages in place and keeps them in the weights' dtype."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -76,6 +78,18 @@ class CpuAttention(PagedAttention):
             layer.head_size,
             angles.cos.shape[-1],
             float(eps),
+        )
+
+    def checksums(self, slots: Tensor) -> Tensor:
+        out = torch.zeros(len(slots), dtype=torch.int64)
+        library.call(Code.CHECKSUM, self._layer_table, len(self._layer_table), self._format, slots, len(slots), out)
+        return out
+
+    @cached_property
+    def _layer_table(self) -> Tensor:
+        """The kernel's `CacheLayer` for each layer."""
+        return torch.tensor(
+            [[keys.data_ptr(), values.data_ptr(), *keys.shape[2:]] for keys, values in self.cache.layers]
         )
 
     def decode(self, q: Tensor, layer: AttentionLayer, decodes: Decodes) -> Tensor:

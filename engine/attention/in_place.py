@@ -102,6 +102,17 @@ class InPlaceAttention(GatherAttention):
         values = values.index_select(0, pages).transpose(0, 1)
         return keys.flatten(1, 2), values.flatten(1, 2)
 
+    def read_words(self, slots: Tensor) -> Tensor:
+        pages = slots.long() // self.page_tokens
+        offsets = slots.long() % self.page_tokens
+        parts = []
+        for stack in self.cache.stacks:
+            _, page_count, tokens, kv_heads, size = stack.shape
+            keys = stack[0::2].view(-1, page_count, kv_heads, size, tokens)
+            values = stack[1::2].view(-1, page_count, kv_heads, tokens, size)
+            parts += [keys[:, pages, :, :, offsets].flatten(1), values[:, pages, :, offsets].flatten(1)]
+        return torch.cat(parts, 1).view(torch.int32)
+
     @cached_property
     def _by_head(self) -> list[tuple[Tensor, Tensor]]:
         """Each layer's keys as [page, KV head, head size, token], and values as [page, KV head, token, head size]."""

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import structlog
 
 from mainstay.engine.core.quarantine import Quarantine
+from mainstay.engine.core.resumption import Resumption
 from mainstay.engine.core.runner import Runner, SampledToken, StepOutput
 from mainstay.engine.core.scheduler import Scheduler
 from mainstay.engine.core.sequence import GrammarMatcher, Priority, ScheduledChunk, Sequence
@@ -27,6 +28,7 @@ from mainstay.engine.protocol.messages import (
     Command,
     Event,
     Failure,
+    Prefilled,
     PromptScores,
     Started,
     Submit,
@@ -99,6 +101,7 @@ class Engine:
         self._speculator = speculator
         self._compile_grammar = compile_grammar
         self._quarantine = Quarantine(restart_state, on_cleared=heartbeat.add_cleared)
+        self._resumption = Resumption(heartbeat, clock, on_all_arrived=self.kv_cache.kept.release_reserved)
         self._starvation = StarvationDetector(self.kv_cache.pool)
         self._clients: dict[int, _Client] = {}
         self._outbox: defaultdict[int, list[Event]] = defaultdict(list)
@@ -138,6 +141,7 @@ class Engine:
         priority = Priority(submitted_at=request.since, arrival=next(self._arrivals))
         sequence = Sequence(request, list(request.tokens), client, priority)
         self._quarantine.admit(sequence)
+        self._resumption.admit(sequence)
         self._clients[client].sequences[request.ticket] = sequence
         if request.grammar and self._compile_grammar:
             self.compiling[sequence] = self._compile_grammar(request)
@@ -165,6 +169,7 @@ class Engine:
     def step(self) -> dict[int, list[Event]]:
         """Launch at most one forward pass, and return the events to send to each client."""
         self.heartbeat.set(phase=Phase.PLAN)
+        self._resumption.update()
         self._add_compiled()
         chunks = self._schedule()
         self.busy = bool(chunks or self._in_flight)
@@ -197,17 +202,19 @@ class Engine:
         return chunks
 
     def _launch(self, chunks: list[ScheduledChunk]) -> None:
-        is_quarantined = chunks[0].sequence.runs_alone
-        if is_quarantined:  # nothing else may be in flight, so that a failure now can be nobody else's
+        is_trial = bool(chunks[0].sequence.cohort)
+        if is_trial:  # nothing else may be in flight, so that a failure now can be nobody else's
             self._collect_outputs()
-            if not chunks[0].sequence.is_running:
+            if not all(chunk.sequence.is_running for chunk in chunks):
                 return
         step = _Step(chunks, list(map(_batch_member, chunks)), self.runner.work(chunks), self._clock())
         self._starvation.record(chunks)
         for sequence, start, _ in chunks:
             if not sequence.started:
                 sequence.started = True
-                self._queue_event(sequence, Started(sequence.request.ticket, step.launched_at, cached_tokens=start))
+                self._resumption.on_started(sequence, cached_tokens=start)
+                started = Started(sequence.request.ticket, step.launched_at, start, sequence.prefix.salts)
+                self._queue_event(sequence, started)
         self._publish_batch(step)
         try:
             for_sampling = self.runner.forward(chunks)
@@ -225,7 +232,7 @@ class Engine:
             log.warning("Out of memory: shrinking the step", step_tokens=self.scheduler.step_tokens)
             return
         self.scheduler.on_launched(chunks)
-        if is_quarantined or not self._overlap or any(chunk.sequence.draft_tokens for chunk in chunks):
+        if is_trial or not self._overlap or any(chunk.sequence.draft_tokens for chunk in chunks):
             self._collect_outputs()
 
     def _collect_outputs(self) -> None:
@@ -257,15 +264,18 @@ class Engine:
 
     def _commit(self, chunk: ScheduledChunk, output: StepOutput) -> None:
         sequence = chunk.sequence
+        written = sequence.tokens[chunk.start : chunk.end]
         if sequence.draft_tokens:
-            accept_drafts(sequence, len(output.tokens))
-        self.kv_cache.cache_full_pages(sequence, computed=chunk.end)
+            written += accept_drafts(sequence, len(output.tokens))
+        self.kv_cache.on_written(sequence, chunk.start, written, output.checksums)
         if output.error:
             self._queue_event(sequence, Failure(sequence.request.ticket, output.error, of_constraint=True))
             self._drop(sequence)
             return
         if output.prompt_logprobs:
             self._add_prompt_logprobs(sequence, output)
+        if not output.tokens:
+            self._queue_event(sequence, Prefilled(sequence.request.ticket, chunk.end))
         for token in output.tokens:
             is_last = self._append_token(sequence, token)
             if is_last:
@@ -286,6 +296,7 @@ class Engine:
         position = len(sequence.tokens)
         sequence.tokens.append(token.id)
         self._quarantine.clear_if_past(sequence)
+        self._resumption.on_token(sequence)
         is_last = token.id in request.stop_ids or position + 1 == request.max_length
         self._queue_event(sequence, Token(request.ticket, position, token.id, token.logprob, token.top, is_last))
         if request.key:  # a health probe has none, and does not count as service
@@ -294,6 +305,7 @@ class Engine:
 
     def _recover_from_nan(self, sequences: list[Sequence]) -> None:
         """Discard these sequences' pages, and recompute all who used them. A sequence's second NaN fails it."""
+        self.heartbeat.set(nan_step=self.heartbeat.read().steps + 1)
         pages = self.kv_cache.invalidate(sequences)
         for sharer in [sequence for sequence in self.scheduler.running if not pages.isdisjoint(sequence.pages)]:
             self.scheduler.preempt(sharer)
@@ -316,6 +328,7 @@ class Engine:
     def _unschedule(self, sequence: Sequence) -> None:
         if grammar := self.compiling.pop(sequence, None):
             grammar.cancel()
+        self._resumption.forget(sequence)
         self.scheduler.remove(sequence)
 
     # What the clients, the watchdog and the metrics are told.

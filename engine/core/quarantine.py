@@ -1,7 +1,7 @@
 """The engine's side of quarantine. `container.watchdog.quarantine` decides who is a suspect and who is refused.
 
-A suspect was in the step at which an earlier engine failed. It runs alone until it is past that point, so that another
-failure can be nobody else's.
+A suspect was in the step at which an earlier engine failed, and stays one until it is past that point. After one
+failure it runs with everybody else. Suspects that fail again form a *cohort*, which runs apart, one half at a time.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,20 @@ from mainstay.engine.protocol.config import RestartState
 from mainstay.engine.protocol.messages import Submit
 
 
+def next_trial(running: list[Sequence]) -> list[Sequence]:
+    """Return the first half of the oldest cohort, or nothing if no running sequence is in one.
+
+    If the half passes, it is cleared, and half of the rest comes next. If it fails, it becomes a cohort of its own.
+    """
+    oldest = min((sequence.cohort for sequence in running if sequence.cohort), default=0)
+    if not oldest:
+        return []
+    members = [sequence for sequence in running if sequence.cohort == oldest]
+    return members[: max(len(members) // 2, 1)]
+
+
 class Quarantine:
-    """Marks the sequences that must run alone. `on_cleared` is given the key of each suspect that proves harmless."""
+    """Marks the sequences that are suspects. `on_cleared` is given the key of each that proves harmless."""
 
     def __init__(self, restart_state: RestartState, on_cleared: Callable[[int], None]) -> None:
         self._suspects = dict(restart_state.suspects)
@@ -29,14 +41,15 @@ class Quarantine:
         keys = [key for key, suspect in self._suspects.items() if suspect.fingerprint == request.fingerprint]
         if keys:
             sequence.suspect_key = request.key if request.key in keys else keys[0]
-            sequence.alone_until = self._suspects[sequence.suspect_key].length
-            sequence.runs_alone = True
+            suspect = self._suspects[sequence.suspect_key]
+            sequence.suspect_until = suspect.length
+            sequence.cohort = suspect.cohort
             self.clear_if_past(sequence)
 
     def clear_if_past(self, sequence: Sequence) -> None:
-        """Let a suspect join the others once it has more tokens than it had at the failure."""
-        if sequence.runs_alone and len(sequence.tokens) > sequence.alone_until:
+        """Clear a suspect once it has more tokens than it had at the failure."""
+        if sequence.suspect_key and len(sequence.tokens) > sequence.suspect_until:
             if self._suspects.pop(sequence.suspect_key, None):
                 self._on_cleared(sequence.suspect_key)
-            sequence.runs_alone = False
             sequence.suspect_key = 0
+            sequence.cohort = 0

@@ -24,6 +24,7 @@ class StepOutput:
     prompt_top: list[TopLogprobs] = field(default_factory=list)
     finite: bool = True  # whether its logits were
     error: str = ""  # why its grammar cannot be followed further
+    checksums: list[int] = field(default_factory=list)  # of each slot that it wrote, if the KV cache is kept
 
 
 class Runner(Protocol):

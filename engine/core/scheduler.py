@@ -15,9 +15,9 @@ from bisect import bisect_left, insort
 from heapq import merge
 from operator import attrgetter
 
-from mainstay.engine.core import token_budget
+from mainstay.engine.core import quarantine, token_budget
 from mainstay.engine.core.sequence import Priority, ScheduledChunk, Sequence
-from mainstay.engine.kv_cache.manager import KVCacheManager
+from mainstay.engine.kv_cache.manager import CachedPrefix, KVCacheManager
 
 _PRIORITY = attrgetter("priority")
 _FIRST_SIBLING = Priority(siblings_ahead=1, submitted_at=float("-inf"))
@@ -33,7 +33,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self._siblings: dict[int, list[Sequence]] = {}  # by `Submit.group`
-        self._last_ran_alone = False
+        self._trial_is_next = False
 
     def add(self, sequence: Sequence) -> None:
         self.kv_cache.register(sequence)
@@ -88,17 +88,17 @@ class Scheduler:
         insort(self.waiting, sequence, key=_PRIORITY)
 
     def _choose_batch(self) -> list[Sequence]:
-        """Return the first quarantined sequence, or all that are running and are not. The two take turns."""
-        quarantined = next((sequence for sequence in self.running if sequence.runs_alone), None)
-        if quarantined is None:
-            self._last_ran_alone = False
+        """Return a trial of suspects, or all that are running and in no cohort. The two take turns."""
+        trial = quarantine.next_trial(self.running)
+        if not trial:
+            self._trial_is_next = False
             return self.running
-        others = [sequence for sequence in self.running if not sequence.runs_alone]
-        if others and self._last_ran_alone:
-            self._last_ran_alone = False
+        others = [sequence for sequence in self.running if not sequence.cohort]
+        if others and not self._trial_is_next:  # they go first, since a trial may end the engine
+            self._trial_is_next = True
             return others
-        self._last_ran_alone = True
-        return [quarantined]
+        self._trial_is_next = False
+        return trial
 
     def _grow_running(self) -> bool:
         """Give each running sequence pages for its new tokens, and return whether any was preempted for that."""
@@ -128,8 +128,6 @@ class Scheduler:
             if sequence.in_flight or ahead >= self.max_batch_size:
                 return
             for other in self.running[counted:ahead]:
-                if other.runs_alone:  # nobody behind a suspect starts until it has been cleared
-                    return
                 pending_tokens += other.length - other.computed
                 if self.kv_cache.has_pages_to_cache(other):
                     prefilling.append(other)
@@ -169,15 +167,15 @@ class Scheduler:
         """Return how many tokens a sequence has yet to compute."""
         if sequence.is_running:
             return sequence.length - sequence.computed
-        return sequence.length - self.kv_cache.tokens_in(self.kv_cache.find_prefix(sequence))
+        return sequence.length - self.kv_cache.find_prefix(sequence).tokens
 
-    def _may_overtake(self, sequence: Sequence, prefix: list[int]) -> bool:
-        if sequence.in_flight or sequence.runs_alone:
+    def _may_overtake(self, sequence: Sequence, prefix: CachedPrefix) -> bool:
+        if sequence.in_flight:
             return False
         prefilling = list(filter(self.kv_cache.has_pages_to_cache, self.running))
         return not self.kv_cache.is_prefix_on_its_way(sequence, prefix, prefilling)
 
-    def _make_room_to_overtake(self, sequence: Sequence, prefix: list[int]) -> bool:
+    def _make_room_to_overtake(self, sequence: Sequence, prefix: CachedPrefix) -> bool:
         """Preempt only the later sequences of a request with several, and then borrow. Return whether it now fits."""
         while not self._can_start(sequence, prefix):
             if self.running and self.running[-1].priority.siblings_ahead:
@@ -197,14 +195,14 @@ class Scheduler:
                 return True
         return False
 
-    def _can_start(self, sequence: Sequence, prefix: list[int]) -> bool:
+    def _can_start(self, sequence: Sequence, prefix: CachedPrefix) -> bool:
         return len(self.running) < self.max_batch_size and self.kv_cache.can_allocate(sequence, prefix)
 
-    def _start(self, sequence: Sequence, prefix: list[int]) -> None:
+    def _start(self, sequence: Sequence, prefix: CachedPrefix) -> None:
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_PRIORITY)
         self.kv_cache.allocate(sequence, prefix)
-        sequence.computed = self.kv_cache.tokens_in(prefix)
+        sequence.computed = prefix.tokens
 
     def _dequeue(self, sequence: Sequence) -> None:
         for queue in (self.running, self.waiting):

@@ -28,6 +28,14 @@ class GrammarMatcher(Protocol):
     def error(self) -> str: ...
 
 
+class KeptTail(NamedTuple):
+    """A sequence's last page, as an earlier engine left it: partly filled, and so its own alone."""
+
+    name: bytes  # in the prefix cache, until the sequence starts
+    page_index: int
+    tokens: int
+
+
 @dataclass(slots=True)
 class PrefixState:
     """What the prefix cache knows of one sequence."""
@@ -35,6 +43,7 @@ class PrefixState:
     salts: dict[int, bytes] = field(default_factory=dict)  # by the index of the page at which each begins
     hashes: list[bytes] = field(default_factory=list)  # of its first full pages
     cached_pages: int = 0  # how many of its pages are in the prefix cache
+    kept_tail: KeptTail | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -56,9 +65,9 @@ class Sequence:
     use_long_rope: bool = False  # its cached keys were rotated by LongRoPE's long frequencies
 
     # The quarantine's.
-    runs_alone: bool = False
-    alone_until: int = 0  # in tokens
     suspect_key: int = 0  # the key of the suspect that it is, or repeats
+    suspect_until: int = 0  # in tokens
+    cohort: int = 0  # if it has one, it runs only with others of that
 
     # The engine loop's.
     started: bool = False

@@ -46,16 +46,17 @@ class Speculator:
                 room -= len(sequence.draft_tokens)
 
 
-def accept_drafts(sequence: Sequence, sampled_tokens: int) -> None:
-    """Count the accepted drafts as computed. They are all of a step's sampled tokens but the last."""
-    accepted = sampled_tokens - 1
-    sequence.proposer.record(len(sequence.draft_tokens), accepted, length=len(sequence.tokens) + sampled_tokens)
-    sequence.computed += accepted
+def accept_drafts(sequence: Sequence, sampled_tokens: int) -> tuple[int, ...]:
+    """Count the accepted drafts as computed, and return them. They are all of a step's sampled tokens but the last."""
+    accepted = sequence.draft_tokens[: sampled_tokens - 1]
+    sequence.proposer.record(len(sequence.draft_tokens), len(accepted), length=len(sequence.tokens) + sampled_tokens)
+    sequence.computed += len(accepted)
     sequence.draft_tokens = ()
+    return accepted
 
 
 def _can_speculate(chunk: ScheduledChunk) -> bool:
     """Return whether it is a plain decode. A grammar cannot take a token back, and a suspect must fail where it did."""
     sequence = chunk.sequence
     is_decode = chunk.size == 1 and chunk.end == len(sequence.tokens)
-    return is_decode and not (sequence.grammar or sequence.runs_alone or sequence.in_flight)
+    return is_decode and not (sequence.grammar or sequence.suspect_key or sequence.in_flight)

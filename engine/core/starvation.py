@@ -2,7 +2,7 @@
 
 Work goes by priority, and is overtaken only behind a prefill. So a sequence has a reason to wait only while every step
 serves those ahead of it, while one of those is in prefill, while it does not fit the KV cache beside them, or while a
-quarantined sequence is being tried.
+cohort of suspects is being tried.
 """
 
 import sys
@@ -32,7 +32,7 @@ class StarvationDetector:
         self._served.update(chunk.sequence for chunk in chunks)
         prefills = (chunk.sequence.priority for chunk in chunks if chunk.size > 1 or not chunk.samples)
         self._first_prefill = min(self._first_prefill, next(prefills, _LAST))
-        self._ran_quarantined |= chunks[0].sequence.runs_alone
+        self._ran_quarantined |= bool(chunks[0].sequence.cohort)
 
     def find(self, sequences: Iterable[Sequence]) -> list[Sequence]:
         """End the period, and return those of the sequences that have been skipped in too many periods in a row."""

@@ -27,6 +27,7 @@ class Hardware:
     processors: int = 1  # a GPU's streaming multiprocessors
     uuid: UUID | None = None
     custom_kernels: bool = True
+    memory_bytes: int = 0  # of a GPU
 
     @property
     def is_gpu(self) -> bool:
@@ -117,6 +118,7 @@ def detect(config: EngineConfig, rank: int = 0) -> Hardware:
         capability=capability,
         processors=card.multi_processor_count,
         uuid=UUID(str(card.uuid)),
+        memory_bytes=card.total_memory,
     )
 
 

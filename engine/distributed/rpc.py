@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn, cast
 from mainstay.engine.core.server import IDLE_TURN_SECONDS
 from mainstay.engine.distributed.collectives import as_peer_lost
 from mainstay.engine.protocol.crash_notes import CrashNotes
+from mainstay.engine.protocol.fd_store import RankStores
 from mainstay.engine.worker.worker import Worker
 
 
@@ -18,6 +19,8 @@ class RankContext(NamedTuple):
     pipes: Sequence["Connection[Any, Any]"]  # on rank 0, one to each other rank; on those, the one from rank 0
     rendezvous_file: Path  # empty, and the same for all ranks of one engine
     crash_notes: CrashNotes
+    stores: RankStores  # of this rank's kept memory
+    journal_file: Path
 
 
 class BroadcastProxy:

@@ -107,10 +107,19 @@ def plain(weights: list[Weight], bias: Tensor | None, hardware: Hardware) -> Mat
 
 def quantized_in(matmuls: list[Matmul]) -> list[QuantizedMatmul]:
     """Return those of the matmuls, and of their parts, that the Triton kernel could run."""
+    return [part for part in _parts(matmuls) if isinstance(part, QuantizedMatmul)]
+
+
+def are_opaque(matmuls: list[Matmul]) -> bool:
+    """Return whether torch holds any of their weights in an object of its own, which no other process can map."""
+    return any(isinstance(part, FbgemmMatmul | OneDnnMatmul) for part in _parts(matmuls))
+
+
+def _parts(matmuls: list[Matmul]) -> list[Matmul]:
     parts: list[Matmul] = []
     for matmul in matmuls:
         parts += matmul.parts if isinstance(matmul, ConcatenatedMatmul) else [matmul]
-    return [part for part in parts if isinstance(part, QuantizedMatmul)]
+    return parts
 
 
 def tensors_of(weight: Weight, bias: Tensor | None = None) -> dict[str, Tensor]:

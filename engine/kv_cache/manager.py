@@ -2,67 +2,96 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from mainstay.engine.core.sequence import Sequence
+from mainstay.engine.kv_cache.kept_pages import KeptCache, KeptPages
 from mainstay.engine.kv_cache.page_pool import PagePool
-from mainstay.engine.kv_cache.prefix_hash import Scopes, prefix_hash
+from mainstay.engine.kv_cache.prefix_hash import PageHasher, Scopes, private_salt
 from mainstay.engine.kv_cache.spec import KVCacheConfig
 
-# The chain of a sequence's page hashes starts from one of these, since the two kinds of keys differ.
-_USUAL_ROOT = b""
-_LONG_ROPE_ROOT = b"long rope"
+
+class CachedPrefix(NamedTuple):
+    """The pages that a waiting sequence could start from. Only after a heal can the last be partly filled."""
+
+    pages: list[int]
+    tokens: int
 
 
 class KVCacheManager:
-    """Hands out pages. One page table serves all of a model's layers."""
+    """Hands out pages. One page table serves all of a model's layers.
 
-    def __init__(self, config: KVCacheConfig, prefix_caching: bool = True, long_rope_after: int | None = None) -> None:
-        self.pool = PagePool(config.pages, config.page_tokens)
+    Without prefix caching, a sequence's pages are cached for itself alone and while it runs, so that a heal finds them.
+    """
+
+    def __init__(
+        self,
+        config: KVCacheConfig,
+        prefix_caching: bool = True,
+        long_rope_after: int | None = None,
+        kept: KeptCache | None = None,
+    ) -> None:
+        self.pool = PagePool(config.pages, config.page_tokens, kept.journal if kept else None)
         self._page_tokens = config.page_tokens
         self._prefix_caching = prefix_caching
         self._long_rope_after = long_rope_after
-        self._scopes = Scopes(config.page_tokens, max_conversations=config.pages)
+        self._hasher = PageHasher(config.page_tokens)
+        self._scopes = Scopes(config.page_tokens, config.pages, self.pool.journal.conversations)
+        self.kept = KeptPages(self.pool, self._hasher, kept)
 
     # A waiting sequence.
 
     def register(self, sequence: Sequence) -> None:
-        """Decide with whom a new sequence may share pages."""
+        """Decide with whom a new sequence may share pages, and verify those that an earlier engine has left for it."""
+        request = sequence.request
         if self._prefix_caching:
-            sequence.prefix.salts = self._scopes.salts(sequence.request)
+            sequence.prefix.salts = request.salts or self._scopes.salts(request)
+        else:
+            sequence.prefix.salts = {0: private_salt(request)}
+        self._update_rope(sequence)
+        self.kept.recover(sequence)
 
-    def find_prefix(self, sequence: Sequence) -> list[int]:
-        """Return the cached pages that a waiting sequence could start from."""
-        if self._has_outgrown_its_rope(sequence):
-            sequence.use_long_rope = True
-            sequence.prefix.hashes = []
-        return self.pool.find(self._hash(sequence, index) for index in range(self._skippable_pages(sequence)))
+    def find_prefix(self, sequence: Sequence) -> CachedPrefix:
+        self._update_rope(sequence)
+        hashes = (self._hasher.page_hash(sequence, index) for index in range(self._skippable_pages(sequence)))
+        pages = self.pool.find(hashes)
+        tokens = len(pages) * self._page_tokens
+        tail = sequence.prefix.kept_tail
+        if tail and tail.page_index == len(pages) and (tail_page := self.pool.find([tail.name])):
+            return CachedPrefix(pages + tail_page, tokens + tail.tokens)
+        return CachedPrefix(pages, tokens)
 
-    def tokens_in(self, pages: list[int]) -> int:
-        return len(pages) * self._page_tokens
+    def new_pages_needed(self, sequence: Sequence, prefix: CachedPrefix) -> int:
+        return self.pool.pages_for(len(sequence.tokens)) - len(prefix.pages)
 
-    def new_pages_needed(self, sequence: Sequence, prefix: list[int]) -> int:
-        return self.pool.pages_for(len(sequence.tokens)) - len(prefix)
-
-    def can_allocate(self, sequence: Sequence, prefix: list[int], preempting: Iterable[Sequence] = ()) -> bool:
+    def can_allocate(self, sequence: Sequence, prefix: CachedPrefix, preempting: Iterable[Sequence] = ()) -> bool:
         """Return whether a waiting sequence's tokens fit, if need be once the `preempting` have freed their pages."""
         needed = self.new_pages_needed(sequence, prefix)
-        if self.pool.can_take(needed, prefix):
+        if self.pool.can_take(needed, prefix.pages):
             return True
         their_references = Counter(page for other in preempting for page in other.pages)
         freed = {page for page, count in their_references.items() if count == self.pool.ref_counts[page]}
-        return self.pool.can_take(needed - len(freed.difference(prefix)), prefix)
+        return self.pool.can_take(needed - len(freed.difference(prefix.pages)), prefix.pages)
 
-    def allocate(self, sequence: Sequence, prefix: list[int]) -> None:
+    def allocate(self, sequence: Sequence, prefix: CachedPrefix) -> None:
         """Give a waiting sequence pages for all its tokens, beginning with the cached `prefix`."""
-        sequence.pages = self.pool.take(self.new_pages_needed(sequence, prefix), prefix)
-        sequence.prefix.cached_pages = len(prefix)
+        sequence.pages = self.pool.take(self.new_pages_needed(sequence, prefix), prefix.pages)
+        sequence.prefix.cached_pages = len(prefix.pages)
+        if tail := sequence.prefix.kept_tail:
+            sequence.prefix.kept_tail = None
+            tail_page = self.pool.find([tail.name])
+            if tail_page and tail_page[0] in prefix.pages:  # it goes on writing there
+                self.pool.uncache(tail_page[0])
+                sequence.prefix.cached_pages -= 1
+            else:
+                self.pool.evict(tail_page)
 
-    def is_prefix_on_its_way(self, sequence: Sequence, prefix: list[int], prefilling: list[Sequence]) -> bool:
+    def is_prefix_on_its_way(self, sequence: Sequence, prefix: CachedPrefix, prefilling: list[Sequence]) -> bool:
         """Return whether one of the `prefilling` is about to cache the very page that would lengthen this prefix."""
-        index = len(prefix)
+        index = prefix.tokens // self._page_tokens
         return index < self._skippable_pages(sequence) and any(
             other.prefix.cached_pages <= index < self._full_pages(other)
-            and self._hash(other, index) == self._hash(sequence, index)
+            and self._hasher.page_hash(other, index) == self._hasher.page_hash(sequence, index)
             for other in prefilling
         )
 
@@ -97,13 +126,15 @@ class KVCacheManager:
             return free_slots_in_page
         return min(free_slots_in_page, self._long_rope_after - end)
 
-    def cache_full_pages(self, sequence: Sequence, computed: int) -> None:
-        """Cache the pages that its first `computed` tokens fill. The device must have finished writing them."""
-        if not (self._prefix_caching and sequence.pages):
+    def on_written(self, sequence: Sequence, start: int, tokens: list[int], checksums: list[int]) -> None:
+        """Journal its tokens from `start` on, and cache the pages that are full. The device must have finished."""
+        if not sequence.pages:
             return
+        self.kept.record(sequence, start, tokens, checksums)
         prefix = sequence.prefix
-        while prefix.cached_pages < computed // self._page_tokens:
-            self.pool.cache(sequence.pages[prefix.cached_pages], self._hash(sequence, prefix.cached_pages))
+        full_pages = min((start + len(tokens)) // self._page_tokens, self._full_pages(sequence))
+        for index in range(prefix.cached_pages, full_pages):
+            self.pool.cache(sequence.pages[index], self._hasher.page_hash(sequence, index))
             prefix.cached_pages += 1
 
     def stale(self, running: list[Sequence]) -> list[Sequence]:
@@ -124,9 +155,16 @@ class KVCacheManager:
             self._scopes.remember(sequence.request, sequence.tokens, sequence.prefix.salts)
 
     def free(self, sequence: Sequence) -> None:
+        if not self._prefix_caching:
+            self.pool.evict(sequence.pages)
         self.pool.release(sequence.pages)
         sequence.pages = []
         sequence.prefix.cached_pages = 0
+
+    def _update_rope(self, sequence: Sequence) -> None:
+        if self._has_outgrown_its_rope(sequence):
+            sequence.use_long_rope = True
+            sequence.prefix.hashes = []
 
     def _has_outgrown_its_rope(self, sequence: Sequence) -> bool:
         """Return whether it has just passed LongRoPE's original length, which changes the rotation of all its keys."""
@@ -138,14 +176,4 @@ class KVCacheManager:
         return len(sequence.tokens) // self._page_tokens
 
     def _skippable_pages(self, sequence: Sequence) -> int:
-        return sequence.skippable_tokens // self._page_tokens if self._prefix_caching else 0
-
-    def _hash(self, sequence: Sequence, page_index: int) -> bytes:
-        """Return the prefix hash of one of its pages. All that decides a page's contents or its sharing goes in."""
-        hashes = sequence.prefix.hashes
-        while (index := len(hashes)) <= page_index:
-            root = _LONG_ROPE_ROOT if sequence.use_long_rope else _USUAL_ROOT
-            parent = hashes[-1] if hashes else root
-            tokens = sequence.tokens[index * self._page_tokens : (index + 1) * self._page_tokens]
-            hashes.append(prefix_hash(parent, sequence.prefix.salts.get(index, b""), tokens))
-        return hashes[page_index]
+        return sequence.skippable_tokens // self._page_tokens

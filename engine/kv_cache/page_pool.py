@@ -6,11 +6,14 @@ A page with no references keeps its contents, and can still be found by its hash
 from collections import OrderedDict
 from collections.abc import Iterable
 
+from mainstay.engine.kv_cache.journal import Journal
+
 
 class PagePool:
-    """Keeps count of pages by their numbers. It holds no tensor."""
+    """Keeps count of pages by their numbers, and the journal in step with that. It holds no tensor."""
 
-    def __init__(self, pages: int, page_tokens: int) -> None:
+    def __init__(self, pages: int, page_tokens: int, journal: Journal | None = None) -> None:
+        self.journal = journal or Journal.blank(pages, page_tokens)
         self.pages = pages
         self.page_tokens = page_tokens
         self.ref_counts = [0] * pages
@@ -49,6 +52,7 @@ class PagePool:
             pages.append(self._empty.pop())
         for page in pages:
             self.ref_counts[page] += 1
+            self.journal.set_in_use(page)
         return pages
 
     def release(self, pages: list[int]) -> None:
@@ -59,20 +63,54 @@ class PagePool:
                 continue
             if page in self._hash_of:
                 self._evictable[page] = None
+                self.journal.set_released(page)
             else:
+                self.journal.erase(page)
                 self._empty.append(page)
 
     def cache(self, page: int, page_hash: bytes) -> None:
         """Add a full, computed page to the prefix cache."""
+        self.journal.set_name(page, page_hash)
         if page_hash not in self._page_of:
             self._page_of[page_hash] = page
             self._hash_of[page] = page_hash
 
-    def evict(self, pages: Iterable[int]) -> None:
-        """Take pages out of the prefix cache."""
-        for page in pages:
+    def restore(self, named_pages: list[tuple[int, bytes]]) -> list[int]:
+        """Fill a new pool's prefix cache, and return the pages that it took. The least recently used come first.
+
+        Of several pages with one name, it takes the last.
+        """
+        self._page_of = {name: page for page, name in named_pages}
+        self._hash_of = {page: name for name, page in self._page_of.items()}
+        for page, _ in named_pages:
             if page in self._hash_of:
-                del self._page_of[self._hash_of.pop(page)]
+                self._evictable[page] = None
+                self.journal.set_released(page)
+            else:
+                self.journal.erase(page)
+        self._empty = [page for page in self._empty if page not in self._hash_of]
+        return list(self._evictable)
+
+    def rename(self, page: int, name: bytes) -> None:
+        """Let a cached page be found under another name, as the most recently used. The journal keeps its own."""
+        self.uncache(page)
+        if name in self._page_of:
+            self.evict([self._page_of[name]])
+        self._page_of[name] = page
+        self._hash_of[page] = name
+        if page in self._evictable:
+            self._evictable.move_to_end(page)
+
+    def uncache(self, page: int) -> None:
+        """Let nobody else find a page that is in use. The journal keeps its name."""
+        del self._page_of[self._hash_of.pop(page)]
+
+    def evict(self, pages: Iterable[int]) -> None:
+        """Take pages out of the prefix cache and the journal."""
+        for page in pages:
+            self.journal.erase(page)
+            if page in self._hash_of:
+                self.uncache(page)
             if page in self._evictable:
                 del self._evictable[page]
                 self._empty.append(page)

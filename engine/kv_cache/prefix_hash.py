@@ -7,7 +7,12 @@ all the pages from its own on. docs/cache.md says who shares what.
 from array import array
 from collections import OrderedDict
 from hashlib import blake2b
+from typing import NamedTuple
 
+import msgspec
+
+from mainstay.engine.core.sequence import Sequence
+from mainstay.engine.kv_cache.record_ring import RecordRing
 from mainstay.engine.protocol.messages import Submit
 
 Salts = dict[int, bytes]  # by the index of the page at which each begins
@@ -15,20 +20,67 @@ Salts = dict[int, bytes]  # by the index of the page at which each begins
 # Of conversations that differ only after their last full page.
 MAX_ENDINGS = 16
 
+# The chain of a sequence's page hashes starts from one of these, since the two kinds of keys differ.
+_USUAL_ROOT = b""
+_LONG_ROPE_ROOT = b"long rope"
+
 
 def prefix_hash(parent: bytes, salt: bytes, tokens: list[int]) -> bytes:
     """Return a page's hash. It is cryptographic, so no prompt can pose as another."""
     return blake2b(parent + array("I", tokens).tobytes(), digest_size=16, key=salt).digest()
 
 
+class PageHasher:
+    """Names a sequence's pages. All that decides a page's contents or its sharing goes in."""
+
+    def __init__(self, page_tokens: int) -> None:
+        self._page_tokens = page_tokens
+
+    def page_hash(self, sequence: Sequence, page_index: int) -> bytes:
+        """Return the prefix hash of one of its full pages."""
+        hashes = sequence.prefix.hashes
+        while (index := len(hashes)) <= page_index:
+            tokens = sequence.tokens[index * self._page_tokens : (index + 1) * self._page_tokens]
+            hashes.append(self._extend(sequence, index, tokens))
+        return hashes[page_index]
+
+    def origin(self, sequence: Sequence, page_index: int) -> bytes:
+        """Return a hash of all that comes before one of its pages."""
+        return self._extend(sequence, page_index, tokens=[])
+
+    def tail_name(self, sequence: Sequence, page_index: int) -> bytes:
+        """Return the name of a page that it is still filling. No other request has that name for any page."""
+        return prefix_hash(self.origin(sequence, page_index), private_salt(sequence.request), tokens=[])
+
+    def _extend(self, sequence: Sequence, page_index: int, tokens: list[int]) -> bytes:
+        root = _LONG_ROPE_ROOT if sequence.use_long_rope else _USUAL_ROOT
+        parent = self.page_hash(sequence, page_index - 1) if page_index else root
+        return prefix_hash(parent, sequence.prefix.salts.get(page_index, b""), tokens)
+
+
+def private_salt(request: Submit) -> bytes:
+    """Return a salt that only this request has, on this engine and on the next."""
+    return request.key.to_bytes(8)
+
+
+class _Conversation(NamedTuple):
+    last_hash: bytes  # of its last full page, under its tenant's salt alone
+    ending: tuple[int, ...]  # the tokens after that page
+    salts: Salts
+
+
 class Scopes:
     """Gives each request its salts, and remembers the latest anonymous conversations for those who continue them."""
 
-    def __init__(self, page_tokens: int, max_conversations: int) -> None:
+    def __init__(self, page_tokens: int, max_conversations: int, ring: RecordRing) -> None:
+        """Begin with the conversations that earlier engines have written to `ring`."""
+        self._ring = ring
         self._page_tokens = page_tokens
         self._max_conversations = max_conversations
-        # By the hash of a conversation's last full page under its tenant's salt alone, then by the tokens after that.
+        # By a conversation's last hash, and then by its ending.
         self._conversations: OrderedDict[bytes, dict[tuple[int, ...], Salts]] = OrderedDict()
+        for record in ring.recover():
+            self._add(msgspec.json.decode(record, type=_Conversation))
 
     def salts(self, request: Submit) -> Salts:
         scope = request.scope
@@ -48,8 +100,14 @@ class Scopes:
         if not (request.scope.anonymous and has_private_pages and has_answer):
             return
         last_hash = self._hashes(request.scope.tenant, tokens)[-1]
+        conversation = _Conversation(last_hash, tuple(tokens[pages * self._page_tokens :]), salts)
+        self._ring.append(msgspec.json.encode(conversation))
+        self._add(conversation)
+
+    def _add(self, conversation: _Conversation) -> None:
+        last_hash, ending, salts = conversation
         endings = self._conversations.pop(last_hash, {})
-        endings[tuple(tokens[pages * self._page_tokens :])] = salts
+        endings[ending] = salts
         self._conversations[last_hash] = dict(list(endings.items())[-MAX_ENDINGS:])
         if len(self._conversations) > self._max_conversations:
             self._conversations.popitem(last=False)

@@ -1,5 +1,6 @@
 """The KV cache's memory. It is one buffer that is handed in, so neither the model nor an attention back end owns it."""
 
+from itertools import groupby
 from math import prod
 
 import torch
@@ -27,18 +28,22 @@ class KVCache:
 
     def __init__(self, config: KVCacheConfig, buffer: Tensor) -> None:
         self.config = config
-        self.padding_page = config.pages  # no request holds it: the rows that pad a CUDA graph write here
-        self.layers: list[list[Tensor]] = []
+        self.padding_page = config.pages  # no request holds it: warm-ups, and the rows that pad a graph, write here
         self._device = buffer.device
-        for spec in config.specs:
-            dtype = getattr(torch, spec.dtype)
-            tensors = []
-            for page_shape in spec.page_shapes(config.page_tokens):
-                shape = (config.pages + 1, *page_shape)
-                size = prod(shape) * dtype.itemsize
-                tensors.append(buffer[:size].view(dtype).view(shape))
-                buffer = buffer[size:]
-            self.layers.append(tensors)
+        page_shapes = [spec.page_shapes(config.page_tokens) for spec in config.specs]
+        forms = [
+            (spec.dtype, shape) for spec, shapes in zip(config.specs, page_shapes, strict=True) for shape in shapes
+        ]
+        # Neighbouring tensors of one form, as [tensor, page, ...], so that one operator can reach all of them.
+        self.stacks: list[Tensor] = []
+        for (dtype_name, page_shape), alike in groupby(forms):
+            dtype = getattr(torch, dtype_name)
+            shape = (len(list(alike)), config.pages + 1, *page_shape)
+            size = prod(shape) * dtype.itemsize
+            self.stacks.append(buffer[:size].view(dtype).view(shape))
+            buffer = buffer[size:]
+        tensors = (stack[index] for stack in self.stacks for index in range(len(stack)))
+        self.layers = [[next(tensors) for _ in shapes] for shapes in page_shapes]
 
     def tensors(self) -> list[Tensor]:
         return [tensor for layer in self.layers for tensor in layer]

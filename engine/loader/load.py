@@ -1,6 +1,6 @@
 """Loads a rank's weights. The standby does beforehand as much of that as a fork can inherit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib import import_module
@@ -14,11 +14,13 @@ from mainstay.engine.device.hardware import Hardware, as_memory_error
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.kept_memory.keeper import Keeper
 from mainstay.engine.layers.base import Module
 from mainstay.engine.loader import readers, weights
 from mainstay.engine.models.decoder import Decoder
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.fd_store import RankStores
 from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
 
 log = structlog.get_logger(target="engine")
@@ -30,25 +32,31 @@ def host_bytes(config: EngineConfig, value_bytes: int) -> int:
 
 
 def preload(
-    config: EngineConfig, heartbeat: Heartbeat, memory_budget_bytes: int, is_first: bool
+    config: EngineConfig, heartbeat: Heartbeat, memory_budget_bytes: int, is_first: bool, stores: list[RankStores]
 ) -> list[Decoder | None]:
     """In the standby, return each rank's model, or None for each if they do not fit the memory budget.
 
-    For a CPU the model is ready to run. For a GPU, which the standby must not touch, its weights are in host memory and
-    only need copying. The first standby on a CPU always has room, since its engines share its copy and make none.
+    For a CPU the model is ready to run, and is kept in `stores`, where a later standby finds it. For a GPU, which the
+    standby must not touch, its weights are in host memory and only need copying. The first standby on a CPU always has
+    room, since its engines share its copy and make none.
     """
     ranks = [TensorParallelRank(rank, config.shards) for rank in range(config.shards)]
     on_gpu = config.gpus > 0
     if on_gpu and config.custom_kernels:
         _import_triton()
     value_bytes = 2 if on_gpu and config.saved_dtype in ("float16", "bfloat16") else 4
-    if host_bytes(config, value_bytes) > memory_budget_bytes and (on_gpu or not is_first):
-        return [None] * len(ranks)
+    has_room = host_bytes(config, value_bytes) <= memory_budget_bytes or (is_first and not on_gpu)
 
-    def preload_rank(rank: TensorParallelRank) -> Decoder:
+    def preload_rank(rank: TensorParallelRank) -> Decoder | None:
         if not on_gpu:
             torch.set_num_threads(config.threads)
-            return load(config, None, rank, devices.detect(config), TensorParallelGroup(), heartbeat)
+            hardware = devices.detect(config)
+            keeper = Keeper(hardware, stores[rank.rank]) if config.keep_memory else None
+            if has_room:
+                return load(config, None, rank, hardware, TensorParallelGroup(), heartbeat, keeper)
+            return keeper.find_model() if keeper else None
+        if not has_room:
+            return None
         model = weights.build(config.model_config, rank)
         list(_read(model, config, heartbeat))
         return model
@@ -65,9 +73,11 @@ def load(
     hardware: Hardware,
     group: TensorParallelGroup,
     heartbeat: Heartbeat,
+    keeper: Keeper | None = None,
 ) -> Decoder:
-    """Return this rank's model, on its device. What the standby has not preloaded is read from the checkpoint."""
+    """Return this rank's model, on its device: the kept one, or else the standby's, or else that of the checkpoint."""
     if preloaded and not hardware.is_gpu:
+        heartbeat.set(kept_weights=True)
         return preloaded
     if hardware.is_gpu:
         needed_bytes = _gpu_bytes(config, hardware)
@@ -79,6 +89,9 @@ def load(
         free_bytes = config.memory_bytes
         where = ""
         remedy = "use a machine with more memory"
+    if keeper and (kept := keeper.find_model()):  # only now, so that every rank has joined the collective above
+        heartbeat.set(kept_weights=True)
+        return kept
     weight_format = config.quantization.method if config.quantization else hardware.dtype_name
     need = f"the weights need {needed_bytes >> 20} MiB{where} in {weight_format}"
     if needed_bytes > free_bytes and rank.rank == 0:
@@ -89,8 +102,12 @@ def load(
     try:
         with as_memory_error():
             model = preloaded or weights.build(config.model_config, rank)
-            parts = model.children().values() if preloaded else _read(model, config, heartbeat)
-            return weights.to_device(model, parts, hardware, on_part=heartbeat.beat)
+            parts: Iterable[Module] = model.children().values() if preloaded else _read(model, config, heartbeat)
+            if keeper is None:
+                return weights.to_device(model, parts, hardware, on_part=heartbeat.beat)
+            weight_keeper = keeper.weight_keeper(needed_bytes)
+            weights.to_device(model, weight_keeper.moving(parts), hardware, on_part=heartbeat.beat)
+            return weight_keeper.store(model)
     except MemoryError as error:
         raise StartError(f"{need}, and the {hardware.name} ran out of memory: {remedy}") from error
 

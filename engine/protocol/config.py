@@ -52,15 +52,18 @@ class EngineConfig(Struct, frozen=True):
     graph_rows: tuple[int, ...] | None = None
     overlap: bool | None = None
     speculate: int = 0
+    keep_memory: bool = True
+    spare_engine: bool | None = None
     gguf: GgufLayout | None = None
     identities: dict[str, FileIdentity] = {}  # of the weight files, as they were at the first start
 
 
 class Suspect(Struct, frozen=True):
-    """A request that was in a failing step. It, or a repeat of it, runs alone until it has over `length` tokens."""
+    """A request that was in a failing step. It, or a repeat of it, is a suspect until it has over `length` tokens."""
 
     fingerprint: int
     length: int
+    cohort: int = 0  # the same for suspects that have failed together again; 0 after a single failure
 
 
 class RestartState(Struct, frozen=True):
@@ -69,3 +72,4 @@ class RestartState(Struct, frozen=True):
     capacity: Capacity | None = None
     suspects: dict[int, Suspect] = {}  # by request key
     poison_until: dict[int, float] = {}  # by fingerprint: when its refusal ends, on the monotonic clock
+    trusts_memory: bool = False  # it may use the kept memory; if not, it first lets go of that (the cold path)

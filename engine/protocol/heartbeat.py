@@ -24,6 +24,7 @@ class Phase(IntEnum):
     SAMPLE = 6
     COMMIT = 7
     DEVICE = 8  # waiting for a step that the device has been handed
+    SPARE = 9  # started, and waiting to be promoted
 
 
 class BatchMember(NamedTuple):
@@ -33,7 +34,7 @@ class BatchMember(NamedTuple):
     fingerprint: int
     length: int  # the tokens that it has
     end: int  # how far the step computes them
-    suspect_key: int  # the key under which it runs alone, or 0
+    suspect_key: int  # the key of the suspect that it is or repeats, or 0
 
 
 class Progress(NamedTuple):
@@ -58,6 +59,14 @@ class Progress(NamedTuple):
     once_ms: int = 0  # the part of its start that no replacement will repeat
     collectives_entered: int = 0  # how many collectives it has entered; a rank that is stuck falls behind the others
     device_fault: int = 0  # it is ending because of one
+    nan_step: int = 0  # the latest step whose logits were not finite, counting from 1
+    is_spare: int = 0  # the supervisor's to write: it clears this to promote a spare engine
+    kept_weights: int = 0  # these two say whether it found them in memory
+    kept_cache: int = 0
+    kept_tokens: int = 0  # these three are of the requests that it has resumed
+    recomputed_tokens: int = 0
+    longest_pause_ms: int = 0
+    resumed: int = 0  # all of those run again, so the three are final
     gpu_high: int = 0  # the two halves of its GPU's UUID
     gpu_low: int = 0
 
@@ -71,6 +80,7 @@ _FIELD = {name: index for index, name in enumerate(Progress._fields)}
 _MEMBER = struct.Struct("5Q")
 _KEY = struct.Struct("Q")
 _HEADER_BYTES = 8 * len(_FIELD)
+_MAX_CLEARED = 4096
 
 
 class Heartbeat:
@@ -81,9 +91,9 @@ class Heartbeat:
         self._fields = memoryview(buffer)[:_HEADER_BYTES].cast("Q")
 
     @staticmethod
-    def blank(max_batch_size: int, suspects: int = 0) -> bytearray:
+    def blank(max_batch_size: int) -> bytearray:
         """Return memory for a heartbeat. It has room for two batches, since two steps may be in flight."""
-        return bytearray(_HEADER_BYTES + 2 * max_batch_size * _MEMBER.size + suspects * _KEY.size)
+        return bytearray(_HEADER_BYTES + 2 * max_batch_size * _MEMBER.size + _MAX_CLEARED * _KEY.size)
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -93,9 +103,9 @@ class Heartbeat:
     def beat(self) -> None:
         self.add("beats")
 
-    def add(self, name: str) -> None:
-        """Add one to a counter."""
-        self._fields[_FIELD[name]] += 1
+    def add(self, name: str, amount: int = 1) -> None:
+        """Add to a counter."""
+        self._fields[_FIELD[name]] += amount
 
     def set(self, **fields: int) -> None:
         """Write these fields of `Progress`, and beat."""
@@ -112,8 +122,10 @@ class Heartbeat:
         self.set(gpu_high=uuid.int >> 64, gpu_low=uuid.int % 2**64)
 
     def add_cleared(self, key: int) -> None:
-        _KEY.pack_into(self._buffer, len(self._buffer) - (self.read().cleared + 1) * _KEY.size, key)
-        self.add("cleared")
+        """Note a suspect that has proved harmless. One for which there is no room only stays a suspect for longer."""
+        if (cleared := self.read().cleared) < _MAX_CLEARED:
+            _KEY.pack_into(self._buffer, len(self._buffer) - (cleared + 1) * _KEY.size, key)
+            self.add("cleared")
 
     def cleared(self) -> list[int]:
         """Return the keys of the suspects that have proved harmless."""

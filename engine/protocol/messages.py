@@ -32,6 +32,9 @@ class Capacity(Struct, frozen=True):
     graph_rows: tuple[int, ...] = ()  # the batch sizes whose decodes are CUDA graphs
     transport: str | None = None  # between the ranks, if there are several
     degraded: tuple[str, ...] = ()  # the kernels and transports that have given way to slower ones
+    keeps_memory: bool = False  # the weights and the KV cache outlive an engine
+    has_spare: bool = False  # a second engine waits on that memory, ready to take over
+    spare_bytes: int = 0  # of each GPU, left free for it
 
     @property
     def pool_tokens(self) -> int:
@@ -84,6 +87,10 @@ class Submit(Struct, tag=True, array_like=True):
     grammar: str = ""  # in llguidance's Lark
     scope: Scope = Scope()
     group: int = 0  # the same for all sequences of one HTTP request, which share one request's priority; 0 is none
+    # A resumed request also has these.
+    salts: dict[int, bytes] = {}  # as `Started` gave them, so that it finds its own pages again
+    computed: int = 0  # how many of its tokens the last engine is known to have computed
+    last_token_at: float = 0.0  # on the monotonic clock; 0 before its first token
 
 
 class Cancel(Struct, tag=True, array_like=True):
@@ -98,6 +105,14 @@ class Started(Struct, tag=True, array_like=True):
     ticket: int
     at: float  # on the monotonic clock, which all processes of a machine share
     cached_tokens: int
+    salts: dict[int, bytes] = {}  # of its pages in the prefix cache
+
+
+class Prefilled(Struct, tag=True, array_like=True):
+    """A chunk of a long context has been computed, and more is to come."""
+
+    ticket: int
+    computed: int
 
 
 class PromptScores(Struct, tag=True, array_like=True):
@@ -139,7 +154,7 @@ class ActiveRequests(Struct, tag=True, array_like=True):
 
 
 Command = Submit | Cancel
-Event = Started | PromptScores | Token | Failure | ActiveRequests
+Event = Started | Prefilled | PromptScores | Token | Failure | ActiveRequests
 
 _HEADER_BYTES = 4
 Message = TypeVar("Message")

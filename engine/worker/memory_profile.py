@@ -1,5 +1,7 @@
 """Memory profiling: runs the step that needs the most GPU memory, to size the KV cache and then to prove that size."""
 
+from typing import NamedTuple
+
 import structlog
 
 from mainstay.engine.core.sequence import ScheduledChunk, Sequence
@@ -16,6 +18,10 @@ log = structlog.get_logger(target="engine")
 MARGIN_BYTES = 768 << 20
 # The part of it that torch's allocator may not take, since the driver loads those kernels into it.
 DRIVER_BYTES = MARGIN_BYTES // 2
+# A spare engine takes what this one does before its first step, and this much for its self-check and its warm-up.
+SPARE_MARGIN_BYTES = 256 << 20
+# More than this is taken to be another program's, on the same GPU.
+MAX_OVERHEAD_BYTES = 3 << 30
 
 _COSTLIEST_SAMPLING = Sampling(
     temperature=1.0, top_k=50, top_p=0.9, typical_p=0.9, min_p=0.01, repetition_penalty=1.1, top_tokens=5
@@ -23,8 +29,17 @@ _COSTLIEST_SAMPLING = Sampling(
 _SHORT_CONTEXT_TOKENS = 1024
 
 
-def worst_step(step_tokens: int, max_batch_size: int, context_tokens: int, page_tokens: int) -> list[ScheduledChunk]:
-    """Return a full token budget in a full batch, all of it sampling. It uses only page 0, so any KV cache holds it."""
+class MemoryProfile(NamedTuple):
+    """What a GPU has room for, on the rank that has least."""
+
+    cache_bytes: int  # what the worst step and the CUDA graphs leave free
+    spare_bytes: int  # what a spare engine would take of that
+
+
+def worst_step(
+    step_tokens: int, max_batch_size: int, context_tokens: int, page_tokens: int, page: int = 0
+) -> list[ScheduledChunk]:
+    """Return a full token budget in a full batch, all of it sampling. It uses one page, so any KV cache holds it."""
 
     def chunk(size: int, length: int) -> ScheduledChunk:
         request = Submit(
@@ -37,7 +52,7 @@ def worst_step(step_tokens: int, max_batch_size: int, context_tokens: int, page_
             sampling=_COSTLIEST_SAMPLING,
             score_prompt=size > 1,
         )
-        sequence = Sequence(request, tokens=[0] * length, pages=[0] * -(-length // page_tokens))
+        sequence = Sequence(request, tokens=[0] * length, pages=[page] * -(-length // page_tokens))
         sequence.prompt_logprobs = [0.0] * max(length - 2 * HEAD_ROWS, 0)  # more to score would take no more memory
         return ScheduledChunk(sequence, length - size, length)
 
@@ -51,10 +66,10 @@ def worst_step(step_tokens: int, max_batch_size: int, context_tokens: int, page_
     return chunks[-max_batch_size:]
 
 
-def bytes_for_cache(
+def measure(
     worker: Worker, config: EngineConfig, worker_config: WorkerConfig, step_tokens: int, token_bytes: int
-) -> int:
-    """Return what the worst step and the CUDA graphs leave free, on the rank that has least."""
+) -> MemoryProfile:
+    """Capture the graphs and run the worst step, on a KV cache of a few pages."""
     free_bytes = worker.free_bytes(config.cuda_memory_fraction)
     context = config.max_total_tokens or config.model_config.context_tokens
     context = min(context, free_bytes // token_bytes, config.pool_tokens or context)
@@ -62,6 +77,7 @@ def bytes_for_cache(
     try:
         with as_memory_error():
             worker.open(worker_config._replace(longest_context=context))
+            spare_bytes = min(worker.overhead_bytes(), MAX_OVERHEAD_BYTES) + SPARE_MARGIN_BYTES
             _run_worst_step(worker, config, step_tokens, context)
     except MemoryError as error:
         raise StartError(
@@ -71,11 +87,11 @@ def bytes_for_cache(
         ) from error
     left_bytes = worker.free_bytes(config.cuda_memory_fraction) - MARGIN_BYTES
     worker.close()
-    return left_bytes
+    return MemoryProfile(left_bytes, spare_bytes)
 
 
 def prove_cache(worker: Worker, config: EngineConfig, capacity: Capacity, is_first: bool) -> None:
-    """Run the worst step beside the real KV cache, and then cap torch's allocator.
+    """Run the worst step beside the real KV cache, of which it touches only the padding page. Then cap torch.
 
     That also loads a prefill's kernels while there is room for them, and before a caller waits for them. A replacement
     engine keeps the contexts short, and goes on if the step does not fit: smaller steps are better than no engine.
@@ -93,14 +109,22 @@ def prove_cache(worker: Worker, config: EngineConfig, capacity: Capacity, is_fir
         if capacity.shards > 1:  # the other ranks are waiting in a collective
             raise
         log.warning("The GPU has less memory free than the first engine had", error=str(error))
-    worker.clear([0])  # the step read slots that were never written, and may have left NaN
-    worker.cap_memory(config.cuda_memory_fraction, DRIVER_BYTES)
+    worker.clear([worker.attention.cache.padding_page])  # the step read slots never written, and may have left NaN
+    cap_allocator(worker, config, capacity)
+
+
+def cap_allocator(worker: Worker, config: EngineConfig, capacity: Capacity) -> None:
+    """Keep torch's allocator out of what the driver and a spare engine need."""
+    worker.cap_memory(config.cuda_memory_fraction, DRIVER_BYTES + capacity.spare_bytes)
 
 
 def _run_worst_step(worker: Worker, config: EngineConfig, step_tokens: int, context_tokens: int) -> None:
     if not worker.attention.copies_context(worker.model.config.score_cap):
         context_tokens = min(context_tokens, step_tokens)  # a longer one would take time, and no more memory
-    chunks = worst_step(step_tokens, config.max_batch_size, context_tokens, worker.attention.page_tokens)
+    cache = worker.attention.cache
+    chunks = worst_step(
+        step_tokens, config.max_batch_size, context_tokens, cache.config.page_tokens, cache.padding_page
+    )
     runner = ModelRunner(worker, config.vocab_size)
     wait_for_outputs = runner.sample(chunks, runner.forward(chunks))
     wait_for_outputs()

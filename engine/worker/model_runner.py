@@ -1,6 +1,6 @@
 """The model runner: turns a scheduled step into a batch for the workers, and their logits into each chunk's output.
 
-Nothing here waits for the device, except the function that `sample` returns.
+Nothing in a step waits for the device, except the function that `sample` returns.
 """
 
 import math
@@ -32,6 +32,16 @@ CPU_SLICE_LOGITS = 1 << 20
 WEIGHTS_PER_SORTED_LOGIT = 10_000
 # Reading a context for one query is bound by memory, and takes about as long as attending to it with this many.
 _FREE_QUERIES = 16
+# Kept slots are verified in slices of about this size, with a heartbeat after each.
+_VERIFIED_BYTES = 512 << 20
+
+
+class _Forwarded(NamedTuple):
+    """What sampling needs of a forward pass."""
+
+    scored: list[range]  # for each chunk, the positions that give prompt logprobs
+    places: list[slice]  # where each chunk's tokens and drafts are in the batch
+    checksums: Tensor | None  # of each token's slot
 
 
 class _PromptLogprob(NamedTuple):
@@ -70,16 +80,17 @@ class ModelRunner:
                 sorts += 1
         return tokens + int(attended_pairs / self._pairs_per_token + sorts * self._tokens_per_sort)
 
-    def forward(self, chunks: list[ScheduledChunk]) -> list[range]:
-        """Launch the forward pass, and return for each chunk the positions that give prompt logprobs."""
+    def forward(self, chunks: list[ScheduledChunk]) -> _Forwarded:
         scored = list(map(_scored_positions, chunks))
-        batch = self._build_batch(chunks, scored)
+        batch, places = self._build_batch(chunks, scored)
         with self._catch_out_of_memory():
-            self.worker.forward(batch)
-        return scored
+            return _Forwarded(scored, places, self.worker.forward(batch))
 
-    def _build_batch(self, chunks: list[ScheduledChunk], scored: list[range]) -> Batch:
-        """Lay the step's tokens end to end. The outputs are those that sample, and then those that score a prompt."""
+    def _build_batch(self, chunks: list[ScheduledChunk], scored: list[range]) -> tuple[Batch, list[slice]]:
+        """Lay the step's tokens end to end, and return them with each chunk's place.
+
+        The outputs are those that sample, and then those that score a prompt.
+        """
         tokens: list[int] = []
         spans: list[Span] = []
         pending_indices: list[int] = []
@@ -106,18 +117,24 @@ class ModelRunner:
                 output_indices += range(last_token, last_token + 1 + len(chunk.sequence.draft_tokens))
         for chunk, positions in zip(chunks, scored, strict=True):
             output_indices += [index_of_position_0[chunk.sequence] + position for position in positions]
-        return Batch(tokens, spans, output_indices, pending_indices, pending_rows)
+        places = []
+        for sequence, start, end in chunks:
+            offset = index_of_position_0[sequence]
+            places.append(slice(offset + start, offset + end + len(sequence.draft_tokens)))
+        return Batch(tokens, spans, output_indices, pending_indices, pending_rows), places
 
     @torch.inference_mode()
-    def sample(self, chunks: list[ScheduledChunk], scored: list[range]) -> Callable[[], list[StepOutput]]:
+    def sample(self, chunks: list[ScheduledChunk], forwarded: _Forwarded) -> Callable[[], list[StepOutput]]:
+        scored, places, checksums = forwarded
         rows_of_chunks = [_with_drafts(chunk.sequence) if chunk.samples else [] for chunk in chunks]
         rows = [sequence for own_rows in rows_of_chunks for sequence in own_rows]
         with self._catch_out_of_memory():
             prompt_tensors = self._score_prompts(chunks, scored, first_output=len(rows))
             slices = self._sample_rows(rows)
             tensors = prompt_tensors + [tensor for _, output in slices for tensor in output]
-            # Even a step with nothing to bring back is waited for.
-            wait_for_tensors = download(tensors or [self.worker.sampled[:0]], self._hardware.device)
+            # Never an empty list: even a step with nothing to bring back is waited for.
+            tensors.append(self.worker.sampled[:0] if checksums is None else checksums)
+            wait_for_tensors = download(tensors, self._hardware.device)
         self._sampled_rows = {sequence: row for row, sequence in enumerate(rows)}
         prompt_tensor_count = len(prompt_tensors)
         rows_of_slices = [own_rows for own_rows, _ in slices]
@@ -130,14 +147,27 @@ class ModelRunner:
                 output = SamplerOutput(*islice(on_host, len(SamplerOutput._fields)))
                 sampled += sampler.read_tokens(output, own_rows)
             unread = iter(sampled)
-            return [
+            outputs = [
                 _step_output(
                     chunk.sequence, list(islice(prompt_logprobs, len(positions))), list(islice(unread, len(own_rows)))
                 )
                 for chunk, positions, own_rows in zip(chunks, scored, rows_of_chunks, strict=True)
             ]
+            slot_checksums = next(on_host).long().tolist()
+            for step_output, place in zip(outputs, places, strict=True):
+                step_output.checksums = slot_checksums[place]
+            return outputs
 
         return wait_for_outputs
+
+    def read_checksums(self, slots: list[int]) -> list[int]:
+        """Return the present checksum of each of these slots of the KV cache. This waits for the device."""
+        at_once = max(_VERIFIED_BYTES // self.worker.attention.cache.config.token_bytes, 1)
+        checksums: list[int] = []
+        for start in range(0, len(slots), at_once):
+            checksums += self.worker.checksums(slots[start : start + at_once]).tolist()
+            self.on_progress()
+        return checksums
 
     def clear(self, pages: list[int]) -> None:
         self.worker.clear(pages)

@@ -1,6 +1,8 @@
 """Starts an engine in a process that the standby has forked: `start_engine` on rank 0, `run_follower` on the others."""
 
+import os
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 import structlog
@@ -15,23 +17,26 @@ from mainstay.engine.distributed import rendezvous, rpc, transport
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.distributed.rpc import RankContext
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.kept_memory import keeper as keeping
+from mainstay.engine.kept_memory.keeper import Keeper
 from mainstay.engine.kernels import selection
 from mainstay.engine.kv_cache import capacity as sizing
+from mainstay.engine.kv_cache import storage
+from mainstay.engine.kv_cache.journal import Journal
+from mainstay.engine.kv_cache.kept_pages import KeptCache
 from mainstay.engine.kv_cache.manager import KVCacheManager
 from mainstay.engine.loader import load
 from mainstay.engine.models.decoder import Decoder
 from mainstay.engine.protocol.config import EngineConfig, RestartState
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
-from mainstay.engine.protocol.messages import Capacity, Failure, Sampling, Submit
+from mainstay.engine.protocol.messages import Capacity
 from mainstay.engine.sampling.grammar import GrammarCompiler
-from mainstay.engine.worker import memory_profile
+from mainstay.engine.worker import memory_profile, spare, warm_up
 from mainstay.engine.worker.model_runner import ModelRunner
 from mainstay.engine.worker.worker import Worker, WorkerConfig, kv_cache_config
 
 log = structlog.get_logger(target="engine")
-
-_WARM_UP_CLIENT = -1
 
 
 class _Stopwatch:
@@ -54,49 +59,67 @@ def start_engine(
     restart_state: RestartState,
     heartbeat: Heartbeat,
     grammar_compiler: GrammarCompiler | None,
+    wait_for_promotion: Callable[[], RestartState] | None = None,
 ) -> tuple[Engine, Capacity]:
     """Build an engine, and prove it on a request.
 
-    The first engine chooses the kernels and sizes the KV cache. A replacement inherits both from `restart_state`.
+    The first engine chooses the kernels and sizes the KV cache. A replacement inherits both from `restart_state`, and
+    until its last stage touches no page that a request may hold. So a spare engine can get that far beside the serving
+    one, and `wait_for_promotion` there.
     """
     stopwatch = _Stopwatch()
     inherited = restart_state.capacity
     is_first = inherited is None
-    worker = _build_worker(config, preloaded, context, heartbeat, stopwatch, inherited.transport if inherited else None)
+    worker, keeper = _build_worker(config, preloaded, context, restart_state, heartbeat, stopwatch)
     worker = rpc.on_all_ranks(worker, context)
+    is_gpu = worker.model.hardware.is_gpu
 
     if inherited:
         selection.confirm(worker, _worker_config(inherited))
-    capacity = _with_transport(inherited or _choose_capacity(worker, config, context), worker.group)
+    capacity = inherited or _choose_capacity(worker, config, context, keeps_memory=keeper is not None)
+    if wait_for_promotion and capacity.transport != worker.group.transport:
+        raise StartError("a spare engine's ranks could only be joined by a slower way than the serving engine's")
+    capacity = _with_transport(capacity, worker.group)
     stopwatch.end("checks")
 
     worker.open(_worker_config(capacity))
+    heartbeat.set(kept_cache=keeper is not None and keeper.found_cache)
     stopwatch.end("pool_and_graphs")
 
-    if worker.model.hardware.is_gpu:
+    if is_gpu and not wait_for_promotion:  # a spare has no room for a large step until the serving engine is gone
         memory_profile.prove_cache(worker, config, capacity, is_first)
-    engine = _build_engine(worker, config, restart_state, heartbeat, capacity, grammar_compiler)
-    _warm_up(engine, prompt_tokens=1)
+    runner = ModelRunner(worker, config.vocab_size)
+    warm_up.on_padding_page(runner, heartbeat, _overlaps(config, worker))
     if is_first:  # this gives the watchdog its first measure of a large step
-        _warm_up(engine, prompt_tokens=min(capacity.max_input_tokens, capacity.step_tokens // 2 + 1))
+        prompt_tokens = min(capacity.max_input_tokens, capacity.step_tokens // 2 + 1)
+        warm_up.on_empty_cache(runner, heartbeat, _overlaps(config, worker), prompt_tokens)
     stopwatch.end("warm_up")
 
     if is_first:
         heartbeat.set(once_ms=stopwatch.milliseconds["checks_ms"])
     log.info(
-        "Engine started",
+        "Spare engine started" if wait_for_promotion else "Engine started",
         weights_were_prepared=preloaded is not None,
+        weights_were_kept=bool(heartbeat.read().kept_weights),
         quantization=config.quantization.method if config.quantization else None,
         **stopwatch.milliseconds,
     )
-    return engine, capacity
+    if wait_for_promotion:
+        restart_state = wait_for_promotion()
+        if is_gpu:
+            memory_profile.cap_allocator(worker, config, capacity)
+    return _build_engine(runner, config, context, restart_state, heartbeat, capacity, grammar_compiler), capacity
 
 
 def run_follower(
-    config: EngineConfig, preloaded: Decoder | None, context: RankContext, heartbeat: Heartbeat
+    config: EngineConfig,
+    preloaded: Decoder | None,
+    context: RankContext,
+    restart_state: RestartState,
+    heartbeat: Heartbeat,
 ) -> NoReturn:
     """Build a worker, and then make the calls that rank 0 sends."""
-    worker = _build_worker(config, preloaded, context, heartbeat, _Stopwatch())
+    worker, _ = _build_worker(config, preloaded, context, restart_state, heartbeat, _Stopwatch())
     heartbeat.set(phase=Phase.IDLE)
     rpc.serve_calls(worker, context, heartbeat.beat)
 
@@ -105,39 +128,58 @@ def _build_worker(
     config: EngineConfig,
     preloaded: Decoder | None,
     context: RankContext,
+    restart_state: RestartState,
     heartbeat: Heartbeat,
     stopwatch: _Stopwatch,
-    inherited_transport: str | None = None,
-) -> Worker:
-    """Take this rank's device, join the other ranks, and load the weights."""
+) -> tuple[Worker, Keeper | None]:
+    """Take this rank's device, join the other ranks, and load the weights. There is a keeper if memory is kept."""
+    inherited = restart_state.capacity
+    if not restart_state.trusts_memory:
+        keeping.let_go(context.stores, on_gpu=config.gpus > 0)
+        os.truncate(context.journal_file, 0)
     torch.set_num_threads(max(config.threads // config.shards, 1))
     rank = TensorParallelRank(context.rank, config.shards)
     hardware = devices.detect(config, context.rank)
     if hardware.uuid:
         heartbeat.set_gpu(hardware.uuid)
     hardware.synchronize()  # makes the CUDA context
-    group = rendezvous.join(rank, hardware, context, inherited_transport, lambda: heartbeat.add("collectives_entered"))
+    transport_name = inherited.transport if inherited else None
+    group = rendezvous.join(rank, hardware, context, transport_name, lambda: heartbeat.add("collectives_entered"))
+    if inherited:
+        keeps_memory = inherited.keeps_memory
+    else:
+        passes_here = config.keep_memory and keeping.passes_proof(
+            hardware, context.crash_notes / f"keeping-{rank.rank}"
+        )
+        keeps_memory = bool(group.all_reduce_min(passes_here))
+    keeper = Keeper(hardware, context.stores) if keeps_memory else None
     stopwatch.end("device")
-    model = load.load(config, preloaded, rank, hardware, group, heartbeat)
+    model = load.load(config, preloaded, rank, hardware, group, heartbeat, keeper)
     stopwatch.end("weights")
     heartbeat.set(phase=Phase.WARMING)
-    return Worker(model, group, config.max_batch_size, heartbeat.beat)
+    allocate_kept = keeper.cache_buffer if keeper else storage.allocate
+    return Worker(model, group, config.max_batch_size, heartbeat.beat, allocate_kept), keeper
 
 
-def _choose_capacity(worker: Worker, config: EngineConfig, context: RankContext) -> Capacity:
-    """Choose the kernels, and then size the KV cache by the memory that they leave."""
+def _choose_capacity(worker: Worker, config: EngineConfig, context: RankContext, keeps_memory: bool) -> Capacity:
+    """Choose the kernels, and then size the KV cache by the memory that they and a spare engine leave."""
     hardware = worker.model.hardware
     worker_config, failed_kernels = selection.select(worker, config, context.crash_notes)
     token_bytes = kv_cache_config(worker.model, worker_config).token_bytes
     if hardware.is_gpu:
         step_tokens = sizing.step_tokens(config, "cuda")
-        free_bytes = memory_profile.bytes_for_cache(worker, config, worker_config, step_tokens, token_bytes)
+        free_bytes, spare_bytes = memory_profile.measure(worker, config, worker_config, step_tokens, token_bytes)
     else:  # all ranks share the host's memory
         token_bytes *= config.shards
         free_bytes = config.memory_bytes - load.host_bytes(config, hardware.dtype.itemsize)
+        spare_bytes = 0
+    cost_tokens = spare_bytes // token_bytes + worker_config.page_tokens  # the cache is rounded down to whole pages
+    has_spare = spare.is_wanted(config, hardware, keeps_memory, cost_tokens, room_tokens=free_bytes // token_bytes)
+    if not has_spare:
+        spare_bytes = 0
     capacity = sizing.size_kv_cache(
         config,
-        free_bytes=free_bytes,
+        free_bytes=free_bytes - spare_bytes,
         token_bytes=token_bytes,
         page_tokens=worker_config.page_tokens,
         device=hardware.device.type,
@@ -147,7 +189,9 @@ def _choose_capacity(worker: Worker, config: EngineConfig, context: RankContext)
         fused_kernels=worker_config.fused_kernels,
         graph_rows=worker_config.graph_rows,
     )
-    return structs.replace(capacity, degraded=failed_kernels)
+    return structs.replace(
+        capacity, degraded=failed_kernels, keeps_memory=keeps_memory, has_spare=has_spare, spare_bytes=spare_bytes
+    )
 
 
 def _with_transport(capacity: Capacity, group: TensorParallelGroup) -> Capacity:
@@ -168,49 +212,42 @@ def _worker_config(capacity: Capacity) -> WorkerConfig:
         longest_context=capacity.max_total_tokens,
         fused_kernels=capacity.fused_kernels,
         graph_rows=capacity.graph_rows,
+        is_kept=capacity.keeps_memory,
     )
 
 
+def _overlaps(config: EngineConfig, worker: Worker) -> bool:
+    return worker.model.hardware.is_gpu if config.overlap is None else config.overlap
+
+
 def _build_engine(
-    worker: Worker,
+    runner: ModelRunner,
     config: EngineConfig,
+    context: RankContext,
     restart_state: RestartState,
     heartbeat: Heartbeat,
     capacity: Capacity,
     grammar_compiler: GrammarCompiler | None,
 ) -> Engine:
-    kv_cache = KVCacheManager(worker.attention.cache.config, config.prefix_caching, config.model_config.long_rope_after)
+    """Take over the KV cache. The engine before this one must have been reaped."""
+    kept = None
+    if capacity.keeps_memory:
+        kept = KeptCache(
+            Journal.open(context.journal_file, capacity.pages, capacity.page_tokens), runner.read_checksums
+        )
+    cache_config = runner.worker.attention.cache.config
+    kv_cache = KVCacheManager(cache_config, config.prefix_caching, config.model_config.long_rope_after, kept)
     scheduler = Scheduler(kv_cache, capacity.step_tokens, config.max_batch_size)
     speculator = (
         Speculator(scheduler, config.speculate, FREE_STEP_TOKENS[capacity.device]) if config.speculate else None
     )
     return Engine(
         scheduler,
-        ModelRunner(worker, config.vocab_size),
+        runner,
         heartbeat,
         restart_state,
         clock=time.monotonic,
-        overlap=worker.model.hardware.is_gpu if config.overlap is None else config.overlap,
+        overlap=_overlaps(config, runner.worker),
         speculator=speculator,
         compile_grammar=grammar_compiler,
     )
-
-
-def _warm_up(engine: Engine, prompt_tokens: int) -> None:
-    """Run one request through the whole engine loop."""
-    request = Submit(
-        ticket=1,
-        key=0,
-        fingerprint=0,
-        tokens=[index % engine.runner.vocab_size for index in range(prompt_tokens)],
-        prompt_length=prompt_tokens,
-        max_length=prompt_tokens + 1,
-        sampling=Sampling(temperature=1.0, top_p=0.9, logprobs=True),
-    )
-    engine.connect(_WARM_UP_CLIENT)
-    engine.submit(_WARM_UP_CLIENT, request)
-    while engine.scheduler.waiting or engine.scheduler.running:
-        for event in engine.step().get(_WARM_UP_CLIENT, []):
-            if isinstance(event, Failure):
-                raise StartError(f"the model failed its first request: {event.message}")
-    engine.disconnect(_WARM_UP_CLIENT)

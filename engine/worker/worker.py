@@ -14,6 +14,7 @@ from mainstay.engine.attention.registry import BACK_ENDS
 from mainstay.engine.device.hardware import dtype_name
 from mainstay.engine.device.transfers import upload
 from mainstay.engine.distributed.collectives import TensorParallelGroup
+from mainstay.engine.kept_memory.host import CacheHugePages
 from mainstay.engine.kernels import selfcheck
 from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, quantized_in
 from mainstay.engine.kv_cache import storage
@@ -25,6 +26,9 @@ from mainstay.engine.models.base import Model
 from mainstay.engine.worker import cpu_graphs, cuda_graphs
 from mainstay.engine.worker.decode_graphs import Capture, DecodeGraphs
 
+# Each rank's checksum is cut down by this prime, so that their sum is exact in the float64 that carries it to the host.
+_CHECKSUM_MODULUS = (1 << 44) - 17
+
 
 class WorkerConfig(NamedTuple):
     """The kernels that a worker uses, and the size of its KV cache."""
@@ -35,6 +39,7 @@ class WorkerConfig(NamedTuple):
     longest_context: int
     fused_kernels: tuple[str, ...] = ()
     graph_rows: tuple[int, ...] = ()  # the batch sizes whose decodes are CUDA graphs
+    is_kept: bool = False  # the KV cache outlives this process, so each step gives checksums for the journal
 
 
 class Batch(NamedTuple):
@@ -59,14 +64,16 @@ class Worker:
         group: TensorParallelGroup,
         max_batch_size: int,
         beat: Callable[[], None],
-        allocate_cache: Callable[[KVCacheConfig, torch.device], Tensor] = storage.allocate,
+        allocate_kept: Callable[[KVCacheConfig, torch.device], Tensor] = storage.allocate,
     ) -> None:
         self.model = model
         self.group = group
         # The last step's tokens. The model runner writes them on rank 0.
         self.sampled = torch.zeros(max_batch_size, dtype=torch.int32, device=model.hardware.device)
         self._beat = beat
-        self._allocate_cache = allocate_cache
+        self._allocate_kept = allocate_kept
+        self._is_kept = False
+        self._huge_pages: CacheHugePages | None = None
         # A CPU has finished a layer when the call returns. A GPU has only been handed it.
         self._on_layer: Callable[[], None] = (lambda: None) if model.hardware.is_gpu else beat
         self._graphs: DecodeGraphs | None = None
@@ -79,7 +86,10 @@ class Worker:
         for matmul in quantized_in(self.model.matmuls()):
             matmul.fused = QUANTIZED_MATMUL in config.fused_kernels
         cache_config = kv_cache_config(self.model, config)
-        cache = KVCache(cache_config, self._allocate_cache(cache_config, hardware.device))
+        allocate = self._allocate_kept if config.is_kept else storage.allocate
+        cache = KVCache(cache_config, allocate(cache_config, hardware.device))
+        self._is_kept = config.is_kept
+        self._huge_pages = CacheHugePages(cache.tensors()) if config.is_kept and hardware.device.type == "cpu" else None
         self.attention = BACK_ENDS[config.attention](cache, hardware, with_fused(config.fused_kernels))
         if config.graph_rows:
             self._capture_graphs(config.graph_rows, cuda_graphs.capturer(self.model.forward, hardware), config)
@@ -96,23 +106,27 @@ class Worker:
         torch.cuda.empty_cache()
 
     @torch.inference_mode()
-    def forward(self, batch: Batch) -> None:
-        """Launch the forward pass. Its hidden states are kept for `logits`."""
-        device = self.model.hardware.device
-        spans = batch.spans
-        input_ids = self._input_ids(batch)
-        output_indices = upload(batch.output_indices, device)
-        if self._graphs and self._graphs.can_run(spans):
-            self._hidden = self._graphs.run(input_ids, spans)[output_indices]
-            return
-        positions = upload([position for span in spans for position in range(span.start, span.end)], device)
-        use_long_rope = None
-        if any(span.use_long_rope for span in spans):
-            use_long_rope = upload([span.use_long_rope for span in spans for _ in range(span.size)], device)
-        metadata = self.attention.plan(spans)
-        self._hidden = self.model.forward(
-            self._forward_batch(input_ids, positions, use_long_rope, metadata, output_indices)
-        )
+    def forward(self, batch: Batch) -> Tensor | None:
+        """Launch the forward pass, and keep its hidden states for `logits`.
+
+        If the KV cache is kept, return the checksum of each token's slot.
+        """
+        if not self._is_kept:
+            self._run_model(batch)
+            return None
+        slots = self.attention.slots_of(batch.spans)
+        if self._huge_pages:
+            pages = {slot // self.attention.page_tokens for slot in slots}
+            self._huge_pages.cover(pages - {self.attention.cache.padding_page})
+        self._run_model(batch)
+        return self.checksums(slots)
+
+    @torch.inference_mode()
+    def checksums(self, slots: list[int]) -> Tensor:
+        """Return a checksum of each slot. It is a sum over the ranks, so it also shows that all have written."""
+        own = self.attention.checksums(upload(slots, self.model.hardware.device))
+        self._on_layer()
+        return self.group.all_reduce(own % _CHECKSUM_MODULUS)
 
     @torch.inference_mode()
     def logits(self, start: int, stop: int) -> Tensor:
@@ -130,6 +144,15 @@ class Worker:
         self.model.hardware.synchronize()
         return self.group.all_reduce_min(self.model.hardware.free_bytes(fraction))
 
+    def overhead_bytes(self) -> int:
+        """Return what is in use on the GPU beside the weights, on the rank where that is most."""
+        weight_bytes = {id(tensor): tensor.nbytes for tensor in self.model.named_tensors().values()}  # tied ones once
+        hardware = self.model.hardware
+        hardware.synchronize()
+        torch.cuda.empty_cache()
+        own_bytes = hardware.memory_bytes - hardware.free_bytes(fraction=1.0) - sum(weight_bytes.values())
+        return max(-self.group.all_reduce_min(-own_bytes), 0)
+
     def cap_memory(self, fraction: float, spared_bytes: int) -> None:
         self.model.hardware.cap_allocator(fraction, spared_bytes)
 
@@ -138,6 +161,23 @@ class Worker:
         passes_here = selfcheck.passes(kernel, self.model, fused_kernels)
         self._beat()
         return bool(self.group.all_reduce_min(passes_here))
+
+    def _run_model(self, batch: Batch) -> None:
+        device = self.model.hardware.device
+        spans = batch.spans
+        input_ids = self._input_ids(batch)
+        output_indices = upload(batch.output_indices, device)
+        if self._graphs and self._graphs.can_run(spans):
+            self._hidden = self._graphs.run(input_ids, spans)[output_indices]
+            return
+        positions = upload([position for span in spans for position in range(span.start, span.end)], device)
+        use_long_rope = None
+        if any(span.use_long_rope for span in spans):
+            use_long_rope = upload([span.use_long_rope for span in spans for _ in range(span.size)], device)
+        metadata = self.attention.plan(spans)
+        self._hidden = self.model.forward(
+            self._forward_batch(input_ids, positions, use_long_rope, metadata, output_indices)
+        )
 
     def _input_ids(self, batch: Batch) -> Tensor:
         device = self.model.hardware.device

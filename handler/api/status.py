@@ -84,6 +84,8 @@ class ServerStatus(Reply):
     engine_pids: list[int]
     standby_ready: bool
     standby_pid: int | None
+    spare_ready: bool
+    spare_pids: list[int]
     worker_pids: list[int]
     arbiter_pid: int | None
     restarts: int

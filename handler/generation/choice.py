@@ -62,5 +62,6 @@ def measure(choices: list[Choice], times: Timestamps, now: float) -> Timings:
         generated_tokens=generated_tokens,
         cached_tokens=sum(choice.cached_tokens for choice in prompts),
         resumes=max(choice.tracked.resumes for choice in choices),
+        recomputed_tokens=sum(choice.tracked.recomputed_tokens for choice in choices),
         loop_period=max(choice.processor.loop_period for choice in choices),
     )

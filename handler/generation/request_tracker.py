@@ -1,9 +1,10 @@
 """Tracks each open request's tokens, so that it can be resubmitted after an engine restart.
 
 To resume is to submit the prompt and the tokens received so far. The engine is trusted for the next token and for
-nothing else: positions and endings are checked here. This module has no socket, thread or clock.
+nothing else: positions and endings are checked here. This module has no socket or thread.
 """
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from mainstay.engine.protocol.messages import (
     Command,
     Event,
     Failure,
+    Prefilled,
     PromptScores,
     Started,
     Submit,
@@ -34,12 +36,13 @@ class TrackedChoice:
     """One request to the engine, over all the times that it is submitted."""
 
     request_id: str
-    submit: Submit  # its tokens grow as they arrive
+    submit: Submit  # kept up to date, so that it can be sent again as it is
     deliver: Callable[[Token | RequestError], None]
     ticket: int | None = None  # names the current submission, so that an earlier one's events are ignored
     started: Started | None = None
     prompt_scores: PromptScores | None = None
     resumes: int = 0
+    recomputed_tokens: int = 0
     incomplete: int = 0  # how often a living engine has dropped it
     resuming: bool = False  # no token has come since the last resume
 
@@ -47,7 +50,13 @@ class TrackedChoice:
 class RequestTracker:
     """Submits a worker's open requests, checks the tokens that come back, and resumes what an engine drops."""
 
-    def __init__(self, max_resumes: int, on_incomplete: Callable[[str], None] = lambda reason: None) -> None:
+    def __init__(
+        self,
+        max_resumes: int,
+        on_incomplete: Callable[[str], None] = lambda reason: None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._clock = clock
         self._max_resumes = max_resumes
         self._on_incomplete = on_incomplete
         self._send: Callable[[Command], None] | None = None
@@ -87,12 +96,21 @@ class RequestTracker:
         elif isinstance(event, Token):
             self._accept_token(tracked, event)
         elif isinstance(event, Started):
-            tracked.started = tracked.started or event
+            self._on_started(tracked, event)
+        elif isinstance(event, Prefilled):
+            tracked.submit.computed = event.computed
         elif isinstance(event, PromptScores):
             tracked.prompt_scores = event
         elif isinstance(event, Failure):
             error_class = ConstraintMissed if event.of_constraint else GenerationFailed
             self._fail(tracked, error_class(event.message))
+
+    def _on_started(self, tracked: TrackedChoice, started: Started) -> None:
+        request = tracked.submit
+        tracked.started = tracked.started or started
+        tracked.recomputed_tokens += max(request.computed - started.cached_tokens, 0)
+        request.computed = started.cached_tokens
+        request.salts = started.salts
 
     def _accept_token(self, tracked: TrackedChoice, token: Token) -> None:
         request = tracked.submit
@@ -102,6 +120,8 @@ class RequestTracker:
             self._resume_incomplete(tracked, "gap")
             return
         request.tokens.append(token.id)
+        request.computed = token.position
+        request.last_token_at = self._clock()
         tracked.resuming = False
         engine_ended = token.last
         token.last = token.id in request.stop_ids or len(request.tokens) == request.max_length

@@ -37,6 +37,7 @@ class RequestMetrics:
         self._succeeded = Counter("tgi_request_success", "Requests answered in full")
         self._failed = Counter("tgi_request_failure", "Requests that ended in an error", ["err"])
         self._resumes = Counter("mainstay_resumes", "Times that a request was resumed")
+        self._recomputed = Counter("mainstay_recomputed_tokens", "Tokens that resumed requests computed again")
         self._loops = Counter("mainstay_loops", "Answers that fell into an exact cycle")
         self._incomplete = Counter("mainstay_incomplete_generations", "Requests an engine left unfinished", ["reason"])
         self._durations = {field: Histogram(*described, buckets=_SECONDS) for field, described in _DURATIONS.items()}
@@ -57,6 +58,7 @@ class RequestMetrics:
     def ended(self, timings: Timings | None, error: RequestError | None) -> None:
         if timings:
             self._resumes.inc(timings.resumes)
+            self._recomputed.inc(timings.recomputed_tokens)
             if timings.loop_period:
                 self._loops.inc()
         if error:

@@ -18,6 +18,7 @@ class Timings(Struct, frozen=True):
     generated_tokens: int
     cached_tokens: int  # prompt tokens that were prefix cache hits
     resumes: int  # how often it was resubmitted to an engine
+    recomputed_tokens: int  # that those resumes had to compute again
     loop_period: int  # in tokens; 0 unless the output fell into a loop
 
 
@@ -48,6 +49,7 @@ def headers(request_id: str, compute_type: str, characters: int, timings: Timing
             "x-prompt-tokens": timings.prompt_tokens,
             "x-generated-tokens": timings.generated_tokens,
             "x-resumes": timings.resumes,
+            "x-recomputed-tokens": timings.recomputed_tokens,
             "x-loop-period": timings.loop_period,
             "Server-Timing": ", ".join(f"{stage};dur={attributes[f'{stage}_ms']}" for stage in stages),
         }

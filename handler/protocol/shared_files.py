@@ -49,8 +49,13 @@ class Incident(Struct):
     duration_ms: int | None = None
     rank: int | None = None  # the one at fault, if that can be told
     gpus: list[Gpu] = []
-    process: str = "engine"  # or standby, worker, arbiter or supervisor
+    process: str = "engine"  # or standby, spare, worker, arbiter or supervisor
     pid: int = 0
+    # Of an engine's heal, once the requests that it interrupted run again.
+    kept: list[str] | None = None  # of `weights`, `kv_cache` and `spare`
+    kept_tokens: int | None = None
+    recomputed_tokens: int | None = None
+    longest_pause_ms: int | None = None  # between two tokens of one request; 0 if none was generating
 
 
 class Status(Struct, frozen=True):
@@ -61,6 +66,8 @@ class Status(Struct, frozen=True):
     engine_pids: list[int] = []
     standby_ready: bool = False
     standby_pid: int | None = None
+    spare_ready: bool = False
+    spare_pids: list[int] = []
     worker_pids: list[int] = []
     arbiter_pid: int | None = None
     restarts: int = 0
@@ -87,9 +94,9 @@ class SharedFiles(Struct, frozen=True):
     model_info: Path
     tokenizer: Path
     engine_config: Path
-    restart_state: Path  # these three are the current engine's
+    restart_state: Path  # these two are the current engine's
     capacity: Path
-    rendezvous_file: Path
+    journal: Path  # of the KV cache
     notes: Path
     slots: Path  # the concurrency limiter's slots
     metrics: list[Path]  # one for each worker, and last the engine's

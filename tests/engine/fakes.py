@@ -7,6 +7,8 @@ from mainstay.engine.core.engine import Engine
 from mainstay.engine.core.runner import SampledToken, StepOutput
 from mainstay.engine.core.scheduler import Scheduler
 from mainstay.engine.core.speculation import Speculator
+from mainstay.engine.kv_cache.journal import Journal
+from mainstay.engine.kv_cache.kept_pages import KeptCache
 from mainstay.engine.kv_cache.manager import KVCacheManager
 from mainstay.engine.kv_cache.spec import KVCacheConfig
 from mainstay.engine.protocol.config import RestartState
@@ -26,6 +28,10 @@ def _next_token(context, seed):
     return drawn % TOKEN_IDS
 
 
+def checksum(held):
+    return {NAN: -2, None: -3}.get(held, held)
+
+
 def expected(request):
     tokens = request.tokens[: request.prompt_length]
     while len(tokens) < request.max_length:
@@ -35,12 +41,20 @@ def expected(request):
     return tokens[request.prompt_length :]
 
 
+class FakeMemory:
+    """What outlives an engine: the journal's bytes, and the token in each slot of the KV cache."""
+
+    def __init__(self, pages=32, page_tokens=4):
+        self.journal = Journal.blank(pages, page_tokens).buffer
+        self.slots = {}  # by page and offset
+
+
 class FakeRunner:
     vocab_size = TOKEN_IDS
 
-    def __init__(self, page_tokens):
+    def __init__(self, page_tokens, slots):
         self.page_tokens = page_tokens
-        self.slots = {}
+        self.slots = slots
         self.steps = []
         self.chosen = {}
         self.before_step = lambda rows: None
@@ -52,18 +66,26 @@ class FakeRunner:
     def forward(self, rows):
         self.steps.append(rows)
         self.before_step(rows)
-        for sequence, start, end in rows:
-            tokens = sequence.tokens if end <= len(sequence.tokens) else [*sequence.tokens, self.chosen[sequence]]
-            for position, token in enumerate([*tokens[start:end], *sequence.draft_tokens], start):
-                self.slots[self.slot(sequence, position)] = token
+        self.slots.update(self.writes(rows))
         return [
             [self.slots[self.slot(sequence, position)] for position in range(end + len(sequence.draft_tokens))]
             for sequence, _, end in rows
         ]
 
+    def writes(self, rows):
+        for sequence, start, end in rows:
+            tokens = sequence.tokens if end <= len(sequence.tokens) else [*sequence.tokens, self.chosen[sequence]]
+            for position, token in enumerate([*tokens[start:end], *sequence.draft_tokens], start):
+                yield self.slot(sequence, position), token
+
+    def read_checksums(self, slots):
+        return [checksum(self.slots.get(divmod(slot, self.page_tokens))) for slot in slots]
+
     def sample(self, rows, contexts):
         self.before_sample(rows)
         outcomes = [self._outcome(row, context) for row, context in zip(rows, contexts, strict=True)]
+        for row, context, outcome in zip(rows, contexts, outcomes, strict=True):
+            outcome.checksums = list(map(checksum, context[row.start :]))
         self.chosen = {
             row.sequence: outcome.tokens[0].id if outcome.tokens else 0
             for row, outcome in zip(rows, outcomes, strict=True)
@@ -72,7 +94,8 @@ class FakeRunner:
         return lambda: outcomes
 
     def clear(self, pages):
-        self.slots = {slot: token for slot, token in self.slots.items() if slot[0] not in pages}
+        for slot in [slot for slot in self.slots if slot[0] in pages]:
+            del self.slots[slot]
 
     def slot(self, sequence, position):
         return sequence.pages[position // self.page_tokens], position % self.page_tokens
@@ -100,12 +123,18 @@ def fake_engine(
     clock=lambda: 0.0,
     overlap=False,
     speculate=0,
+    memory=None,
+    prefix_caching=True,
 ):
-    scheduler = Scheduler(KVCacheManager(KVCacheConfig([], pages, page_tokens)), step_tokens, max_batch_size)
+    memory = memory or FakeMemory(pages, page_tokens)
+    runner = FakeRunner(page_tokens, memory.slots)
+    kept = KeptCache(Journal(memory.journal, pages, page_tokens), runner.read_checksums)
+    kv_cache = KVCacheManager(KVCacheConfig([], pages, page_tokens), prefix_caching, kept=kept)
+    scheduler = Scheduler(kv_cache, step_tokens, max_batch_size)
     return Engine(
         scheduler,
-        FakeRunner(page_tokens),
-        heartbeat or Heartbeat(Heartbeat.blank(max_batch_size, suspects=8)),
+        runner,
+        heartbeat or Heartbeat(Heartbeat.blank(max_batch_size)),
         restart_state or RestartState(),
         clock,
         overlap=overlap,
@@ -145,6 +174,7 @@ def audit(engine):
     scheduler = engine.scheduler
     pool = engine.kv_cache.pool
     held = Counter(page for sequence in scheduler.running for page in sequence.pages)
+    held.update(engine.kv_cache.kept.reserved)
     assert [held[page] for page in range(pool.pages)] == pool.ref_counts
     assert sorted([*held, *pool._empty, *pool._evictable]) == list(range(pool.pages))
     assert not any(sequence.pages for sequence in scheduler.waiting)

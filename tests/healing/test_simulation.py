@@ -6,7 +6,9 @@ from collections import Counter
 import msgspec
 import pytest
 
-from mainstay.engine.protocol.messages import Sampling, Token
+from mainstay.engine.core.engine import Engine
+from mainstay.engine.kv_cache.journal import Journal
+from mainstay.engine.protocol.messages import Sampling, Scope, Token
 from mainstay.handler.errors import GenerationFailed
 from mainstay.handler.generation.request_tracker import MAX_INCOMPLETE, RequestTracker
 from tests.engine.fakes import NAN, TOKEN_IDS, expected, ids, submit
@@ -18,8 +20,12 @@ pytestmark = pytest.mark.usefixtures("logs")
 class Simulation:
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
+        standby = rng.random() < 0.8
         world = self.world = World(
-            standby=rng.random() < 0.8,
+            standby=standby,
+            spare_engine=standby and rng.random() < 0.4,
+            prefix_caching=rng.random() < 0.8,
+            speculate=rng.choice([0, 0, 3]),
             token_seconds=rng.choice([0.002, 0.01, 0.04]),
             max_failures=12,  # more than the faults that are drawn
             probe_seconds=rng.choice([1, 30]),
@@ -30,13 +36,17 @@ class Simulation:
         self.struck_alone = Counter()
         self.memory_errors = 0
         self.tamper = None
+        self.journal_before = None
+        self.tears = 0
         self.prefix = rng.choices(range(TOKEN_IDS), k=20)
         world.on_step, world.in_transit = self.step, self.transit
+        world.on_interrupted, world.on_stepped = self.tear_pages, self.tear_journal
         world.settle()
         span = rng.choice([3, 15, 40])
         for _ in range(rng.randint(4, 24)):
             world.after(rng.uniform(0, span), self.arrive)
         kinds = [self.crash, self.hang, self.hurt_standby, self.pause, self.leave, self.cut, self.corrupt, self.squeeze]
+        kinds += [self.die_committing, self.scribble, self.hurt_spare]
         for fault in rng.choices(kinds, k=rng.randint(1, 10)):
             world.after(rng.uniform(0, span), fault)
         for fault in rng.choices([self.forget, self.garble], k=rng.randrange(MAX_INCOMPLETE)):
@@ -46,6 +56,7 @@ class Simulation:
         rng = self.rng
         prompt = self.prefix[: rng.choice([0, 20])] + rng.choices(range(TOKEN_IDS), k=rng.randint(1, 30))
         request = submit(prompt, rng.choice([1, 10, 60]), Sampling(seed=rng.randrange(9)), stop_ids=frozenset({0}))
+        request.scope = Scope(own=rng.choice([b"a", b"b"]), shared_tokens=12, anonymous=rng.random() < 0.5)
         if rng.random() < 0.06:
             self.poison[request.key] = (
                 len(prompt) + rng.randrange(len(expected(request))),
@@ -57,7 +68,7 @@ class Simulation:
         engine = self.world.engine
         for sequence, _, end in rows:
             at, harm = self.poison.get(sequence.request.key, (None, None))
-            if end == at:
+            if at and end <= at <= end + len(sequence.draft_tokens):
                 getattr(engine, harm)()
         if self.memory_errors and engine.running and sum(row.size for row in rows) > 1:
             self.memory_errors -= 1
@@ -65,6 +76,45 @@ class Simulation:
         if self.tamper and engine.running:
             tamper, self.tamper = self.tamper, None
             tamper(engine.core, rows)
+        self.journal_before = self.world.memory.journal[:] if self.tears else None
+
+    def tear_pages(self, runner, rows):
+        """The engine has ended in mid-step: each slot is written, half written or as it was."""
+        for slot, token in runner.writes(rows):
+            runner.slots[slot] = self.rng.choice([token, self.rng.randrange(TOKEN_IDS), runner.slots.get(slot, 0)])
+
+    def die_committing(self):
+        self.tears += 1
+
+    def tear_journal(self, engine):
+        """End the engine when any of a step's writes to the journal have been made, and none of its tokens sent."""
+        before, self.journal_before = self.journal_before, None
+        if before is None:
+            return
+        self.tears -= 1
+        journal, kept_share = self.world.memory.journal, self.rng.choice([0.5, 0.9, 1])
+        for at in range(0, len(journal), 8):
+            if journal[at : at + 8] != before[at : at + 8] and self.rng.random() > kept_share:
+                journal[at : at + 8] = before[at : at + 8]
+        self.strike(engine.crash)
+
+    def scribble(self):
+        """The engine writes where it should not, to the pages and to the journal, and dies of it."""
+        rng, memory = self.rng, self.world.memory
+        if not self.world.ready:
+            return
+        for slot in rng.sample(list(memory.slots), min(len(memory.slots), rng.choice([0, 1, 5, 100]))):
+            memory.slots[slot] = rng.choice([NAN, rng.randrange(TOKEN_IDS)])
+        for _ in range(rng.choice([0, 1, 20])):
+            size = rng.choice([1, 16, 64])
+            to, source = (rng.randrange(0, min(len(memory.journal), 4096) - size, 8) for _ in range(2))
+            memory.journal[to : to + size] = rng.choice([rng.randbytes(size), memory.journal[source : source + size]])
+        self.crash()
+
+    def hurt_spare(self):
+        if spare := self.world.spare:
+            spare.killed_or_stopped = True
+            self.rng.choice([spare.crash, spare.freeze])()
 
     def transit(self, events):
         return events
@@ -142,8 +192,9 @@ class Simulation:
                 assert self.struck_alone[key] >= 6 or self.corruptions >= 2, caller.error
             else:
                 assert got == wanted
+        self.tears = 0
         world.run(2)
-        world.run(until=lambda: world.ready and not world.engine.core.busy)
+        world.run(until=lambda: world.ready and not world.engine.core.busy and not world.watchdog.incidents.resuming)
         assert world.engine.core.kv_cache.pool.free == CAPACITY.pages
         assert not world.watchdog.incidents.unhealed("engine")
 
@@ -172,6 +223,29 @@ def test_a_resume_that_drops_a_token_is_caught(monkeypatch):
     monkeypatch.setattr(RequestTracker, "_resume", forgetful)
     with pytest.raises(AssertionError, match="replay with --seed"):
         simulate(range(20))
+
+
+def test_a_page_that_is_published_before_its_step_has_landed_is_caught(monkeypatch):
+    launch = Engine._launch
+
+    def hasty(engine, chunks):
+        runner = engine.runner
+        for sequence, start, end in chunks:
+            tokens = sequence.tokens[start:end]
+            slots = [runner.slot(sequence, position) for position in range(start, start + len(tokens))]
+            checksums = runner.read_checksums([page * runner.page_tokens + offset for page, offset in slots])
+            engine.kv_cache.kept.record(sequence, start, tokens, checksums)
+        launch(engine, chunks)
+
+    monkeypatch.setattr(Engine, "_launch", hasty)
+    with pytest.raises(AssertionError, match="got == wanted|assert \\["):
+        simulate(range(300))
+
+
+def test_pages_that_are_trusted_unverified_are_caught(monkeypatch):
+    monkeypatch.setattr(Journal, "intact_tokens", lambda journal, page, origin, tokens, checksums: len(tokens))
+    with pytest.raises((AssertionError, KeyError), match="replay with --seed"):
+        simulate(range(300))
 
 
 def test_a_resume_that_never_happens_is_caught(monkeypatch):

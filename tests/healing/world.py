@@ -12,7 +12,7 @@ from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
 from mainstay.engine.protocol.messages import Capacity, Failure, Submit, Token
 from mainstay.handler.errors import RequestError
 from mainstay.handler.generation.request_tracker import RequestTracker, TrackedChoice
-from tests.engine.fakes import audit, fake_engine
+from tests.engine.fakes import FakeMemory, audit, fake_engine
 
 TICK = 0.1
 ROWS = 8
@@ -29,7 +29,7 @@ class Process:
     def __init__(self, world, start_seconds, restart_state=None):
         self.world = world
         self.restart_state = restart_state  # None in a standby
-        self.heartbeat = Heartbeat(Heartbeat.blank(ROWS, len(restart_state.suspects) if restart_state else 0))
+        self.heartbeat = Heartbeat(Heartbeat.blank(ROWS))
         self.pid = next(world.numbers)
         self.start_left = start_seconds
         self.ended = self.core = None
@@ -47,12 +47,13 @@ class Process:
 
     def kill(self):
         dismissed = self.restart_state is None and not self.world.settings.standby
+        dismissed |= self is self.world.spare and self.world.watchdog.state != "ready"
         assert not self.running or self.faulted or dismissed, "the watchdog killed a healthy process"
         if not self.unkillable:
             self.crash()
 
     def capacity(self):
-        return CAPACITY
+        return msgspec.structs.replace(CAPACITY, keeps_memory=True, has_spare=bool(self.world.settings.spare_engine))
 
     def dump_stacks(self):
         pass
@@ -97,7 +98,7 @@ class Worker:
 
     def __init__(self, world):
         self.world = world
-        self.tracker = RequestTracker(world.settings.max_resumes)
+        self.tracker = RequestTracker(world.settings.max_resumes, clock=lambda: world.now)
         self.connection = Connection(world, self._on_event)
 
     def reconnect(self):
@@ -144,29 +145,56 @@ class World:
         self.standby_seconds, self.engine_seconds, self.token_seconds = standby_seconds, engine_seconds, token_seconds
         self.now = 1000.0
         self.numbers = count(1)
-        self.standby = self.engine = None
+        self.standby = self.engine = self.spare = None
+        self.memory = None
+        self.killed_for_memory = 0
         self.connections, self.callers, self.probes = [], [], 0
         self.workers = [Worker(self), Worker(self)]
         self.on_engine = lambda engine: None
         self.on_step = lambda rows: None
+        self.on_interrupted = lambda runner, rows: None
+        self.on_stepped = lambda engine: None
         self.in_transit = lambda events: events
         self._timers = []
         self._next_tick = self.now
         self.watchdog = Watchdog(self.settings, self, self.now)
 
-    def start_standby(self, spare):
+    def start_standby(self, beside_engine):
         assert self.standby is None or self.standby.ended, "two standbys at once"
         self.standby = Process(self, self.standby_seconds)
         return self.standby
 
     def start_engine(self, restart_state):
         assert self.engine is None or self.engine.ended, "two engines at once"
-        self.engine = Process(self, self.engine_seconds, restart_state)
-        if not self.standby.running:
-            self.engine.pid = 0  # never forked
-            self.engine.freeze()
+        assert self.spare is None or self.spare.ended or not self.spare.pid, "a spare still holds the memory"
+        self.engine = self._fork(restart_state)
         self.on_engine(self.engine)
         return [self.engine]
+
+    def start_spare(self, restart_state):
+        assert self.spare is None or self.spare.ended, "two spares at once"
+        assert restart_state.trusts_memory, "a spare would drop the memory of the serving engine"
+        self.spare = self._fork(restart_state)
+        self.spare.heartbeat.set(is_spare=True)
+        return [self.spare]
+
+    def promote(self, spare, restart_state):
+        assert self.engine.ended, "two engines at once"
+        assert restart_state.trusts_memory, "a spare cannot take the cold path"
+        [self.engine], self.spare = spare, None
+        self.engine.restart_state = restart_state
+        self.engine.heartbeat.set(is_spare=False)
+        self.on_engine(self.engine)
+
+    def _fork(self, restart_state):
+        process = Process(self, self.engine_seconds, restart_state)
+        if not self.standby.running:
+            process.pid = 0  # never forked
+            process.freeze()
+        return process
+
+    def oom_kills(self):
+        return self.killed_for_memory
 
     def send_probe(self):
         return Probe(self)
@@ -208,7 +236,7 @@ class World:
         while seconds > 0:
             spent = min(seconds, TICK)
             self.now, seconds = self.now + spent, seconds - spent
-            for process in filter(None, (self.standby, self.engine)):
+            for process in filter(None, (self.standby, self.engine, self.spare)):
                 if process.running and (process is self.standby or process.core is None):
                     self._start(process, spent)
             while self._timers and self._timers[0][0] <= self.now:
@@ -224,11 +252,23 @@ class World:
         process.start_left -= spent
         if process.start_left > 0:
             return
+        if process.heartbeat.read().is_spare:
+            process.heartbeat.set(phase=Phase.SPARE)
+            return
         process.heartbeat.set(phase=Phase.IDLE, ready=True)
         if process.restart_state:
-            sizes = (CAPACITY.pages, CAPACITY.page_tokens, CAPACITY.step_tokens, ROWS)
+            process.heartbeat.set(kept_cache=process.restart_state.trusts_memory)
+            if not process.restart_state.trusts_memory:
+                self.memory = FakeMemory(CAPACITY.pages, CAPACITY.page_tokens)
             process.core = fake_engine(
-                *sizes, process.restart_state, process.heartbeat, lambda: self.now, self.settings.overlap
+                *(CAPACITY.pages, CAPACITY.page_tokens, CAPACITY.step_tokens, ROWS),
+                process.restart_state,
+                process.heartbeat,
+                clock=lambda: self.now,
+                overlap=self.settings.overlap,
+                speculate=self.settings.speculate,
+                memory=self.memory,
+                prefix_caching=self.settings.prefix_caching,
             )
             process.core.runner.before_step = lambda rows: self._step(process, rows)
             process.leaving = []
@@ -237,6 +277,7 @@ class World:
         self.on_step(rows)
         self._wait(self.token_seconds * (10 + sum(row.size for row in rows)))
         if not engine.running:
+            self.on_interrupted(engine.core.runner, rows)
             raise Interrupted
 
     def _step_engine(self):
@@ -256,6 +297,9 @@ class World:
         except Interrupted:
             return True
         audit(engine.core)
+        self.on_stepped(engine)
+        if not engine.running:
+            return True
         for connection in self.connections[:]:
             for event in self.in_transit(outbox.get(connection.number, [])):
                 connection.on_event(event)

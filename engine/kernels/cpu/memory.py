@@ -10,13 +10,13 @@ from torch import Tensor
 
 _LEAST_REGION_BYTES = 64 << 20
 _LINE_BYTES = 64
-_SLACK_BYTES = 128  # a kernel may read one panel past the end
+SLACK_BYTES = 128  # a kernel may read one panel past the end
 
 
 def region(size: int) -> Tensor:
     """Return a byte tensor that takes no memory until it is touched."""
     try:
-        memory = mmap.mmap(-1, size + _SLACK_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory = mmap.mmap(-1, size + SLACK_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
         raise MemoryError(str(error)) from error
     with suppress(AttributeError, OSError):  # not Linux, or a kernel without them

@@ -167,7 +167,7 @@ def test_poison_fails_alone_and_its_repeats_are_refused_for_a_while(fault):
     world.settle()
     assert isinstance(guilty.error, GenerationFailed)
     assert [ids(before.received), ids(after.received)] == [expected(before.request), expected(after.request)]
-    assert [incident.blamed for incident in incidents(world)] == [[], [], [f"{bad.key:016x}"]]
+    assert [incident.blamed for incident in incidents(world)] == [[], [], [], [f"{bad.key:016x}"]]
 
     def repeat():
         caller = world.call(again(bad))
@@ -175,7 +175,7 @@ def test_poison_fails_alone_and_its_repeats_are_refused_for_a_while(fault):
         return caller
 
     assert isinstance(repeat().error, GenerationFailed)
-    assert len(incidents(world)) == 3
+    assert len(incidents(world)) == 4
     world.on_step = lambda rows: None
     world.run(REMEMBER_SECONDS)
     assert repeat().error is None

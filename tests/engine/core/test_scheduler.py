@@ -167,22 +167,28 @@ def test_the_board_names_the_members_of_both_steps_in_flight():
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_suspects_run_alone_until_past_the_point_and_take_turns_with_the_rest(overlap):
-    other, first, second = submit([1], 20), submit([2] * 20, 10), submit([3] * 20, 10)
-    engine = fake_engine(
-        restart_state=RestartState(
-            suspects={first.key: Suspect(first.fingerprint, 22), second.key: Suspect(second.fingerprint, 20)}
-        ),
-        overlap=overlap,
-    )
-    on_board = []
-    engine.runner.before_step = lambda rows: on_board.append(engine.heartbeat.members())
+def test_suspects_of_one_failure_go_on_together(overlap):
+    requests = [submit([token], 5) for token in range(6)]
+    suspects = {request.key: Suspect(request.fingerprint, 2) for request in requests[1:]}
+    engine = fake_engine(restart_state=RestartState(suspects=suspects), overlap=overlap)
     engine.connect(0)
-    results = run(engine, other, first, second)
-    assert [ids(events) for events in results] == [expected(each) for each in (other, first, second)]
-    steps = [{row.sequence.request.key: row.end for row in rows} for rows in engine.runner.steps]
-    early = [step for step in steps if step.get(first.key, 99) <= 22 or step.get(second.key, 99) <= 20]
-    assert [len(step) for step in early] == [1] * 6
-    assert [other.key in step for step in steps[:6]] == [False, True] * 3
-    assert max(map(len, steps)) == 3
-    assert [len(members) for members in on_board if any(each.suspect_key for each in members)] == [1] * 6
+    assert [ids(events) for events in run(engine, *requests)] == list(map(expected, requests))
+    assert [len(rows) for rows in engine.runner.steps] == [6] * 5
+    assert sorted(engine.heartbeat.cleared()) == list(suspects)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_cohort_runs_by_halves_until_past_the_point_and_takes_turns_with_the_rest(overlap):
+    other, *cohort = requests = [submit([token], 20) for token in range(13)]
+    suspects = {request.key: Suspect(request.fingerprint, 1, cohort=1) for request in cohort}
+    engine = fake_engine(restart_state=RestartState(suspects=suspects), overlap=overlap)
+    published = []
+    engine.runner.before_step = lambda rows: published.append(engine.heartbeat.members())
+    engine.connect(0)
+    assert [ids(events) for events in run(engine, *requests)] == list(map(expected, requests))
+    trials = [members for members in published if any(each.suspect_key for each in members)]
+    assert [len(members) for members in trials] == [6, 3, 1, 1, 1]
+    assert [each.suspect_key for members in trials for each in members] == list(suspects)
+    steps = [[row.sequence.request.key for row in rows] for rows in engine.runner.steps]
+    assert [other.key in step for step in steps[:10]] == [True, False] * 5
+    assert len(steps[10]) == 13

@@ -116,8 +116,8 @@ def test_a_number_of_ranks_that_cannot_be_is_refused(asked, gpus, message):
 def test_for_gpus_the_standby_keeps_each_rank_s_slice_if_there_is_room(tmp_path):
     whole, file = load(save_tiny(tmp_path)), tmp_path / "model.safetensors"
     settings = EngineConfig(whole.config, [str(file)], 300, 1, 0, 1, gpus=2, shards=2)
-    assert loading.preload(settings, Heartbeat(Heartbeat.blank(1)), 1000, is_first=True) == [None, None]
-    first, second = loading.preload(settings, Heartbeat(Heartbeat.blank(1)), 1 << 30, is_first=True)
+    assert loading.preload(settings, Heartbeat(Heartbeat.blank(1)), 1000, is_first=True, stores=[]) == [None, None]
+    first, second = loading.preload(settings, Heartbeat(Heartbeat.blank(1)), 1 << 30, is_first=True, stores=[])
     file.unlink()
     assert torch.equal(torch.cat([first.embedding.weight, second.embedding.weight]), whole.embedding.weight)
     for layer in second.layers:

@@ -76,8 +76,8 @@ def test_another_worker_goes_on_from_the_buffer_that_one_has_filled(tmp_path):
     model, prompt = load(save_tiny(tmp_path)), PROMPTS[1]
     buffer = torch.zeros(1 << 20, dtype=torch.uint8)
     for start, end in ((0, 39), (39, 40)):
-        worker = Worker(model, TensorParallelGroup(), 1, lambda: None, allocate_cache=lambda *_: buffer)
-        worker.open(WorkerConfig("gather", 32, 2, 64))
+        worker = Worker(model, TensorParallelGroup(), 1, lambda: None, allocate_kept=lambda *_: buffer)
+        worker.open(WorkerConfig("gather", 32, 2, 64, is_kept=True))
         worker.forward(Batch(prompt[start:end], [Span(start, end, [1, 0])], [0]))
     torch.testing.assert_close(worker.logits(0, 1)[0].log_softmax(-1), Oracle(tmp_path).logprobs(prompt)[-1])
 

@@ -16,6 +16,7 @@ from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.loader import load as loading
 from mainstay.engine.protocol.config import EngineConfig, RestartState
 from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.fd_store import RankStores
 from mainstay.engine.protocol.heartbeat import Heartbeat
 from mainstay.engine.protocol.messages import Capacity
 from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
@@ -59,8 +60,10 @@ def measure(tmp_path, monkeypatch):
 
     def run(during_step):
         forward = worker.forward
-        monkeypatch.setattr(worker, "forward", lambda batch: (steps.append(batch), during_step(card), forward(batch)))
-        return memory_profile.bytes_for_cache(worker, settings, WorkerConfig("gather", 32, 3, 96), 400, 512), steps
+        monkeypatch.setattr(
+            worker, "forward", lambda batch: (steps.append(batch), during_step(card), forward(batch))[-1]
+        )
+        return memory_profile.measure(worker, settings, WorkerConfig("gather", 32, 3, 96), 400, 512).cache_bytes, steps
 
     return run
 
@@ -96,7 +99,8 @@ def prove(tmp_path, monkeypatch):
 
         monkeypatch.setattr(worker, "forward", hungry_forward)
         memory_profile.prove_cache(worker, EngineConfig(decoder.config, [], 300, 8, 0, 1), capacity, first)
-        assert all(tensor[0].isfinite().all() for tensor in worker.attention.cache.tensors())
+        assert all(tensor[-1].isfinite().all() for tensor in worker.attention.cache.tensors())
+        assert all(tensor[:-1].isnan().all() for tensor in worker.attention.cache.tensors())
         return steps, card.spared
 
     return run
@@ -170,9 +174,10 @@ class OnACpu(Metered):
 def test_a_start_on_a_gpu_measures_the_pool_and_every_engine_proves_it(tmp_path, monkeypatch):
     shape, card = load(save_tiny(tmp_path)).config, OnACpu(torch.device("cpu"), torch.float32, "A10G", free=[GIB])
     files = [str(tmp_path / "model.safetensors")]
-    settings = EngineConfig(shape, files, 300, 8, 0, 2, gpus=1, step_tokens=64, pool_tokens=512)
+    settings = EngineConfig(shape, files, 300, 8, 0, 2, gpus=1, step_tokens=64, pool_tokens=512, keep_memory=False)
     monkeypatch.setattr(hardware, "detect", lambda settings, rank: card)
-    seat, capacity = RankContext(0, [], tmp_path / "meeting", tmp_path), None
+    (journal := tmp_path / "journal").touch()
+    seat, capacity = RankContext(0, [], tmp_path / "meeting", tmp_path, RankStores.create(), journal), None
     for engines in (1, 2):
         _, capacity = startup.start_engine(
             settings, None, seat, RestartState(capacity), Heartbeat(Heartbeat.blank(8)), None
@@ -186,7 +191,7 @@ def test_a_start_on_a_gpu_measures_the_pool_and_every_engine_proves_it(tmp_path,
 )
 def test_segments_are_expandable_where_the_card_can_and_the_user_is_silent(monkeypatch, given, has_cumem, expandable):
     asked, real = [], torch._C._accelerator_setAllocatorSettings
-    card = SimpleNamespace(name="A10G", major=8, minor=6, multi_processor_count=80, uuid="0" * 32)
+    card = SimpleNamespace(name="A10G", major=8, minor=6, multi_processor_count=80, total_memory=GIB, uuid="0" * 32)
     monkeypatch.setattr(os, "environ", {"PYTORCH_CUDA_ALLOC_CONF": given} if given else {})
     monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", lambda text: asked.append(text) or real(text))
     monkeypatch.setattr(torch.cuda, "set_device", lambda rank: None)

@@ -40,7 +40,7 @@ class Copies(TorchDispatchMode):
 
 @pytest.fixture(params=["gather", "triton"])
 def runner(tmp_path, monkeypatch, request):
-    layout = WorkerConfig(request.param, 16, 4, 400)
+    layout = WorkerConfig(request.param, 16, 4, 400, is_kept=True)
     if request.param == "triton":  # all around the launches, which have nothing to run on
         interface = pytest.importorskip("triton.runtime.jit").KernelInterface
         monkeypatch.setattr(interface, "__getitem__", lambda kernel, grid: lambda *given, **options: None)

@@ -1,11 +1,12 @@
 // Runs a list of operations inside one parallel region, so that a whole step can cost Python a single call.
 #include "attention.h"
+#include "checksum.h"
 #include "filter.h"
 #include "linear.h"
 #include "operators.h"
 
 // As engine/kernels/cpu/library.py numbers them. Every field of an operation takes 8 bytes.
-enum Code : long { LINEAR, ATTENTION, ADD_NORM, GATED, ROTATE_STORE, FILTER };
+enum Code : long { LINEAR, ATTENTION, ADD_NORM, GATED, ROTATE_STORE, FILTER, CHECKSUM };
 
 struct Instruction {
     Code code;
@@ -16,6 +17,7 @@ struct Instruction {
         Gated gated;
         RotateStore rotate_store;
         Filter filter;
+        Checksum checksum;
         long fields[23];
     };
 };
@@ -34,6 +36,7 @@ extern "C" __attribute__((visibility("default"))) void run_program(const Instruc
             case GATED: run(next->gated); break;
             case ROTATE_STORE: run(next->rotate_store); break;
             case FILTER: run(next->filter); break;
+            case CHECKSUM: run(next->checksum); break;
         }
     }
 }

@@ -1,0 +1,51 @@
+"""Warm-ups: each runs one request through an engine loop of its own, which leaves nothing in the journal."""
+
+import time
+from dataclasses import replace
+
+from mainstay.engine.core.engine import Engine
+from mainstay.engine.core.scheduler import Scheduler
+from mainstay.engine.kv_cache.manager import KVCacheManager
+from mainstay.engine.protocol.config import RestartState
+from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.heartbeat import Heartbeat
+from mainstay.engine.protocol.messages import Failure, Sampling, Submit
+from mainstay.engine.worker.model_runner import ModelRunner
+
+_CLIENT = 0
+
+
+def on_padding_page(runner: ModelRunner, heartbeat: Heartbeat, overlap: bool) -> None:
+    """Run a request of one token. It touches no page that a request may hold."""
+    cache = runner.worker.attention.cache
+    kv_cache = KVCacheManager(replace(cache.config, pages=cache.padding_page + 1))
+    kv_cache.pool.take(cache.padding_page)  # all the others
+    _run(kv_cache, runner, heartbeat, overlap, prompt_tokens=1)
+
+
+def on_empty_cache(runner: ModelRunner, heartbeat: Heartbeat, overlap: bool, prompt_tokens: int) -> None:
+    """Run a longer prompt in one step. It overwrites pages, so only the first engine may."""
+    _run(KVCacheManager(runner.worker.attention.cache.config), runner, heartbeat, overlap, prompt_tokens)
+
+
+def _run(
+    kv_cache: KVCacheManager, runner: ModelRunner, heartbeat: Heartbeat, overlap: bool, prompt_tokens: int
+) -> None:
+    scheduler = Scheduler(kv_cache, step_tokens=prompt_tokens, max_batch_size=1)
+    engine = Engine(scheduler, runner, heartbeat, RestartState(), time.monotonic, overlap)
+    request = Submit(
+        ticket=1,
+        key=0,
+        fingerprint=0,
+        tokens=[index % runner.vocab_size for index in range(prompt_tokens)],
+        prompt_length=prompt_tokens,
+        max_length=prompt_tokens + 1,
+        sampling=Sampling(temperature=1.0, top_p=0.9, logprobs=True),
+    )
+    engine.connect(_CLIENT)
+    engine.submit(_CLIENT, request)
+    while scheduler.waiting or scheduler.running:
+        for event in engine.step().get(_CLIENT, []):
+            if isinstance(event, Failure):
+                raise StartError(f"the model failed its first request: {event.message}")
+    heartbeat.set(resumed=False)  # a slow warm-up has outlasted the wait for resumed requests
