@@ -18,6 +18,12 @@ _AS_DESCRIPTOR = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DE
 _ON_A_DEVICE = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
 _READ = cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ
 _READ_AND_WRITE = cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+_NEEDED_ATTRIBUTES = {
+    "has no virtual memory API": cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+    "cannot export memory as a file descriptor": (
+        cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
+    ),
+}
 
 
 def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
@@ -48,16 +54,21 @@ class CudaMemory:
     """
 
     def __init__(self, index: int) -> None:
+        for lack, attribute in _NEEDED_ATTRIBUTES.items():
+            if not _call(cuda.cuDeviceGetAttribute, attribute, index):
+                raise OSError(f"the GPU {lack}")
         self._index = index
         self._properties = cuda.CUmemAllocationProp()
         self._properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         self._properties.requestedHandleTypes = _AS_DESCRIPTOR
         self._properties.location.type = _ON_A_DEVICE
         self._properties.location.id = index
+        recommended = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+        # Both the size and the address of a mapping must be multiples of this.
+        self._granularity: int = _call(cuda.cuMemGetAllocationGranularity, self._properties, recommended)
 
     def create(self, size: int) -> Segment:
-        recommended = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
-        size += -size % _call(cuda.cuMemGetAllocationGranularity, self._properties, recommended)
+        size += -size % self._granularity
         torch.cuda.empty_cache()  # the driver cannot hand out what torch's allocator holds
         handle = _call(cuda.cuMemCreate, size, self._properties, 0)
         try:
@@ -71,7 +82,7 @@ class CudaMemory:
         access.location.id = self._index
         access.flags = _READ_AND_WRITE if writable else _READ
         with ExitStack() as undo:
-            address = _call(cuda.cuMemAddressReserve, segment.size, 0, 0, 0)
+            address = _call(cuda.cuMemAddressReserve, segment.size, self._granularity, 0, 0)
             undo.callback(cuda.cuMemAddressFree, address, segment.size)
             handle = _call(cuda.cuMemImportFromShareableHandle, segment.descriptor, _AS_DESCRIPTOR)
             try:

@@ -20,7 +20,7 @@ def is_wanted(config: EngineConfig, hardware: Hardware, keeps_memory: bool, cost
     """Return whether to have one, given its cost and the room for the KV cache without it, in that cache's tokens."""
     if config.spare_engine is False or (config.spare_engine is None and not hardware.is_gpu):
         return False
-    reason = _what_forbids_it(hardware, keeps_memory)
+    reason = _what_forbids_it(config, hardware, keeps_memory)
     if reason is None and config.spare_engine is None:
         reason = _what_it_would_harm(config, cost_tokens, room_tokens)
     if reason:
@@ -29,18 +29,19 @@ def is_wanted(config: EngineConfig, hardware: Hardware, keeps_memory: bool, cost
     return reason is None
 
 
-def _what_forbids_it(hardware: Hardware, keeps_memory: bool) -> str | None:
+def _what_forbids_it(config: EngineConfig, hardware: Hardware, keeps_memory: bool) -> str | None:
     if not keeps_memory:
         return "it needs kept memory"
     if hardware.is_gpu:
         cuda = import_module("mainstay.engine.kept_memory.cuda")
-        if not cuda.allows_second_context(hardware.device.index or 0):
-            return "the GPU's compute mode allows only one process"
+        if not all(map(cuda.allows_second_context, range(config.shards))):  # each GPU has a mode of its own
+            return "a GPU's compute mode allows only one process"
     return None
 
 
 def _what_it_would_harm(config: EngineConfig, cost_tokens: int, room_tokens: int) -> str | None:
-    if cost_tokens >= MAX_SHARE_OF_CACHE * room_tokens:
+    # A cache whose size is given loses nothing, as long as it still fits.
+    if not config.pool_tokens and cost_tokens >= MAX_SHARE_OF_CACHE * room_tokens:
         return f"it would cost {cost_tokens} of the KV cache's {room_tokens} tokens; --spare-engine true accepts that"
     asked_tokens = max(config.pool_tokens or 0, config.max_total_tokens or 0, (config.max_input_tokens or 0) + 1)
     if asked_tokens > room_tokens - cost_tokens:
