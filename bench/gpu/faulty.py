@@ -1,12 +1,14 @@
 """`mainstay serve` with an engine that can be made to fail.
 
-A file names the fault, the rows that must be decoding when it strikes, and the seconds that a kernel is to spin.
+A file names the fault, the process that is to fail, the rows that must be decoding when it strikes, and the seconds
+that a kernel is to spin. A spare engine reads the same file, and is not that process.
 """
 
 import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 COMMAND = (sys.executable, "-P", "-m", "bench.gpu.faulty")
@@ -15,23 +17,31 @@ STEPS_BEFORE_FAULT = 16
 CYCLES_PER_SECOND = 1.5e9
 
 
+def order(file: Path, fault: str, pid: int, rows: int, spin_seconds: float) -> None:
+    """Write the file in one piece, since an engine may read it at any moment."""
+    draft = file.with_suffix(".draft")
+    draft.write_text(f"{fault} {pid} {rows} {spin_seconds}")
+    draft.replace(file)
+
+
 def install() -> None:
     import torch
 
     from mainstay.engine.worker.worker import Batch, Worker
 
-    forward, order, seen = Worker.forward, Path(os.environ[VARIABLE]), 0
+    forward = Worker.forward
+    file = Path(os.environ[VARIABLE])
+    seen = 0
 
-    def faulty_forward(worker: Worker, batch: Batch) -> None:
+    def faulty_forward(worker: Worker, batch: Batch) -> torch.Tensor | None:
         nonlocal seen
-        rank = worker.model.rank
         hardware = worker.model.hardware
-        if rank.rank == rank.world_size - 1 and order.exists():
-            fault, rows, seconds = order.read_text().split()
-            seen += sum(span.size == 1 for span in batch.spans) >= int(rows)
+        with suppress(FileNotFoundError):
+            fault, pid, rows, seconds = file.read_text().split()
+            seen += int(pid) == os.getpid() and sum(span.size == 1 for span in batch.spans) >= int(rows)
         if seen == STEPS_BEFORE_FAULT:
             seen = 0
-            order.unlink()
+            file.unlink()
             if fault == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             elif fault == "assert":
@@ -40,7 +50,7 @@ def install() -> None:
                 torch.cuda._sleep(int(float(seconds) * CYCLES_PER_SECOND))
             else:
                 time.sleep(float(seconds))
-        forward(worker, batch)
+        return forward(worker, batch)
 
     Worker.forward = faulty_forward  # type: ignore[method-assign, assignment]
 

@@ -34,6 +34,11 @@ class Job(msgspec.Struct, frozen=True):
         """Where the server's stage leaves what transformers is to repeat."""
         return Path(self.scratch, f"{self.name}.json")
 
+    @property
+    def loaded(self) -> Path:
+        """Where the loaded heal leaves what the same heal without a spare engine is to repeat."""
+        return Path(self.scratch, f"{self.name}-loaded.json")
+
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
 

@@ -16,6 +16,8 @@ STAGES = {
     "awq": "quantized.run_awq",
     "fp8": "quantized.run_fp8",
     "loaded_heal": "heals.run_loaded",
+    "loaded_heal_without_spare": "heals.run_loaded_without_spare",
+    "without_keeping": "heals.run_without_keeping",
     "ranks": "heals.run_ranks",
 }
 
@@ -40,7 +42,11 @@ PARTS = {
         "the same as `serve` for the 8B, whose speeds have goals", (LARGE,), ("weights", "served", "transformers")
     ),
     "traffic": Part("sampling, arrivals, and one long request among short ones", (LARGE,), ("weights", "traffic")),
-    "heal": Part("a heal with 128 requests of 2,000 tokens", (LARGE,), ("weights", "loaded_heal")),
+    "heal": Part(
+        "a heal of 128 requests of 2,000 tokens, with a spare engine and without; what keeping costs",
+        (LARGE,),
+        ("weights", "loaded_heal", "loaded_heal_without_spare", "without_keeping"),
+    ),
     "quantized": Part("AWQ and FP8 beside 16 bits", (LARGE,), ("weights", "unquantized", "awq", "fp8")),
 }
 

@@ -71,7 +71,9 @@ def test_a_rehearsal_checks_measures_and_heals(report):
     assert all(tiny["speed"][name]["over_16_bits"] for name in ("awq_1", "awq_4", "fp8_1", "fp8_4"))
     assert report["goals"]["tiny"]["awq"]["over_16_bits"] > 0
     heals = tiny["served"]["heals"]
-    assert [(each["cause"], each["rank"]) for each in heals.values()] == [("crash", 1), ("hang", 1), ("crash", 1)]
+    assert [each["cause"] for each in heals.values()] == ["crash", "crash", "hang", "crash"]
+    assert {each["rank"] for each in heals.values()} == {1}
+    assert heals["kill_alone"]["same_tokens"]
     assert (tiny["loaded_heal"]["prompt_tokens"], tiny["loaded_heal"]["heals"]["kill"]["cause"]) == (2000, "crash")
     assert (len(tiny["ranks"]["pauses_ms"]), tiny["ranks"]["left_in_shm"]) == (10, [])
     traffic = tiny["traffic"]
@@ -79,8 +81,26 @@ def test_a_rehearsal_checks_measures_and_heals(report):
     assert min(traffic["arrivals"]["slowdown"], traffic["long_request"]["slowdown"]) > 0
 
 
+def test_a_rehearsal_heals_under_load_with_a_spare_and_without(report):
+    tiny = report["models"]["tiny"]
+    with_spare = tiny["loaded_heal"]["heals"]["kill"]
+    without = tiny["loaded_heal_without_spare"]["heals"]["kill"]
+    assert (with_spare["kept"], without["kept"]) == (["weights", "kv_cache", "spare"], ["weights", "kv_cache"])
+    assert (len(with_spare["spare_pids"]), without["spare_pids"]) == (2, [])
+    assert ("warm_up_ms" in with_spare["parts"], "warm_up_ms" in without["parts"]) == (False, True)
+    for healed in (with_spare, without):
+        assert healed["kept_tokens"] > 4 * 2000
+        assert healed["recomputed_tokens"] == 0
+        assert healed["longest_pause_ms"] > 0
+    assert tiny["loaded_heal"]["pool_tokens"] == tiny["loaded_heal_without_spare"]["pool_tokens"]
+    assert not tiny["without_keeping"]["keeps_memory"]
+    goals = report["goals"]["tiny"]
+    assert goals["loaded_heal"]["seconds"] == with_spare["pause_ms"] / 1000
+    assert goals["keeping"]["over_not_keeping"] > 0
+
+
 def test_each_part_keeps_its_server_s_log(results):
-    for part, incidents in {"serve": 3, "ranks": 10, "traffic": 0, "heal": 1, "quantized": 0}.items():
+    for part, incidents in {"serve": 4, "ranks": 10, "traffic": 0, "heal": 2, "quantized": 0}.items():
         log = (results / f"gpu-{part}.log").read_text()
         assert ('"Connected"' in log, log.count('"Incident"')) == (True, incidents)
 
@@ -121,6 +141,59 @@ def test_each_kind_of_failure_reaches_the_report(report):
         "tiny: transformers: it ran out of time",
         "tiny: transformers: the logprobs of decode are off transformers' by nan",
     ]
+
+
+GOOD_KILL = {
+    "cause": "crash",
+    "requests": 4,
+    "pause_ms": 1500,
+    "spare_ready": True,
+    "kept": ["weights", "kv_cache", "spare"],
+    "recomputed_tokens": 0,
+}
+
+
+@pytest.mark.parametrize(
+    ("of_the_heal", "of_the_server", "failures"),
+    [
+        ({}, {}, []),
+        ({"kept": ["weights"]}, {}, ["after 'kill', these were not kept: kv_cache, spare"]),
+        ({"kept": ["weights", "kv_cache"], "spare_ready": False}, {}, []),
+        ({"recomputed_tokens": 900}, {}, ["after 'kill', 900 tokens were recomputed"]),
+        ({"same_tokens": False}, {}, ["after 'kill', the answer had other tokens"]),
+        ({"same_tokens": None}, {}, []),
+        ({}, {"spare_was_late": True}, ["the spare engine did not get ready"]),
+        ({}, {"steps_out_of_memory": 2}, ["2 steps ran out of memory"]),
+    ],
+)
+def test_what_a_heal_loses_is_a_failure(of_the_heal, of_the_server, failures):
+    stage = {"keeps_memory": True, "heals": {"kill": GOOD_KILL | of_the_heal}} | of_the_server
+    found = findings.compose({"name": "H100"}, {"8b": {"loaded_heal": stage}}, 1)["failures"]
+    assert found == [f"8b: loaded_heal: {each}" for each in failures]
+
+
+@pytest.mark.parametrize(("has_flags", "failures"), [(False, 1), (True, 0)])
+def test_a_card_that_keeps_nothing_is_a_failure_unless_a_flag_may_have_asked_for_that(has_flags, failures):
+    stage = {"keeps_memory": False, "heals": {"kill": GOOD_KILL | {"kept": [], "spare_ready": False}}}
+    assert len(findings.compose({"name": "H100"}, {"8b": {"served": stage}}, 1, has_flags)["failures"]) == failures
+
+
+def test_what_keeping_and_the_spare_cost():
+    def rates(alone, batched):
+        measured = {"1": alone, "128": batched}
+        return {rows: {"tokens_per_s": rate, "prompt_tokens": 128} for rows, rate in measured.items()}
+
+    with_spare = {"keeps_memory": True, "spare_bytes": 900 << 20, "used_bytes": 71_000 << 20}
+    stages = {
+        "loaded_heal": with_spare | {"decode": rates(99, 9700), "heals": {"kill": GOOD_KILL}},
+        "loaded_heal_without_spare": {"used_bytes": 70_000 << 20},
+        "without_keeping": {"decode": rates(100, 10_000)},
+    }
+    report = findings.compose({"name": "H100"}, {"8b": stages}, 1)
+    goals = report["goals"]["8b"]
+    assert (goals["keeping"]["over_not_keeping"], goals["loaded_heal"]["seconds"]) == (0.97, 1.5)
+    assert report["models"]["8b"]["spare"] == {"spare_bytes": 900 << 20, "measured_bytes": 1000 << 20}
+    assert report["failures"] == ["8b: the spare engine took 1000 MiB, and was left 900"]
 
 
 def test_shares_of_the_limits_for_the_8b():
