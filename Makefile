@@ -63,6 +63,7 @@ gpu-kit: $(READY)
 	$(BIN)/python -m bench.gpu.kit .gpu-kit
 
 chaos: $(READY)
+	$(BIN)/python -m bench.pauses
 	$(BIN)/python -m bench.chaos
 
 soak: $(READY)

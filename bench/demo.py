@@ -1,33 +1,42 @@
-"""Streams an answer, freezes the engine in the middle of it, and shows the answer going on: `make demo`."""
+"""Kills the engine under 32 streams, then freezes the next one, and shows an answer going on: `make demo`."""
 
 import signal
 import textwrap
 
+from bench.pauses import Streams
 from bench.server import MODEL, Server
+from bench.workloads import varied
 
 QUESTION = "Explain how a lighthouse works."
-FREEZE_AT_CHUNK = 30
+OTHERS = varied(clients=31, requests=31, prompt_tokens=128, output_tokens=1)
+SIGNAL_AT_CHUNK = {20: signal.SIGKILL, 50: signal.SIGSTOP}
 
 
 def main() -> None:
     print(f"Starting {MODEL} ...", flush=True)
-    with Server("--model-id", MODEL) as server:
+    with Server("--model-id", MODEL) as server, Streams(server, OTHERS) as others:
+        print(f"Starting {OTHERS.clients} other streams ...", flush=True)
+        others.advance(2)
         print(f"\n> {QUESTION}\n")
-        body = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 90, "temperature": 0, "stream": True}
+        body = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 80, "temperature": 0, "stream": True}
+        victims = []
         for number, chunk in enumerate(server.stream("/invocations", body)):
             if "error" in chunk:
                 raise SystemExit(f"\nThe stream failed: {chunk['error']}")
             print(chunk["choices"][0]["delta"]["content"], end="", flush=True)
-            if number == FREEZE_AT_CHUNK:
-                print(f" [SIGSTOP to engine {server.signal_engine(signal.SIGSTOP)}]", end="", flush=True)
-        incident, timings = server.line("Incident"), chunk["timings"]
-        summary = (
-            f"Incident: {incident['cause']} in phase {incident['phase']} ({incident['detail']}). Detected in"
-            f" {incident['detect_ms']} ms; engine {server.status()['engine_pids'][0]} was ready"
-            f" {incident['recover_ms']} ms later. The caller got all {timings['generated_tokens']} tokens, with"
-            f" resumes={timings['resumes']}."
-        )
-        print("\n", textwrap.fill(summary, 100), sep="\n")
+            if signum := SIGNAL_AT_CHUNK.get(number):
+                victims.append(server.signal_engine(signum))
+                print(f" [{signum.name} to engine {victims[-1]}]", end="", flush=True)
+        others.advance(1)  # which fails if any of them has ended
+        print("\n")
+        for incident in (server.line("Incident", engine_pid=pid) for pid in victims):
+            summary = (
+                f"Incident: {incident['cause']}. The longest pause of any stream was {incident['longest_pause_ms']} ms."
+                f" Context tokens kept: {incident['kept_tokens']}. Recomputed: {incident['recomputed_tokens']}."
+            )
+            print(textwrap.fill(summary, 120))
+        timings = chunk["timings"]
+        print(f"The caller got all {timings['generated_tokens']} tokens, with resumes={timings['resumes']}.")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ def faulty(tiny, tmp_path_factory):
         server = Server("--model-id", str(tiny), *flags, command=COMMAND, env=env, cwd=ROOT)
         server.start_switch = folder / "start"
         server.script = folder / "script"
+        server.scribble = folder / "scribble"
         return server
 
     return make

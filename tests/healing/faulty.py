@@ -46,7 +46,9 @@ def install():
     from mainstay.engine.worker import startup
     from mainstay.engine.worker.model_runner import ModelRunner
     from mainstay.engine.worker.worker import Worker
+    from tests.healing import scribbler
 
+    scribbler.install()
     forward, sample, commit, begin = ModelRunner.forward, ModelRunner.sample, Engine._commit, startup.start_engine
 
     worker_forward, check, detect = Worker.forward, selfcheck.error_of, hardware.detect
@@ -102,7 +104,7 @@ def install():
                 raise torch.AcceleratorError("device-side assert triggered")
             if batch.tokens[0] == RANK_OOM:
                 torch.empty(2**60, dtype=torch.uint8)
-        worker_forward(worker, batch)
+        return worker_forward(worker, batch)
 
     def faulty_check(kernel, *arguments):
         if kernel == os.environ.get("FAULTY_KERNEL"):

@@ -238,7 +238,7 @@ def test_a_page_that_is_published_before_its_step_has_landed_is_caught(monkeypat
         launch(engine, chunks)
 
     monkeypatch.setattr(Engine, "_launch", hasty)
-    with pytest.raises(AssertionError, match="got == wanted|assert \\["):
+    with pytest.raises(AssertionError, match=r"^assert \[.*\] == \["):
         simulate(range(300))
 
 

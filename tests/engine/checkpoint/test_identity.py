@@ -154,7 +154,7 @@ def test_a_heal_serves_the_weights_of_the_first_start_or_says_why_not(tiny, tmp_
         os.kill(server.settled()["standby_pid"], signal.SIGKILL)
         return server.signal_engine(signal.SIGKILL)
 
-    with Server("--model-id", str(file.parent), "--max-failures", "2") as server:
+    with Server("--model-id", str(file.parent), "--max-failures", "2", "--keep-memory", "false") as server:
         before = server.call("/generate", body).json["generated_text"]
         rename_over(file, other)
         server.line("Incident", engine_pid=kill_standby_and_engine())
