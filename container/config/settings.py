@@ -149,7 +149,7 @@ class Settings:
     spare_engine: bool | None = _ours(
         None,
         switch,
-        "Keep a second engine started, as a warm standby. Unset: on a GPU, if it costs under 5% of the KV cache",
+        "Keep a second engine fully started. Unset: on a GPU, if that costs under 5% of the KV cache",
     )
     hang_seconds: float = _ours(2.5, number(0.5), "The least time without progress that counts as a hang")
     probe_seconds: float = _ours(30.0, number(0.5), "How often an idle engine is proved with a one-token request")

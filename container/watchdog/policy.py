@@ -18,6 +18,7 @@ import structlog
 from mainstay.container.config.settings import Settings
 from mainstay.container.watchdog import gpu_health
 from mainstay.container.watchdog.clock import RunningClock
+from mainstay.container.watchdog.cold_path import ColdPath
 from mainstay.container.watchdog.health_probe import HealthProbe
 from mainstay.container.watchdog.incidents import Incidents, engine_incident, process_incident
 from mainstay.container.watchdog.interfaces import EngineHost, WatchedProcess
@@ -70,6 +71,7 @@ class Watchdog:
         self._clock = RunningClock(now)
         self._timeouts = Timeouts(settings.hang_seconds, settings.load_seconds)
         self._quarantine = Quarantine()
+        self._cold_path = ColdPath(host.oom_kills)
         self.spare = SpareEngine(host, self._timeouts, self.incidents, settings.max_failures)
 
         self._health_probe: HealthProbe | None = None  # there is one exactly while the engine is ready
@@ -79,10 +81,8 @@ class Watchdog:
         self._next_engine_at = 0.0
         self._down_since = 0.0
         self._first_start_seconds = 0.0
-        self._engine_start_seconds = 0.0  # of the latest that was not a spare
         self._was_spare = False  # the latest engine
         self._trusts_memory = False  # from when an engine is ready on it, until a failure calls for the cold path
-        self._oom_kills = host.oom_kills()
 
         self._killed_standbys: list[WatchedProcess] = []  # until they are reaped
         self._fork_fault: Fault | None = None
@@ -116,6 +116,7 @@ class Watchdog:
     def tick(self, now: float) -> None:
         """Check every process once, and act on what is found. `now` is from the monotonic clock."""
         self._clock.advance(now)
+        self._cold_path.tick(self._now)
         for step in (
             self._check_engine,
             self._reap_engine,
@@ -176,23 +177,15 @@ class Watchdog:
             self._count_blame()
         elif not verdict.explained:
             self._count_failure(fault)
-        if reason := self._reason_for_cold_path(engine, fault, verdict.explained):
+        if reason := self._cold_path.reason(
+            fault,
+            engine.progress,
+            from_outside=from_outside,
+            explained=verdict.explained,
+            failures=self._engine_failures,
+            now=self._now,
+        ):
             self._distrust_memory(reason)
-
-    def _reason_for_cold_path(self, engine: ProcessMonitor, fault: Fault, explained: bool) -> str | None:
-        """Return why the kept memory may carry the fault along, in a way that its checksums would not show."""
-        oom_kills_before = self._oom_kills
-        self._oom_kills = self._host.oom_kills()
-        if self._oom_kills > oom_kills_before:
-            return "the container ran out of memory"
-        if explained:
-            return None
-        if fault.cause == "device":
-            return "the GPU reported a fault"
-        progress = engine.progress
-        if progress.nan_step and progress.steps - progress.nan_step < SERVED_STEPS:
-            return "logits were not finite shortly before"
-        return "engines keep failing" if self._engine_failures > 1 else None
 
     def _distrust_memory(self, reason: str) -> None:
         if self._trusts_memory and self.capacity and self.capacity.keeps_memory:
@@ -240,8 +233,13 @@ class Watchdog:
         self.engines_started += 1
 
     def _restart_state(self) -> RestartState:
-        quarantine = self._quarantine
-        return RestartState(self.capacity, quarantine.suspects, quarantine.poison_until, self._trusts_memory)
+        return RestartState(
+            capacity=self.capacity,
+            suspects=self._quarantine.suspects,
+            poison_until=self._quarantine.poison_until,
+            trusts_memory=self._trusts_memory,
+            newest_cohort_first=self._quarantine.newest_cohort_first,
+        )
 
     def _on_ready(self, engine: ProcessMonitor) -> HealthProbe:
         """Put an engine into service, and return its health probe."""
@@ -250,10 +248,12 @@ class Watchdog:
         if self.capacity is None:
             self.capacity = capacity
             self._first_start_seconds = self._now
-        if not self._was_spare:  # a restart repeats this start, less what only the first engine does
-            self._engine_start_seconds = max(self._now - engine.started_at - engine.progress.once_ms / 1000, 0.0)
+        if not self._was_spare:
+            # A restart repeats this start, less what only the first engine does. With no standby it starts one, too.
+            engine_seconds = max(self._now - engine.started_at - engine.progress.once_ms / 1000, 0.0)
+            standby_seconds = 0.0 if self._settings.standby else self._standby_start_seconds
+            self._timeouts.restart_seconds = standby_seconds + engine_seconds
         self._trusts_memory = True
-        self._expect_restart_seconds()
         self.incidents.close("engine", self._now)
         self._health_probe = HealthProbe(self._host, self._settings.probe_seconds, self._now)
         return self._health_probe
@@ -268,8 +268,7 @@ class Watchdog:
 
     def _check_spare(self) -> None:
         self.spare.check(self._now)
-        if self._health_probe:
-            self._expect_restart_seconds()
+        self._timeouts.has_ready_spare = self.spare.ready
         waited = self._now - self.spare.killed_at
         if self.engine is None and self.spare.dying and waited > self._timeouts.for_kill():
             pid = self.spare.dying[0].pid
@@ -283,10 +282,6 @@ class Watchdog:
             and self.capacity.has_spare
             and not self.incidents.resuming
         )
-
-    def _expect_restart_seconds(self) -> None:
-        standby_seconds = 0.0 if self._settings.standby else self._standby_start_seconds
-        self._timeouts.restart_seconds = 0.0 if self.spare.ready else standby_seconds + self._engine_start_seconds
 
     # The standby
 

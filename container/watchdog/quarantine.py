@@ -21,6 +21,9 @@ REMEMBER_SECONDS = 600.0
 OUTSIDE_KILL_STRIKES = 1
 OWN_FAULT_STRIKES = 3
 STRIKES_TO_BLAME = 2 * OWN_FAULT_STRIKES
+# With one poison request, someone is cleared at least by the third engine after a first failure: a whole cohort may
+# fail, and then its first half, but not the start of its second half too.
+FRUITLESS_FAILURES = 3
 
 
 class _Suspicion(NamedTuple):
@@ -44,6 +47,12 @@ class Quarantine:
         self.poison_until: dict[int, float] = {}  # by a blamed request's fingerprint: when its refusal ends
         self._suspicions: dict[int, _Suspicion] = {}  # by request key
         self._cohorts = count(1)
+        self._fruitless_failures = 0  # of suspects, in a row, by engines that cleared nobody
+
+    @property
+    def newest_cohort_first(self) -> bool:
+        """Whether so many suspects seem to be poison that trying the older cohorts first would only put off blame."""
+        return self._fruitless_failures >= FRUITLESS_FAILURES
 
     @property
     def suspects(self) -> dict[int, Suspect]:
@@ -61,7 +70,9 @@ class Quarantine:
                 self._suspicions[request.key] = suspicion._replace(suspect=suspect, expires_at=expires_at)
             else:
                 self._suspicions[request.key] = _Suspicion(Suspect(request.fingerprint, request.length), expires_at)
-        if not any(earlier.values()):
+        is_explained = any(earlier.values())
+        self._fruitless_failures = self._fruitless_failures + 1 if is_explained and not cleared else 0
+        if not is_explained:
             return Verdict()
         if len(batch) > 1:
             return Verdict(explained=True)

@@ -26,7 +26,8 @@ class Timeouts:
     """How many seconds an engine or a standby may go without a heartbeat before it counts as hung."""
 
     def __init__(self, hang_seconds: float, load_seconds: float) -> None:
-        self.restart_seconds = 0.0  # what a restart is expected to take
+        self.restart_seconds = 0.0  # what a restart is expected to take, without a spare engine
+        self.has_ready_spare = False
         self._hang_seconds = hang_seconds
         self._load_seconds = load_seconds
         self._steps: dict[int, deque[tuple[float, int]]] = {}  # recent (seconds, work), by the work's power of two
@@ -35,6 +36,10 @@ class Timeouts:
     @property
     def minimum(self) -> float:
         """The minimum hang timeout. The more a needless restart would cost, the longer it is."""
+        return self._hang_seconds if self.has_ready_spare else self._minimum_without_spare
+
+    @property
+    def _minimum_without_spare(self) -> float:
         return self._hang_seconds + RESTART_SHARE * self.restart_seconds
 
     def record_step(self, work: int, seconds: float) -> None:
@@ -59,5 +64,5 @@ class Timeouts:
         return max(self.minimum, min(START_FACTOR * self._slowest_starts[role], self._load_seconds))
 
     def for_kill(self) -> float:
-        """Return how long a killed engine may take to end."""
-        return max(MIN_KILL_SECONDS, KILL_FACTOR * self.minimum)
+        """Return how long a killed engine may take to end. One that is slow to start may be slow to end."""
+        return max(MIN_KILL_SECONDS, KILL_FACTOR * self._minimum_without_spare)

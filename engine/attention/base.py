@@ -143,9 +143,21 @@ class AttentionBackend(ABC, Generic[Metadata]):
 
     def read_words(self, slots: Tensor) -> Tensor:
         """Return a copy of what these slots hold in all layers, as int32 [slot, word]."""
-        by_slot = (stack.flatten(1, 2).view(torch.int32).transpose(0, 1) for stack in self.cache.stacks)
-        parts = [words[slots].flatten(1) for words in by_slot]
+        # Whole rows of one matrix: a GPU would split any other indexing of so large a tensor into many launches.
+        parts = [
+            rows.index_select(0, (slots[:, None] + first_rows).flatten()).view(len(slots), -1)
+            for rows, first_rows in self._word_rows
+        ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+    @cached_property
+    def _word_rows(self) -> list[tuple[Tensor, Tensor]]:
+        """Each stack of the cache as int32 rows, one for each slot of each tensor, with each tensor's first row."""
+        matrices = []
+        for stack in self.cache.stacks:
+            rows = stack.flatten(0, 2).flatten(1).view(torch.int32)
+            matrices.append((rows, torch.arange(0, len(rows), len(rows) // len(stack), device=rows.device)))
+        return matrices
 
     @cached_property
     def _slot_checksums(self) -> SlotChecksums:

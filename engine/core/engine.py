@@ -95,6 +95,7 @@ class Engine:
         self.busy = False
         self.compiling: dict[Sequence, Future[GrammarMatcher]] = {}  # each is scheduled once its grammar is ready
         runner.on_progress = heartbeat.beat
+        scheduler.newest_cohort_first = restart_state.newest_cohort_first
 
         self._clock = clock
         self._overlap = overlap
@@ -140,6 +141,8 @@ class Engine:
             return
         priority = Priority(submitted_at=request.since, arrival=next(self._arrivals))
         sequence = Sequence(request, list(request.tokens), client, priority)
+        sequence.prompt_logprobs += request.prompt_logprobs
+        sequence.prompt_top += map(tuple, request.prompt_top)
         self._quarantine.admit(sequence)
         self._resumption.admit(sequence)
         self._clients[client].sequences[request.ticket] = sequence
@@ -183,6 +186,9 @@ class Engine:
         self._publish_load()
         if self._in_flight is None:
             self.heartbeat.set(phase=Phase.IDLE, members=0, work=0)
+        return self.take_events()
+
+    def take_events(self) -> dict[int, list[Event]]:
         events = self._outbox
         self._outbox = defaultdict(list)
         return events
@@ -275,7 +281,8 @@ class Engine:
         if output.prompt_logprobs:
             self._add_prompt_logprobs(sequence, output)
         if not output.tokens:
-            self._queue_event(sequence, Prefilled(sequence.request.ticket, chunk.end))
+            prefilled = Prefilled(sequence.request.ticket, chunk.end, output.prompt_logprobs, list(output.prompt_top))
+            self._queue_event(sequence, prefilled)
         for token in output.tokens:
             is_last = self._append_token(sequence, token)
             if is_last:
@@ -309,7 +316,7 @@ class Engine:
         pages = self.kv_cache.invalidate(sequences)
         for sharer in [sequence for sequence in self.scheduler.running if not pages.isdisjoint(sequence.pages)]:
             self.scheduler.preempt(sharer)
-        self.runner.clear(sorted(pages))  # 0 x NaN is NaN, so a mask would not protect the pages' next holder
+        self.runner.clear(sorted(pages))  # back ends ignore unwritten slots, but one that slipped would spread NaN
         for sequence in sequences:
             log.warning("Logits are not finite", key=f"{sequence.request.key:016x}", retrying=not sequence.had_nan)
             if sequence.had_nan:

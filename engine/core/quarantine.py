@@ -11,16 +11,24 @@ from mainstay.engine.protocol.config import RestartState
 from mainstay.engine.protocol.messages import Submit
 
 
-def next_trial(running: list[Sequence]) -> list[Sequence]:
-    """Return the first half of the oldest cohort, or nothing if no running sequence is in one.
+def next_trial(running: list[Sequence], newest_first: bool) -> list[Sequence]:
+    """Return the first half of one cohort, or nothing if no running sequence is in one.
 
-    If the half passes, it is cleared, and half of the rest comes next. If it fails, it becomes a cohort of its own.
+    If the half passes, it is cleared, and half of the rest comes next. If it fails, it becomes the newest cohort. So
+    the older ones are likely to be harmless, and trying them first lets most bystanders go on.
     """
-    oldest = min((sequence.cohort for sequence in running if sequence.cohort), default=0)
-    if not oldest:
+    cohorts = {sequence.cohort for sequence in running if sequence.cohort}
+    if not cohorts:
         return []
-    members = [sequence for sequence in running if sequence.cohort == oldest]
+    cohort = max(cohorts) if newest_first else min(cohorts)
+    members = [sequence for sequence in running if sequence.cohort == cohort]
     return members[: max(len(members) // 2, 1)]
+
+
+def runs_between_trials(sequence: Sequence) -> bool:
+    """Return whether it does. A new arrival waits, or a stream of them could end each engine before its trial."""
+    has_run = sequence.started or sequence.request.computed or sequence.suspect_key
+    return bool(has_run) and not sequence.cohort
 
 
 class Quarantine:

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from mainstay.engine.core.sequence import Sequence
 from mainstay.engine.protocol.heartbeat import Heartbeat
 
-# The HTTP workers reconnect within some tens of milliseconds of an engine's start.
+# The HTTP workers reconnect within some tens of milliseconds of an engine's start. But each needs a turn of the
+# engine's loop to be accepted and another to be read, however long those take.
 ARRIVAL_SECONDS = 0.5
+ARRIVAL_TURNS = 3
 
 
 class Resumption:
@@ -17,6 +19,7 @@ class Resumption:
         self._clock = clock
         self._on_all_arrived = on_all_arrived
         self._arrivals_end_at: float | None = None
+        self._turns = 0
         self._is_over = False
         self._interrupted: set[Sequence] = set()
         self._longest_pause = 0.0
@@ -50,7 +53,8 @@ class Resumption:
             return
         if self._arrivals_end_at is None:
             self._arrivals_end_at = self._clock() + ARRIVAL_SECONDS
-        if self._clock() < self._arrivals_end_at:
+        self._turns += 1
+        if self._clock() < self._arrivals_end_at or self._turns < ARRIVAL_TURNS:
             return
         self._on_all_arrived()
         if not self._interrupted:

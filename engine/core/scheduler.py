@@ -30,12 +30,14 @@ class Scheduler:
         self.kv_cache = kv_cache
         self.step_tokens = step_tokens
         self.max_batch_size = max_batch_size
+        self.newest_cohort_first = False
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self._siblings: dict[int, list[Sequence]] = {}  # by `Submit.group`
         self._trial_is_next = False
 
     def add(self, sequence: Sequence) -> None:
+        """Queue a sequence. After a heal this may wait for the device, which verifies its kept pages."""
         self.kv_cache.register(sequence)
         if sequence.request.group:
             siblings = self._siblings.setdefault(sequence.request.group, [])
@@ -88,12 +90,12 @@ class Scheduler:
         insort(self.waiting, sequence, key=_PRIORITY)
 
     def _choose_batch(self) -> list[Sequence]:
-        """Return a trial of suspects, or all that are running and in no cohort. The two take turns."""
-        trial = quarantine.next_trial(self.running)
+        """Return a trial of suspects, or the others that are running. The two take turns."""
+        trial = quarantine.next_trial(self.running, self.newest_cohort_first)
         if not trial:
             self._trial_is_next = False
             return self.running
-        others = [sequence for sequence in self.running if not sequence.cohort]
+        others = list(filter(quarantine.runs_between_trials, self.running))
         if others and not self._trial_is_next:  # they go first, since a trial may end the engine
             self._trial_is_next = True
             return others

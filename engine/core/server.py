@@ -11,7 +11,7 @@ import msgspec
 import structlog
 
 from mainstay.engine.core.engine import Engine
-from mainstay.engine.protocol.messages import Command, Frames, frame
+from mainstay.engine.protocol.messages import Command, Event, Frames, frame
 
 log = structlog.get_logger(target="engine")
 
@@ -53,26 +53,34 @@ class EngineServer:
         idle_seconds = COMPILING_TURN_SECONDS if self._engine.compiling else IDLE_TURN_SECONDS
         for key, ready in self._selector.select(0 if self._engine.busy else idle_seconds):
             if key.fileobj is self._listener:
-                self._accept()
+                while self._accept():
+                    pass
             elif ready & selectors.EVENT_READ:
                 self._read(key.fd)
-        for client, events in self._engine.step().items():
+        # Handshakes and refusals go at once. HTTP workers resume their requests on the first, and the step may fail.
+        self._send(self._engine.take_events())
+        self._send(self._engine.step())
+
+    def _send(self, outbox: dict[int, list[Event]]) -> None:
+        for client, events in outbox.items():
             self._connections[client].unsent += frame(events)
         for client in [client for client, connection in self._connections.items() if connection.unsent]:
             self._write(client)
 
-    def _accept(self) -> None:
+    def _accept(self) -> bool:
+        """Accept one connection, and return whether there was one."""
         try:
             sock, _ = self._listener.accept()
         except (BlockingIOError, ConnectionError):
-            return
+            return False
         if not self._admits(sock):
             sock.close()
-            return
+            return True
         sock.setblocking(False)
         self._connections[sock.fileno()] = _Connection(sock)
         self._selector.register(sock, selectors.EVENT_READ)
         self._engine.connect(sock.fileno())
+        return True
 
     def _read(self, client: int) -> None:
         connection = self._connections[client]

@@ -71,11 +71,16 @@ class Hardware:
         free, total = torch.cuda.mem_get_info()
         return int(free - total * (1 - fraction))
 
-    def cap_allocator(self, fraction: float, spared_bytes: int) -> None:
-        """Keep torch from the last `spared_bytes` of our share. It would hold them for reuse, and starve the driver."""
+    def cap_allocator(self, fraction: float, spared_bytes: int, least_bytes: int = 0) -> int:
+        """Keep torch from the last `spared_bytes` of our share, and return the cap, which is at least `least_bytes`.
+
+        torch would hold those bytes for reuse, and starve the driver.
+        """
         growth = max(self.free_bytes(fraction) - spared_bytes, 0)
         _, total = torch.cuda.mem_get_info()
-        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + growth) / total)
+        cap_bytes = max(torch.cuda.memory_reserved() + growth, least_bytes)
+        torch.cuda.set_per_process_memory_fraction(cap_bytes / total)
+        return cap_bytes
 
 
 def dtype_name(dtype: torch.dtype) -> str:

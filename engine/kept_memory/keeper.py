@@ -103,6 +103,10 @@ class Keeper:
     def weight_keeper(self, weight_bytes: int) -> WeightKeeper:
         return WeightKeeper(self._memory, self._stores.weights, self._hardware, weight_bytes)
 
+    def has_cache(self) -> bool:
+        with self._stores.kv_cache.peek() as stored:
+            return stored is not None
+
     def cache_buffer(self, config: KVCacheConfig, device: torch.device) -> Tensor:
         """Return the KV cache's memory, as the last engine left it. Only the journal says what that is worth."""
         size = storage.bytes_needed(config)

@@ -7,7 +7,8 @@ one, to a page or to the journal, can only cost a recomputation.
 """
 
 import mmap
-from collections.abc import Iterable
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -102,11 +103,12 @@ class Journal:
         slot = page * self._page_tokens + offset
         self._marks[slot] = _next_mark(self._marks[slot - 1], token, checksum)
 
-    def intact_tokens(self, page: int, origin: bytes, tokens: list[int], checksums: Iterable[int]) -> int:
-        """Return how many of these tokens the page holds from its start, given its slots' present checksums."""
+    def intact_tokens(self, page: int, origin: bytes, tokens: list[int], checksums: Iterator[int]) -> int:
+        """Return how many of these tokens the page holds from its start. It takes a present checksum for each."""
+        own_checksums = list(islice(checksums, len(tokens)))
         mark = int.from_bytes(origin)
         first_slot = page * self._page_tokens
-        for offset, (token, checksum) in enumerate(zip(tokens, checksums, strict=True)):
+        for offset, (token, checksum) in enumerate(zip(tokens, own_checksums, strict=True)):
             mark = _next_mark(mark, token, checksum)
             if mark != self._marks[first_slot + offset]:
                 return offset

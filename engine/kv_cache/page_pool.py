@@ -1,6 +1,7 @@
 """The pool of KV cache pages (vLLM's blocks): their reference counts, and the prefix hash under which each is cached.
 
-A page with no references keeps its contents, and can still be found by its hash, until it is handed out again.
+A page with no references keeps its contents, and can still be found by its hash, until it is handed out again. After
+a heal, `kept_pages` also caches pages under names of its own: unverified ones, and sequences' partly filled last pages.
 """
 
 from collections import OrderedDict
@@ -75,29 +76,19 @@ class PagePool:
             self._page_of[page_hash] = page
             self._hash_of[page] = page_hash
 
-    def restore(self, named_pages: list[tuple[int, bytes]]) -> list[int]:
-        """Fill a new pool's prefix cache, and return the pages that it took. The least recently used come first.
-
-        Of several pages with one name, it takes the last.
-        """
-        self._page_of = {name: page for page, name in named_pages}
-        self._hash_of = {page: name for name, page in self._page_of.items()}
-        for page, _ in named_pages:
-            if page in self._hash_of:
-                self._evictable[page] = None
-                self.journal.set_released(page)
-            else:
-                self.journal.erase(page)
-        self._empty = [page for page in self._empty if page not in self._hash_of]
-        return list(self._evictable)
+    def restore(self, names: dict[int, bytes]) -> None:
+        """Fill a new pool's prefix cache with these pages, least recently used first. The journal keeps its names."""
+        for page, name in names.items():
+            self._page_of[name] = page
+            self._hash_of[page] = name
+            self._evictable[page] = None
+            self.journal.set_released(page)
+        self._empty = [page for page in self._empty if page not in names]
 
     def rename(self, page: int, name: bytes) -> None:
-        """Let a cached page be found under another name, as the most recently used. The journal keeps its own."""
+        """Cache a cached page under a name that no other has, as the most recently used."""
         self.uncache(page)
-        if name in self._page_of:
-            self.evict([self._page_of[name]])
-        self._page_of[name] = page
-        self._hash_of[page] = name
+        self.cache(page, name)
         if page in self._evictable:
             self._evictable.move_to_end(page)
 

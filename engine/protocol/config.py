@@ -73,3 +73,4 @@ class RestartState(Struct, frozen=True):
     suspects: dict[int, Suspect] = {}  # by request key
     poison_until: dict[int, float] = {}  # by fingerprint: when its refusal ends, on the monotonic clock
     trusts_memory: bool = False  # it may use the kept memory; if not, it first lets go of that (the cold path)
+    newest_cohort_first: bool = False  # trials keep failing, so the aim is to blame someone rather than to clear many

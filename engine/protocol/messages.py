@@ -35,6 +35,7 @@ class Capacity(Struct, frozen=True):
     keeps_memory: bool = False  # the weights and the KV cache outlive an engine
     has_spare: bool = False  # a second engine waits on that memory, ready to take over
     spare_bytes: int = 0  # of each GPU, left free for it
+    allocator_bytes: int = 0  # of each GPU, the most that torch may take beside the kept memory
 
     @property
     def pool_tokens(self) -> int:
@@ -91,6 +92,8 @@ class Submit(Struct, tag=True, array_like=True):
     salts: dict[int, bytes] = {}  # as `Started` gave them, so that it finds its own pages again
     computed: int = 0  # how many of its tokens the last engine is known to have computed
     last_token_at: float = 0.0  # on the monotonic clock; 0 before its first token
+    prompt_logprobs: list[float] = []  # these two are what `Prefilled` has given so far
+    prompt_top: list[Sequence[tuple[int, float]]] = []
 
 
 class Cancel(Struct, tag=True, array_like=True):
@@ -104,7 +107,7 @@ class Started(Struct, tag=True, array_like=True):
 
     ticket: int
     at: float  # on the monotonic clock, which all processes of a machine share
-    cached_tokens: int
+    cached_tokens: int  # whole pages, except after a heal
     salts: dict[int, bytes] = {}  # of its pages in the prefix cache
 
 
@@ -113,6 +116,8 @@ class Prefilled(Struct, tag=True, array_like=True):
 
     ticket: int
     computed: int
+    logprobs: list[float] = []  # the chunk's part of `PromptScores`, so that a resume need not start over for them
+    top: list[Sequence[tuple[int, float]]] = []
 
 
 class PromptScores(Struct, tag=True, array_like=True):

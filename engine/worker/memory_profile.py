@@ -90,11 +90,12 @@ def measure(
     return MemoryProfile(left_bytes, spare_bytes)
 
 
-def prove_cache(worker: Worker, config: EngineConfig, capacity: Capacity, is_first: bool) -> None:
-    """Run the worst step beside the real KV cache, of which it touches only the padding page. Then cap torch.
+def prove_cache(worker: Worker, config: EngineConfig, capacity: Capacity, is_first: bool) -> int:
+    """Run the worst step beside the real KV cache, of which it touches only the padding page.
 
     That also loads a prefill's kernels while there is room for them, and before a caller waits for them. A replacement
     engine keeps the contexts short, and goes on if the step does not fit: smaller steps are better than no engine.
+    It ends by capping torch's allocator, and returns the cap.
     """
     context = capacity.max_total_tokens if is_first else min(capacity.max_total_tokens, capacity.step_tokens)
     try:
@@ -110,12 +111,12 @@ def prove_cache(worker: Worker, config: EngineConfig, capacity: Capacity, is_fir
             raise
         log.warning("The GPU has less memory free than the first engine had", error=str(error))
     worker.clear([worker.attention.cache.padding_page])  # the step read slots never written, and may have left NaN
-    cap_allocator(worker, config, capacity)
+    return worker.cap_memory(config.cuda_memory_fraction, DRIVER_BYTES + capacity.spare_bytes, 0)
 
 
-def cap_allocator(worker: Worker, config: EngineConfig, capacity: Capacity) -> None:
-    """Keep torch's allocator out of what the driver and a spare engine need."""
-    worker.cap_memory(config.cuda_memory_fraction, DRIVER_BYTES + capacity.spare_bytes)
+def cap_promoted(worker: Worker, config: EngineConfig, capacity: Capacity) -> None:
+    """Cap a promoted spare's allocator. The driver may not yet have freed all that the last engine held."""
+    worker.cap_memory(config.cuda_memory_fraction, DRIVER_BYTES + capacity.spare_bytes, capacity.allocator_bytes)
 
 
 def _run_worst_step(worker: Worker, config: EngineConfig, step_tokens: int, context_tokens: int) -> None:

@@ -77,8 +77,8 @@ def start_engine(
     if inherited:
         selection.confirm(worker, _worker_config(inherited))
     capacity = inherited or _choose_capacity(worker, config, context, keeps_memory=keeper is not None)
-    if wait_for_promotion and capacity.transport != worker.group.transport:
-        raise StartError("a spare engine's ranks could only be joined by a slower way than the serving engine's")
+    if wait_for_promotion:
+        _check_spare(worker, keeper, capacity)
     capacity = _with_transport(capacity, worker.group)
     stopwatch.end("checks")
 
@@ -87,7 +87,9 @@ def start_engine(
     stopwatch.end("pool_and_graphs")
 
     if is_gpu and not wait_for_promotion:  # a spare has no room for a large step until the serving engine is gone
-        memory_profile.prove_cache(worker, config, capacity, is_first)
+        capacity = structs.replace(
+            capacity, allocator_bytes=memory_profile.prove_cache(worker, config, capacity, is_first)
+        )
     runner = ModelRunner(worker, config.vocab_size)
     warm_up.on_padding_page(runner, heartbeat, _overlaps(config, worker))
     if is_first:  # this gives the watchdog its first measure of a large step
@@ -105,9 +107,10 @@ def start_engine(
         **stopwatch.milliseconds,
     )
     if wait_for_promotion:
+        worker.release_cached_memory()
         restart_state = wait_for_promotion()
         if is_gpu:
-            memory_profile.cap_allocator(worker, config, capacity)
+            memory_profile.cap_promoted(worker, config, capacity)
     return _build_engine(runner, config, context, restart_state, heartbeat, capacity, grammar_compiler), capacity
 
 
@@ -192,6 +195,14 @@ def _choose_capacity(worker: Worker, config: EngineConfig, context: RankContext,
     return structs.replace(
         capacity, degraded=failed_kernels, keeps_memory=keeps_memory, has_spare=has_spare, spare_bytes=spare_bytes
     )
+
+
+def _check_spare(worker: Worker, keeper: Keeper | None, capacity: Capacity) -> None:
+    """Refuse to be a spare that would serve worse than a fresh engine."""
+    if worker.group.transport != capacity.transport:
+        raise StartError("a spare engine's ranks could only be joined by a slower way than the serving engine's")
+    if not (keeper and keeper.has_cache()):
+        raise StartError("a spare engine needs the serving engine's KV cache, which could not be kept")
 
 
 def _with_transport(capacity: Capacity, group: TensorParallelGroup) -> Capacity:

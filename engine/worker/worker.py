@@ -148,13 +148,17 @@ class Worker:
         """Return what is in use on the GPU beside the weights, on the rank where that is most."""
         weight_bytes = {id(tensor): tensor.nbytes for tensor in self.model.named_tensors().values()}  # tied ones once
         hardware = self.model.hardware
-        hardware.synchronize()
-        torch.cuda.empty_cache()
+        self.release_cached_memory()
         own_bytes = hardware.memory_bytes - hardware.free_bytes(fraction=1.0) - sum(weight_bytes.values())
         return max(-self.group.all_reduce_min(-own_bytes), 0)
 
-    def cap_memory(self, fraction: float, spared_bytes: int) -> None:
-        self.model.hardware.cap_allocator(fraction, spared_bytes)
+    def cap_memory(self, fraction: float, spared_bytes: int, least_bytes: int) -> int:
+        """Cap torch's allocator, and return the lowest cap of any rank."""
+        return self.group.all_reduce_min(self.model.hardware.cap_allocator(fraction, spared_bytes, least_bytes))
+
+    def release_cached_memory(self) -> None:
+        self.model.hardware.synchronize()
+        torch.cuda.empty_cache()
 
     def passes_self_check(self, kernel: str, fused_kernels: tuple[str, ...]) -> bool:
         """Return whether a fused kernel or an attention back end agrees with its reference, on every rank."""

@@ -99,6 +99,8 @@ class RequestTracker:
             self._on_started(tracked, event)
         elif isinstance(event, Prefilled):
             tracked.submit.computed = event.computed
+            tracked.submit.prompt_logprobs += event.logprobs
+            tracked.submit.prompt_top += event.top
         elif isinstance(event, PromptScores):
             tracked.prompt_scores = event
         elif isinstance(event, Failure):
@@ -165,9 +167,15 @@ class RequestTracker:
         self._submitted[tracked.ticket] = tracked
         request = tracked.submit
         unscored = request.score_prompt and tracked.prompt_scores is None
-        self._send(
-            msgspec.structs.replace(request, ticket=tracked.ticket, tokens=request.tokens[:], score_prompt=unscored)
+        submission = msgspec.structs.replace(
+            request,
+            ticket=tracked.ticket,
+            tokens=request.tokens[:],
+            score_prompt=unscored,
+            prompt_logprobs=request.prompt_logprobs[:] if unscored else [],
+            prompt_top=request.prompt_top[:] if unscored else [],
         )
+        self._send(submission)
 
     def _cancel(self, tracked: TrackedChoice) -> None:
         if tracked.ticket is None:

@@ -17,6 +17,7 @@ SAMPLED = {
     "frequency_penalty": 1,
     "presence_penalty": 0.5,
 }
+PREFILLS = 'tgi_batch_inference_success{method="prefill"}'
 LONG = "The keeper climbed the stairs and lit the lamp. " * 70
 
 
@@ -84,11 +85,12 @@ def test_a_fault_during_prefill_with_unstreamed_callers_and_one_who_comes_meanwh
     victim.idle()
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(victim.call, "/generate", body)
-        victim.status_when(running=1)
+        prefills = victim.metrics()[PREFILLS]
+        wait_for(lambda: victim.metrics()[PREFILLS] > prefills)
         pid = victim.signal_engine(signal.SIGSTOP)
         meanwhile = eight(victim)
     assert reply.result().json["generated_text"] == wanted["generated_text"]
     assert reply.result().json["details"]["prefill"] == wanted["details"]["prefill"]
-    assert reply.result().headers["x-resumes"] == "1"
+    assert (reply.result().headers["x-resumes"], reply.result().headers["x-recomputed-tokens"]) == ("1", "0")
     assert [stream.tokens for stream in meanwhile] == undisturbed
     assert victim.line("Incident", engine_pid=pid)["cause"] == "hang"

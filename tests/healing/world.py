@@ -292,6 +292,7 @@ class World:
                 engine.core.connect(connection.number)
             while connection.commands and connection.engine is engine:
                 engine.core.receive(connection.number, [connection.commands.popleft()])
+        self._deliver(engine.core.take_events())
         try:
             outbox = engine.core.step()
         except Interrupted:
@@ -300,7 +301,10 @@ class World:
         self.on_stepped(engine)
         if not engine.running:
             return True
+        self._deliver(outbox)
+        return engine.core.busy
+
+    def _deliver(self, outbox):
         for connection in self.connections[:]:
             for event in self.in_transit(outbox.get(connection.number, [])):
                 connection.on_event(event)
-        return engine.core.busy

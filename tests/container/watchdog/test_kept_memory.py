@@ -4,7 +4,13 @@ import pytest
 
 from mainstay.container.watchdog.policy import MAX_RESUMPTION_SECONDS
 from mainstay.handler.errors import GenerationFailed
-from tests.container.watchdog.test_policy import incidents, poisoned, seconds_to_notice_a_hang, started
+from tests.container.watchdog.test_policy import (
+    incidents,
+    kill_from_outside,
+    poisoned,
+    seconds_to_notice_a_hang,
+    started,
+)
 from tests.engine.fakes import NAN, expected, ids, submit
 from tests.healing import world as worlds
 
@@ -43,6 +49,7 @@ def device_fault(world):
 
 def out_of_memory(world):
     world.killed_for_memory += 1
+    world.engine.killed_or_stopped = True
     world.engine.crash()
 
 
@@ -79,6 +86,15 @@ def test_a_nan_of_long_ago_is_no_reason():
     world.memory.slots.update(dict.fromkeys(world.memory.slots, NAN))
     world.run(until=lambda: len(caller.received) == 50)
     world.engine.crash()
+    assert finish(world, caller) == (True, 0)
+
+
+def test_nor_is_a_kill_for_memory_of_long_ago():
+    world = started()
+    world.killed_for_memory += 1
+    world.run(60)
+    caller = stream(world)
+    kill_from_outside(world.engine)
     assert finish(world, caller) == (True, 0)
 
 
@@ -132,6 +148,43 @@ def test_poison_among_128_bystanders_is_found_by_halving_on_kept_pages(crowd, pl
     assert steps.count(1) <= 20
 
 
+def keep_calling(world, seconds, every, first_token):
+    """Each caller sends a request of its own, and leaves at SageMaker's limit."""
+
+    def call(number):
+        world.after(58, world.call(submit([first_token, number % 50, number // 50 % 50], 5)).leave)
+
+    for number in range(int(seconds / every)):
+        world.after(number * every, lambda number=number: call(number))
+
+
+@pytest.mark.parametrize(("fault", "every"), [("freeze", 2), ("crash", 0.5)])
+def test_an_engine_that_every_request_breaks_ends_the_server_however_they_keep_coming(fault, every):
+    world = started()
+    poisoned(world, fault, lambda request: request.key)
+    keep_calling(world, 700, every, first_token=1)
+    world.run(700)
+    assert world.watchdog.state == "failed"
+
+
+def test_streams_go_on_and_poison_is_blamed_while_more_keeps_coming():
+    world = started()
+    streams = [world.call(submit([token], 20)) for token in range(4)]
+    world.run(until=lambda: all(caller.received for caller in streams))
+    poisoned(world, "freeze", lambda request: request.tokens[0] == 49)
+    keep_calling(world, 200, every=3, first_token=49)
+    world.run(200)
+    assert all(ids(caller.received) == expected(caller.request) for caller in streams)
+    assert sum(isinstance(caller.error, GenerationFailed) for caller in world.callers) >= 5
+
+
+def test_in_a_crowd_that_is_all_poison_the_first_is_soon_blamed(crowd):
+    poisoned(crowd, "crash", lambda request: request.key)
+    callers = [crowd.call(submit([number % 50, number // 50], 5)) for number in range(128)]
+    crowd.run(until=lambda: any(caller.error for caller in callers))
+    assert crowd.watchdog.engines_started <= 13
+
+
 def test_a_device_fault_that_a_suspect_explains_keeps_the_pages():
     world = started()
     caller = stream(world)
@@ -168,6 +221,14 @@ def test_a_spare_that_is_still_starting_is_a_head_start():
 
 def test_a_ready_spare_shortens_the_hang_timeout():
     assert 2.5 < seconds_to_notice_a_hang(with_spare(engine_seconds=60)) < 3
+
+
+def test_but_not_the_wait_for_a_large_engine_to_end():
+    world = with_spare(engine_seconds=60)
+    world.engine.unkillable = True
+    world.engine.freeze()
+    world.run(100)
+    assert world.watchdog.state == "healing"
 
 
 def test_a_spare_needs_no_standby_to_take_over():

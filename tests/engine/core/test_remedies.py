@@ -1,6 +1,8 @@
 """The troubles that an engine mends or reports without being replaced."""
 
+import select
 import socket
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -172,3 +174,17 @@ def test_a_client_that_falls_behind_and_then_reads_loses_nothing(tmp_path, monke
             events += frames.feed(data)
             serving.turn()
     assert len(ids(events)) == 3000
+
+
+def test_every_waiting_client_has_its_handshake_before_the_first_step(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    engine, greeted = fake_engine(), []
+    with ExitStack() as stack:
+        listener, *clients = (stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(4))
+        listener.bind("engine.sock")
+        listener.listen()
+        for client in clients:
+            client.connect("engine.sock")
+        monkeypatch.setattr(engine, "step", lambda: greeted.extend(select.select(clients, [], [], 0)[0]) or {})
+        server.EngineServer(engine, listener).turn()
+    assert len(greeted) == 3

@@ -180,6 +180,7 @@ def test_suspects_of_one_failure_go_on_together(overlap):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_cohort_runs_by_halves_until_past_the_point_and_takes_turns_with_the_rest(overlap):
     other, *cohort = requests = [submit([token], 20) for token in range(13)]
+    other.computed = 1  # as one that is resumed
     suspects = {request.key: Suspect(request.fingerprint, 1, cohort=1) for request in cohort}
     engine = fake_engine(restart_state=RestartState(suspects=suspects), overlap=overlap)
     published = []

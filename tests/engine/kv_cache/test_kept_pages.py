@@ -5,7 +5,7 @@ import random
 import msgspec
 import pytest
 
-from mainstay.engine.core.resumption import ARRIVAL_SECONDS
+from mainstay.engine.core.resumption import ARRIVAL_SECONDS, ARRIVAL_TURNS
 from mainstay.engine.kv_cache.record_ring import RecordRing
 from mainstay.engine.protocol.messages import Sampling, Scope, Started
 from tests.engine.fakes import ECHOING, FakeMemory, audit, expected, fake_engine, ids, run, submit
@@ -143,6 +143,29 @@ def test_no_page_that_may_have_been_computed_from_a_damaged_one_is_ever_reused(l
     assert [line["event"] for line in logs] == ["A kept page of the KV cache is damaged"]
 
 
+@pytest.mark.parametrize("route", ["recomputed unseen", "a good copy", "found, and another heal"])
+def test_nor_is_it_where_a_good_page_has_come_to_stand_in_for_the_damaged_one(logs, route):
+    engines = Engines(step_tokens=64)
+    others = [submit(range(4), 9)] if route == "a good copy" else []
+    victim = submit(range(13), 9)
+    engines.engine.submit(0, victim)
+    engines.engine.step()
+    engines.interrupt(*others, steps=2)
+    engines.memory.slots[engines.pages[victim.key][0], 0] = 49
+    if route != "a good copy":
+        engines.finish(submit(range(4 if route == "recomputed unseen" else 5), 1))
+    if route == "found, and another heal":
+        engines.replace()
+    assert engines.finish(victim) <= 4
+
+
+def test_identical_requests_each_find_their_whole_context():
+    engines = Engines()
+    twins = engines.interrupt(submit(range(4), 30), submit(range(4), 30), steps=11)
+    engines.engine.receive(0, twins)
+    assert [event.cached_tokens for event in engines.engine.step()[0] if isinstance(event, Started)] == [14, 14]
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_whatever_is_written_over_the_journal_the_answers_are_right(logs, seed):
     engines, rng = Engines(), random.Random(seed)
@@ -171,7 +194,9 @@ def test_and_those_of_one_that_never_comes_back_are_soon_free():
     engines.interrupt(submit([1] * 100, 9), steps=2)
     engines.engine.step()
     engines.now += ARRIVAL_SECONDS
-    engines.engine.step()
+    for _ in range(ARRIVAL_TURNS - 1):
+        assert engines.engine.kv_cache.kept.reserved
+        engines.engine.step()
     audit(engines.engine)
     assert (engines.engine.kv_cache.pool.free, engines.finish(submit([1] * 100, 1))) == (PAGES, 96)
 

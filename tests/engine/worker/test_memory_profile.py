@@ -36,8 +36,9 @@ class Metered(Hardware):
     def free_bytes(self, fraction):
         return self.free[-1]
 
-    def cap_allocator(self, fraction, spared_bytes):
+    def cap_allocator(self, fraction, spared_bytes, least_bytes):
         self.spared.append(spared_bytes)
+        return least_bytes
 
 
 @pytest.mark.parametrize(
@@ -131,7 +132,8 @@ def test_the_cap_leaves_the_driver_its_part_of_what_is_free(monkeypatch, fractio
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: held * GIB)
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", caps.append)
     Hardware(torch.device("cuda"), torch.bfloat16).cap_allocator(fraction, GIB)
-    assert caps == [pytest.approx(cap / 24)]
+    Hardware(torch.device("cuda"), torch.bfloat16).cap_allocator(fraction, GIB, least_bytes=21 * GIB)
+    assert caps == pytest.approx([cap / 24, max(cap, 21) / 24])
 
 
 @pytest.mark.parametrize(
