@@ -137,9 +137,12 @@ class AttentionBackend(ABC, Generic[Metadata]):
         )
         return keys, values
 
-    def checksums(self, slots: Tensor) -> Tensor:
-        """Return an int64 checksum of what each slot holds in all layers. It must not depend on any other slot."""
-        return self._slot_checksums(self.read_words, slots)
+    def checksums(self, slots: list[int]) -> Tensor:
+        """Return an int64 checksum of what each slot holds in all layers. It must not depend on any other slot.
+
+        Each is below 2^47, so that the sum over the ranks is exact in the float64 that carries it to the host.
+        """
+        return self._slot_checksums(self.read_words, upload(slots, self.hardware.device))
 
     def read_words(self, slots: Tensor) -> Tensor:
         """Return a copy of what these slots hold in all layers, as int32 [slot, word]."""

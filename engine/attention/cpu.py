@@ -1,6 +1,8 @@
 """The back end on the compiled CPU kernel, which reads pages in place and keeps them in the weights' dtype."""
 
+from array import array
 from functools import cached_property
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -80,17 +82,21 @@ class CpuAttention(PagedAttention):
             float(eps),
         )
 
-    def checksums(self, slots: Tensor) -> Tensor:
-        out = torch.zeros(len(slots), dtype=torch.int64)
-        library.call(Code.CHECKSUM, self._layer_table, len(self._layer_table), self._format, slots, len(slots), out)
-        return out
+    def checksums(self, slots: list[int]) -> Tensor:
+        # Plain arrays: once a step has flushed the caches, each of torch's operators costs as much as this kernel.
+        slot_array = array("i", slots)
+        out = array("q", bytes(8 * len(slots)))
+        layer_table, slot_address, out_address = (each.buffer_info()[0] for each in (self._layers, slot_array, out))
+        library.call(
+            Code.CHECKSUM, layer_table, len(self.cache.layers), self._format, slot_address, len(slots), out_address
+        )
+        return torch.frombuffer(out, dtype=torch.int64)
 
     @cached_property
-    def _layer_table(self) -> Tensor:
-        """The kernel's `CacheLayer` for each layer."""
-        return torch.tensor(
-            [[keys.data_ptr(), values.data_ptr(), *keys.shape[2:]] for keys, values in self.cache.layers]
-        )
+    def _layers(self) -> "array[int]":
+        """The checksum kernel's `CacheLayer` for each layer."""
+        fields = ((keys.data_ptr(), values.data_ptr(), *keys.shape[2:]) for keys, values in self.cache.layers)
+        return array("q", chain.from_iterable(fields))
 
     def decode(self, q: Tensor, layer: AttentionLayer, decodes: Decodes) -> Tensor:
         if decodes.tiles is None:

@@ -74,7 +74,7 @@ class HugePages:
         for start in range(address - address % HUGE_PAGE_BYTES, address + size, HUGE_PAGE_BYTES):
             if start not in self._asked:
                 self._asked.add(start)
-                ctypes.string_at(start, 1)  # the kernel leaves alone a range that has no page at all
+                ctypes.string_at(max(start, address), 1)  # the kernel leaves alone a range that has no page at all
                 _libc.madvise(start, HUGE_PAGE_BYTES, _MADV_COLLAPSE)
 
 

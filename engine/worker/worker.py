@@ -26,9 +26,6 @@ from mainstay.engine.models.base import Model
 from mainstay.engine.worker import cpu_graphs, cuda_graphs
 from mainstay.engine.worker.decode_graphs import Capture, DecodeGraphs
 
-# Each rank's checksum is cut down by this prime, so that their sum is exact in the float64 that carries it to the host.
-_CHECKSUM_MODULUS = (1 << 44) - 17
-
 
 class WorkerConfig(NamedTuple):
     """The kernels that a worker uses, and the size of its KV cache."""
@@ -121,12 +118,11 @@ class Worker:
         self._run_model(batch)
         return self.checksums(slots)
 
-    @torch.inference_mode()
     def checksums(self, slots: list[int]) -> Tensor:
         """Return a checksum of each slot. It is a sum over the ranks, so it also shows that all have written."""
-        own = self.attention.checksums(upload(slots, self.model.hardware.device))
+        own = self.attention.checksums(slots)
         self._on_layer()
-        return self.group.all_reduce(own % _CHECKSUM_MODULUS)
+        return self.group.all_reduce(own)
 
     @torch.inference_mode()
     def logits(self, start: int, stop: int) -> Tensor:

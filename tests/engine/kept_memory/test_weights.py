@@ -1,6 +1,8 @@
 """A model that is kept on a CPU, and found again."""
 
+import ctypes
 import gc
+import mmap
 import os
 import resource
 from pathlib import Path
@@ -10,6 +12,7 @@ import torch
 
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.kept_memory import weights as kept_weights
+from mainstay.engine.kept_memory.host import HostMemory, HugePages
 from mainstay.engine.kept_memory.keeper import CANNOT_KEEP, Keeper, passes_proof
 from mainstay.engine.kernels import matmul
 from mainstay.engine.kernels.cpu import library
@@ -91,6 +94,15 @@ def test_where_memory_cannot_be_kept_the_log_says_why_and_the_model_still_serves
     assert len(Keeper(CPU, stores).cache_buffer(config, CPU.device).fill_(1)) == 1024
     assert [line["event"] for line in logs] == [CANNOT_KEEP, "The weights cannot be kept", CANNOT_KEEP]
     assert all("File too large" in line["reason"] for line in logs)
+
+
+def test_asking_for_huge_pages_reads_nothing_outside_the_range():
+    """A KV cache that could not be kept is not aligned to them."""
+    mapped = HostMemory().map(HostMemory().create(1), writable=True)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(mapped.data_ptr()), mmap.PAGESIZE, 0) == 0
+    mapped[mmap.PAGESIZE] = 7
+    HugePages().cover(mapped.data_ptr() + mmap.PAGESIZE, 1)
+    assert mapped[mmap.PAGESIZE] == 7
 
 
 def test_a_mapping_lasts_as_long_as_its_last_view():

@@ -13,7 +13,7 @@ from mainstay.engine.kernels.cpu import library
 LAYERS = [
     AttentionLayer(index, 4, kv_heads, size, 1.0) for index, (kv_heads, size) in enumerate([(2, 24)] * 2 + [(1, 64)])
 ]
-SLOTS = torch.arange(96, dtype=torch.int32)
+SLOTS = list(range(96))
 NATIVE = [
     ("native", dtype, pairs, build)
     for build in library.builds()
@@ -53,9 +53,10 @@ def changed(attention, before):
 
 def test_a_slot_s_checksum_is_the_same_however_it_is_asked_for(attention):
     together = attention.checksums(SLOTS)
-    shuffled = torch.randperm(96).int()
+    shuffled = torch.randperm(96).tolist()
     assert attention.checksums(shuffled).tolist() == together[shuffled].tolist()
     assert len(set(together.tolist())) == 96
+    assert 0 <= together.min() <= together.max() < 1 << 47
 
 
 @pytest.mark.parametrize("position", [31, 32, 33, 34])

@@ -67,7 +67,7 @@ template <class Stored> INLINE void add_layer(const Checksum& op, long index, St
         uint64_t both = (uint64_t)keys[place] << 32 | hash_values<Stored>(op.layers[index], page, place);
         both = (both + index) * 0x9e3779b97f4a7c15;
         both = (both ^ both >> 32) * 0xd6e8feb86659fd93;
-        __atomic_fetch_add(op.out + token, both ^ both >> 32, __ATOMIC_RELAXED);
+        __atomic_fetch_add(op.out + token, both >> 27, __ATOMIC_RELAXED);  // which leaves room for 1,024 layers
     }
 }
 
