@@ -65,7 +65,7 @@ def scheduler_step(queued: int, pages: int) -> Callable[[], None]:
         for chunk in chunks:
             scheduler.on_finished(chunk)
             written = chunk.sequence.tokens[chunk.start : chunk.end]
-            scheduler.kv_cache.on_written(chunk.sequence, chunk.start, written, checksums=written)
+            scheduler.kv_cache.on_written(chunk.sequence, chunk.start, written, checksums=[])
             chunk.sequence.tokens.append(1)
 
     return step

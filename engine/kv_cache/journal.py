@@ -99,8 +99,8 @@ class Journal:
         """Mark a page's first token. `origin` is a hash of all that comes before the page."""
         self._marks[page * self._page_tokens] = _next_mark(int.from_bytes(origin), token, checksum)
 
-    def continue_page(self, page: int, offset: int, token: int, checksum: int) -> None:
-        slot = page * self._page_tokens + offset
+    def continue_page(self, slot: int, token: int, checksum: int) -> None:
+        """Mark any other token."""
         self._marks[slot] = _next_mark(self._marks[slot - 1], token, checksum)
 
     def intact_tokens(self, page: int, origin: bytes, tokens: list[int], checksums: Iterator[int]) -> int:

@@ -72,14 +72,21 @@ class KeptPages:
 
     def record(self, sequence: Sequence, start: int, tokens: list[int], checksums: list[int]) -> None:
         """Mark the tokens from position `start` on. Every rank must have finished writing them."""
-        for position, (token, checksum) in enumerate(zip(tokens, checksums, strict=False), start):
-            page_index, offset = divmod(position, self._pool.page_tokens)
+        if not checksums:  # the KV cache is not kept
+            return
+        size = self._pool.page_tokens
+        position = start
+        for token in tokens:
+            page_index = position // size
+            offset = position % size
             page = sequence.pages[page_index]
+            checksum = checksums[position - start]
             if offset:
-                self._journal.continue_page(page, offset, token, checksum)
+                self._journal.continue_page(page * size + offset, token, checksum)
             else:
                 self._journal.start_page(page, self._hasher.origin(sequence, page_index), token, checksum)
                 self._journal.set_name(page, self._hasher.tail_name(sequence, page_index))
+            position += 1
 
     def recover(self, sequence: Sequence) -> None:
         """Verify the pages that a new sequence could start from. Intact ones join the prefix cache, and the rest go."""

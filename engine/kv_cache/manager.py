@@ -132,8 +132,9 @@ class KVCacheManager:
             return
         self.kept.record(sequence, start, tokens, checksums)
         prefix = sequence.prefix
-        full_pages = min((start + len(tokens)) // self._page_tokens, self._full_pages(sequence))
-        for index in range(prefix.cached_pages, full_pages):
+        written_pages = (start + len(tokens)) // self._page_tokens
+        while prefix.cached_pages < written_pages and self.has_pages_to_cache(sequence):  # a draft has no hash yet
+            index = prefix.cached_pages
             self.pool.cache(sequence.pages[index], self._hasher.page_hash(sequence, index))
             prefix.cached_pages += 1
 
