@@ -158,7 +158,7 @@ def run_standby(launch: Launch, encoded_files: str) -> None:
         if forking.fork(1, heartbeat) is not None:
             heartbeat, _ = forking.register(engine_files, launch.supervisor_pid)
             write(launch.shared_files.capacity, CAPACITY)
-            heartbeat.set(ready=True)
+            heartbeat.set(ready=True, resumed=True)
             run(socket.socket(fileno=launch.engine_listener), token_ids, float(os.environ["STEP_SECONDS"]), heartbeat)
 
 

@@ -46,6 +46,7 @@ def test_ranks_heal_ten_times_in_64_mb_and_leave_nothing(serve):
             assert Stream(server, [5], 20).tokens == wanted
             assert (len(server.files()), server.files() & files) == (len(files), set())
         assert server.status()["restarts"] == 10
+        assert server.line("Incident", pid=before["engine_pids"][turn % 4])["kept"] == ["weights", "kv_cache"]
     assert [line["shm_bytes"] for line in server.logged("Joining the GPUs")] == [43_253_760] * 11
     assert (server.line("Connected")["transport"], server.line("Connected")["degraded"]) == ("nccl", [])
 

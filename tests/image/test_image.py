@@ -95,6 +95,7 @@ def test_it_heals_and_leaves_no_process_behind(endpoint, signal):
     endpoint.shell(f"kill -{signal} {engine}")
     events += arriving
     assert (text_of(events), events[-1]["timings"]["resumes"]) == (undisturbed, 1)
+    assert events[-1]["timings"]["recomputed_tokens"] == 0
     assert wait_for(lambda: str(engine) not in endpoint.shell("ls /proc").split())
 
 
