@@ -18,7 +18,7 @@ from mainstay.engine.core.server import EngineServer
 from mainstay.engine.device.hardware import is_device_fault
 from mainstay.engine.distributed.collectives import PeerLost
 from mainstay.engine.distributed.rpc import RankContext
-from mainstay.engine.models.decoder import Decoder
+from mainstay.engine.models.base import Model
 from mainstay.engine.protocol.config import EngineConfig, RestartState
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
@@ -39,7 +39,7 @@ class Inherited(NamedTuple):
     """What the standby has made ready for every engine."""
 
     config: EngineConfig
-    models: list[Decoder | None]  # for each rank
+    models: list[Model | None]  # for each rank
     grammar_compiler: GrammarCompiler | None
 
 

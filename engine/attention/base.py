@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -12,11 +12,11 @@ from torch import Tensor
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.device.transfers import upload
 from mainstay.engine.kv_cache.checksums import SlotChecksums
-from mainstay.engine.kv_cache.spec import CacheSpec, FullAttentionSpec, SlidingWindowSpec
+from mainstay.engine.kv_cache.spec import CacheSpec, spec_of
 from mainstay.engine.kv_cache.storage import KVCache
 from mainstay.engine.layers.ops import PLAIN, HeadNorms, Operators
 from mainstay.engine.layers.rotary import Angles
-from mainstay.engine.protocol.model_config import ModelConfig
+from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig
 
 
 class Span(NamedTuple):
@@ -43,6 +43,8 @@ class AttentionLayer:
     scale: float
     window: int = 0  # the sliding window, counting the newest token; 0 is none
     soft_cap: float = 0.0  # on the scores; 0 is none
+    sinks: Tensor | None = None  # float32 [heads]: a logit for each head, which joins its softmax and has no value
+    latent_size: int = 0  # in latent attention (MLA), a value is this many leading numbers of its key; else 0
 
     @classmethod
     def of(cls, config: ModelConfig, index: int) -> Self:
@@ -57,9 +59,8 @@ class AttentionLayer:
         )
 
     def cache_spec(self, dtype: str) -> CacheSpec:
-        if self.window:
-            return SlidingWindowSpec(dtype, self.kv_heads, self.head_size, self.window)
-        return FullAttentionSpec(dtype, self.kv_heads, self.head_size)
+        shape = AttentionShape(self.heads, self.kv_heads, self.head_size, self.window, latent_size=self.latent_size)
+        return spec_of(shape, dtype)
 
 
 @dataclass
@@ -122,9 +123,8 @@ class AttentionBackend(ABC, Generic[Metadata]):
         return self.attend(q, layer, metadata)
 
     def store(self, k: Tensor, v: Tensor, layer: AttentionLayer, metadata: Metadata) -> None:
-        keys, values = self.by_slot[layer.index]
-        keys[metadata.slots] = k
-        values[metadata.slots] = v
+        for cached, new in zip(self.by_slot[layer.index], (k, v), strict=False):  # a latent layer caches only keys
+            cached[metadata.slots] = new
 
     @abstractmethod
     def attend(self, q: Tensor, layer: AttentionLayer, metadata: Metadata) -> Tensor:
@@ -191,3 +191,10 @@ class AttentionBackend(ABC, Generic[Metadata]):
         for row, span in zip(table, spans, strict=True):
             row[: len(span.pages)] = span.pages[:width]
         return upload(table, self.hardware.device)
+
+
+class PlannedAttention(NamedTuple):
+    """The back end that holds a layer's pages, with its plan for the batch."""
+
+    back_end: AttentionBackend[Any]
+    metadata: AttentionMetadata

@@ -30,14 +30,17 @@ class ReferenceAttention(AttentionBackend[ReferenceMetadata]):
     def _one(self, q: Tensor, layer: AttentionLayer, span: Span) -> Tensor:
         context = self.slots_of([span._replace(start=0)])
         group_size = layer.heads // layer.kv_heads
-        keys, values = (
-            tensor[context].float().repeat_interleave(group_size, 1) for tensor in self.by_slot[layer.index]
-        )
+        cached = [tensor[context].float().repeat_interleave(group_size, 1) for tensor in self.by_slot[layer.index]]
+        keys = cached[0]
+        values = keys[..., : layer.latent_size] if layer.latent_size else cached[1]
         scores = torch.einsum("qhd,khd->hqk", q.float(), keys) * layer.scale
         if layer.soft_cap:
             scores = layer.soft_cap * torch.tanh(scores / layer.soft_cap)
         positions = torch.arange(span.end, device=q.device)
         distances = positions[span.start :, None] - positions
         is_visible = (distances >= 0) & (distances < (layer.window or span.end))
-        probabilities = scores.masked_fill(~is_visible, -torch.inf).softmax(-1)
+        scores = scores.masked_fill(~is_visible, -torch.inf)
+        if layer.sinks is not None:
+            scores = torch.cat([scores, layer.sinks[:, None, None].expand(-1, len(q), 1)], -1)
+        probabilities = scores.softmax(-1)[..., : span.end]
         return torch.einsum("hqk,khd->qhd", probabilities, values).flatten(1).to(q.dtype)

@@ -14,7 +14,7 @@ from mainstay.engine.kept_memory.host import HostMemory
 from mainstay.engine.kept_memory.weights import WeightKeeper
 from mainstay.engine.kv_cache import storage
 from mainstay.engine.kv_cache.spec import KVCacheConfig
-from mainstay.engine.models.decoder import Decoder
+from mainstay.engine.models.base import Model
 from mainstay.engine.protocol.crash_notes import Note
 from mainstay.engine.protocol.fd_store import FdStore, RankStores
 
@@ -97,7 +97,7 @@ class Keeper:
         self._memory = memory_of(hardware)
         self._stores = stores
 
-    def find_model(self) -> Decoder | None:
+    def find_model(self) -> Model | None:
         return weights.find(self._memory, self._stores.weights)
 
     def weight_keeper(self, weight_bytes: int) -> WeightKeeper:

@@ -21,7 +21,7 @@ from mainstay.engine.kept_memory.base import Memory, Segment
 from mainstay.engine.kept_memory.host import HugePages
 from mainstay.engine.kernels.matmul import are_opaque
 from mainstay.engine.layers.base import Module
-from mainstay.engine.models.decoder import Decoder
+from mainstay.engine.models.base import Model
 from mainstay.engine.protocol.fd_store import FdStore, create_memfd
 
 log = structlog.get_logger(target="engine")
@@ -45,7 +45,7 @@ class _Place(NamedTuple):
         return mapped[self.offset : self.offset + size].view(self.dtype).view(self.shape)
 
 
-def find(memory: Memory, store: FdStore) -> Decoder | None:
+def find(memory: Memory, store: FdStore) -> Model | None:
     """Return the model that the store holds, or None if it is empty."""
     with store.peek() as stored:
         if stored is None:
@@ -62,7 +62,7 @@ def find(memory: Memory, store: FdStore) -> Decoder | None:
     class Unpickler(pickle.Unpickler):
         persistent_load = staticmethod(tensor_at)
 
-    model: Decoder = Unpickler(io.BytesIO(pickled)).load()
+    model: Model = Unpickler(io.BytesIO(pickled)).load()
     return model
 
 
@@ -90,7 +90,7 @@ class WeightKeeper:
                 unmoved = {}
         self._try_to_move(list(unmoved.values()))
 
-    def store(self, model: Decoder) -> Decoder:
+    def store(self, model: Model) -> Model:
         """Store the model, and return it as a later process would find it."""
         with self._descriptors:
             if are_opaque(model.matmuls()):
@@ -140,7 +140,7 @@ class WeightKeeper:
             place.view(writable).copy_(tensor)
         self._hardware.synchronize()  # before it is unmapped
 
-    def _put(self, model: Decoder) -> None:
+    def _put(self, model: Model) -> None:
         places = self._places
 
         class Pickler(pickle.Pickler):

@@ -86,7 +86,7 @@ def select(worker: Worker, config: EngineConfig, crash_notes: CrashNotes) -> Sel
     )
 
     is_paged_on_a_gpu = issubclass(BACK_ENDS[attention], PagedAttention) and attention in _ON_A_GPU
-    can_capture = is_paged_on_a_gpu and worker.group.stays_on_device
+    can_capture = is_paged_on_a_gpu and worker.group.stays_on_device and worker.model.can_capture(fused_kernels)
     graph_rows = cuda_graphs.batch_sizes(config.graph_rows, config.max_batch_size) if can_capture else ()
     if graph_rows and check("cuda-graphs", partial(_graphs_pass, worker, worker_config)):
         worker_config = worker_config._replace(graph_rows=graph_rows)

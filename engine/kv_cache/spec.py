@@ -8,6 +8,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from math import prod
 
+from mainstay.engine.protocol.model_config import AttentionShape, StateShape
+
 _VALUE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
@@ -42,6 +44,37 @@ class SlidingWindowSpec(FullAttentionSpec):
     """The same, of which only the last `window` tokens are read. All layers share one page table, so none is freed."""
 
     window: int
+
+
+@dataclass(frozen=True)
+class LatentSpec(CacheSpec):
+    """One key for every token, which all heads share and whose leading numbers are also its value (MLA)."""
+
+    size: int
+
+    def page_shapes(self, page_tokens: int) -> list[tuple[int, ...]]:
+        return [(page_tokens, 1, self.size)]
+
+
+@dataclass(frozen=True)
+class RecurrentStateSpec(CacheSpec):
+    """One tensor for each sequence, however long. It lives in a state slot, and takes nothing of a page."""
+
+    shape: tuple[int, ...]
+
+    def page_shapes(self, page_tokens: int) -> list[tuple[int, ...]]:
+        return []
+
+
+def spec_of(shape: AttentionShape | StateShape, dtype: str) -> CacheSpec:
+    """Return a layer's spec. `dtype` is that of keys and values; a recurrent state is always float32."""
+    if isinstance(shape, StateShape):
+        return RecurrentStateSpec("float32", shape.shape)
+    if shape.latent_size:
+        return LatentSpec(dtype, shape.head_size)
+    if shape.window:
+        return SlidingWindowSpec(dtype, shape.kv_heads, shape.head_size, shape.window)
+    return FullAttentionSpec(dtype, shape.kv_heads, shape.head_size)
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
-from mainstay.engine.attention.base import AttentionBackend, AttentionMetadata
+from mainstay.engine.attention.base import AttentionLayer, PlannedAttention
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.kernels.matmul import Packer
 from mainstay.engine.layers.ops import Operators
+from mainstay.engine.layers.recurrent import RecurrentStates
 from mainstay.engine.loader.safetensors import CheckpointReader
 
 
@@ -22,11 +23,12 @@ class ForwardBatch:
     positions: Tensor
     use_long_rope: Tensor | None  # nonzero for each token that takes LongRoPE's long frequencies; None if none can
     output_indices: Tensor | None  # the tokens whose final hidden states are wanted; None is all
-    attention: AttentionBackend[Any]
-    attention_metadata: AttentionMetadata
+    attention_of: Callable[[AttentionLayer], PlannedAttention]
     ops: Operators
     group: TensorParallelGroup
     on_layer: Callable[[], None]  # to call after each layer, as a sign of progress
+    states: RecurrentStates | None = None  # if the model has recurrent layers
+    fused_kernels: tuple[str, ...] = ()  # the Triton kernels that have passed their self-check
 
 
 class Module:

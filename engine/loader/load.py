@@ -17,7 +17,7 @@ from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.kept_memory.keeper import Keeper
 from mainstay.engine.layers.base import Module
 from mainstay.engine.loader import readers, weights
-from mainstay.engine.models.decoder import Decoder
+from mainstay.engine.models.base import Model
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.fd_store import RankStores
@@ -33,7 +33,7 @@ def host_bytes(config: EngineConfig, value_bytes: int) -> int:
 
 def preload(
     config: EngineConfig, heartbeat: Heartbeat, memory_budget_bytes: int, is_first: bool, stores: list[RankStores]
-) -> list[Decoder | None]:
+) -> list[Model | None]:
     """In the standby, return each rank's model, or None for each if they do not fit the memory budget.
 
     For a CPU the model is ready to run, and is kept in `stores`, where a later standby finds it. For a GPU, which the
@@ -47,7 +47,7 @@ def preload(
     value_bytes = 2 if on_gpu and config.saved_dtype in ("float16", "bfloat16") else 4
     has_room = host_bytes(config, value_bytes) <= memory_budget_bytes or (is_first and not on_gpu)
 
-    def preload_rank(rank: TensorParallelRank) -> Decoder | None:
+    def preload_rank(rank: TensorParallelRank) -> Model | None:
         if not on_gpu:
             torch.set_num_threads(config.threads)
             hardware = devices.detect(config)
@@ -68,13 +68,13 @@ def preload(
 
 def load(
     config: EngineConfig,
-    preloaded: Decoder | None,
+    preloaded: Model | None,
     rank: TensorParallelRank,
     hardware: Hardware,
     group: TensorParallelGroup,
     heartbeat: Heartbeat,
     keeper: Keeper | None = None,
-) -> Decoder:
+) -> Model:
     """Return this rank's model, on its device: the kept one, or else the standby's, or else that of the checkpoint."""
     if preloaded and not hardware.is_gpu:
         heartbeat.set(kept_weights=True)
@@ -118,7 +118,7 @@ def _gpu_bytes(config: EngineConfig, hardware: Hardware) -> int:
     return tensor_parallel.weight_bytes(local_config, hardware.dtype.itemsize, vocabulary_tables, config.quantization)
 
 
-def _read(model: Decoder, config: EngineConfig, heartbeat: Heartbeat) -> Iterator[Module]:
+def _read(model: Model, config: EngineConfig, heartbeat: Heartbeat) -> Iterator[Module]:
     """Yield the model's parts as they are read, from files that hold the same bytes as at the first start."""
     heartbeat.set(phase=Phase.LOADING)
     originals = Originals(config.identities, heartbeat.beat)

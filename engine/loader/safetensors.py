@@ -57,6 +57,22 @@ class SafetensorsReader:
     ) -> Tensor | Codes:
         return self.take(f"{module}.weight", outputs, inputs, part=(rows, columns))
 
+    def names(self) -> list[str]:
+        """Return every tensor's name. A quantized matrix is listed once, as it would be named if it were plain."""
+        return list(self._files)
+
+    def expert(
+        self, name: str, index: int, experts: int, outputs: int, inputs: int, transposed: bool
+    ) -> Tensor | Codes:
+        """Return [outputs, inputs] of one expert in a stack. If `transposed`, a plain stack has the inputs first."""
+        shape = (inputs, outputs) if transposed else (outputs, inputs)
+        [matrix] = self.take(name, experts, *shape, part=slice(index, index + 1))
+        return matrix.T.contiguous() if transposed else matrix
+
+    def ignore(self, name: str) -> None:
+        """Let one of `names` go unread, with all the tensors that stand for it."""
+        self._taken.add(name)
+
     def shape(self, name: str) -> list[int]:
         with safe_open(self._file(name), "pt") as tensors:
             return list(tensors.get_slice(name).get_shape())

@@ -1,35 +1,51 @@
 """The interface between a model and the rest of the engine."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.kernels.matmul import Matmul
-from mainstay.engine.kv_cache.spec import CacheSpec
-from mainstay.engine.layers.base import ForwardBatch
+from mainstay.engine.kv_cache.spec import CacheSpec, spec_of
+from mainstay.engine.layers.base import ForwardBatch, Module
+from mainstay.engine.layers.linear import Linear
+from mainstay.engine.loader.safetensors import CheckpointReader
 from mainstay.engine.protocol.model_config import ModelConfig
 
 
-class Model(Protocol):
-    """One rank's part of a model, with its weights on the device. It holds no KV cache and no state of any request."""
+class Model(Module, ABC):
+    """One rank's part of a model. It holds no KV cache and no state of any request.
+
+    It is built without weights, and `engine.loader` fills its children one after another.
+    """
 
     config: ModelConfig  # with the sizes that this rank sees
     rank: TensorParallelRank
-    hardware: Hardware
+    hardware: Hardware  # set once the weights are on the device
+    layers: Sequence[Module]  # those of its children that a load's progress counts
 
-    def cache_specs(self, dtype: str) -> list[CacheSpec]:
-        """Return what each layer keeps in the KV cache."""
-
-    def named_tensors(self) -> dict[str, Tensor]:
-        """Return the weights in the form that the kernels read."""
-
-    def matmuls(self) -> list[Matmul]:
-        """Return the matrix multiplications, so that the kernels of the quantized ones can be checked and chosen."""
-
+    @abstractmethod
     def forward(self, batch: ForwardBatch) -> Tensor:
         """Write every token to the KV cache, and return the final hidden states at `batch.output_indices`."""
 
+    @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits of this rank's part of the vocabulary."""
+
+    def cache_specs(self, dtype: str) -> list[CacheSpec]:
+        """Return what each layer keeps in the KV cache."""
+        return [spec_of(shape, dtype) for shape in self.config.cache_shapes]
+
+    def matmuls(self) -> list[Matmul]:
+        """Return the matrix multiplications, so that the kernels of the quantized ones can be checked and chosen."""
+        return [module.matmul for module in self.modules() if isinstance(module, Linear)]
+
+    def can_capture(self, fused_kernels: tuple[str, ...]) -> bool:
+        """Return whether, with these Triton kernels, a decode never waits for the device, as a CUDA graph requires."""
+        return True
+
+    def named_as_expected(self, checkpoint: CheckpointReader) -> CheckpointReader:
+        """Return the checkpoint under the names that the model's children ask for."""
+        return checkpoint

@@ -5,19 +5,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.kernels.cpu.matmul import CpuMatmul
-from mainstay.engine.kernels.matmul import Matmul
-from mainstay.engine.kv_cache.spec import CacheSpec
 from mainstay.engine.layers.attention import Attention
 from mainstay.engine.layers.base import ForwardBatch, Module
 from mainstay.engine.layers.embedding import ParallelLMHead, VocabParallelEmbedding
-from mainstay.engine.layers.linear import Linear
 from mainstay.engine.layers.mlp import GatedMLP
 from mainstay.engine.layers.norm import RMSNorm, residual_dtype
 from mainstay.engine.layers.rotary import Angles, RotaryEmbedding
+from mainstay.engine.loader.nested import text_model
+from mainstay.engine.loader.safetensors import CheckpointReader
+from mainstay.engine.models.base import Model
 from mainstay.engine.protocol.model_config import ModelConfig
 
 
@@ -53,10 +52,10 @@ class DecoderLayer(Module):
         return self.mlp(hidden, batch)
 
 
-class Decoder(Module):
-    """A built-in `Model`. It is built without weights, and `engine.loader.load` fills it."""
+class Decoder(Model):
+    """A native `Model`."""
 
-    hardware: Hardware  # set once the weights are on the device
+    layers: list[DecoderLayer]
 
     def __init__(
         self,
@@ -76,11 +75,8 @@ class Decoder(Module):
         self.layers = layers
         self._rotaries = list(dict.fromkeys(layer.attention.rotary for layer in layers))
 
-    def cache_specs(self, dtype: str) -> list[CacheSpec]:
-        return [layer.attention.layer.cache_spec(dtype) for layer in self.layers]
-
-    def matmuls(self) -> list[Matmul]:
-        return [module.matmul for module in self.modules() if isinstance(module, Linear)]
+    def named_as_expected(self, checkpoint: CheckpointReader) -> CheckpointReader:
+        return text_model(checkpoint)
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         return self.run_layers(self.embed(batch), batch)

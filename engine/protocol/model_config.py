@@ -23,6 +23,25 @@ class RopeConfig(Struct, frozen=True):
     long_factor: tuple[float, ...] = ()
 
 
+class AttentionShape(Struct, frozen=True, tag="attention"):
+    """One attention layer, as the KV cache and the attention back ends see it."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    window: int = 0  # the sliding window, counting the newest token; 0 is none
+    score_cap: float = 0.0  # the soft cap on scores; 0 is none
+    has_sinks: bool = False
+    latent_size: int = 0  # in latent attention (MLA), a value is this many leading numbers of its key; else 0
+
+
+class StateShape(Struct, frozen=True, tag="state"):
+    """One recurrent state that each sequence has. `engine.layers.recurrent` gives each operator's `shape`."""
+
+    operator: str  # a field of `RecurrentOperators`
+    shape: tuple[int, ...]
+
+
 class ModelConfig(Struct, frozen=True):
     """A model's sizes, and the settings of the shared layers. What only one model needs goes in `options`."""
 
@@ -53,6 +72,27 @@ class ModelConfig(Struct, frozen=True):
     gelu: bool = False  # the MLP's activation is tanh GELU, and not SiLU
     norm_offset: float = 0.0  # a norm multiplies by its saved weight plus this
     float32_residual: bool = False  # the residual stream overflows float16
+
+    # All that a model caches, in the order of use, where the fields above cannot say it.
+    cached_layers: tuple[AttentionShape | StateShape, ...] = ()
+
+    @property
+    def cache_shapes(self) -> tuple[AttentionShape | StateShape, ...]:
+        """Return what each layer caches. A layer's index in the cache is its place here."""
+        return self.cached_layers or tuple(
+            AttentionShape(self.heads, self.kv_heads, self.head_size, self.window(index), self.score_cap)
+            for index in range(self.layers)
+        )
+
+    @property
+    def attention_shapes(self) -> list[AttentionShape]:
+        """Return each different shape of attention once."""
+        return [shape for shape in dict.fromkeys(self.cache_shapes) if isinstance(shape, AttentionShape)]
+
+    @property
+    def state_shapes(self) -> list[StateShape]:
+        """Return each different shape of recurrent state once."""
+        return [shape for shape in dict.fromkeys(self.cache_shapes) if isinstance(shape, StateShape)]
 
     @property
     def scale(self) -> float:

@@ -26,7 +26,7 @@ from mainstay.engine.kv_cache.journal import Journal
 from mainstay.engine.kv_cache.kept_pages import KeptCache
 from mainstay.engine.kv_cache.manager import KVCacheManager
 from mainstay.engine.loader import load
-from mainstay.engine.models.decoder import Decoder
+from mainstay.engine.models.base import Model
 from mainstay.engine.protocol.config import EngineConfig, RestartState
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
@@ -54,7 +54,7 @@ class _Stopwatch:
 
 def start_engine(
     config: EngineConfig,
-    preloaded: Decoder | None,
+    preloaded: Model | None,
     context: RankContext,
     restart_state: RestartState,
     heartbeat: Heartbeat,
@@ -116,7 +116,7 @@ def start_engine(
 
 def run_follower(
     config: EngineConfig,
-    preloaded: Decoder | None,
+    preloaded: Model | None,
     context: RankContext,
     restart_state: RestartState,
     heartbeat: Heartbeat,
@@ -129,7 +129,7 @@ def run_follower(
 
 def _build_worker(
     config: EngineConfig,
-    preloaded: Decoder | None,
+    preloaded: Model | None,
     context: RankContext,
     restart_state: RestartState,
     heartbeat: Heartbeat,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mainstay.engine.attention.base import AttentionBackend, AttentionMetadata, Span
+from mainstay.engine.attention.base import AttentionBackend, AttentionMetadata, PlannedAttention, Span
 from mainstay.engine.attention.cpu import CpuAttention
 from mainstay.engine.attention.paged import PagedAttention
 from mainstay.engine.attention.registry import BACK_ENDS
@@ -70,6 +70,7 @@ class Worker:
         self._beat = beat
         self._allocate_kept = allocate_kept
         self._is_kept = False
+        self._fused_kernels: tuple[str, ...] = ()
         self._huge_pages: CacheHugePages | None = None
         # A CPU has finished a layer when the call returns. A GPU has only been handed it.
         self._on_layer: Callable[[], None] = (lambda: None) if model.hardware.is_gpu else beat
@@ -86,6 +87,7 @@ class Worker:
         allocate = self._allocate_kept if config.is_kept else storage.allocate
         cache = KVCache(cache_config, allocate(cache_config, hardware.device))
         self._is_kept = config.is_kept
+        self._fused_kernels = config.fused_kernels
         self._huge_pages = CacheHugePages(cache.tensors()) if config.is_kept and hardware.device.type == "cpu" else None
         self.attention = BACK_ENDS[config.attention](cache, hardware, with_fused(config.fused_kernels))
         if config.graph_rows:
@@ -196,16 +198,17 @@ class Worker:
         metadata: AttentionMetadata,
         output_indices: Tensor | None = None,
     ) -> ForwardBatch:
+        planned = PlannedAttention(self.attention, metadata)
         return ForwardBatch(
             input_ids=input_ids,
             positions=positions,
             use_long_rope=use_long_rope,
             output_indices=output_indices,
-            attention=self.attention,
-            attention_metadata=metadata,
+            attention_of=lambda layer: planned,
             ops=self.attention.ops,
             group=self.group,
             on_layer=self._on_layer,
+            fused_kernels=self._fused_kernels,
         )
 
     def _capture_graphs(self, batch_sizes: Sequence[int], capture: Capture, config: WorkerConfig) -> None:

@@ -14,7 +14,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Code = IntEnum("Code", ["LINEAR", "ATTENTION", "ADD_NORM", "GATED", "ROTATE_STORE", "FILTER", "CHECKSUM"], start=0)
+Code = IntEnum(
+    "Code",
+    ["LINEAR", "ATTENTION", "ADD_NORM", "GATED", "ROTATE_STORE", "FILTER", "CHECKSUM", "CAUSAL_CONV", "SCAN"],
+    start=0,
+)
 Format = IntEnum(
     "Format", ["FLOAT32", "FLOAT16", "BFLOAT16", "BFLOAT16_PAIRS", "UINT4", "UINT8", "TABLE4", "FP8"], start=0
 )

@@ -48,7 +48,9 @@ class ForeignModel:
 
     def _attend(self, module, q, k, v, mask, ours, **_):
         q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))
-        return ours.attention.forward(q, k, v, self.layers[module.layer_idx], ours.attention_metadata), None
+        layer = self.layers[module.layer_idx]
+        back_end, metadata = ours.attention_of(layer)
+        return back_end.forward(q, k, v, layer, metadata), None
 
 
 @pytest.mark.parametrize("back_end", [None, "in-place", "gather"])

@@ -7,7 +7,7 @@ import torch
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.layers import mlp
 from mainstay.engine.layers.linear import Linear
-from mainstay.engine.loader import weights
+from mainstay.engine.loader.nested import text_model
 from mainstay.engine.protocol.messages import PromptScores
 from mainstay.engine.quantization.weight import Quantized, permute_inputs
 from tests.engine.checkpoints import Oracle, config_of, load, read, real_engine, source
@@ -32,7 +32,7 @@ def assert_same_weights(folder, plain, quantize=None, ranks=(1, 2, 4)):
     for share in (TensorParallelRank(rank, count) for count in ranks for rank in range(count)):
         ours = matrices(folder, share, quantize)
         assert any(isinstance(part, Quantized) for matrix in ours for part in matrix.weights)
-        order, saved = mlp.order_by_group, weights.text_model(source(folder, quantize))
+        order, saved = mlp.order_by_group, text_model(source(folder, quantize))
         with patch.object(mlp, "order_by_group", lambda _, *given: order(saved, *given)):  # noqa: B023
             wanted = matrices(plain, share)
         for matrix, plain_matrix in zip(ours, wanted, strict=True):

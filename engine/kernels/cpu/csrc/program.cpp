@@ -4,9 +4,10 @@
 #include "filter.h"
 #include "linear.h"
 #include "operators.h"
+#include "recurrent.h"
 
 // As engine/kernels/cpu/library.py numbers them. Every field of an operation takes 8 bytes.
-enum Code : long { LINEAR, ATTENTION, ADD_NORM, GATED, ROTATE_STORE, FILTER, CHECKSUM };
+enum Code : long { LINEAR, ATTENTION, ADD_NORM, GATED, ROTATE_STORE, FILTER, CHECKSUM, CAUSAL_CONV, SCAN };
 
 struct Instruction {
     Code code;
@@ -18,6 +19,8 @@ struct Instruction {
         RotateStore rotate_store;
         Filter filter;
         Checksum checksum;
+        CausalConv causal_conv;
+        Scan scan;
         long fields[23];
     };
 };
@@ -37,6 +40,8 @@ extern "C" __attribute__((visibility("default"))) void run_program(const Instruc
             case ROTATE_STORE: run(next->rotate_store); break;
             case FILTER: run(next->filter); break;
             case CHECKSUM: run(next->checksum); break;
+            case CAUSAL_CONV: run(next->causal_conv); break;
+            case SCAN: run(next->scan); break;
         }
     }
 }

@@ -1,0 +1,46 @@
+"""Finds a native model's tensors in a checkpoint that also has a vision tower."""
+
+from torch import Tensor
+
+from mainstay.engine.loader.safetensors import WHOLE, CheckpointReader
+from mainstay.engine.quantization.weight import Codes
+
+# Beside a vision tower, the text model and its LM head have been saved under two pairs of names.
+_NESTED_NAMES = [
+    {"model": "language_model.model", "lm_head": "language_model.lm_head"},
+    {"model": "model.language_model", "lm_head": "lm_head"},
+]
+
+
+def text_model(checkpoint: CheckpointReader) -> CheckpointReader:
+    """Return the checkpoint, with its text model under the usual names even if that was saved beside a vision tower."""
+    for names in _NESTED_NAMES:
+        if f"{names['model']}.norm.weight" in checkpoint:
+            return _Renamed(checkpoint, names)
+    return checkpoint
+
+
+class _Renamed:
+    """A checkpoint, with the first component of each name replaced."""
+
+    def __init__(self, checkpoint: CheckpointReader, names: dict[str, str]) -> None:
+        self._checkpoint = checkpoint
+        self._names = names
+
+    def __contains__(self, name: str) -> bool:
+        return self._saved_name(name) in self._checkpoint
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        return self._checkpoint.take(self._saved_name(name), *shape)
+
+    def matrix(
+        self, module: str, outputs: int, inputs: int, rows: slice = WHOLE, columns: slice = WHOLE
+    ) -> Tensor | Codes:
+        return self._checkpoint.matrix(self._saved_name(module), outputs, inputs, rows, columns)
+
+    def check_all_taken(self) -> None:
+        self._checkpoint.check_all_taken()
+
+    def _saved_name(self, name: str) -> str:
+        first, dot, rest = name.partition(".")
+        return self._names[first] + dot + rest
