@@ -18,6 +18,8 @@ from mainstay.engine.layers.ops import PLAIN, HeadNorms, Operators
 from mainstay.engine.layers.rotary import Angles
 from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig
 
+_WORD_BYTES = 4
+
 
 class Span(NamedTuple):
     """One sequence's tokens in a batch: those at the positions from `start` up to `end`."""
@@ -30,6 +32,12 @@ class Span(NamedTuple):
     @property
     def size(self) -> int:
         return self.end - self.start
+
+    def within(self, window: int, page_tokens: int) -> "Span":
+        """Return this span without the pages that lie before its first token's window, and renumbered to match."""
+        passed_pages = max(self.start - window + 1, 0) // page_tokens if window else 0
+        passed = passed_pages * page_tokens
+        return Span(self.start - passed, self.end - passed, self.pages[passed_pages:])
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +66,10 @@ class AttentionLayer:
             soft_cap=float(config.score_cap),
         )
 
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size
+
     def cache_spec(self, dtype: str) -> CacheSpec:
         shape = AttentionShape(self.heads, self.kv_heads, self.head_size, self.window, latent_size=self.latent_size)
         return spec_of(shape, dtype)
@@ -74,7 +86,10 @@ Metadata = TypeVar("Metadata", bound=AttentionMetadata)
 
 
 class AttentionBackend(ABC, Generic[Metadata]):
-    """Causal attention over a KV cache that it is handed. It chooses the order of the values within a page."""
+    """Causal attention over a KV cache that it is handed. It chooses the order of the values within a page.
+
+    It never reads a page that lies wholly before the window of a span's first token, so such a page may be freed.
+    """
 
     name: ClassVar[str]
     best_page_tokens: ClassVar[int] = 32
@@ -104,9 +119,10 @@ class AttentionBackend(ABC, Generic[Metadata]):
         """Return a batch's metadata. It is fastest with the decodes first, from the shortest context to the longest."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, metadata: Metadata) -> Tensor:
-        """Write k and v to the KV cache, and return the attention's output as [tokens, heads * head size].
+        """Write k and v to the KV cache, and return the attention's output as [tokens, heads * value size].
 
-        q is [tokens, heads, head size], and k and v are [tokens, KV heads, head size]. RoPE has been applied.
+        q is [tokens, heads, head size], and k and v are [tokens, KV heads, head size], with any strides. RoPE has been
+        applied. A latent layer ignores v.
         """
         self.store(k, v, layer, metadata)
         return self.attend(q.contiguous(), layer, metadata)
@@ -131,21 +147,26 @@ class AttentionBackend(ABC, Generic[Metadata]):
         """Return the attention's output, once all of the batch's keys and values are in the cache."""
 
     def read_pages(self, layer: AttentionLayer, pages: Tensor) -> tuple[Tensor, Tensor]:
-        """Return a copy of the keys and of the values in these pages, each [KV heads, tokens, head size]."""
-        keys, values = (
+        """Return a copy of the keys and of the values in these pages, each [KV heads, tokens, head size].
+
+        A latent layer's keys are returned as both.
+        """
+        copies = [
             tensor.index_select(0, pages).flatten(0, 1).transpose(0, 1) for tensor in self.cache.layers[layer.index]
-        )
-        return keys, values
+        ]
+        return copies[0], copies[-1]
 
     def checksums(self, slots: list[int]) -> Tensor:
         """Return an int64 checksum of what each slot holds in all layers. It must not depend on any other slot.
 
         Each is below 2^47, so that the sum over the ranks is exact in the float64 that carries it to the host.
         """
+        if not self.cache.stacks:
+            return torch.zeros(len(slots), dtype=torch.int64, device=self.hardware.device)
         return self._slot_checksums(self.read_words, upload(slots, self.hardware.device))
 
     def read_words(self, slots: Tensor) -> Tensor:
-        """Return a copy of what these slots hold in all layers, as int32 [slot, word]."""
+        """Return a copy of what these slots hold in all layers, as integers [slot, word]. The cache is not empty."""
         # Whole rows of one matrix: a GPU would split any other indexing of so large a tensor into many launches.
         parts = [
             rows.index_select(0, (slots[:, None] + first_rows).flatten()).view(len(slots), -1)
@@ -155,16 +176,18 @@ class AttentionBackend(ABC, Generic[Metadata]):
 
     @cached_property
     def _word_rows(self) -> list[tuple[Tensor, Tensor]]:
-        """Each stack of the cache as int32 rows, one for each slot of each tensor, with each tensor's first row."""
+        """Each stack of the cache as rows of words, one for each slot of each tensor, with each tensor's first row."""
         matrices = []
         for stack in self.cache.stacks:
-            rows = stack.flatten(0, 2).flatten(1).view(torch.int32)
+            rows = stack.flatten(0, 2).flatten(1)
+            rows = rows.view(torch.int16 if rows[0].nbytes % _WORD_BYTES else torch.int32)
             matrices.append((rows, torch.arange(0, len(rows), len(rows) // len(stack), device=rows.device)))
         return matrices
 
     @cached_property
     def _slot_checksums(self) -> SlotChecksums:
-        return SlotChecksums(self.cache.config.token_bytes, self.hardware.device)
+        words = sum(rows.shape[1] * len(first_rows) for rows, first_rows in self._word_rows)
+        return SlotChecksums(words * _WORD_BYTES, self.hardware.device)
 
     @cached_property
     def by_slot(self) -> list[list[Tensor]]:
@@ -191,6 +214,18 @@ class AttentionBackend(ABC, Generic[Metadata]):
         for row, span in zip(table, spans, strict=True):
             row[: len(span.pages)] = span.pages[:width]
         return upload(table, self.hardware.device)
+
+
+def head_size_objection(config: ModelConfig, largest: int) -> str | None:
+    """Return the objection of a back end whose heads have at most this size, or None if the model's fit."""
+    size = max((shape.head_size for shape in config.attention_shapes), default=0)
+    return f"it takes heads of up to {largest}, and this model's are {size}" if size > largest else None
+
+
+def latent_objection(config: ModelConfig) -> str | None:
+    """Return the objection of a back end that cannot read latents, or None if the model has none."""
+    has_latents = any(shape.latent_size for shape in config.attention_shapes)
+    return "it has no latent attention (MLA), which this model needs" if has_latents else None
 
 
 class PlannedAttention(NamedTuple):

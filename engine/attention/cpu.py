@@ -2,18 +2,17 @@
 
 from array import array
 from functools import cached_property
-from itertools import chain
 
 import torch
 from torch import Tensor
 
-from mainstay.engine.attention.base import AttentionLayer, Span
+from mainstay.engine.attention.base import AttentionLayer, Span, head_size_objection
 from mainstay.engine.attention.paged import Decodes, PagedAttention, PagedMetadata, Prefills
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.device.transfers import upload
 from mainstay.engine.kernels.cpu import library
 from mainstay.engine.kernels.cpu import ops as compiled
-from mainstay.engine.kernels.cpu.library import Code
+from mainstay.engine.kernels.cpu.library import Code, Format
 from mainstay.engine.kv_cache.storage import KVCache
 from mainstay.engine.layers.ops import PLAIN, HeadNorms, Operators
 from mainstay.engine.layers.rotary import Angles
@@ -21,6 +20,8 @@ from mainstay.engine.protocol.model_config import ModelConfig
 
 # A tile is one thread's work, and its queries share each block of the context while that is in the processor's cache.
 _TILE_QUERIES = 96
+_LARGEST_HEAD = 576  # as in csrc/attention.h
+_CACHE_LAYER_FIELDS = 5
 _NO_ROTATION = Angles(torch.empty(0), torch.empty(0))
 
 
@@ -33,13 +34,13 @@ class CpuAttention(PagedAttention):
         """Bring the compiled norm and activation in the place of `ops`, so that a whole layer can be replayed."""
         assert cache.config.page_tokens == self.best_page_tokens
         super().__init__(cache, hardware, Operators(add_norm=compiled.add_norm, gated=compiled.gated))
-        self._format = library.format_of(hardware.dtype, library.has_pairs())
+        self._has_pairs = library.has_pairs()
 
     @classmethod
     def objection(cls, config: ModelConfig, hardware: Hardware) -> str | None:
         if not hardware.has_native:
             return "it needs an x86 CPU with AVX2, and a C++ compiler when Mainstay is installed"
-        return f"its heads are of at most {library.DEPTH}" if config.head_size > library.DEPTH else None
+        return head_size_objection(config, _LARGEST_HEAD)
 
     @staticmethod
     def cache_dtype(hardware: Hardware) -> torch.dtype:
@@ -49,7 +50,8 @@ class CpuAttention(PagedAttention):
         return PagedMetadata(self.slot_mapping(spans), decodes=None, prefills=Prefills(spans, self.page_table(spans)))
 
     def store(self, k: Tensor, v: Tensor, layer: AttentionLayer, metadata: PagedMetadata) -> None:
-        self._rotate_store(torch.cat([k, v], 1), _NO_ROTATION, None, layer, metadata)
+        heads = k.contiguous() if layer.latent_size else torch.cat([k, v], 1)
+        self._rotate_store(heads, _NO_ROTATION, None, layer, metadata)
 
     def forward_fused(
         self, qkv: Tensor, angles: Angles, norms: HeadNorms | None, layer: AttentionLayer, metadata: PagedMetadata
@@ -61,8 +63,7 @@ class CpuAttention(PagedAttention):
         self, qkv: Tensor, angles: Angles, norms: HeadNorms | None, layer: AttentionLayer, metadata: PagedMetadata
     ) -> None:
         tokens, all_heads, _ = qkv.shape
-        query_heads = all_heads - 2 * layer.kv_heads
-        keys, values = self.cache.layers[layer.index]
+        query_heads = all_heads - len(self.cache.layers[layer.index]) * layer.kv_heads
         norm_weights, eps = norms or (None, 0.0)
         library.call(
             Code.ROTATE_STORE,
@@ -70,9 +71,7 @@ class CpuAttention(PagedAttention):
             angles.cos,
             angles.sin,
             norm_weights,
-            keys,
-            values,
-            self._format,
+            *self._pages(layer),
             metadata.slots,
             tokens,
             query_heads,
@@ -87,16 +86,18 @@ class CpuAttention(PagedAttention):
         slot_array = array("i", slots)
         out = array("q", bytes(8 * len(slots)))
         layer_table, slot_address, out_address = (each.buffer_info()[0] for each in (self._layers, slot_array, out))
-        library.call(
-            Code.CHECKSUM, layer_table, len(self.cache.layers), self._format, slot_address, len(slots), out_address
-        )
+        layers = len(self._layers) // _CACHE_LAYER_FIELDS
+        library.call(Code.CHECKSUM, layer_table, layers, slot_address, len(slots), out_address)
         return torch.frombuffer(out, dtype=torch.int64)
 
     @cached_property
     def _layers(self) -> "array[int]":
-        """The checksum kernel's `CacheLayer` for each layer."""
-        fields = ((keys.data_ptr(), values.data_ptr(), *keys.shape[2:]) for keys, values in self.cache.layers)
-        return array("q", chain.from_iterable(fields))
+        """The checksum kernel's `CacheLayer` for each layer that has pages here."""
+        fields = array("q")
+        for keys, *values in filter(None, self.cache.layers):
+            _, _, kv_heads, size = keys.shape
+            fields.extend([keys.data_ptr(), values[0].data_ptr() if values else 0, kv_heads, size, self._format(size)])
+        return fields
 
     def decode(self, q: Tensor, layer: AttentionLayer, decodes: Decodes) -> Tensor:
         if decodes.tiles is None:
@@ -112,16 +113,13 @@ class CpuAttention(PagedAttention):
     def _run(
         self, q: Tensor, layer: AttentionLayer, page_table: Tensor, tiles: Tensor, context_lengths: Tensor
     ) -> Tensor:
-        keys, values = self.cache.layers[layer.index]
-        out = library.empty(len(q), layer.heads * layer.head_size)
+        out = library.empty(len(q), layer.heads * layer.value_size)
         library.call(
             Code.ATTENTION,
             q,
             q.stride(0),
             out,
-            keys,
-            values,
-            self._format,
+            *self._pages(layer),
             page_table,
             page_table.stride(0),
             tiles,
@@ -133,8 +131,18 @@ class CpuAttention(PagedAttention):
             layer.window,
             float(layer.scale),
             float(layer.soft_cap),
+            layer.sinks,
+            layer.latent_size,
         )
         return out
+
+    def _pages(self, layer: AttentionLayer) -> tuple[Tensor, Tensor | None, Format]:
+        """Return a layer's keys, its values unless it has latents, and their format."""
+        tensors = self.cache.layers[layer.index]
+        return tensors[0], None if layer.latent_size else tensors[1], self._format(layer.head_size)
+
+    def _format(self, head_size: int) -> Format:
+        return library.format_of(self.hardware.dtype, pairs=self._has_pairs and head_size % 2 == 0)
 
 
 def _tiles(spans: list[Span], tile_tokens: int) -> list[tuple[int, int, int]]:

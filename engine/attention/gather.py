@@ -36,36 +36,33 @@ def _can_join(group: list[Span], span: Span) -> bool:
 
 @dataclass
 class PaddedDecodes:
-    """A group of decodes, with their contexts padded to one length. Each tensor is [rows, padded context]."""
+    """A group of decodes under one window, with their contexts padded to one length. A tensor is [rows, context]."""
 
     slots: Tensor  # a padding slot repeats its row's first, so it is safe to read
-    distances: Tensor  # how far each slot is behind its row's new token; the padding is ahead of it
-    masks: dict[int, Tensor] = field(default_factory=dict)  # by sliding window
+    is_padding: Tensor
+    is_hidden: Tensor  # it is padding, or has left the window
+    mask: Tensor | None = None  # made by the first layer that needs it
 
     @property
     def tokens(self) -> int:
         return len(self.slots)
 
-    def is_hidden(self, window: int) -> Tensor:
-        """Return which slots are padding or have left the window."""
-        is_padding = self.distances < 0
-        return is_padding | (self.distances >= window) if window else is_padding
-
     def attend(self, q: Tensor, layer: AttentionLayer, back_end: AttentionBackend[Any]) -> Tensor:
-        keys, values = (tensor[self.slots].transpose(1, 2) for tensor in back_end.by_slot[layer.index])
-        if layer.window not in self.masks:
-            mask = keys.new_zeros(self.slots.shape).masked_fill_(self.is_hidden(layer.window), -torch.inf)
-            self.masks[layer.window] = mask[:, None, None]
+        copies = [tensor[self.slots].transpose(1, 2) for tensor in back_end.by_slot[layer.index]]
+        if self.mask is None:
+            self.mask = q.new_zeros(self.slots.shape).masked_fill_(self.is_hidden, -torch.inf)[:, None, None]
         # The query heads that share a KV head stand as that head's queries.
         queries = q.unflatten(1, (layer.kv_heads, -1))
-        return sdpa(queries, keys, values, self.masks[layer.window], layer).flatten(1)
+        sinks = None if layer.sinks is None else layer.sinks.view(layer.kv_heads, -1)
+        return sdpa(queries, copies[0], copies[-1], self.mask, layer, sinks).flatten(1)
 
 
 @dataclass
 class GatherMetadata(AttentionMetadata):
     """A batch, as groups of decodes and single prefills, in the order of their tokens."""
 
-    parts: list[PaddedDecodes | DensePrefill]
+    groups: list[list[Span]]
+    parts: dict[int, list[PaddedDecodes | DensePrefill]] = field(default_factory=dict)  # by sliding window
 
 
 class GatherAttention(AttentionBackend[GatherMetadata]):
@@ -75,25 +72,26 @@ class GatherAttention(AttentionBackend[GatherMetadata]):
     decode_group = PaddedDecodes
 
     def plan(self, spans: list[Span]) -> GatherMetadata:
-        parts: list[PaddedDecodes | DensePrefill] = []
-        for group in groups(spans):
-            if group[0].size == 1:
-                parts.append(self._pad(group))
-            else:
-                parts.append(DensePrefill(group[0], self.page_table(group)[0]))
-        return GatherMetadata(self.slot_mapping(spans), parts)
+        return GatherMetadata(self.slot_mapping(spans), list(groups(spans)))
 
     def attend(self, q: Tensor, layer: AttentionLayer, metadata: GatherMetadata) -> Tensor:
-        parts = metadata.parts
+        if layer.window not in metadata.parts:
+            metadata.parts[layer.window] = [self._part(group, layer.window) for group in metadata.groups]
+        parts = metadata.parts[layer.window]
         if len(parts) == 1:
             return parts[0].attend(q, layer, self)
         queries = q.split([part.tokens for part in parts])
         return torch.cat([part.attend(own, layer, self) for part, own in zip(parts, queries, strict=True)])
 
-    def _pad(self, group: list[Span]) -> PaddedDecodes:
+    def _part(self, group: list[Span], window: int) -> PaddedDecodes | DensePrefill:
+        if group[0].size > 1:
+            return DensePrefill(group[0], self.page_table(group)[0])
         device = self.hardware.device
+        group = [span.within(window, self.page_tokens) for span in group]
         offsets = torch.arange(self.page_tokens, device=device)
         slots = (self.page_table(group)[:, :, None] * self.page_tokens + offsets).flatten(1)
         new_positions = upload([span.start for span in group], device)
         distances = new_positions[:, None] - torch.arange(slots.shape[1], device=device)
-        return self.decode_group(torch.where(distances < 0, slots[:, :1], slots), distances)
+        is_padding = distances < 0
+        is_hidden = is_padding | (distances >= window) if window else is_padding
+        return self.decode_group(torch.where(is_padding, slots[:, :1], slots), is_padding, is_hidden)

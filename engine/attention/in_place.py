@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mainstay.engine.attention.base import AttentionBackend, AttentionLayer
+from mainstay.engine.attention.base import AttentionBackend, AttentionLayer, latent_objection
 from mainstay.engine.attention.gather import GatherAttention, GatherMetadata, PaddedDecodes
-from mainstay.engine.layers.ops import HeadNorms, soft_capped, split_and_rotate
+from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.layers.ops import HeadNorms, soft_capped, softmax_with_sinks, split_and_rotate
 from mainstay.engine.layers.rotary import Angles
+from mainstay.engine.protocol.model_config import ModelConfig
 
 
 class _Bags(NamedTuple):
@@ -48,14 +50,12 @@ class InPlaceDecodes(PaddedDecodes):
         geometry = layer.heads, layer.kv_heads, layer.head_size
         if geometry not in self.indices:
             self.indices[geometry] = self._index(layer, back_end.page_tokens)
-        if layer.window not in self.masks:
-            self.masks[layer.window] = self.is_hidden(layer.window)[:, None]
         indices = self.indices[geometry]
 
         queries = (q * layer.scale).reshape(-1, layer.head_size).index_select(0, indices.query_of_page)
         scores = indices.keys.weighted_sums(keys.view(-1, back_end.page_tokens), queries)
         scores = soft_capped(scores, layer.soft_cap).view(rows, layer.heads, context)
-        probabilities = scores.masked_fill_(self.masks[layer.window], -torch.inf).softmax(-1)
+        probabilities = softmax_with_sinks(scores.masked_fill_(self.is_hidden[:, None], -torch.inf), layer.sinks)
         return indices.values.weighted_sums(values.view(-1, layer.head_size), probabilities).view(rows, -1)
 
     def _index(self, layer: AttentionLayer, page_tokens: int) -> _Indices:
@@ -65,7 +65,7 @@ class InPlaceDecodes(PaddedDecodes):
         blocks = slots // page_tokens * layer.kv_heads + kv_head  # [row, head, token]: one KV head's part of a page
 
         # A page that is all padding gets an empty sum.
-        is_used = (self.distances >= 0)[:, None, ::page_tokens].expand(-1, layer.heads, -1)
+        is_used = (~self.is_padding)[:, None, ::page_tokens].expand(-1, layer.heads, -1)
         used_blocks = blocks[..., ::page_tokens][is_used]
         key_rows = used_blocks[:, None] * layer.head_size + torch.arange(layer.head_size, dtype=torch.int32)
         key_starts = torch.nn.functional.pad(is_used.flatten().cumsum(0) * layer.head_size, (1, 0)).int()
@@ -81,6 +81,11 @@ class InPlaceAttention(GatherAttention):
 
     name = "in-place"
     decode_group = InPlaceDecodes
+
+    @classmethod
+    def objection(cls, config: ModelConfig, hardware: Hardware) -> str | None:
+        # It would read a latent once for each head, where `gather` reads it once for all.
+        return latent_objection(config)
 
     def forward_fused(
         self, qkv: Tensor, angles: Angles, norms: HeadNorms | None, layer: AttentionLayer, metadata: GatherMetadata
@@ -114,10 +119,12 @@ class InPlaceAttention(GatherAttention):
         return torch.cat(parts, 1).view(torch.int32)
 
     @cached_property
-    def _by_head(self) -> list[tuple[Tensor, Tensor]]:
+    def _by_head(self) -> dict[int, tuple[Tensor, Tensor]]:
         """Each layer's keys as [page, KV head, head size, token], and values as [page, KV head, token, head size]."""
-        views = []
-        for keys, values in self.cache.layers:
-            pages, tokens, kv_heads, size = keys.shape
-            views.append((keys.view(pages, kv_heads, size, tokens), values.view(pages, kv_heads, tokens, size)))
+        views = {}
+        for index, tensors in enumerate(self.cache.layers):
+            if tensors:
+                keys, values = tensors
+                pages, tokens, kv_heads, size = keys.shape
+                views[index] = keys.view(pages, kv_heads, size, tokens), values.view(pages, kv_heads, tokens, size)
         return views

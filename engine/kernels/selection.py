@@ -103,7 +103,7 @@ def confirm(worker: Worker, worker_config: WorkerConfig) -> None:
 
 
 def _fused_candidates(worker: Worker) -> list[str]:
-    names = list(Operators._fields)
+    names = list(Operators._fields) if selfcheck.uses_fused_layers(worker.model.config) else []
     if quantized_in(worker.model.matmuls()):
         names.append(QUANTIZED_MATMUL)
     return names

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import structlog
 import torch
-from msgspec import structs
 from torch import Tensor
 
 from mainstay.engine.attention.base import AttentionBackend, AttentionLayer, Span
@@ -24,13 +23,14 @@ from mainstay.engine.layers.norm import residual_dtype
 from mainstay.engine.layers.ops import PLAIN, HeadNorms, Operators, split_and_rotate, with_fused
 from mainstay.engine.layers.rotary import Angles, RotaryEmbedding
 from mainstay.engine.models.base import Model
-from mainstay.engine.protocol.model_config import ModelConfig
+from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig
 
 log = structlog.get_logger(target="engine")
 
 # Small enough to matter on a short context, and on scores near 1.
 _WINDOW = 23
 _SOFT_CAP = 2.0
+_SINK = 3.0
 # More than one tile of queries, and more than one part of a split context.
 _LONG_TOKENS = 200
 _MATMUL_ROWS = (3, 17, 65)  # one for each variant of the kernel
@@ -57,6 +57,11 @@ def passes(kernel: str, model: Model, fused_kernels: tuple[str, ...]) -> bool:
     return False
 
 
+def uses_fused_layers(config: ModelConfig) -> bool:
+    """Return whether a model calls `Operators` and `forward_fused`. transformers' own layers call neither."""
+    return config.model != "transformers"
+
+
 def tolerance(dtype: torch.dtype) -> float:
     return max(8 * torch.finfo(dtype).eps, 1e-4)
 
@@ -74,7 +79,7 @@ def error_of(kernel: str, config: ModelConfig, hardware: Hardware, fused_kernels
     """Return the error of one fused kernel, or of an attention back end that runs with the `fused_kernels`."""
     trial = _Trial(config, hardware)
     pairs = trial.attention(kernel, with_fused(fused_kernels)) if kernel in BACK_ENDS else trial.operator(kernel)
-    return max(distance(actual, expected) for actual, expected in pairs)
+    return max((distance(actual, expected) for actual, expected in pairs), default=0.0)
 
 
 @torch.inference_mode()
@@ -117,12 +122,10 @@ class _Call(NamedTuple):
 
 
 class _Trial:
-    """Random inputs for a model with one plain layer and, if the real model has any, one with a sliding window."""
+    """Random inputs of a model's shapes."""
 
     def __init__(self, config: ModelConfig, hardware: Hardware) -> None:
-        windows = (0, _WINDOW) if any(config.windows) else (0,)
-        score_cap = _SOFT_CAP if config.score_cap else 0.0
-        self._config = structs.replace(config, layers=len(windows), windows=windows, score_cap=score_cap)
+        self._config = config
         self._hardware = hardware
         self._generator = torch.Generator().manual_seed(0)
 
@@ -151,7 +154,7 @@ class _Trial:
             keys = self._random(9, config.kv_heads, config.head_size)
             values = self._random(9, config.kv_heads, config.head_size)
             slots = torch.tensor([7, 0, 4], dtype=torch.int32, device=self._hardware.device)
-            qkv, angles, norms = self._projected(positions=[1, 40, 1000])
+            qkv, angles, norms = self._projected([1, 40, 1000], config.heads, config.kv_heads, config.head_size)
             yield _Call([qkv, angles, norms, keys, values, slots], written=[keys, values])
 
     def attention(self, name: str, ops: Operators) -> Iterator[tuple[Tensor, Tensor]]:
@@ -159,7 +162,9 @@ class _Trial:
         page_tokens = BACK_ENDS[name].best_page_tokens
         chunk_sizes = [[2, 1, 1], [page_tokens, 1, 1], [_LONG_TOKENS, 1, 1], [page_tokens + 5, page_tokens + 9, 1]]
         pages = len(chunk_sizes) * -(-max(map(sum, chunk_sizes)) // page_tokens)
-        layers = [AttentionLayer.of(self._config, index) for index in range(self._config.layers)]
+        layers = [self._layer(index, shape) for index, shape in enumerate(self._config.attention_shapes)]
+        if not layers:
+            return
         tested = with_new_cache(BACK_ENDS[name], layers, self._hardware, pages, page_tokens, ops)
         reference = with_new_cache(ReferenceAttention, layers, self._hardware, pages, page_tokens)
 
@@ -173,22 +178,51 @@ class _Trial:
         for spans in map(list, zip(*sequences, strict=True)):
             if spans[-1].size == 1:  # as in a large batch, where a context is not split and one program reads it all
                 tested.hardware = replace(self._hardware, processors=1)
-            qkv, angles, norms = self._projected(
-                [position for span in spans for position in range(span.start, span.end)]
-            )
-            q, k, v = split_and_rotate(qkv, angles, norms, self._config.kv_heads)
             for layer in layers:
-                actual = tested.forward_fused(qkv.clone(), angles, norms, layer, tested.plan(spans))
-                yield actual, reference.forward(q, k, v, layer, reference.plan(spans))
+                yield self._attend(tested, reference, layer, spans)
 
-    def _projected(self, positions: list[int]) -> tuple[Tensor, Angles, HeadNorms | None]:
+    def _layer(self, index: int, shape: AttentionShape) -> AttentionLayer:
+        return AttentionLayer(
+            index=index,
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            head_size=shape.head_size,
+            scale=shape.head_size**-0.5,
+            window=_WINDOW if shape.window else 0,
+            soft_cap=_SOFT_CAP if shape.score_cap else 0.0,
+            sinks=_SINK + self._random(shape.heads).float() if shape.has_sinks else None,
+            latent_size=shape.latent_size,
+        )
+
+    def _attend(
+        self, tested: AttentionBackend[Any], reference: AttentionBackend[Any], layer: AttentionLayer, spans: list[Span]
+    ) -> tuple[Tensor, Tensor]:
+        """Return both back ends' outputs for one layer. The tested one is called as the model will call it."""
+        positions = [position for span in spans for position in range(span.start, span.end)]
+        if uses_fused_layers(self._config):
+            qkv, angles, norms = self._projected(positions, layer.heads, layer.kv_heads, layer.head_size)
+            q, k, v = split_and_rotate(qkv, angles, norms, layer.kv_heads)
+            actual = tested.forward_fused(qkv.clone(), angles, norms, layer, tested.plan(spans))
+        else:
+            head_counts = [layer.heads, layer.kv_heads, layer.kv_heads]
+            q, k, v = (
+                self._random(sum(head_counts), len(positions), layer.head_size).transpose(0, 1).split(head_counts, 1)
+            )
+            if layer.latent_size:
+                v = k[..., : layer.latent_size]
+            actual = tested.forward(q, k, v, layer, tested.plan(spans))
+        return actual, reference.forward(q, k, v, layer, reference.plan(spans))
+
+    def _projected(
+        self, positions: list[int], heads: int, kv_heads: int, head_size: int
+    ) -> tuple[Tensor, Angles, HeadNorms | None]:
         config = self._config
         device = self._hardware.device
-        qkv = self._random(len(positions), config.heads + 2 * config.kv_heads, config.head_size)
-        rotary = RotaryEmbedding(config.rotary, config.head_size)
+        qkv = self._random(len(positions), heads + 2 * kv_heads, head_size)
+        rotary = RotaryEmbedding(config.rotary, head_size)
         rotary.move_to(device)
         angles = rotary.angles(torch.tensor(positions, device=device), use_long_rope=None, dtype=qkv.dtype)
-        norms = HeadNorms(1 + self._random(2, config.head_size).float() / 4, _EPS) if config.qk_norm else None
+        norms = HeadNorms(1 + self._random(2, head_size).float() / 4, _EPS) if config.qk_norm else None
         return qkv, angles, norms
 
     def _random(self, *size: int) -> Tensor:

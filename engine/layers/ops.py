@@ -42,6 +42,19 @@ def soft_capped(scores: Tensor, cap: float) -> Tensor:
     return (scores / cap).tanh_().mul_(cap) if cap else scores
 
 
+def share_beside_sinks(log_sums: Tensor, sinks: Tensor) -> Tensor:
+    """Return the part of a softmax that its sink leaves to the scores, given their log-sum-exp."""
+    return torch.sigmoid(log_sums - sinks)
+
+
+def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Return the softmax over the last dimension. A row's sink, if there are any, is one more score in its sum."""
+    probabilities = scores.softmax(-1)
+    if sinks is not None:
+        probabilities *= share_beside_sinks(scores.logsumexp(-1), sinks)[..., None]
+    return probabilities
+
+
 def split_and_rotate(
     qkv: Tensor, angles: Angles, norms: HeadNorms | None, kv_heads: int
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,14 +5,18 @@ import torch
 
 from mainstay.engine.attention.base import AttentionLayer, Span
 from mainstay.engine.attention.registry import BACK_ENDS
-from mainstay.engine.device.hardware import Hardware
-from mainstay.engine.kernels import selfcheck
+from mainstay.engine.device.hardware import Hardware, dtype_name
 from mainstay.engine.kernels.cpu import library
+from mainstay.engine.kv_cache import storage
+from mainstay.engine.kv_cache.spec import KVCacheConfig, RecurrentStateSpec
+from tests.engine.attention.ragged import LikeAGpu
 
-# Layers of two forms, and a head size that fills no whole vector.
+# Layers of three forms, with head sizes that fill no whole vector, and no whole word.
 LAYERS = [
-    AttentionLayer(index, 4, kv_heads, size, 1.0) for index, (kv_heads, size) in enumerate([(2, 24)] * 2 + [(1, 64)])
+    AttentionLayer(index, 4, kv_heads, size, 1.0)
+    for index, (kv_heads, size) in enumerate([(2, 24), (2, 24), (1, 64), (1, 7)])
 ]
+LATENT_LAYER = AttentionLayer(len(LAYERS), 4, 1, 40, 1.0, latent_size=32)
 SLOTS = list(range(96))
 NATIVE = [
     ("native", dtype, pairs, build)
@@ -27,7 +31,12 @@ NATIVE = [
 
 
 @pytest.fixture(
-    params=[("gather", torch.float32, False, None), ("in-place", torch.float32, False, None), *NATIVE],
+    params=[
+        ("gather", torch.float32, False, None),
+        ("gather", torch.float16, False, None),
+        ("in-place", torch.float32, False, None),
+        *NATIVE,
+    ],
     ids=lambda case: f"{case[0]}-{case[1]}-{case[2]}-{case[3] and case[3].name}",
 )
 def attention(request, monkeypatch):
@@ -36,14 +45,26 @@ def attention(request, monkeypatch):
     if build:
         monkeypatch.setattr(library, "best", lambda: build)
     torch.manual_seed(0)
-    attention = selfcheck.with_new_cache(BACK_ENDS[name], LAYERS, Hardware(torch.device("cpu"), dtype), 3, 32)
+    hardware = (LikeAGpu if name == "gather" else Hardware)(torch.device("cpu"), dtype)
+    attention = on_a_cache_of(BACK_ENDS[name], layers_of(name), hardware)
     store(attention, 0, 96)
     return attention
 
 
+def layers_of(back_end):
+    return LAYERS if back_end == "in-place" else [*LAYERS, LATENT_LAYER]
+
+
+def on_a_cache_of(back_end, layers, hardware):
+    """The cache has one more layer, with no pages."""
+    specs = [layer.cache_spec(dtype_name(back_end.cache_dtype(hardware))) for layer in layers]
+    config = KVCacheConfig([*specs, RecurrentStateSpec("float32", (2, 3))], 3, 32)
+    return back_end(storage.KVCache(config, storage.allocate(config, hardware.device)), hardware)
+
+
 def store(attention, start, end):
-    for layer in LAYERS:
-        keys, values = torch.randn(2, end - start, layer.kv_heads, layer.head_size)
+    for layer in layers_of(attention.name):
+        keys, values = torch.randn(2, end - start, layer.kv_heads, layer.head_size).to(attention.hardware.activations)
         attention.store(keys, values, layer, attention.plan([Span(start, end, [0, 1, 2])]))
 
 
@@ -57,6 +78,10 @@ def test_a_slot_s_checksum_is_the_same_however_it_is_asked_for(attention):
     assert attention.checksums(shuffled).tolist() == together[shuffled].tolist()
     assert len(set(together.tolist())) == 96
     assert 0 <= together.min() <= together.max() < 1 << 47
+
+
+def test_a_cache_with_no_pages_has_checksums_of_zero(attention):
+    assert on_a_cache_of(type(attention), [], attention.hardware).checksums([0, 40]).tolist() == [0, 0]
 
 
 @pytest.mark.parametrize("position", [31, 32, 33, 34])

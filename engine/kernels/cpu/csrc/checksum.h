@@ -3,14 +3,14 @@
 #include "attention.h"
 
 struct CacheLayer {
-    const void *keys, *values;
+    const void *keys, *values;  // latents have no values
     long kv_heads, size;
+    Format format;
 };
 
 struct Checksum {
     const CacheLayer* layers;
     long layer_count;
-    Format format;
     const int32_t* slots;
     long tokens;
     uint64_t* out;  // zeros, one for each slot
@@ -64,7 +64,8 @@ template <class Stored> INLINE void add_layer(const Checksum& op, long index, St
     for (long token = 0, hashed_page = -1; token < op.tokens; token++) {
         long page = op.slots[token] / PAGE, place = op.slots[token] % PAGE;
         if (page != hashed_page) hash_keys<Stored>(op.layers[index], hashed_page = page, keys);
-        uint64_t both = (uint64_t)keys[place] << 32 | hash_values<Stored>(op.layers[index], page, place);
+        uint64_t both = (uint64_t)keys[place] << 32;
+        if (op.layers[index].values) both |= hash_values<Stored>(op.layers[index], page, place);
         both = (both + index) * 0x9e3779b97f4a7c15;
         both = (both ^ both >> 32) * 0xd6e8feb86659fd93;
         __atomic_fetch_add(op.out + token, both >> 27, __ATOMIC_RELAXED);  // which leaves room for 1,024 layers
@@ -74,6 +75,6 @@ template <class Stored> INLINE void add_layer(const Checksum& op, long index, St
 inline void run(const Checksum& op) {
     for (auto [index, end] = own_part(op.layer_count); index < end; index++) {
         long layer = index;  // a lambda cannot capture a structured binding
-        with_type(op.format, [&](auto* type) INLINED { add_layer(op, layer, type); });
+        with_type(op.layers[layer].format, [&](auto* type) INLINED { add_layer(op, layer, type); });
     }
 }

@@ -60,7 +60,7 @@ inline void run(const Gated& op) {
 struct RotateStore {
     float* qkv;  // queries are rotated in place
     const float *cos, *sin, *norms;
-    void *keys, *values;
+    void *keys, *values;  // latents have no values, here or in qkv
     Format format;
     const int32_t* slots;
     long tokens, heads, kv_heads, size, rotated;
@@ -78,23 +78,35 @@ inline void rotate(const RotateStore& op, long token, float* head, const float* 
     }
 }
 
-template <class Stored> INLINE void store(const RotateStore& op, long token, long kv_head, const float* key, const float* value, Stored*) {
-    constexpr long EACH = INPUTS_IN<Stored>;
-    long size = op.size, slot = op.slots[token], place = slot % PAGE, page = (slot / PAGE * op.kv_heads + kv_head) * PAGE * size / EACH;
-    Stored *keys = (Stored*)op.keys + page + place, *values = (Stored*)op.values + page + place / EACH * size;
-    if constexpr (EACH == 1) {
-        for (long at = 0; at < size; at++) narrow(keys[at * PAGE], key[at]), narrow(values[at], value[at]);
+// Returns where one KV head's part of a slot's page begins.
+template <class Stored> INLINE Stored* page_of(const RotateStore& op, void* pool, long slot, long kv_head) {
+    return (Stored*)pool + (slot / PAGE * op.kv_heads + kv_head) * PAGE * op.size / INPUTS_IN<Stored>;
+}
+
+template <class Stored> INLINE void store_key(const RotateStore& op, long token, long kv_head, const float* key, Stored*) {
+    long size = op.size, slot = op.slots[token];
+    Stored* keys = page_of<Stored>(op, op.keys, slot, kv_head) + slot % PAGE;
+    if constexpr (INPUTS_IN<Stored> == 1) {
+        for (long at = 0; at < size; at++) narrow(keys[at * PAGE], key[at]);
     } else {
-        alignas(64) float narrowed[2][DEPTH / 2];
-        for (long at = 0; at < size; at += LANES) {
-            put<Pair>(narrowed[0], at, load_some(key + at, size - at));
-            put<Pair>(narrowed[1], at, load_some(value + at, size - at));
-        }
-        for (long at = 0; at < size / 2; at++) keys[at * PAGE] = read<Pair>(narrowed[0] + at);
+        alignas(64) float narrowed[LARGEST_HEAD / 2];
+        for (long at = 0; at < size; at += LANES) put<Pair>(narrowed, at, load_some(key + at, size - at));
+        for (long at = 0; at < size / 2; at++) keys[at * PAGE] = read<Pair>(narrowed + at);
+    }
+}
+
+template <class Stored> INLINE void store_value(const RotateStore& op, long token, long kv_head, const float* value, Stored*) {
+    long size = op.size, slot = op.slots[token], place = slot % PAGE;
+    Stored* values = page_of<Stored>(op, op.values, slot, kv_head) + place / INPUTS_IN<Stored> * size;
+    if constexpr (INPUTS_IN<Stored> == 1) {
+        for (long at = 0; at < size; at++) narrow(values[at], value[at]);
+    } else {
+        alignas(64) float narrowed[LARGEST_HEAD / 2];
+        for (long at = 0; at < size; at += LANES) put<Pair>(narrowed, at, load_some(value + at, size - at));
         // The unused half of a last token's pair is multiplied too, by 0, so it must not be left as a NaN.
         bool last = place % 2 == 0 && (token + 1 == op.tokens || op.slots[token + 1] != slot + 1);
         for (long at = 0; at < size; at++) {
-            (place % 2 ? values[at].second : values[at].first) = read<Brain>((const char*)narrowed[1] + 2 * at);
+            (place % 2 ? values[at].second : values[at].first) = read<Brain>((const char*)narrowed + 2 * at);
             if (last) values[at].second = {};
         }
     }
@@ -106,10 +118,13 @@ inline void run(const RotateStore& op) {
     bool by_token = op.tokens >= PAGE * omp_get_num_threads();
     for (auto [unit, end] = own_part(op.kv_heads * op.tokens); unit < end; unit++) {
         long kv_head = by_token ? unit % op.kv_heads : unit / op.tokens, token = by_token ? unit / op.kv_heads : unit % op.tokens;
-        float* queries = op.qkv + token * (op.heads + 2 * op.kv_heads) * size;
+        float* queries = op.qkv + token * (op.heads + (op.values ? 2 : 1) * op.kv_heads) * size;
         float *key = queries + (op.heads + kv_head) * size, *value = key + op.kv_heads * size;
         for (long head = kv_head * sharers; head < (kv_head + 1) * sharers; head++) rotate(op, token, queries + head * size, op.norms);
         rotate(op, token, key, op.norms + size);
-        with_type(op.format, [&](auto* type) INLINED { store(op, token, kv_head, key, value, type); });
+        with_type(op.format, [&](auto* type) INLINED {
+            store_key(op, token, kv_head, key, type);
+            if (op.values) store_value(op, token, kv_head, value, type);
+        });
     }
 }
