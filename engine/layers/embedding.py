@@ -87,7 +87,8 @@ class ParallelLMHead(Linear):
 
 def _read_table(checkpoint: CheckpointReader, name: str, config: ModelConfig, rank: TensorParallelRank) -> Weight:
     """Return this rank's rows, padded to as many as the others have. Nothing uses the padding's rows or logits."""
-    table = checkpoint.matrix(name, config.vocab_size, config.hidden_size, rows=rank.shard(config.vocab_size))
+    shard = rank.shard(config.vocab_size)
+    table = checkpoint.matrix(name, config.vocab_size, config.hidden_size, rows=shard, quantize_at_load=False)
     rows = len(table.codes if isinstance(table, Codes) else table)
     padded_rows = tensor_parallel.local(config, rank.world_size).vocab_size
     if rows < padded_rows:

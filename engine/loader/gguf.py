@@ -57,7 +57,13 @@ class GgufReader:
         return self._deinterleave(name, values)
 
     def matrix(
-        self, module: str, outputs: int, inputs: int, rows: slice = WHOLE, columns: slice = WHOLE
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        rows: slice = WHOLE,
+        columns: slice = WHOLE,
+        quantize_at_load: bool = True,
     ) -> Tensor | Codes:
         tensor = self._find(f"{module}.weight", (outputs, inputs))
         start, stop, _ = rows.indices(outputs)

@@ -34,9 +34,15 @@ class _Renamed:
         return self._checkpoint.take(self._saved_name(name), *shape)
 
     def matrix(
-        self, module: str, outputs: int, inputs: int, rows: slice = WHOLE, columns: slice = WHOLE
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        rows: slice = WHOLE,
+        columns: slice = WHOLE,
+        quantize_at_load: bool = True,
     ) -> Tensor | Codes:
-        return self._checkpoint.matrix(self._saved_name(module), outputs, inputs, rows, columns)
+        return self._checkpoint.matrix(self._saved_name(module), outputs, inputs, rows, columns, quantize_at_load)
 
     def check_all_taken(self) -> None:
         self._checkpoint.check_all_taken()

@@ -28,9 +28,18 @@ class CheckpointReader(Protocol):
         """Return a whole tensor that is never quantized: a norm's weight or a bias."""
 
     def matrix(
-        self, module: str, outputs: int, inputs: int, rows: slice = WHOLE, columns: slice = WHOLE
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        rows: slice = WHOLE,
+        columns: slice = WHOLE,
+        quantize_at_load: bool = True,
     ) -> Tensor | Codes:
-        """Return part of a module's weight. Other parts of it may be asked for later."""
+        """Return part of a module's weight. Other parts of it may be asked for later.
+
+        Without `quantize_at_load`, --quantize leaves it alone. A matrix that was saved quantized is still `Codes`.
+        """
 
     def check_all_taken(self) -> None:
         """Raise if the checkpoint has a tensor that the model never asked for."""
@@ -53,7 +62,13 @@ class SafetensorsReader:
         return name in self._files
 
     def matrix(
-        self, module: str, outputs: int, inputs: int, rows: slice = WHOLE, columns: slice = WHOLE
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        rows: slice = WHOLE,
+        columns: slice = WHOLE,
+        quantize_at_load: bool = True,
     ) -> Tensor | Codes:
         return self.take(f"{module}.weight", outputs, inputs, part=(rows, columns))
 

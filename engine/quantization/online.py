@@ -1,4 +1,4 @@
-"""Quantizes a plain checkpoint's layers as they are read. The embedding and the head stay as they are, as in TGI."""
+"""Quantizes a plain checkpoint's matrices as they are read, for --quantize."""
 
 from collections.abc import Callable
 from functools import partial
@@ -66,7 +66,7 @@ METHODS: dict[str, Callable[[Tensor], Codes]] = {
 
 
 class QuantizingReader(SafetensorsReader):
-    """Reads a plain checkpoint, and quantizes each layer's matrices with one of `METHODS`."""
+    """Reads a plain checkpoint, and quantizes its matrices and its experts with one of `METHODS`."""
 
     def __init__(self, files: list[str], method: str) -> None:
         super().__init__(files)
@@ -74,9 +74,15 @@ class QuantizingReader(SafetensorsReader):
         self._by_blocks = method.startswith("bitsandbytes-")
 
     def matrix(
-        self, module: str, outputs: int, inputs: int, rows: slice = WHOLE, columns: slice = WHOLE
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        rows: slice = WHOLE,
+        columns: slice = WHOLE,
+        quantize_at_load: bool = True,
     ) -> Tensor | Codes:
-        if ".layers." not in module:
+        if not quantize_at_load:
             return super().matrix(module, outputs, inputs, rows, columns)
         # Whole blocks or whole rows are quantized, so that no scale depends on how the ranks divide them.
         start, stop, _ = columns.indices(inputs)
@@ -86,9 +92,17 @@ class QuantizingReader(SafetensorsReader):
             covering = slice(0, inputs)
         within = slice(start - covering.start, stop - covering.start)
 
-        weight = self.take(f"{module}.weight", outputs, inputs, part=(rows, covering))
+        name = f"{module}.weight"
+        return self._quantized(name, self.take(name, outputs, inputs, part=(rows, covering)), within)
+
+    def expert(self, name: str, index: int, experts: int, outputs: int, inputs: int, transposed: bool) -> Codes:
+        weight = super().expert(name, index, experts, outputs, inputs, transposed)
+        assert isinstance(weight, Tensor)
+        return self._quantized(name, weight, WHOLE)
+
+    def _quantized(self, name: str, weight: Tensor, columns: slice) -> Codes:
         rows_at_once = max(_WEIGHTS_AT_ONCE // weight.shape[1], 1)
-        codes = cat_outputs([self._quantize(chunk.float())[WHOLE, within] for chunk in weight.split(rows_at_once)])
+        codes = cat_outputs([self._quantize(chunk.float())[WHOLE, columns] for chunk in weight.split(rows_at_once)])
         if not codes.scales.isfinite().all():  # or rounding would hide it
-            raise StartError(f"{module}.weight holds values that are not finite")
+            raise StartError(f"{name} holds values that are not finite")
         return codes

@@ -46,7 +46,13 @@ class QuantizedReader(SafetensorsReader):
         return name.endswith(".weight") and self._format_reader(name.removesuffix(".weight")) is not None
 
     def matrix(
-        self, module: str, outputs: int, inputs: int, rows: slice = WHOLE, columns: slice = WHOLE
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        rows: slice = WHOLE,
+        columns: slice = WHOLE,
+        quantize_at_load: bool = True,
     ) -> Tensor | Codes:
         if not (read := self._format_reader(module)):
             return super().matrix(module, outputs, inputs, rows, columns)

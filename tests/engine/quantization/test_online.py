@@ -3,10 +3,11 @@ import torch
 
 from bench.rounding import layer_matrices
 from mainstay.engine.checkpoint import quantization_config
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.models import families
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.quantization import online
-from tests.engine.checkpoints import load, source
+from tests.engine.checkpoints import config_of, load, read, source
 from tests.engine.quantization.compare import assert_same_answers, assert_same_weights
 from tests.engine.quantization.writers import WRITERS, edit_tensors, opened, replace_weights, save_plain
 
@@ -54,7 +55,8 @@ def test_zeros_stay_zeros_in_a_width_that_is_no_whole_block(method):
 
 
 def test_what_is_not_a_number_is_refused_and_the_tables_stay_plain(tmp_path):
-    assert isinstance(source(save_plain(tmp_path), "eetq").matrix("lm_head", 300, 64), torch.Tensor)
+    model = read(config_of(save_plain(tmp_path)), source(tmp_path, "eetq"), TensorParallelRank())
+    assert all(isinstance(table, torch.Tensor) for table in (model.embedding.weight, *model.lm_head.weights))
     edit_tensors(tmp_path, lambda tensors: tensors[f"{O_PROJ}.weight"][5, 5].fill_(torch.nan))
     with pytest.raises(StartError, match=f"{O_PROJ}.weight holds values that are not finite"):
         load(tmp_path, quantize="eetq")

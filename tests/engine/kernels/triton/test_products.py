@@ -41,7 +41,7 @@ def test_products_with_few_rows_and_many(card, kind, inputs, group, scattered, c
 
 
 class Rounded(SafetensorsReader):
-    def matrix(self, module, outputs, inputs, rows=WHOLE, columns=WHOLE):
+    def matrix(self, module, outputs, inputs, rows=WHOLE, columns=WHOLE, quantize_at_load=True):
         weight = super().matrix(module, outputs, inputs, rows, columns)
         codes, ones = (weight * 10 + 8).round().clamp(0, 15).byte(), torch.ones(len(weight), 1)
         return Codes(Kind.UINT4, codes, ones / 10, ones * -0.8, torch.zeros(weight.shape[1], dtype=torch.int64))
