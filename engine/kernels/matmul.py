@@ -124,7 +124,7 @@ def _parts(matmuls: list[Matmul]) -> list[Matmul]:
 
 def tensors_of(weight: Weight, bias: Tensor | None = None) -> dict[str, Tensor]:
     """Return the tensors of a weight, quantized or not, and of its bias."""
-    fields = vars(weight) if isinstance(weight, Quantized) else {"weight": weight}
+    fields = weight.tensors() if isinstance(weight, Quantized) else {"weight": weight}
     return only_tensors(**fields, bias=bias)
 
 

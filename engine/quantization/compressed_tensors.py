@@ -60,6 +60,7 @@ def read_bytes(matrix: MatrixPart, quantization: Quantization) -> Codes:
     if values.dtype == torch.int8:
         return from_int8(values, scales, grid.groups, zeros)
     codes = from_levels(values, scales, grid.groups)
+    assert codes.offsets is not None
     codes.offsets.sub_(codes.scales * zeros)
     return codes
 

@@ -16,17 +16,25 @@ from torch import Tensor
 
 Code = IntEnum(
     "Code",
-    ["LINEAR", "ATTENTION", "ADD_NORM", "GATED", "ROTATE_STORE", "FILTER", "CHECKSUM", "CAUSAL_CONV", "SCAN"],
+    [
+        *("LINEAR", "ATTENTION", "ADD_NORM", "GATED", "ROTATE_STORE", "FILTER", "CHECKSUM", "CAUSAL_CONV", "SCAN"),
+        *("ROUTE", "GROUPED_LINEAR", "COMBINE"),
+    ],
     start=0,
 )
 Format = IntEnum(
-    "Format", ["FLOAT32", "FLOAT16", "BFLOAT16", "BFLOAT16_PAIRS", "UINT4", "UINT8", "TABLE4", "FP8"], start=0
+    "Format",
+    [
+        *("FLOAT32", "FLOAT16", "BFLOAT16", "BFLOAT16_PAIRS"),
+        *("UINT2", "UINT3", "UINT4", "UINT5", "UINT6", "UINT8", "TABLE4", "FP8", "CODEBOOK2", "CODEBOOK4"),
+    ],
+    start=0,
 )
 _FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
 DEPTH = 256  # inputs in a block of weights, and the largest head
 PAIRED_DEPTH = 1024
 
-_INSTRUCTION_BYTES = 24 * 8
+_INSTRUCTION_BYTES = 32 * 8
 
 
 def has_pairs() -> bool:

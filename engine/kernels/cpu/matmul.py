@@ -1,5 +1,6 @@
-"""Packs weights into panels for the kernel in `csrc/linear.h`, which reads them in 32, 16, 8 or 4 bits."""
+"""Packs weights into panels for the kernel in `csrc/linear.h`, which reads them dense or quantized."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,22 +10,37 @@ from torch.nn.functional import pad
 from mainstay.engine.kernels.cpu import library
 from mainstay.engine.kernels.cpu.library import DEPTH, PAIRED_DEPTH, Code, Format
 from mainstay.engine.kernels.cpu.memory import Arena
-from mainstay.engine.quantization.weight import Quantized, Weight, only_tensors
+from mainstay.engine.quantization.scales import ScaleKind
+from mainstay.engine.quantization.weight import Kind, Quantized, Weight, only_tensors
 
-_arena = Arena()
+Allocator = Callable[[Sequence[int], torch.dtype], Tensor]
+
+arena = Arena()
 
 
-class _PackedWeight(NamedTuple):
-    """The last fields of the kernel's `Linear` struct, in their order."""
+class PackedWeight(NamedTuple):
+    """The last fields of the kernel's `Linear` struct, in their order. From `group` on they are its `Encoding`."""
 
     panels: Tensor
     format: Format
     outputs: int
     columns: int
+    bias: Tensor | None = None
+    order: Tensor | None = None
     group: int = 0
     table: Tensor | None = None
-    order: Tensor | None = None
-    bias: Tensor | None = None
+    zero: int = 0
+    scale_kind: int = 0
+    has_offsets: bool = False
+    super_scales: Tensor | None = None
+    super_bytes: int = 0
+    super_groups: int = 0
+    skipped_groups: int = 0
+    codebook: Tensor | None = None
+    index_bits: int = 0
+
+    def tensors(self) -> dict[str, Tensor]:
+        return only_tensors(**self._asdict())
 
 
 class CpuMatmul:
@@ -32,19 +48,13 @@ class CpuMatmul:
 
     def __init__(self, weights: list[Weight], bias: Tensor | None, dtype: torch.dtype, pairs: bool) -> None:
         """Pack the weights. With `pairs`, bfloat16 ones are multiplied two at a time, by inputs rounded to bfloat16."""
-        panel = library.build().panel
         self._outputs = 0
-        self._parts: list[tuple[int, _PackedWeight]] = []  # each with the index of its first output
+        self._parts: list[tuple[int, PackedWeight]] = []  # each with the index of its first output
         for weight in weights:
             first = self._outputs
             self._outputs += len(weight)
-            if isinstance(weight, Tensor):
-                part = _pack_dense(weight, dtype, pairs, panel)
-            else:
-                part = _pack_quantized(weight, panel)
-            if bias is not None:
-                part = part._replace(bias=pad(bias[first : self._outputs].float(), (0, panel)))
-            self._parts.append((first, part))
+            own_bias = None if bias is None else bias[first : self._outputs]
+            self._parts.append((first, pack(weight, own_bias, dtype, pairs, arena.empty)))
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x.contiguous()
@@ -59,42 +69,96 @@ class CpuMatmul:
         return {
             f"{index}.{name}": value
             for index, (_, part) in enumerate(self._parts)
-            for name, value in only_tensors(**part._asdict()).items()
+            for name, value in part.tensors().items()
         }
 
 
-def _pack_dense(weight: Tensor, dtype: torch.dtype, pairs: bool, panel: int) -> _PackedWeight:
+def pack(weight: Weight, bias: Tensor | None, dtype: torch.dtype, pairs: bool, allocate: Allocator) -> PackedWeight:
+    """Lay out one matrix. Its panels go in memory from `allocate`."""
+    if isinstance(weight, Tensor):
+        packed = _pack_dense(weight, dtype, pairs, allocate)
+    else:
+        packed = _pack_quantized(weight, allocate)
+    return packed if bias is None else packed._replace(bias=_by_panel(bias.float()[:, None]).flatten().clone())
+
+
+def _pack_dense(weight: Tensor, dtype: torch.dtype, pairs: bool, allocate: Allocator) -> PackedWeight:
     outputs, columns = weight.shape
     weight_format = library.format_of(dtype, pairs and columns % 2 == 0)
+    depth = DEPTH
     if weight_format is Format.BFLOAT16_PAIRS:
-        in_pairs = weight.to(dtype).contiguous().view(torch.int32)
-        panels = _panels(in_pairs, torch.int32, PAIRED_DEPTH // 2, panel)
-    else:
-        panels = _panels(weight, dtype, DEPTH, panel)
-    return _PackedWeight(panels, weight_format, outputs, columns)
+        weight = weight.to(dtype).contiguous().view(torch.int32)
+        dtype = torch.int32
+        depth = PAIRED_DEPTH // 2
+    source = _by_panel(weight)
+    panels = allocate([source.numel()], dtype)
+    for block, target in zip(source.split(depth, 1), panels.split(depth * source[:, 0].numel()), strict=True):
+        target.view_as(block).copy_(block)
+    return PackedWeight(panels, weight_format, outputs, columns)
 
 
-def _pack_quantized(weight: Quantized, panel: int) -> _PackedWeight:
-    # Each group's scale, offset and codes lie together, as 32-bit words.
-    fields = (weight.scales, weight.offsets, weight.codes)
-    groups = torch.cat([field.view(torch.int32).view(*weight.scales.shape, -1) for field in fields], -1)
-    words_in_a_block = DEPTH // weight.group * groups.shape[2]
-    return _PackedWeight(
-        panels=_panels(groups.flatten(1), torch.int32, words_in_a_block, panel),
-        format=Format[weight.kind.name],
+def _pack_quantized(weight: Quantized, allocate: Allocator) -> PackedWeight:
+    encoding = weight.encoding
+    return PackedWeight(
+        panels=_quantized_panels(weight, allocate),
+        format=_format_of(weight),
         outputs=len(weight),
         columns=weight.columns,
-        group=weight.group,
-        table=torch.arange(16.0) if weight.table is None else weight.table.contiguous(),
         order=weight.order,
+        group=weight.group,
+        table=weight.four_bit_levels(),
+        zero=weight.zero,
+        scale_kind=list(ScaleKind).index(weight.scale_kind),
+        has_offsets=encoding.has_offsets,
+        super_scales=_super_scales(weight),
+        super_bytes=encoding.super_bytes,
+        super_groups=weight.super_groups,
+        skipped_groups=weight.skipped_groups,
+        codebook=weight.codebook.entries if weight.codebook else None,
+        index_bits=encoding.index_bits,
     )
 
 
-def _panels(rows: Tensor, dtype: torch.dtype, depth: int, panel: int) -> Tensor:
-    """Return a matrix laid out as [block of `depth` columns][panel of outputs][column][output]."""
+def _format_of(weight: Quantized) -> Format:
+    if weight.codebook:
+        return Format[f"CODEBOOK{weight.codebook.field_bits}"]
+    return Format.TABLE4 if weight.kind is Kind.FP4 else Format[weight.kind.name]
+
+
+def _quantized_panels(weight: Quantized, allocate: Allocator) -> Tensor:
+    """Return the bytes of [block of columns][panel][scales, offsets, high codes, codes][item][output]."""
+    encoding = weight.encoding
+    groups = DEPTH // weight.group
+    low_words = DEPTH * encoding.low_bits // 32
+    if encoding.index_bits:
+        low_words = low_words * encoding.index_bits // 16
+    high_words = None if weight.high_codes is None else weight.high_codes.view(torch.int32)
+    # Each with the items that it has for one block.
+    fields = [
+        (weight.scales, groups),
+        (weight.offsets, groups),
+        (high_words, DEPTH * encoding.high_bits // 32),
+        (weight.codes.view(torch.int32), low_words),
+    ]
+    sections = [_by_panel(field).split(items, 1) for field, items in fields if field is not None]
+    blocks = list(zip(*sections, strict=True))
+    sizes = [sum(section.nbytes for section in block) for block in blocks]
+    panels = allocate([sum(sizes)], torch.uint8)
+    for block, target in zip(blocks, panels.split(sizes), strict=True):
+        as_bytes = [section.flatten(1).contiguous().view(torch.uint8) for section in block]
+        torch.cat(as_bytes, 1, out=target.view(len(block[0]), -1))
+    return panels
+
+
+def _super_scales(weight: Quantized) -> Tensor | None:
+    """Return [super-block][panel][scale, offset][output]."""
+    fields = [_by_panel(field) for field in (weight.super_scales, weight.super_offsets) if field is not None]
+    return torch.stack(fields, 2).transpose(0, 1).contiguous() if fields else None
+
+
+def _by_panel(rows: Tensor) -> Tensor:
+    """Return [outputs, items] as [panel, item, output], with zeros after the last output."""
+    panel = library.build().panel
     if len(rows) % panel:
         rows = pad(rows, (0, 0, 0, -len(rows) % panel))
-    packed = _arena.empty([rows.numel()], dtype)
-    for block, target in zip(rows.split(depth, 1), packed.split(depth * len(rows)), strict=True):
-        target.view(-1, block.shape[1], panel).copy_(block.unflatten(0, (-1, panel)).mT)
-    return packed
+    return rows.unflatten(0, (-1, panel)).mT

@@ -56,8 +56,9 @@ class Int4Matmul:
 
     def __init__(self, weight: Quantized, bias: Tensor | None) -> None:
         self._packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(weight.unpacked().int(), 1)
-        offsets = weight.offsets + 8 * weight.scales  # the operator counts its codes from -8
-        self._scales = torch.stack([weight.scales.T, offsets.T], -1).bfloat16().contiguous()
+        scales, offsets = weight.group_scales()
+        middles = (8 - weight.zero) * scales + (0 if offsets is None else offsets)  # it counts its codes from -8
+        self._scales = torch.stack([scales.T, middles.T], -1).bfloat16().contiguous()
         self._group = weight.group
         self._order = weight.order
         self._bias = bias

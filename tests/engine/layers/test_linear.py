@@ -7,7 +7,7 @@ from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.kernels import matmul
 from mainstay.engine.kernels.cpu.matmul import CpuMatmul
 from mainstay.engine.quantization.weight import Kind, fuse
-from tests.engine.quantization.matrices import defined, error, random_codes
+from tests.engine.quantization.matrices import FORMS, defined, error, random_codes, random_form
 
 CPU = torch.device("cpu")
 # Inputs, their group, whether groups are scattered, and the inputs that one rank holds.
@@ -58,6 +58,29 @@ def test_compiled_quantized_products(build, kind, grouping):
     assert error(together, x, defined(codes)) < 1e-5
     for rows in range(1, 6):
         assert multiply(x[:rows]).equal(together[:rows])
+
+
+# The inputs that one rank holds, of 1,024.
+CUTS = {
+    "whole": slice(None),
+    "inside-super-blocks": slice(208, 928),
+    "inside-one-super-block": slice(272, 320),
+    "inside-a-run": slice(250, 700),
+    "picked": torch.randperm(1024, generator=torch.Generator().manual_seed(0))[:600],
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("cut", CUTS)
+def test_narrow_codes_and_scales_wherever_a_rank_cuts_them(build, form, cut):
+    codes = random_form(form, 37, 1024)[:, CUTS[cut]]
+    weight, wanted, x = codes.pack(), defined(codes), torch.randn(9, codes.codes.shape[1])
+    torch.testing.assert_close(codes.dequantize(), wanted.float())
+    assert error(matmul.plain([weight], None, Hardware(CPU, torch.float32))(x), x, wanted) < 1e-5
+    multiply = CpuMatmul([weight], None, torch.float32, False)
+    together = multiply(x)
+    assert error(together, x, wanted) < 1e-5
+    assert multiply(x[:2]).equal(together[:2])
 
 
 def test_compiled_fp8_reads_every_code_exactly(build):

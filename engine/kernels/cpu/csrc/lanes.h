@@ -35,7 +35,10 @@ struct Pair { Brain first, second; };  // two neighbouring inputs, for the bfloa
 template <class Stored> constexpr long INPUTS_IN = std::is_same_v<Stored, Pair> ? 2 : 1;
 
 // As engine/kernels/cpu/library.py numbers them.
-enum Format : long { FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_PAIRS, UINT4, UINT8, TABLE4, FP8 };
+enum Format : long {
+    FLOAT32, FLOAT16, BFLOAT16, BFLOAT16_PAIRS,
+    UINT2, UINT3, UINT4, UINT5, UINT6, UINT8, TABLE4, FP8, CODEBOOK2, CODEBOOK4
+};
 
 template <class Vector> INLINE Vector read(const void* from) {
     Vector vector;

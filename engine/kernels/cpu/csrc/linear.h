@@ -1,6 +1,6 @@
 // out = x @ weight.T + bias. Weights lie as [block of inputs][panel][input][output], so a thread reads in sequence.
 #pragma once
-#include "tile.h"
+#include "quantized.h"
 
 struct Linear {
     const float* x;
@@ -9,10 +9,10 @@ struct Linear {
     long out_stride;
     const char* weights;
     Format format;
-    long outputs, columns, group;
-    const float* table;
-    const int32_t* order;  // each column's input, or -1 for padding
+    long outputs, columns;
     const float* bias;     // padded to whole panels
+    const int32_t* order;  // each column's input, or -1 for padding
+    Encoding encoding;     // of a quantized format
 };
 
 constexpr long ROWS_AT_ONCE = 288;  // their block of x stays in the L2 cache
@@ -23,50 +23,10 @@ constexpr long NEAR_BYTES = 8192;  // how far ahead to prefetch weights that are
 // and the processors that support them have larger caches.
 constexpr long PAIRED_DEPTH = 1024, PAIRED_STRIDE = PAIRED_DEPTH / 2 + 16;
 
-template <Format FORMAT> constexpr int BITS = FORMAT == UINT4 || FORMAT == TABLE4 ? 4 : 8;
-
-// Dequantizes a panel as it is read. Each group has scales, offsets, then words that each hold one output's next codes.
-template <Format FORMAT> struct Quantized {
-    using Element = float;
-    const float* weights;
-    long depth, group;
-    const float* table;
-    Ahead ahead;
-
-    static INLINE Floats level(Words code, Floats lower, Floats upper) {
-        if constexpr (FORMAT == UINT8) return floats(code & 255);
-        if constexpr (FORMAT == FP8) {
-            Floats normal = (Floats)(((code & 127) << 20) + (120 << 23));
-            return (Floats)((Words)WIDE(min_ps)(normal, fused(normal, all(2), all(-1.f / 64))) | (code & 128) << 24);
-        }
-        if constexpr (LANES == 16) return __builtin_shuffle(lower, code);  // which reads only the low four bits
-        return FORMAT == UINT4 ? floats(code & 15) : __builtin_shuffle(lower, upper, code);
-    }
-
-    template <class Use> INLINE void each(Use use) {
-        constexpr int IN_A_WORD = 32 / BITS<FORMAT>;
-        Floats lower = load(table), upper = load(table + 16 - LANES);
-        const float* at = weights;
-        for (long input = 0; input < depth;) {
-            Floats scales[] = {load(at), load(at + LANES)}, offsets[] = {load(at + PANEL), load(at + PANEL + LANES)};
-            at += 2 * PANEL;
-            ahead.advance(), ahead.advance(), ahead.advance(), ahead.advance();
-            for (long end = input + group; input < end; input += IN_A_WORD, at += PANEL) {
-                Words first = read<Words>(at), second = read<Words>(at + LANES);
-                ahead.advance(), ahead.advance();
-                UNROLL for (int place = 0; place < IN_A_WORD; place++) {
-                    use(input + place, fused(level(first >> place * BITS<FORMAT>, lower, upper), scales[0], offsets[0]),
-                        fused(level(second >> place * BITS<FORMAT>, lower, upper), scales[1], offsets[1]));
-                }
-            }
-        }
-    }
-};
-
 // Returns the bytes that this many columns of one panel take.
 inline long bytes_of(const Linear& op, long columns) {
-    if (op.format < UINT4) return columns * PANEL * (op.format == FLOAT32 ? 4 : 2);
-    return PANEL * (columns / op.group * 8 + (op.format == UINT4 || op.format == TABLE4 ? columns / 2 : columns));
+    if (op.format < UINT2) return columns * PANEL * (op.format == FLOAT32 ? 4 : 2);
+    return sections_of(op.format, op.encoding, columns).end;
 }
 
 // Copies one block of a row of x, in the order and the format that the weights need.
@@ -84,14 +44,15 @@ inline void gather(const Linear& op, const float* from, long start, long depth, 
 struct Block {
     const Linear& op;
     const float* x;
-    long rows, depth;
+    long rows, start, depth, panel;
     const char* weights;
+    long bytes;
     Sums sums;
 
     // The next block is prefetched meanwhile, a share of it by each tile.
     template <class Reader> INLINE void multiply(Reader reader) const {
         constexpr long APART = INPUTS_IN<typename Reader::Element> == 2 ? PAIRED_STRIDE : STRIDE;
-        long tiles = ceiling(rows, TILE_ROWS), bytes = bytes_of(op, depth), share = bytes / tiles;
+        long tiles = ceiling(rows, TILE_ROWS), share = bytes / tiles;
         long step = ceiling(share, reader.depth), least = rows / tiles, longer = rows % tiles;
         for (long index = 0, row = 0; index < tiles; index++) {
             long count = least + (index < longer);
@@ -105,7 +66,16 @@ struct Block {
     }
 
     template <Format FORMAT> INLINE void multiply_quantized() const {
-        Quantized<FORMAT> reader{(const float*)weights, depth, op.group, op.table, {weights + NEAR_BYTES, PANEL * 2}};
+        const Encoding& encoding = op.encoding;
+        Sections sections = sections_of(FORMAT, encoding, depth);
+        for (long at = 0; at < sections.codes; at += LINE_BYTES) __builtin_prefetch(weights + NEAR_BYTES + at, 0, 2);
+        GroupScales scales[DEPTH / MIN_GROUP];
+        decode_scales(encoding, {weights, start, depth, panel, ceiling(op.outputs, PANEL)}, scales);
+
+        const char* codes = weights + sections.codes;
+        long step = HAS_CODEBOOK<FORMAT> ? PANEL * encoding.index_bits / 8 : PANEL * 2;  // half of a row of words
+        Quantized<FORMAT> reader{encoding, scales, (const uint32_t*)(weights + sections.high_codes), (const uint32_t*)codes, depth,
+                                 {codes + NEAR_BYTES, step}};
         if (rows <= ROWS_READ_PACKED) return tile<ROWS_READ_PACKED>(rows, x, reader, sums);
         alignas(64) float wide[DEPTH * PANEL];
         reader.each([&](long input, Floats first, Floats second) INLINED {
@@ -121,16 +91,22 @@ struct Block {
             case FLOAT16: return multiply(Dense<Half>{(const Half*)weights, depth, PANEL});
             case BFLOAT16: return multiply(Dense<Brain>{(const Brain*)weights, depth, PANEL});
             case BFLOAT16_PAIRS: return multiply(Dense<Pair>{(const Pair*)weights, depth / 2, PANEL});
+            case UINT2: return multiply_quantized<UINT2>();
+            case UINT3: return multiply_quantized<UINT3>();
             case UINT4: return multiply_quantized<UINT4>();
+            case UINT5: return multiply_quantized<UINT5>();
+            case UINT6: return multiply_quantized<UINT6>();
             case UINT8: return multiply_quantized<UINT8>();
             case TABLE4: return multiply_quantized<TABLE4>();
             case FP8: return multiply_quantized<FP8>();
+            case CODEBOOK2: return multiply_quantized<CODEBOOK2>();
+            case CODEBOOK4: return multiply_quantized<CODEBOOK4>();
         }
     }
 };
 
-// Multiplies a range of rows by a range of panels.
-inline void multiply(const Linear& op, Range rows, Range own) {
+// Multiplies a range of rows by a range of panels. With `sources`, row i of `out` is made from row sources[i] of x.
+inline void multiply(const Linear& op, Range rows, Range own, const int32_t* sources = nullptr) {
     alignas(64) float x[ROWS_AT_ONCE * PAIRED_STRIDE];
     alignas(64) float edge[ROWS_AT_ONCE * PANEL];  // the sums of a last panel that `out` has no room for
     long panels = ceiling(op.outputs, PANEL), batches = ceiling(rows.end - rows.start, ROWS_AT_ONCE), ragged = op.outputs % PANEL;
@@ -142,13 +118,14 @@ inline void multiply(const Linear& op, Range rows, Range own) {
         for (long start = 0; start < op.columns; start += most) {
             long depth = std::min(most, op.columns - start), bytes = bytes_of(op, depth);
             const char* weights = op.weights + panels * bytes_of(op, start);
-            for (long row = first; row < end; row++) gather(op, op.x + row * op.inputs, start, depth, x + (row - first) * apart);
+            for (long row = first; row < end; row++)
+                gather(op, op.x + (sources ? sources[row] : row) * op.inputs, start, depth, x + (row - first) * apart);
             for (long panel = own.start; panel < own.end; panel++) {
                 bool whole = panel < op.outputs / PANEL;
                 float* to = whole ? op.out + first * op.out_stride + panel * PANEL : edge;
                 long stride = whole ? op.out_stride : PANEL;
                 Sums sums = start ? Sums{to, stride, to, stride} : Sums{op.bias ? op.bias + panel * PANEL : ZEROS, 0, to, stride};
-                Block{op, x, end - first, depth, weights + panel * bytes, sums}.run();
+                Block{op, x, end - first, start, depth, panel, weights + panel * bytes, bytes, sums}.run();
             }
         }
         for (long row = first; ragged && own.end == panels && row < end; row++)

@@ -1,13 +1,16 @@
 // Runs a list of operations inside one parallel region, so that a whole step can cost Python a single call.
 #include "attention.h"
 #include "checksum.h"
+#include "experts.h"
 #include "filter.h"
 #include "linear.h"
 #include "operators.h"
 #include "recurrent.h"
 
 // As engine/kernels/cpu/library.py numbers them. Every field of an operation takes 8 bytes.
-enum Code : long { LINEAR, ATTENTION, ADD_NORM, GATED, ROTATE_STORE, FILTER, CHECKSUM, CAUSAL_CONV, SCAN };
+enum Code : long {
+    LINEAR, ATTENTION, ADD_NORM, GATED, ROTATE_STORE, FILTER, CHECKSUM, CAUSAL_CONV, SCAN, ROUTE, GROUPED_LINEAR, COMBINE
+};
 
 struct Instruction {
     Code code;
@@ -21,10 +24,13 @@ struct Instruction {
         Checksum checksum;
         CausalConv causal_conv;
         Scan scan;
-        long fields[23];
+        Route route;
+        GroupedLinear grouped_linear;
+        Combine combine;
+        long fields[31];
     };
 };
-static_assert(sizeof(Instruction) == 24 * 8);
+static_assert(sizeof(Instruction) == 32 * 8);
 
 extern "C" __attribute__((visibility("default"))) void run_program(const Instruction* program, int count, int threads) {
 #pragma omp parallel num_threads(threads)
@@ -42,6 +48,9 @@ extern "C" __attribute__((visibility("default"))) void run_program(const Instruc
             case CHECKSUM: run(next->checksum); break;
             case CAUSAL_CONV: run(next->causal_conv); break;
             case SCAN: run(next->scan); break;
+            case ROUTE: run(next->route); break;
+            case GROUPED_LINEAR: run(next->grouped_linear); break;
+            case COMBINE: run(next->combine); break;
         }
     }
 }

@@ -16,7 +16,7 @@ from mainstay.engine.quantization.weight import Codes, Kind
 from mainstay.engine.worker.worker import Worker
 from tests.engine.checkpoints import load, on_device, read, real_engine, save_tiny
 from tests.engine.fakes import ids, run, submit
-from tests.engine.quantization.matrices import defined, error, random_codes
+from tests.engine.quantization.matrices import FORMS, defined, error, random_codes, random_form
 
 
 @pytest.mark.parametrize(
@@ -38,6 +38,15 @@ def test_products_with_few_rows_and_many(card, kind, inputs, group, scattered, c
         x = torch.randn(rows, inputs).to(card.device, card.dtype)
         allowed = max(2 * torch.finfo(card.dtype).eps, 1e-5)
         assert error(quantized.multiply(x, weight, added, card), x, defined(codes), added) < allowed
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_narrow_codes_and_scales_cut_inside_a_super_block(card, form):
+    card = card if card.is_gpu else replace(card, capability=86)
+    codes = random_form(form, 20, 512)[:, 208:416]
+    x = torch.randn(2 if card.dtype == torch.float16 else 65, 208).to(card.device, card.dtype)
+    got = quantized.multiply(x, codes.pack().to(card.device), None, card)
+    assert error(got, x, defined(codes)) < max(2 * torch.finfo(card.dtype).eps, 1e-5)
 
 
 class Rounded(SafetensorsReader):

@@ -1,0 +1,59 @@
+"""Compiles the kernels for experts and narrow formats for a card that is not there, as `compiling` does the others.
+
+`python -m tests.engine.kernels.triton.compiling_weights CAPABILITY FORM...`
+"""
+
+import json
+import os
+import sys
+from types import SimpleNamespace
+
+import torch
+
+from mainstay.engine.kernels import experts_check, matmul
+from mainstay.engine.layers.experts import GROUPED_MATMUL
+from tests.engine.attention.ragged import LikeAGpu
+from tests.engine.kernels.triton.compiling import spilled_bytes
+from tests.engine.layers.mixtures import Mixture, call, matrix
+
+
+def start_and_serve(card, form, used):
+    """Returns the kernels that were compiled at the start. `dense:FORM` is one matrix, and any other a mixture."""
+    if form.startswith("dense:"):
+        weight = matrix(form.removeprefix("dense:"), 64, 2048, seed=0)[:, 128:].pack()
+        for rows in (3, 17, 65):
+            matmul.QuantizedMatmul(weight, None, card, fused=True)(torch.empty(rows, 1920, dtype=card.dtype))
+        return set(used)
+    mixture = Mixture(form, experts=8, hidden=512, width=512)
+    experts = mixture.on(card, pack=matmul.plain)
+    experts_check.error(experts)
+    at_start = set(used)
+    for tokens, top_k in ((1, 1), (17, 2), (64, 8)):
+        hidden, ids, weights = mixture.routed(tokens + 1, top_k)
+        call(experts, hidden[1:].to(card.dtype), ids[1:], weights[1:], fused_kernels=(GROUPED_MATMUL,))
+    return at_start
+
+
+def main(capability, forms):
+    os.environ.pop("TRITON_INTERPRET", None)
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import JITFunction, driver
+
+    target = GPUTarget("cuda", capability, 32)
+    device = {"get_current_device": lambda: 0, "get_current_stream": lambda device: 0}
+    driver.set_active(SimpleNamespace(**device, get_current_target=lambda: target))
+    run, used = JITFunction.run, set()
+    JITFunction.run = lambda kernel, *given, warmup, **more: used.add(run(kernel, *given, warmup=True, **more))
+    dtype = torch.bfloat16 if capability % 10 == 0 else torch.float16
+    card = LikeAGpu(torch.device("cpu"), dtype, capability=capability, processors=40)
+    for form in forms:
+        used.clear()
+        at_start = start_and_serve(card, form, used)
+        for built in used:
+            record = {"form": form, "kernel": built.name, "shared": built.metadata.shared}
+            facts = {"tensor_cores": "mma" in built.asm["ptx"], "spilled": spilled_bytes(built)}
+            print(json.dumps(record | facts | {"at_start": built in at_start}), flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2:])
