@@ -103,7 +103,7 @@ class Engine:
         self._compile_grammar = compile_grammar
         self._quarantine = Quarantine(restart_state, on_cleared=heartbeat.add_cleared)
         self._resumption = Resumption(heartbeat, clock, on_all_arrived=self.kv_cache.kept.release_reserved)
-        self._starvation = StarvationDetector(self.kv_cache.pool)
+        self._starvation = StarvationDetector(self.kv_cache)
         self._clients: dict[int, _Client] = {}
         self._outbox: defaultdict[int, list[Event]] = defaultdict(list)
         self._arrivals = count()
@@ -153,13 +153,13 @@ class Engine:
 
     def _refusal(self, request: Submit) -> str | None:
         """Return why a request cannot run. The handler checks all but the first, but what slips by must fail alone."""
-        pool = self.kv_cache.pool
+        cache = self.kv_cache.config
         if self._quarantine.refuses(request, self._clock()):
             return POISON_MESSAGE
         if not 0 < request.prompt_length <= len(request.tokens) < request.max_length:
             return "the request leaves nothing to generate from, or nothing to generate"
-        if pool.pages_for(request.max_length) > pool.pages:
-            return f"{request.max_length} tokens cannot fit a KV pool of {pool.pages * pool.page_tokens}"
+        if self.kv_cache.most_pages(request.max_length) > cache.pool_pages:
+            return f"{request.max_length} tokens cannot fit a KV pool of {cache.pages * cache.page_tokens}"
         if request.grammar and not self._compile_grammar:
             return "this engine cannot follow a grammar"
         ids = [*request.tokens, *request.bias]
@@ -213,6 +213,10 @@ class Engine:
             self._collect_outputs()
             if not all(chunk.sequence.is_running for chunk in chunks):
                 return
+        chunks = self.kv_cache.assign_states(chunks)
+        if not chunks:
+            self._collect_outputs()
+            return
         step = _Step(chunks, list(map(_batch_member, chunks)), self.runner.work(chunks), self._clock())
         self._starvation.record(chunks)
         for sequence, start, _ in chunks:
@@ -230,6 +234,7 @@ class Engine:
             self.heartbeat.set(phase=Phase.SAMPLE)
             self._in_flight = _InFlight(step, self.runner.sample(chunks, for_sampling))
         except MemoryError:
+            self.kv_cache.on_abandoned(chunks)
             self._report(step, succeeded=False)
             tokens = sum(chunk.size + len(chunk.sequence.draft_tokens) for chunk in chunks)
             if tokens == 1:
@@ -273,7 +278,7 @@ class Engine:
         written = sequence.tokens[chunk.start : chunk.end]
         if sequence.draft_tokens:
             written += accept_drafts(sequence, len(output.tokens))
-        self.kv_cache.on_written(sequence, chunk.start, written, output.checksums)
+        self.kv_cache.on_written(sequence, chunk.start, written, output.checksums, output.snapshot_checksums)
         if output.error:
             self._queue_event(sequence, Failure(sequence.request.ticket, output.error, of_constraint=True))
             self._drop(sequence)
@@ -314,7 +319,8 @@ class Engine:
         """Discard these sequences' pages, and recompute all who used them. A sequence's second NaN fails it."""
         self.heartbeat.set(nan_step=self.heartbeat.read().steps + 1)
         pages = self.kv_cache.invalidate(sequences)
-        for sharer in [sequence for sequence in self.scheduler.running if not pages.isdisjoint(sequence.pages)]:
+        held_pages = self.kv_cache.held_pages
+        for sharer in [sequence for sequence in self.scheduler.running if not pages.isdisjoint(held_pages(sequence))]:
             self.scheduler.preempt(sharer)
         self.runner.clear(sorted(pages))  # back ends ignore unwritten slots, but one that slipped would spread NaN
         for sequence in sequences:
@@ -364,8 +370,7 @@ class Engine:
         self.heartbeat.set_batch(list(members.values()), earlier.work + step.work)
 
     def _publish_load(self) -> None:
-        pool = self.kv_cache.pool
-        self.heartbeat.set(running=len(self.scheduler.running), pages_used=pool.pages - pool.free)
+        self.heartbeat.set(running=len(self.scheduler.running), pages_used=self.kv_cache.pages_used)
 
     def _report(self, step: _Step, succeeded: bool) -> float:
         """Report a step to the metrics, and return its seconds. They start when the step before it has ended."""

@@ -1,6 +1,6 @@
 """What the engine loop needs of a model runner, and what it gets back. `worker.model_runner` is the real one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -24,7 +24,8 @@ class StepOutput:
     prompt_top: list[TopLogprobs] = field(default_factory=list)
     finite: bool = True  # whether its logits were
     error: str = ""  # why its grammar cannot be followed further
-    checksums: list[int] = field(default_factory=list)  # of each slot that it wrote, if the KV cache is kept
+    checksums: list[int] = field(default_factory=list)  # if the KV cache is kept: for each token, in each page table
+    snapshot_checksums: Sequence[int] = ()  # likewise for each snapshot that it wrote, in the order of their planning
 
 
 class Runner(Protocol):

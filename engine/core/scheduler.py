@@ -27,9 +27,11 @@ class Scheduler:
     """Two queues, each sorted by priority. It holds no tensor and reads no clock."""
 
     def __init__(self, kv_cache: KVCacheManager, step_tokens: int, max_batch_size: int) -> None:
+        kv_cache.step_tokens = step_tokens
         self.kv_cache = kv_cache
         self.step_tokens = step_tokens
         self.max_batch_size = max_batch_size
+        self.max_running = min(max_batch_size, kv_cache.most_running)
         self.newest_cohort_first = False
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
@@ -76,6 +78,7 @@ class Scheduler:
             if sequence.is_running:  # the step before may have ended or preempted it since this one was scheduled
                 sequence.computed = chunk.end
                 sequence.in_flight = chunk
+        self.kv_cache.on_launched(chunks)
 
     def on_finished(self, chunk: ScheduledChunk) -> bool:
         """Return whether the chunk's output is still wanted. A sequence preempted in flight keeps its token."""
@@ -127,7 +130,7 @@ class Scheduler:
         while self.waiting:
             sequence = self.waiting[0]
             ahead = bisect_left(self.running, sequence.priority, key=_PRIORITY)
-            if sequence.in_flight or ahead >= self.max_batch_size:
+            if sequence.in_flight or ahead >= self.max_running:
                 return
             for other in self.running[counted:ahead]:
                 pending_tokens += other.length - other.computed
@@ -188,7 +191,7 @@ class Scheduler:
 
     def _borrow_pages(self, pages: int) -> bool:
         """Free the last pages of a prompt that is far from computing them. `_grow_running` gives them back in time."""
-        if len(self.running) >= self.max_batch_size:
+        if len(self.running) >= self.max_running:
             return False
         for lender in self.running:
             spare_pages = self.kv_cache.pages_beyond(lender, self._tokens_after_next_step(lender))
@@ -198,7 +201,7 @@ class Scheduler:
         return False
 
     def _can_start(self, sequence: Sequence, prefix: CachedPrefix) -> bool:
-        return len(self.running) < self.max_batch_size and self.kv_cache.can_allocate(sequence, prefix)
+        return len(self.running) < self.max_running and self.kv_cache.can_allocate(sequence, prefix)
 
     def _start(self, sequence: Sequence, prefix: CachedPrefix) -> None:
         self.waiting.remove(sequence)

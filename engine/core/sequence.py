@@ -31,9 +31,43 @@ class GrammarMatcher(Protocol):
 class KeptTail(NamedTuple):
     """A sequence's last page, as an earlier engine left it: partly filled, and so its own alone."""
 
-    name: bytes  # in the prefix cache, until the sequence starts
+    names: list[bytes]  # one for each page table; they are in the prefix cache until the sequence starts
     page_index: int
     tokens: int
+
+
+@dataclass(slots=True)
+class PageTable:
+    """A sequence's pages for some of the layers, by position."""
+
+    number: int  # among the model's tables
+    pages: list[int]
+    first: int = 0  # the entries before this one have left the window, and the sequence no longer holds their pages
+
+
+class StateWrite(NamedTuple):
+    """The slot to which a step writes a sequence's recurrent state, as it is after this many tokens."""
+
+    tokens: int
+    slot: int
+    is_snapshot: bool
+
+
+@dataclass(slots=True)
+class RecurrentState:
+    """The state slots that a running sequence holds."""
+
+    slot: int | None = None  # has the state after its computed tokens; before the first there is none
+    planned: list[StateWrite] = field(default_factory=list)  # by the step that is being launched
+    in_flight: list[StateWrite] = field(default_factory=list)
+    snapshot: int | None = None  # the latest that has landed
+    keeps_snapshot: bool = False  # another request is likely to start from that one
+    wanted: set[int] = field(default_factory=set)  # the lengths, still ahead, at which the same is likely
+
+    def slots(self) -> list[int]:
+        """Return a slot once for each reference to it."""
+        own = [slot for slot in (self.slot, self.snapshot) if slot is not None]
+        return own + [write.slot for write in self.planned + self.in_flight]
 
 
 @dataclass(slots=True)
@@ -60,7 +94,9 @@ class Sequence:
     in_flight: "ScheduledChunk | None" = None
 
     # The KV cache manager's.
-    pages: list[int] = field(default_factory=list)  # its page table, which is empty unless it is running
+    tables: list[PageTable] = field(default_factory=list)  # it has none unless it is running
+    room: int = 0  # the tokens that all of them have pages for
+    state: RecurrentState | None = None  # while it runs, if the model has recurrent layers
     prefix: PrefixState = field(default_factory=PrefixState)
     use_long_rope: bool = False  # its cached keys were rotated by LongRoPE's long frequencies
 
@@ -93,7 +129,7 @@ class Sequence:
 
     @property
     def is_running(self) -> bool:
-        return bool(self.pages)
+        return bool(self.tables)
 
     @property
     def unscored(self) -> range:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from mainstay.engine.core.sequence import Priority, ScheduledChunk, Sequence
-from mainstay.engine.kv_cache.page_pool import PagePool
+from mainstay.engine.kv_cache.manager import KVCacheManager
 
 STARVED_AFTER_PERIODS = 3
 _LAST = Priority(siblings_ahead=sys.maxsize)
@@ -18,8 +18,8 @@ _LAST = Priority(siblings_ahead=sys.maxsize)
 class StarvationDetector:
     """Watches the steps of one period, which ends with each call of `find`."""
 
-    def __init__(self, pool: PagePool) -> None:
-        self._pool = pool
+    def __init__(self, kv_cache: KVCacheManager) -> None:
+        self._kv_cache = kv_cache
         self._periods_skipped: dict[Sequence, int] = {}
         self._begin_period()
 
@@ -51,7 +51,7 @@ class StarvationDetector:
         """Yield the sequences in order of priority, as many as the KV cache could hold together."""
         pages = 0
         for sequence in sorted(sequences, key=lambda sequence: sequence.priority):
-            pages += self._pool.pages_for(sequence.length)
-            if pages > self._pool.pages:
+            pages += self._kv_cache.most_pages(sequence.length)
+            if pages > self._kv_cache.pool.pages:
                 return
             yield sequence

@@ -11,7 +11,7 @@ from mainstay.engine.device.transfers import upload
 _WORDS_ON_A_CPU = 1 << 18
 _WORDS_ON_A_GPU = 1 << 23
 _WORD_BYTES = 4
-_MODULUS = (1 << 44) - 17  # a prime, so that every bit of a sum counts
+MODULUS = (1 << 44) - 17  # a prime, so that every bit of a sum counts
 
 
 class SlotChecksums:
@@ -30,4 +30,4 @@ class SlotChecksums:
     def __call__(self, read_words: Callable[[Tensor], Tensor], slots: Tensor) -> Tensor:
         """Return each slot's checksum. `read_words` is given slots, and returns what they hold as [slot, word]."""
         sums = [(read_words(part) * self._factors).sum(1) for part in slots.split(self._slots_at_once)]
-        return torch.cat(sums) % _MODULUS
+        return torch.cat(sums) % MODULUS

@@ -4,6 +4,8 @@ Nothing in it is trusted. A page's *name* only tells a later engine where to loo
 a hash of the token, of all that came before it, and of the checksum of its keys and values. A token is reused only if
 its mark comes out the same from the request's own tokens and from what the page holds now. So a torn write or a stray
 one, to a page or to the journal, can only cost a recomputation.
+
+The snapshots of recurrent states have a journal of the same form, in which a slot is a page with a single mark.
 """
 
 import mmap
@@ -38,6 +40,10 @@ def _section_bytes(pages: int, page_tokens: int) -> list[int]:
     return [marks, release_times, names, conversations]
 
 
+def _journal_bytes(pages: int, page_tokens: int, state_slots: int) -> int:
+    return sum(_section_bytes(pages, page_tokens)) + sum(_section_bytes(state_slots, 1))
+
+
 def _next_mark(previous: int, token: int, checksum: int) -> int:
     return hash((previous, token, checksum))  # of integers, so it is the same in every process
 
@@ -45,7 +51,9 @@ def _next_mark(previous: int, token: int, checksum: int) -> int:
 class Journal:
     """Each page's name, marks and time of release, and the conversations that `Scopes` remembers."""
 
-    def __init__(self, buffer: mmap.mmap | bytearray, pages: int, page_tokens: int) -> None:
+    def __init__(
+        self, buffer: mmap.mmap | bytearray | memoryview, pages: int, page_tokens: int, state_slots: int = 0
+    ) -> None:
         self.buffer = buffer
         self._pages = pages
         self._page_tokens = page_tokens
@@ -59,18 +67,19 @@ class Journal:
         self._release_times = release_times.cast("q")
         self._releases = 0
         self.conversations = RecordRing(conversations)
+        self.snapshots = Journal(rest, state_slots, 1) if state_slots else None
 
     @classmethod
-    def blank(cls, pages: int, page_tokens: int) -> Self:
+    def blank(cls, pages: int, page_tokens: int, state_slots: int = 0) -> Self:
         """Return a journal in this process's own memory, for a KV cache that is not kept."""
-        return cls(bytearray(sum(_section_bytes(pages, page_tokens))), pages, page_tokens)
+        return cls(bytearray(_journal_bytes(pages, page_tokens, state_slots)), pages, page_tokens, state_slots)
 
     @classmethod
-    def open(cls, path: Path, pages: int, page_tokens: int) -> Self:
+    def open(cls, path: Path, pages: int, page_tokens: int, state_slots: int = 0) -> Self:
         """Map the journal in this file. An empty file is a blank journal."""
         with path.open("r+b") as file:
-            file.truncate(sum(_section_bytes(pages, page_tokens)))
-            return cls(mmap.mmap(file.fileno(), 0), pages, page_tokens)
+            file.truncate(_journal_bytes(pages, page_tokens, state_slots))
+            return cls(mmap.mmap(file.fileno(), 0), pages, page_tokens, state_slots)
 
     def entries(self) -> list[Entry]:
         """Return the pages that have a name, the least recently used first."""
@@ -102,6 +111,13 @@ class Journal:
     def continue_page(self, slot: int, token: int, checksum: int) -> None:
         """Mark any other token."""
         self._marks[slot] = _next_mark(self._marks[slot - 1], token, checksum)
+
+    def mark_snapshot(self, slot: int, name: bytes, checksum: int) -> None:
+        self._marks[slot] = _next_mark(int.from_bytes(name), 0, checksum)
+
+    def has_snapshot(self, slot: int, name: bytes, checksum: int) -> bool:
+        """Return whether a slot with this present checksum holds the snapshot of this name."""
+        return self._marks[slot] == _next_mark(int.from_bytes(name), 0, checksum)
 
     def intact_tokens(self, page: int, origin: bytes, tokens: list[int], checksums: Iterator[int]) -> int:
         """Return how many of these tokens the page holds from its start. It takes a present checksum for each."""

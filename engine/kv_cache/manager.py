@@ -1,25 +1,37 @@
-"""The KV cache manager: each sequence's page table, and the prefix cache. The scheduler asks it what fits."""
+"""The KV cache manager: each sequence's page tables, and the prefix cache. The scheduler asks it what fits.
 
+Most models have one page table. One with sliding windows has several (see `layout`), and a window's table frees each
+page that has left the window. A model with recurrent layers also has `state_slots`.
+"""
+
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from mainstay.engine.core.sequence import Sequence
+from mainstay.engine.core.sequence import PageTable, ScheduledChunk, Sequence
+from mainstay.engine.kv_cache import layout
 from mainstay.engine.kv_cache.kept_pages import KeptCache, KeptPages
 from mainstay.engine.kv_cache.page_pool import PagePool
-from mainstay.engine.kv_cache.prefix_hash import PageHasher, Scopes, private_salt
+from mainstay.engine.kv_cache.prefix_hash import PageHasher, Scopes, in_table, private_salt
 from mainstay.engine.kv_cache.spec import KVCacheConfig
+from mainstay.engine.kv_cache.state_slots import StateSlots, most_running
 
 
 class CachedPrefix(NamedTuple):
-    """The pages that a waiting sequence could start from. Only after a heal can the last be partly filled."""
+    """What a waiting sequence could start from. Only after a heal can a table's last page be partly filled."""
 
-    pages: list[int]
+    tables: list[PageTable]
     tokens: int
+    matched_tokens: int  # how far full pages agree with it; a recurrent state may need it to start earlier
+
+    @property
+    def pages(self) -> list[int]:
+        return _held(self.tables)
 
 
 class KVCacheManager:
-    """Hands out pages. One page table serves all of a model's layers.
+    """Hands out pages and state slots.
 
     Without prefix caching, a sequence's pages are cached for itself alone and while it runs, so that a heal finds them.
     """
@@ -31,13 +43,38 @@ class KVCacheManager:
         long_rope_after: int | None = None,
         kept: KeptCache | None = None,
     ) -> None:
-        self.pool = PagePool(config.pages, config.page_tokens, kept.journal if kept else None)
+        self.config = config
+        self.pool = PagePool(config.pool_pages, config.page_tokens, kept.journal if kept else None)
+        self.step_tokens = config.page_tokens  # the scheduler sets it; a window's table has room for its steps
         self._page_tokens = config.page_tokens
+        self._windows = config.windows
+        self._window_pages = [layout.window_pages(window, config.page_tokens) for window in config.windows]
+        self._has_windows = any(config.windows)
         self._prefix_caching = prefix_caching
         self._long_rope_after = long_rope_after
         self._hasher = PageHasher(config.page_tokens)
         self._scopes = Scopes(config.page_tokens, config.pages, self.pool.journal.conversations)
-        self.kept = KeptPages(self.pool, self._hasher, kept)
+        state_pool = PagePool(config.state_slots, 1, kept.journal.snapshots if kept else None)
+        self.states = (
+            StateSlots(state_pool, self._hasher, config.page_tokens, prefix_caching) if config.state_slots else None
+        )
+        self.kept = KeptPages(self.pool, state_pool, config.windows, self._hasher, kept)
+
+    # The pool as a whole.
+
+    @property
+    def most_running(self) -> int:
+        """Return how many sequences its state slots let run."""
+        return most_running(self.config.state_slots) if self.states else sys.maxsize
+
+    @property
+    def pages_used(self) -> int:
+        """Return the memory in use, in pages that hold all layers."""
+        return -(-(self.pool.pages - self.pool.free) // len(self._windows))
+
+    def most_pages(self, tokens: int) -> int:
+        """Return the most pages of the pool that a sequence holds at a time, on its way to this many tokens."""
+        return sum(layout.most_pages(window, tokens, self._page_tokens, self.step_tokens) for window in self._windows)
 
     # A waiting sequence.
 
@@ -52,43 +89,70 @@ class KVCacheManager:
         self.kept.recover(sequence)
 
     def find_prefix(self, sequence: Sequence) -> CachedPrefix:
+        """Return its longest cached prefix: all the full layers' pages, each window's last ones, and a snapshot."""
         self._update_rope(sequence)
-        hashes = (self._hasher.page_hash(sequence, index) for index in range(self._skippable_pages(sequence)))
-        pages = self.pool.find(hashes)
-        tokens = len(pages) * self._page_tokens
+        pages = self._skippable_pages(sequence)
+        found = {}
+        for number, window in enumerate(self._windows):
+            if not window:
+                found[number] = self._find(sequence, number, range(pages))
+                pages = len(found[number])
+        matched_pages = pages = self._last_with_windows(sequence, pages)
+        while self.states and pages and not self.states.has_snapshot(sequence, pages):
+            pages = self._last_with_windows(sequence, pages - 1)
+
+        tables = []
+        for number, window in enumerate(self._windows):
+            first = self._first_needed(number, pages)
+            held = self._find(sequence, number, range(first, pages)) if window else found[number][:pages]
+            tables.append(PageTable(number, [0] * first + held, first))
+        tokens = pages * self._page_tokens
         tail = sequence.prefix.kept_tail
-        if tail and tail.page_index == len(pages) and (tail_page := self.pool.find([tail.name])):
-            return CachedPrefix(pages + tail_page, tokens + tail.tokens)
-        return CachedPrefix(pages, tokens)
+        if tail and tail.page_index == pages and not self.states:
+            tail_pages = self.pool.find(tail.names)
+            if len(tail_pages) == len(tables):
+                for table, page in zip(tables, tail_pages, strict=True):
+                    table.pages.append(page)
+                tokens += tail.tokens
+        return CachedPrefix(tables, tokens, matched_pages * self._page_tokens)
 
     def new_pages_needed(self, sequence: Sequence, prefix: CachedPrefix) -> int:
-        return self.pool.pages_for(len(sequence.tokens)) - len(prefix.pages)
+        return sum(self._pages_to_reserve(sequence, table) for table in prefix.tables)
 
     def can_allocate(self, sequence: Sequence, prefix: CachedPrefix, preempting: Iterable[Sequence] = ()) -> bool:
         """Return whether a waiting sequence's tokens fit, if need be once the `preempting` have freed their pages."""
         needed = self.new_pages_needed(sequence, prefix)
-        if self.pool.can_take(needed, prefix.pages):
+        cached = prefix.pages
+        if self.pool.can_take(needed, cached):
             return True
-        their_references = Counter(page for other in preempting for page in other.pages)
+        their_references = Counter(page for other in preempting for page in _held(other.tables))
         freed = {page for page, count in their_references.items() if count == self.pool.ref_counts[page]}
-        return self.pool.can_take(needed - len(freed.difference(prefix.pages)), prefix.pages)
+        return self.pool.can_take(needed - len(freed.difference(cached)), cached)
 
     def allocate(self, sequence: Sequence, prefix: CachedPrefix) -> None:
-        """Give a waiting sequence pages for all its tokens, beginning with the cached `prefix`."""
-        sequence.pages = self.pool.take(self.new_pages_needed(sequence, prefix), prefix.pages)
-        sequence.prefix.cached_pages = len(prefix.pages)
+        """Give a waiting sequence pages for its tokens, beginning with the cached `prefix`."""
+        self.pool.take(0, prefix.pages)
+        sequence.tables = prefix.tables
+        sequence.prefix.cached_pages = min(prefix.tokens, prefix.matched_tokens) // self._page_tokens
         if tail := sequence.prefix.kept_tail:
             sequence.prefix.kept_tail = None
-            tail_page = self.pool.find([tail.name])
-            if tail_page and tail_page[0] in prefix.pages:  # it goes on writing there
-                self.pool.uncache(tail_page[0])
-                sequence.prefix.cached_pages -= 1
+            tail_pages = self.pool.find_each(tail.names)
+            if prefix.tokens > prefix.matched_tokens:  # it goes on writing there
+                for page in tail_pages:
+                    self.pool.uncache(page)
             else:
-                self.pool.evict(tail_page)
+                self.pool.evict(tail_pages)
+        for table in sequence.tables:
+            table.pages += self.pool.take(self._pages_to_reserve(sequence, table))
+        self._update_room(sequence)
+        if self.states:
+            self.states.start(sequence, prefix.tokens, prefix.matched_tokens)
 
     def is_prefix_on_its_way(self, sequence: Sequence, prefix: CachedPrefix, prefilling: list[Sequence]) -> bool:
-        """Return whether one of the `prefilling` is about to cache the very page that would lengthen this prefix."""
-        index = prefix.tokens // self._page_tokens
+        """Return whether one of the `prefilling` is about to cache the very thing that would lengthen this prefix."""
+        if self.states and self.states.is_snapshot_on_its_way(sequence, prefix.tokens, prefilling):
+            return True
+        index = max(prefix.tokens, prefix.matched_tokens) // self._page_tokens
         return index < self._skippable_pages(sequence) and any(
             other.prefix.cached_pages <= index < self._full_pages(other)
             and self._hasher.page_hash(other, index) == self._hasher.page_hash(sequence, index)
@@ -102,41 +166,76 @@ class KVCacheManager:
 
     def is_full(self, sequence: Sequence) -> bool:
         """Return whether its pages may lack a slot for its next token."""
-        return len(sequence.tokens) >= len(sequence.pages) * self._page_tokens
+        return len(sequence.tokens) >= sequence.room
 
     def can_grow(self, sequence: Sequence, tokens: int) -> bool:
-        return self.pool.can_take(self.pool.pages_for(tokens) - len(sequence.pages))
+        pages = self.pool.pages_for(tokens)
+        return self.pool.can_take(sum(max(pages - len(table.pages), 0) for table in sequence.tables))
 
     def grow(self, sequence: Sequence, tokens: int) -> None:
         """Add pages until it has room for this many tokens."""
-        sequence.pages += self.pool.take(self.pool.pages_for(tokens) - len(sequence.pages))
+        for table in sequence.tables:
+            table.pages += self.pool.take(self.pool.pages_for(tokens) - len(table.pages))
+        self._update_room(sequence)
 
     def pages_beyond(self, sequence: Sequence, tokens: int) -> int:
-        return len(sequence.pages) - self.pool.pages_for(tokens)
+        return sum(max(len(table.pages) - self.pool.pages_for(tokens), 0) for table in sequence.tables)
 
     def shrink(self, sequence: Sequence, pages: int) -> None:
         """Free its last pages, which it must not have computed yet."""
-        self.pool.release(sequence.pages[-pages:])
-        sequence.pages = sequence.pages[:-pages]
+        for _ in range(pages):
+            longest = max(sequence.tables, key=lambda table: len(table.pages))
+            self.pool.release([longest.pages.pop()])
+        self._update_room(sequence)
 
     def slots_after(self, sequence: Sequence, end: int) -> int:
         """Return how many tokens can follow position `end` without a new page, and without making its keys stale."""
-        free_slots_in_page = -end % self._page_tokens
+        free_slots = -end % self._page_tokens
+        if self.states:  # a page's last token makes a snapshot, whose hash a draft cannot give
+            free_slots = max(free_slots - 1, 0)
         if self._long_rope_after is None or sequence.use_long_rope:
-            return free_slots_in_page
-        return min(free_slots_in_page, self._long_rope_after - end)
+            return free_slots
+        return min(free_slots, self._long_rope_after - end)
 
-    def on_written(self, sequence: Sequence, start: int, tokens: list[int], checksums: list[int]) -> None:
+    def on_written(
+        self,
+        sequence: Sequence,
+        start: int,
+        tokens: list[int],
+        checksums: list[int],
+        snapshot_checksums: Iterable[int] = (),
+    ) -> None:
         """Journal its tokens from `start` on, and cache the pages that are full. The device must have finished."""
-        if not sequence.pages:
+        if not sequence.tables:
             return
         self.kept.record(sequence, start, tokens, checksums)
         prefix = sequence.prefix
         written_pages = (start + len(tokens)) // self._page_tokens
         while prefix.cached_pages < written_pages and self.has_pages_to_cache(sequence):  # a draft has no hash yet
             index = prefix.cached_pages
-            self.pool.cache(sequence.pages[index], self._hasher.page_hash(sequence, index))
+            page_hash = self._hasher.page_hash(sequence, index)
+            for table in sequence.tables:
+                self.pool.cache(table.pages[index], in_table(page_hash, table.number))
             prefix.cached_pages += 1
+            if self._has_windows:
+                self._slide(sequence)
+        if self.states:
+            self.states.on_written(sequence, start + len(tokens), list(snapshot_checksums))
+
+    def assign_states(self, chunks: list[ScheduledChunk]) -> list[ScheduledChunk]:
+        """Give a step's chunks the state slots that they will write, and return those that can run."""
+        return self.states.assign(chunks) if self.states else chunks
+
+    def on_launched(self, chunks: list[ScheduledChunk]) -> None:
+        if self.states:
+            for chunk in chunks:
+                self.states.on_launched(chunk.sequence)
+
+    def on_abandoned(self, chunks: list[ScheduledChunk]) -> None:
+        """Take back what `assign_states` gave to a step that could not be launched."""
+        if self.states:
+            for chunk in chunks:
+                self.states.on_abandoned(chunk.sequence)
 
     def stale(self, running: list[Sequence]) -> list[Sequence]:
         """Return the sequences whose keys must all be computed again, in other pages, since others may share these."""
@@ -144,9 +243,18 @@ class KVCacheManager:
             return []
         return [sequence for sequence in running if self._has_outgrown_its_rope(sequence)]
 
+    def held_pages(self, sequence: Sequence) -> list[int]:
+        return _held(sequence.tables)
+
     def invalidate(self, sequences: list[Sequence]) -> set[int]:
-        """Take these sequences' pages out of the prefix cache, and return them."""
-        pages = {page for sequence in sequences for page in sequence.pages}
+        """Take these sequences' pages and snapshots out of the prefix cache, and return the pages."""
+        pages = set()
+        for sequence in sequences:
+            pages.update(_held(sequence.tables))
+            for table in sequence.tables:
+                pages.update(self.pool.find_each(self._names(sequence, table.number, range(table.first))))
+            if self.states:
+                self.states.invalidate(sequence)
         self.pool.evict(pages)
         return pages
 
@@ -156,11 +264,63 @@ class KVCacheManager:
             self._scopes.remember(sequence.request, sequence.tokens, sequence.prefix.salts)
 
     def free(self, sequence: Sequence) -> None:
+        pages = _held(sequence.tables)
         if not self._prefix_caching:
-            self.pool.evict(sequence.pages)
-        self.pool.release(sequence.pages)
-        sequence.pages = []
+            self.pool.evict(pages)
+        self.pool.release(pages)
+        sequence.tables = []
+        sequence.room = 0
         sequence.prefix.cached_pages = 0
+        if self.states:
+            self.states.free(sequence)
+
+    # Windows.
+
+    def _first_needed(self, table: int, page_index: int) -> int:
+        """Return the index of the first page of a table that the tokens of this page attend to."""
+        window_pages = self._window_pages[table]
+        return max(page_index - window_pages, 0) if window_pages else 0
+
+    def _last_with_windows(self, sequence: Sequence, pages: int) -> int:
+        """Return the most leading pages, up to this many, after which every window's pages are cached."""
+        while self._has_windows and pages:
+            first_gap = pages
+            for number, window in enumerate(self._windows):
+                if window:
+                    first = self._first_needed(number, pages)
+                    first_gap = min(first_gap, first + len(self._find(sequence, number, range(first, pages))))
+            if first_gap == pages:
+                break
+            pages = first_gap
+        return pages
+
+    def _pages_to_reserve(self, sequence: Sequence, table: PageTable) -> int:
+        """Return the pages that a table lacks for all the sequence's tokens, or with a window for its next steps."""
+        tokens = len(sequence.tokens) - table.first * self._page_tokens
+        pages = layout.most_pages(self._windows[table.number], tokens, self._page_tokens, self.step_tokens)
+        return max(table.first + pages - len(table.pages), 0)
+
+    def _slide(self, sequence: Sequence) -> None:
+        """Free the pages that have left a window. They stay cached, and the rest of a prompt gets as many new ones."""
+        for table in sequence.tables:
+            first = self._first_needed(table.number, sequence.prefix.cached_pages)
+            if first > table.first:
+                self.pool.release(table.pages[table.first : first])
+                table.first = first
+                table.pages += self.pool.take(min(self._pages_to_reserve(sequence, table), self.pool.free))
+        self._update_room(sequence)
+
+    def _update_room(self, sequence: Sequence) -> None:
+        sequence.room = min(len(table.pages) for table in sequence.tables) * self._page_tokens
+
+    # Hashes.
+
+    def _names(self, sequence: Sequence, table: int, page_indices: range) -> Iterable[bytes]:
+        hashes = (self._hasher.page_hash(sequence, index) for index in page_indices)
+        return (in_table(page_hash, table) for page_hash in hashes) if table else hashes
+
+    def _find(self, sequence: Sequence, table: int, page_indices: range) -> list[int]:
+        return self.pool.find(self._names(sequence, table, page_indices))
 
     def _update_rope(self, sequence: Sequence) -> None:
         if self._has_outgrown_its_rope(sequence):
@@ -178,3 +338,11 @@ class KVCacheManager:
 
     def _skippable_pages(self, sequence: Sequence) -> int:
         return sequence.skippable_tokens // self._page_tokens
+
+
+def _held(tables: list[PageTable]) -> list[int]:
+    """Return the pages that these tables hold, in the order of their positions. The pool evicts the last first."""
+    if len(tables) == 1:
+        return tables[0].pages[tables[0].first :]
+    indexed = [pair for table in tables for pair in enumerate(table.pages[table.first :], table.first)]
+    return [page for _, page in sorted(indexed)]

@@ -39,6 +39,10 @@ class PagePool:
             pages.append(self._page_of[page_hash])
         return pages
 
+    def find_each(self, hashes: Iterable[bytes]) -> list[int]:
+        """Return the pages of all those that are cached."""
+        return [self._page_of[page_hash] for page_hash in hashes if page_hash in self._page_of]
+
     def can_take(self, new: int, cached: Iterable[int] = ()) -> bool:
         return new + sum(page in self._evictable for page in cached) <= self.free
 
@@ -95,6 +99,11 @@ class PagePool:
     def uncache(self, page: int) -> None:
         """Let nobody else find a page that is in use. The journal keeps its name."""
         del self._page_of[self._hash_of.pop(page)]
+
+    def evict_first(self, page: int) -> None:
+        """Make a cached page that nobody holds the next to be evicted."""
+        if page in self._evictable:
+            self._evictable.move_to_end(page, last=False)
 
     def evict(self, pages: Iterable[int]) -> None:
         """Take pages out of the prefix cache and the journal."""

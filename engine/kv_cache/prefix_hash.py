@@ -30,6 +30,11 @@ def prefix_hash(parent: bytes, salt: bytes, tokens: list[int]) -> bytes:
     return blake2b(parent + array("I", tokens).tobytes(), digest_size=16, key=salt).digest()
 
 
+def in_table(name: bytes, table: int) -> bytes:
+    """Return a page's name in one of several page tables, which hold different layers for the same tokens."""
+    return bytes([name[0] ^ table]) + name[1:] if table else name
+
+
 class PageHasher:
     """Names a sequence's pages. All that decides a page's contents or its sharing goes in."""
 

@@ -7,6 +7,7 @@ storage and prefix cache follow from those shapes. The attention back ends read 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 from mainstay.engine.protocol.model_config import AttentionShape, StateShape
 
@@ -41,7 +42,7 @@ class FullAttentionSpec(CacheSpec):
 
 @dataclass(frozen=True)
 class SlidingWindowSpec(FullAttentionSpec):
-    """The same, of which only the last `window` tokens are read. All layers share one page table, so none is freed."""
+    """The same, of which only the last `window` tokens are read. `layout` lets the rest be freed."""
 
     window: int
 
@@ -66,6 +67,14 @@ class RecurrentStateSpec(CacheSpec):
         return []
 
 
+@dataclass(frozen=True)
+class ElsewhereSpec(CacheSpec):
+    """Stands for a layer that belongs to another group's cache, so that the other layers keep their indices."""
+
+    def page_shapes(self, page_tokens: int) -> list[tuple[int, ...]]:
+        return []
+
+
 def spec_of(shape: AttentionShape | StateShape, dtype: str) -> CacheSpec:
     """Return a layer's spec. `dtype` is that of keys and values; a recurrent state is always float32."""
     if isinstance(shape, StateShape):
@@ -77,15 +86,58 @@ def spec_of(shape: AttentionShape | StateShape, dtype: str) -> CacheSpec:
     return FullAttentionSpec(dtype, shape.kv_heads, shape.head_size)
 
 
+class TableSpec(NamedTuple):
+    """The layers that share one of several page tables.
+
+    A page of the pool is some *columns* of equal size, and each holds one tensor of one layer. Where a table's tensors
+    are smaller than that, a column has several *parts*, and each part goes to another *group* of layers.
+    """
+
+    window: int  # 0 is none
+    groups: tuple[tuple[int, ...], ...] = ()  # the layers of each
+    parts: int = 1
+    columns: int = 0  # these two are the same in all tables
+    column_bytes: int = 0
+
+
 @dataclass(frozen=True)
 class KVCacheConfig:
-    """The whole KV cache of one rank. The cache manager hands out its pages, and `KVCache` holds their contents."""
+    """The whole KV cache of one rank. The cache manager hands out its pages, and `storage` holds their contents."""
 
     specs: list[CacheSpec]  # one for each layer
-    pages: int
+    pages: int  # for each page table, so it holds this many pages' tokens even if no window frees any
     page_tokens: int
+    tables: tuple[TableSpec, ...] = ()  # none, if all layers share one
+    state_slots: int = 0
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        """Return each page table's sliding window, or 0."""
+        return tuple(table.window for table in self.tables) or (0,)
+
+    @property
+    def pool_pages(self) -> int:
+        return self.pages * len(self.windows)
+
+    @property
+    def padding_pages(self) -> range:
+        """Return a page past the pool for each table. Warm-ups, and the rows that pad a graph, write there."""
+        return range(self.pool_pages, self.pool_pages + len(self.windows))
+
+    @property
+    def page_bytes(self) -> int:
+        """Return the size of a page of the pool."""
+        if self.tables:
+            return self.tables[0].columns * self.tables[0].column_bytes
+        return sum(spec.page_bytes(self.page_tokens) for spec in self.specs)
 
     @property
     def token_bytes(self) -> int:
         """Return what one token takes in all layers together."""
-        return sum(spec.page_bytes(self.page_tokens) for spec in self.specs) // self.page_tokens
+        return self.page_bytes * len(self.windows) // self.page_tokens
+
+    @property
+    def state_bytes(self) -> int:
+        """Return the size of a state slot, which holds one sequence's states of all recurrent layers."""
+        states = [spec for spec in self.specs if isinstance(spec, RecurrentStateSpec)]
+        return sum(prod(spec.shape) * _VALUE_BYTES[spec.dtype] for spec in states)

@@ -10,10 +10,18 @@ from mainstay.engine.device.transfers import upload
 from mainstay.engine.kernels.cpu import memory as host_memory
 from mainstay.engine.kv_cache.spec import KVCacheConfig
 
+_ALIGNMENT_BYTES = 256
+
+
+def states_offset(config: KVCacheConfig) -> int:
+    """Return where the state slots begin in the buffer. The pool's pages and the padding pages come before them."""
+    size = config.padding_pages.stop * config.page_bytes
+    return size + -size % _ALIGNMENT_BYTES if config.state_bytes else size
+
 
 def bytes_needed(config: KVCacheConfig) -> int:
-    """Return the size of the buffer, which has one page more than the cache manager hands out."""
-    return (config.pages + 1) * sum(spec.page_bytes(config.page_tokens) for spec in config.specs)
+    """Return the size of the buffer, which has a few pages and one state slot more than the manager hands out."""
+    return states_offset(config) + (config.state_slots + 1) * config.state_bytes
 
 
 def allocate(config: KVCacheConfig, device: torch.device) -> Tensor:
@@ -24,9 +32,10 @@ def allocate(config: KVCacheConfig, device: torch.device) -> Tensor:
 
 
 class KVCache:
-    """Each layer's tensors, as views of one buffer. The first dimension of each is the page."""
+    """The tensors of layers that share their pages, as views of one buffer. The first dimension of each is the page."""
 
     def __init__(self, config: KVCacheConfig, buffer: Tensor) -> None:
+        assert not config.tables, "each group of layers has a cache of its own"
         self.config = config
         self.padding_page = config.pages  # no request holds it: warm-ups, and the rows that pad a graph, write here
         self._device = buffer.device

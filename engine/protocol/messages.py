@@ -23,7 +23,7 @@ class Capacity(Struct, frozen=True):
     dtype: str
     attention: str
     page_tokens: int
-    pages: int
+    pages: int  # that hold all layers; a sliding window lets long contexts fit in fewer
     step_tokens: int
     max_input_tokens: int
     max_total_tokens: int
@@ -36,6 +36,7 @@ class Capacity(Struct, frozen=True):
     has_spare: bool = False  # a second engine waits on that memory, ready to take over
     spare_bytes: int = 0  # of each GPU, left free for it
     allocator_bytes: int = 0  # of each GPU, the most that torch may take beside the kept memory
+    state_slots: int = 0  # for the states of recurrent layers
 
     @property
     def pool_tokens(self) -> int:

@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import structlog
 
-from mainstay.engine.core.sequence import ScheduledChunk, Sequence
+from mainstay.engine.core.sequence import PageTable, ScheduledChunk, Sequence
 from mainstay.engine.device.hardware import as_memory_error
+from mainstay.engine.kv_cache.capacity import longest_context
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.messages import Capacity, Sampling, Submit
 from mainstay.engine.worker.model_runner import HEAD_ROWS, ModelRunner
-from mainstay.engine.worker.worker import Worker, WorkerConfig
+from mainstay.engine.worker.worker import Worker, WorkerConfig, kv_cache_config
 
 log = structlog.get_logger(target="engine")
 
@@ -37,9 +38,12 @@ class MemoryProfile(NamedTuple):
 
 
 def worst_step(
-    step_tokens: int, max_batch_size: int, context_tokens: int, page_tokens: int, page: int = 0
+    step_tokens: int, max_batch_size: int, context_tokens: int, page_tokens: int, pages: range = range(1)
 ) -> list[ScheduledChunk]:
-    """Return a full token budget in a full batch, all of it sampling. It uses one page, so any KV cache holds it."""
+    """Return a full token budget in a full batch, all of it sampling.
+
+    It uses one of `pages` for each page table, and no state slot, so any KV cache holds it.
+    """
 
     def chunk(size: int, length: int) -> ScheduledChunk:
         request = Submit(
@@ -52,7 +56,8 @@ def worst_step(
             sampling=_COSTLIEST_SAMPLING,
             score_prompt=size > 1,
         )
-        sequence = Sequence(request, tokens=[0] * length, pages=[page] * -(-length // page_tokens))
+        tables = [PageTable(number, [page] * -(-length // page_tokens)) for number, page in enumerate(pages)]
+        sequence = Sequence(request, tokens=[0] * length, tables=tables)
         sequence.prompt_logprobs = [0.0] * max(length - 2 * HEAD_ROWS, 0)  # more to score would take no more memory
         return ScheduledChunk(sequence, length - size, length)
 
@@ -66,13 +71,15 @@ def worst_step(
     return chunks[-max_batch_size:]
 
 
-def measure(
-    worker: Worker, config: EngineConfig, worker_config: WorkerConfig, step_tokens: int, token_bytes: int
-) -> MemoryProfile:
+def measure(worker: Worker, config: EngineConfig, worker_config: WorkerConfig, step_tokens: int) -> MemoryProfile:
     """Capture the graphs and run the worst step, on a KV cache of a few pages."""
     free_bytes = worker.free_bytes(config.cuda_memory_fraction)
     context = config.max_total_tokens or config.model_config.context_tokens
-    context = min(context, free_bytes // token_bytes, config.pool_tokens or context)
+    worker_config = worker_config._replace(state_slots=0)
+    cache = kv_cache_config(worker.model, worker_config)
+    if cache.token_bytes:
+        pool_tokens = min(free_bytes // cache.token_bytes, config.pool_tokens or context)
+        context = longest_context(pool_tokens, context, cache.page_tokens, cache.windows, step_tokens)
     context = max(context, 2)
     try:
         with as_memory_error():
@@ -110,7 +117,8 @@ def prove_cache(worker: Worker, config: EngineConfig, capacity: Capacity, is_fir
         if capacity.shards > 1:  # the other ranks are waiting in a collective
             raise
         log.warning("The GPU has less memory free than the first engine had", error=str(error))
-    worker.clear([worker.attention.cache.padding_page])  # the step read slots never written, and may have left NaN
+    # The step read slots that were never written, and may have left NaN.
+    worker.clear(list(worker.cache_config.padding_pages))
     return worker.cap_memory(config.cuda_memory_fraction, DRIVER_BYTES + capacity.spare_bytes, 0)
 
 
@@ -120,12 +128,10 @@ def cap_promoted(worker: Worker, config: EngineConfig, capacity: Capacity) -> No
 
 
 def _run_worst_step(worker: Worker, config: EngineConfig, step_tokens: int, context_tokens: int) -> None:
-    if not worker.attention.copies_context(worker.model.config.score_cap):
+    if not any(worker.attention.copies_context(shape.score_cap) for shape in worker.model.config.attention_shapes):
         context_tokens = min(context_tokens, step_tokens)  # a longer one would take time, and no more memory
-    cache = worker.attention.cache
-    chunks = worst_step(
-        step_tokens, config.max_batch_size, context_tokens, cache.config.page_tokens, cache.padding_page
-    )
+    cache = worker.cache_config
+    chunks = worst_step(step_tokens, config.max_batch_size, context_tokens, cache.page_tokens, cache.padding_pages)
     runner = ModelRunner(worker, config.vocab_size)
     wait_for_outputs = runner.sample(chunks, runner.forward(chunks))
     wait_for_outputs()

@@ -4,6 +4,7 @@ Nothing in a step waits for the device, except the function that `sample` return
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -18,8 +19,12 @@ from mainstay.engine.core.runner import SampledToken, StepOutput
 from mainstay.engine.core.sequence import ScheduledChunk, Sequence
 from mainstay.engine.device.hardware import as_memory_error
 from mainstay.engine.device.transfers import download, upload
+from mainstay.engine.kv_cache.states import row_of
+from mainstay.engine.protocol.model_config import AttentionShape
 from mainstay.engine.sampling import sampler
 from mainstay.engine.sampling.sampler import SamplerOutput
+from mainstay.engine.worker import layer_groups
+from mainstay.engine.worker.state_runs import Run
 from mainstay.engine.worker.worker import Batch, Worker
 
 # Logits are as wide as the vocabulary, and sampling needs ten times their memory. So the LM head, whose weights are
@@ -32,6 +37,8 @@ CPU_SLICE_LOGITS = 1 << 20
 WEIGHTS_PER_SORTED_LOGIT = 10_000
 # Reading a context for one query is bound by memory, and takes about as long as attending to it with this many.
 _FREE_QUERIES = 16
+# A recurrent layer does about this many multiplications with each number of its state, for each token.
+_PRODUCTS_PER_STATE_NUMBER = 4
 # Kept slots are verified in slices of about this size, with a heartbeat after each.
 _VERIFIED_BYTES = 512 << 20
 
@@ -40,8 +47,9 @@ class _Forwarded(NamedTuple):
     """What sampling needs of a forward pass."""
 
     scored: list[range]  # for each chunk, the positions that give prompt logprobs
-    places: list[slice]  # where each chunk's tokens and drafts are in the batch
-    checksums: Tensor | None  # of each token's slot
+    places: list[slice]  # where the checksums of each chunk's tokens and drafts are
+    snapshot_counts: list[int]  # of each chunk, if the model has recurrent layers
+    checksums: Tensor | None  # as `Worker.forward` gives them
 
 
 class _PromptLogprob(NamedTuple):
@@ -59,9 +67,18 @@ class ModelRunner:
         self.on_progress: Callable[[], None] = lambda: None
         config = worker.model.config
         self._hardware = worker.model.hardware
-        # What costs as much as one token's matmuls, in pairs of a query and a key. And a sort's cost, in tokens.
-        self._pairs_per_token = config.layer_weights / (2 * config.heads * config.head_size)
-        self._tokens_per_sort = vocab_size * WEIGHTS_PER_SORTED_LOGIT / (config.layers * config.layer_weights)
+        # Costs, as a share of one token's matmuls.
+        weights = config.layers * config.layer_weights
+        pair_products: Counter[int] = Counter()  # for a pair of a query and a key, by window
+        state_numbers = 0
+        for shape in config.cache_shapes:
+            if isinstance(shape, AttentionShape):
+                pair_products[shape.window] += shape.heads * (shape.head_size + (shape.latent_size or shape.head_size))
+            else:
+                state_numbers += math.prod(shape.shape)
+        self._tokens_per_pair = {window: products / weights for window, products in pair_products.items()}
+        self._tokens_per_scan = state_numbers * _PRODUCTS_PER_STATE_NUMBER / weights
+        self._tokens_per_sort = vocab_size * WEIGHTS_PER_SORTED_LOGIT / weights
         self._sampled_rows: dict[Sequence, int] = {}  # each sequence's place in `worker.sampled`
         # A rank that gave up on a step would leave the others waiting in a collective, so then all are replaced.
         self._catch_out_of_memory: Callable[[], AbstractContextManager[None]] = (
@@ -70,21 +87,31 @@ class ModelRunner:
 
     def work(self, chunks: list[ScheduledChunk]) -> int:
         tokens = 0
-        attended_pairs = 0
+        all_pairs = 0
         sorts = 0
         for chunk in chunks:
             size = chunk.size + len(chunk.sequence.draft_tokens)
             tokens += size
-            attended_pairs += max(size, _FREE_QUERIES) * chunk.end
+            all_pairs += max(size, _FREE_QUERIES) * chunk.end
             if chunk.sequence.request.sampling.typical_p < 1 and chunk.samples:
                 sorts += 1
-        return tokens + int(attended_pairs / self._pairs_per_token + sorts * self._tokens_per_sort)
+        extra_tokens = sorts * self._tokens_per_sort + max(tokens, _FREE_QUERIES * len(chunks)) * self._tokens_per_scan
+        for window, tokens_per_pair in self._tokens_per_pair.items():
+            pairs = sum(_pairs_in_window(chunk, window) for chunk in chunks) if window else all_pairs
+            extra_tokens += pairs * tokens_per_pair
+        return tokens + int(extra_tokens)
 
     def forward(self, chunks: list[ScheduledChunk]) -> _Forwarded:
         scored = list(map(_scored_positions, chunks))
         batch, places = self._build_batch(chunks, scored)
+        snapshot_counts = []
+        if self.worker.states:
+            snapshots = [_snapshot_rows(chunk.sequence) for chunk in chunks]
+            snapshot_counts = list(map(len, snapshots))
+            runs = list(map(_run, sorted(chunks, key=_decodes_first)))
+            batch = batch._replace(runs=runs, snapshots=[row for rows in snapshots for row in rows])
         with self._catch_out_of_memory():
-            return _Forwarded(scored, places, self.worker.forward(batch))
+            return _Forwarded(scored, places, snapshot_counts, self.worker.forward(batch))
 
     def _build_batch(self, chunks: list[ScheduledChunk], scored: list[range]) -> tuple[Batch, list[slice]]:
         """Lay the step's tokens end to end, and return them with each chunk's place.
@@ -96,7 +123,9 @@ class ModelRunner:
         pending_indices: list[int] = []
         pending_rows: list[int] = []
         index_of_position_0: dict[Sequence, int] = {}
-        for sequence, start, end in sorted(chunks, key=_decodes_first):
+        in_order = sorted(chunks, key=_decodes_first)
+        for sequence, start, end in in_order:
+            pages = sequence.tables[0].pages
             index_of_position_0[sequence] = len(tokens) - start
             if end <= len(sequence.tokens):
                 tokens += sequence.tokens[start:end]
@@ -104,11 +133,11 @@ class ModelRunner:
                 pending_indices.append(len(tokens))
                 pending_rows.append(self._sampled_rows[sequence])
                 tokens.append(0)
-            spans.append(Span(start, end, sequence.pages, sequence.use_long_rope))
+            spans.append(Span(start, end, pages, sequence.use_long_rope))
             # Each draft is a decode of its own, so that a graph can run it. A layer stores all keys before it reads.
             for position, draft_token in enumerate(sequence.draft_tokens, end):
                 tokens.append(draft_token)
-                spans.append(Span(position, position + 1, sequence.pages, sequence.use_long_rope))
+                spans.append(Span(position, position + 1, pages, sequence.use_long_rope))
 
         output_indices: list[int] = []
         for chunk in chunks:
@@ -117,15 +146,29 @@ class ModelRunner:
                 output_indices += range(last_token, last_token + 1 + len(chunk.sequence.draft_tokens))
         for chunk, positions in zip(chunks, scored, strict=True):
             output_indices += [index_of_position_0[chunk.sequence] + position for position in positions]
+        tables = len(self.worker.cache_config.windows)
         places = []
         for sequence, start, end in chunks:
             offset = index_of_position_0[sequence]
-            places.append(slice(offset + start, offset + end + len(sequence.draft_tokens)))
-        return Batch(tokens, spans, output_indices, pending_indices, pending_rows), places
+            places.append(slice((offset + start) * tables, (offset + end + len(sequence.draft_tokens)) * tables))
+        more_spans = self._more_spans(in_order, spans) if tables > 1 else ()
+        return Batch(tokens, spans, output_indices, pending_indices, pending_rows, more_spans), places
+
+    def _more_spans(self, chunks: list[ScheduledChunk], spans: list[Span]) -> list[list[Span]]:
+        """Return the chunks' spans for each page table but the first."""
+        config = self.worker.cache_config
+        owners = [sequence for sequence, _, _ in chunks for _ in range(1 + len(sequence.draft_tokens))]
+        return [
+            [
+                layer_groups.shortened(span, sequence.tables[table].pages, window, config.page_tokens)
+                for span, sequence in zip(spans, owners, strict=True)
+            ]
+            for table, window in enumerate(config.windows[1:], 1)
+        ]
 
     @torch.inference_mode()
     def sample(self, chunks: list[ScheduledChunk], forwarded: _Forwarded) -> Callable[[], list[StepOutput]]:
-        scored, places, checksums = forwarded
+        scored, places, snapshot_counts, checksums = forwarded
         rows_of_chunks = [_with_drafts(chunk.sequence) if chunk.samples else [] for chunk in chunks]
         rows = [sequence for own_rows in rows_of_chunks for sequence in own_rows]
         with self._catch_out_of_memory():
@@ -156,16 +199,30 @@ class ModelRunner:
             slot_checksums = next(on_host).long().tolist()
             for step_output, place in zip(outputs, places, strict=True):
                 step_output.checksums = slot_checksums[place]
+            if snapshot_count := sum(snapshot_counts):
+                snapshot_checksums = iter(slot_checksums[-snapshot_count:])
+                for step_output, count in zip(outputs, snapshot_counts, strict=True):
+                    step_output.snapshot_checksums = list(islice(snapshot_checksums, count))
             return outputs
 
         return wait_for_outputs
 
-    def read_checksums(self, slots: list[int]) -> list[int]:
-        """Return the present checksum of each of these slots of the KV cache. This waits for the device."""
-        at_once = max(_VERIFIED_BYTES // self.worker.attention.cache.config.token_bytes, 1)
+    def read_checksums(self, slots: list[int], table: int = 0) -> list[int]:
+        """Return the present checksum of each of these slots of one page table. This waits for the device."""
+        config = self.worker.cache_config
+        slot_bytes = config.page_bytes // config.page_tokens
+        return self._in_slices(lambda part: self.worker.checksums(part, table), slots, slot_bytes)
+
+    def read_state_checksums(self, slots: list[int]) -> list[int]:
+        """Return the same for state slots."""
+        rows = list(map(row_of, slots))
+        return self._in_slices(self.worker.state_checksums, rows, self.worker.cache_config.state_bytes)
+
+    def _in_slices(self, read: Callable[[list[int]], Tensor], slots: list[int], slot_bytes: int) -> list[int]:
+        at_once = max(_VERIFIED_BYTES // max(slot_bytes, 1), 1)
         checksums: list[int] = []
         for start in range(0, len(slots), at_once):
-            checksums += self.worker.checksums(slots[start : start + at_once]).tolist()
+            checksums += read(slots[start : start + at_once]).tolist()
             self.on_progress()
         return checksums
 
@@ -216,6 +273,25 @@ class ModelRunner:
 
 def _decodes_first(chunk: ScheduledChunk) -> tuple[bool, int]:
     return chunk.size > 1, chunk.end
+
+
+def _pairs_in_window(chunk: ScheduledChunk, window: int) -> int:
+    size = chunk.size + len(chunk.sequence.draft_tokens)
+    return max(size, _FREE_QUERIES) * min(chunk.end, window + size)
+
+
+def _run(chunk: ScheduledChunk) -> Run:
+    """Return a chunk's run. A warm-up's sequence has no state slots: it starts from zeros and writes nothing."""
+    tokens = chunk.size + len(chunk.sequence.draft_tokens)
+    state = chunk.sequence.state
+    if state is None:
+        return Run(tokens)
+    targets = [(write.tokens - 1 - chunk.start, row_of(write.slot)) for write in state.planned]
+    return Run(tokens, row_of(state.slot), targets)
+
+
+def _snapshot_rows(sequence: Sequence) -> list[int]:
+    return [row_of(write.slot) for write in sequence.state.planned if write.is_snapshot] if sequence.state else []
 
 
 def _scored_positions(chunk: ScheduledChunk) -> range:

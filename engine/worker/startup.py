@@ -168,22 +168,28 @@ def _choose_capacity(worker: Worker, config: EngineConfig, context: RankContext,
     """Choose the kernels, and then size the KV cache by the memory that they and a spare engine leave."""
     hardware = worker.model.hardware
     worker_config, failed_kernels = selection.select(worker, config, context.crash_notes)
-    token_bytes = kv_cache_config(worker.model, worker_config).token_bytes
+    cache = kv_cache_config(worker.model, worker_config)
+    token_bytes = cache.token_bytes
+    state_bytes = cache.state_bytes
     if hardware.is_gpu:
         step_tokens = sizing.step_tokens(config, "cuda")
-        free_bytes, spare_bytes = memory_profile.measure(worker, config, worker_config, step_tokens, token_bytes)
+        free_bytes, spare_bytes = memory_profile.measure(worker, config, worker_config, step_tokens)
     else:  # all ranks share the host's memory
         token_bytes *= config.shards
+        state_bytes *= config.shards
         free_bytes = config.memory_bytes - load.host_bytes(config, hardware.dtype.itemsize)
         spare_bytes = 0
-    cost_tokens = spare_bytes // token_bytes + worker_config.page_tokens  # the cache is rounded down to whole pages
-    has_spare = spare.is_wanted(config, hardware, keeps_memory, cost_tokens, room_tokens=free_bytes // token_bytes)
+    room_tokens = (free_bytes - sizing.LEAST_STATE_SLOTS * state_bytes) // max(token_bytes, 1)
+    cost_tokens = spare_bytes // max(token_bytes, 1) + cache.page_tokens  # the cache is rounded down to whole pages
+    has_spare = spare.is_wanted(config, hardware, keeps_memory, cost_tokens, room_tokens)
     if not has_spare:
         spare_bytes = 0
     capacity = sizing.size_kv_cache(
         config,
         free_bytes=free_bytes - spare_bytes,
         token_bytes=token_bytes,
+        state_bytes=state_bytes,
+        windows=cache.windows,
         page_tokens=worker_config.page_tokens,
         device=hardware.device.type,
         device_name=hardware.name,
@@ -224,6 +230,7 @@ def _worker_config(capacity: Capacity) -> WorkerConfig:
         fused_kernels=capacity.fused_kernels,
         graph_rows=capacity.graph_rows,
         is_kept=capacity.keeps_memory,
+        state_slots=capacity.state_slots,
     )
 
 
@@ -241,12 +248,13 @@ def _build_engine(
     grammar_compiler: GrammarCompiler | None,
 ) -> Engine:
     """Take over the KV cache. The engine before this one must have been reaped."""
+    cache_config = runner.worker.cache_config
     kept = None
     if capacity.keeps_memory:
-        kept = KeptCache(
-            Journal.open(context.journal_file, capacity.pages, capacity.page_tokens), runner.read_checksums
+        journal = Journal.open(
+            context.journal_file, cache_config.pool_pages, capacity.page_tokens, capacity.state_slots
         )
-    cache_config = runner.worker.attention.cache.config
+        kept = KeptCache(journal, runner.read_checksums, runner.read_state_checksums)
     kv_cache = KVCacheManager(cache_config, config.prefix_caching, config.model_config.long_rope_after, kept)
     scheduler = Scheduler(kv_cache, capacity.step_tokens, config.max_batch_size)
     speculator = (

@@ -16,16 +16,16 @@ _CLIENT = 0
 
 
 def on_padding_page(runner: ModelRunner, heartbeat: Heartbeat, overlap: bool) -> None:
-    """Run a request of one token. It touches no page that a request may hold."""
-    cache = runner.worker.attention.cache
-    kv_cache = KVCacheManager(replace(cache.config, pages=cache.padding_page + 1))
-    kv_cache.pool.take(cache.padding_page)  # all the others
+    """Run a request of one token. It touches no page and no state slot that a request may hold."""
+    config = runner.worker.cache_config
+    kv_cache = KVCacheManager(replace(config, pages=config.pages + 1, state_slots=0))
+    kv_cache.pool.take(config.pool_pages)  # all the others
     _run(kv_cache, runner, heartbeat, overlap, prompt_tokens=1)
 
 
 def on_empty_cache(runner: ModelRunner, heartbeat: Heartbeat, overlap: bool, prompt_tokens: int) -> None:
     """Run a longer prompt in one step. It overwrites pages, so only the first engine may."""
-    _run(KVCacheManager(runner.worker.attention.cache.config), runner, heartbeat, overlap, prompt_tokens)
+    _run(KVCacheManager(runner.worker.cache_config), runner, heartbeat, overlap, prompt_tokens)
 
 
 def _run(

@@ -2,14 +2,15 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mainstay.engine.attention.base import AttentionBackend, AttentionMetadata, PlannedAttention, Span
+from mainstay.engine.attention.base import AttentionBackend, AttentionLayer, AttentionMetadata, PlannedAttention, Span
 from mainstay.engine.attention.cpu import CpuAttention
-from mainstay.engine.attention.paged import PagedAttention
+from mainstay.engine.attention.paged import PagedAttention, PagedMetadata
 from mainstay.engine.attention.registry import BACK_ENDS
 from mainstay.engine.device.hardware import dtype_name
 from mainstay.engine.device.transfers import upload
@@ -17,14 +18,19 @@ from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.kept_memory.host import CacheHugePages
 from mainstay.engine.kernels import selfcheck
 from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, quantized_in
-from mainstay.engine.kv_cache import storage
-from mainstay.engine.kv_cache.spec import KVCacheConfig
-from mainstay.engine.kv_cache.storage import KVCache
+from mainstay.engine.kv_cache import layout, storage
+from mainstay.engine.kv_cache.checksums import MODULUS
+from mainstay.engine.kv_cache.spec import KVCacheConfig, RecurrentStateSpec
+from mainstay.engine.kv_cache.states import StateCache, row_of
+from mainstay.engine.layers import recurrent
 from mainstay.engine.layers.base import ForwardBatch
 from mainstay.engine.layers.ops import with_fused
+from mainstay.engine.layers.recurrent import RecurrentStates, StateMetadata
 from mainstay.engine.models.base import Model
-from mainstay.engine.worker import cpu_graphs, cuda_graphs
-from mainstay.engine.worker.decode_graphs import Capture, DecodeGraphs
+from mainstay.engine.worker import cpu_graphs, cuda_graphs, layer_groups, state_runs
+from mainstay.engine.worker.decode_graphs import Capture, DecodeGraphs, DecodeInputs, Replay
+from mainstay.engine.worker.layer_groups import LayerGroup
+from mainstay.engine.worker.state_runs import GraphRuns, Run
 
 
 class WorkerConfig(NamedTuple):
@@ -37,23 +43,33 @@ class WorkerConfig(NamedTuple):
     fused_kernels: tuple[str, ...] = ()
     graph_rows: tuple[int, ...] = ()  # the batch sizes whose decodes are CUDA graphs
     is_kept: bool = False  # the KV cache outlives this process, so each step gives checksums for the journal
+    state_slots: int | None = None  # if the model has recurrent layers; None is two for each page
 
 
 class Batch(NamedTuple):
-    """One step, as rank 0 sends it to every worker."""
+    """One step, as rank 0 sends it to every worker.
+
+    A check that has no cache manager may leave out `more_spans` and `runs`. Each page of its spans then stands for one
+    in every table, and each span's first page for two state slots.
+    """
 
     tokens: list[int]  # with a 0 in the place of each pending one
-    spans: list[Span]
+    spans: list[Span]  # with the first page table
     output_indices: list[int]  # the tokens whose logits will be asked for
     # With overlap, some input tokens were sampled by the last step and are still on the device.
     pending_indices: Sequence[int] = ()  # their places in `tokens`
     pending_rows: Sequence[int] = ()  # and in `Worker.sampled`
+    more_spans: Sequence[list[Span]] = ()  # the same spans, for each further page table
+    runs: Sequence[Run] = ()  # if the model has recurrent layers
+    snapshots: Sequence[int] = ()  # those of the runs' targets that need a checksum
 
 
 class Worker:
     """Runs batches through one rank's model, between `open` and `close`."""
 
-    attention: AttentionBackend[Any]  # set while it is open
+    # These are set while it is open.
+    cache_config: KVCacheConfig
+    attention: AttentionBackend[Any]  # the back end of the first group of layers, which is usually the only one
 
     def __init__(
         self,
@@ -71,10 +87,17 @@ class Worker:
         self._allocate_kept = allocate_kept
         self._is_kept = False
         self._fused_kernels: tuple[str, ...] = ()
-        self._huge_pages: CacheHugePages | None = None
+        self.layer_groups: list[LayerGroup] = []
+        self.states: StateCache | None = None
+        self._group_of_layer: dict[int, int] = {}
+        self._recurrent_ops = recurrent.RecurrentOperators()
+        self._slots_of_checks: dict[int, int] = {}
+        self._huge_pages: list[CacheHugePages] = []  # for each group of layers, and then for the states
         # A CPU has finished a layer when the call returns. A GPU has only been handed it.
         self._on_layer: Callable[[], None] = (lambda: None) if model.hardware.is_gpu else beat
         self._graphs: DecodeGraphs | None = None
+        self._more_graph_inputs: list[DecodeInputs] = []  # for each further group of layers
+        self._graph_runs: GraphRuns | None = None
         self._hidden = torch.empty(0)
 
     @torch.inference_mode()
@@ -83,13 +106,22 @@ class Worker:
         hardware = self.model.hardware
         for matmul in quantized_in(self.model.matmuls()):
             matmul.fused = QUANTIZED_MATMUL in config.fused_kernels
-        cache_config = kv_cache_config(self.model, config)
+        cache_config = self.cache_config = kv_cache_config(self.model, config)
         allocate = self._allocate_kept if config.is_kept else storage.allocate
-        cache = KVCache(cache_config, allocate(cache_config, hardware.device))
+        buffer = allocate(cache_config, hardware.device)
         self._is_kept = config.is_kept
         self._fused_kernels = config.fused_kernels
-        self._huge_pages = CacheHugePages(cache.tensors()) if config.is_kept and hardware.device.type == "cpu" else None
-        self.attention = BACK_ENDS[config.attention](cache, hardware, with_fused(config.fused_kernels))
+        back_end = partial(BACK_ENDS[config.attention], hardware=hardware, ops=with_fused(config.fused_kernels))
+        groups = self.layer_groups = layer_groups.build(cache_config, buffer, back_end)
+        self._group_of_layer = {layer: number for number, group in enumerate(groups) for layer in group.layers}
+        self.attention = groups[0].back_end
+        if cache_config.state_bytes:
+            self.states = StateCache(cache_config, buffer)
+            self._recurrent_ops = recurrent.operators(hardware, config.fused_kernels)
+        self._huge_pages = []
+        if config.is_kept and hardware.device.type == "cpu":
+            self._huge_pages = [CacheHugePages(group.back_end.cache.tensors()) for group in groups]
+            self._huge_pages.append(CacheHugePages(list(self.states.layers.values()) if self.states else []))
         if config.graph_rows:
             self._capture_graphs(config.graph_rows, cuda_graphs.capturer(self.model.forward, hardware), config)
         elif isinstance(self.attention, CpuAttention) and (capture := cpu_graphs.capturer(self.model, self._beat)):
@@ -99,7 +131,11 @@ class Worker:
         """Free all device memory but the weights."""
         self.model.hardware.synchronize()
         self._graphs = None
+        self._more_graph_inputs = []
+        self._graph_runs = None
         self._hidden = torch.empty(0)
+        self.layer_groups = []
+        self.states = None
         vars(self).pop("attention", None)
         gc.collect()
         torch.cuda.empty_cache()
@@ -108,23 +144,31 @@ class Worker:
     def forward(self, batch: Batch) -> Tensor | None:
         """Launch the forward pass, and keep its hidden states for `logits`.
 
-        If the KV cache is kept, return the checksum of each token's slot.
+        If the KV cache is kept, return the checksum of each token's slot in each page table, and then those of the
+        snapshots. A checksum is a sum over the ranks, so it also shows that all have written.
         """
+        batch = self._completed(batch)
         if not self._is_kept:
             self._run_model(batch)
             return None
-        slots = self.attention.slots_of(batch.spans)
+        spans = self._spans_of_groups(batch)
+        slots = [group.back_end.slots_of(own) for group, own in zip(self.layer_groups, spans, strict=True)]
         if self._huge_pages:
-            pages = {slot // self.attention.page_tokens for slot in slots}
-            self._huge_pages.cover(pages - {self.attention.cache.padding_page})
+            self._cover_with_huge_pages(slots, batch.runs)
         self._run_model(batch)
-        return self.checksums(slots)
+        checksums = self._own_checksums(self.layer_groups, slots)
+        if self.states and batch.snapshots:
+            checksums = torch.cat([checksums, self.states.checksums(list(batch.snapshots))])
+        return self._sum_over_ranks(checksums)
 
-    def checksums(self, slots: list[int]) -> Tensor:
-        """Return a checksum of each slot. It is a sum over the ranks, so it also shows that all have written."""
-        own = self.attention.checksums(slots)
-        self._on_layer()
-        return self.group.all_reduce(own)
+    def checksums(self, slots: list[int], table: int = 0) -> Tensor:
+        """Return a checksum of each of these slots of the pool, in the layers of one page table."""
+        groups = [group for group in self.layer_groups if group.table == table]
+        return self._sum_over_ranks(self._own_checksums(groups, [group.own_slots(slots) for group in groups]))
+
+    def state_checksums(self, rows: list[int]) -> Tensor:
+        assert self.states
+        return self._sum_over_ranks(self.states.checksums(rows))
 
     @torch.inference_mode()
     def logits(self, start: int, stop: int) -> Tensor:
@@ -135,7 +179,9 @@ class Worker:
 
     @torch.inference_mode()
     def clear(self, pages: list[int]) -> None:
-        self.attention.cache.clear(pages)
+        """Fill these pages of the pool with zeros."""
+        for group in self.layer_groups:
+            group.back_end.cache.clear(group.own_pages(pages))
 
     def free_bytes(self, fraction: float) -> int:
         """Return the free GPU memory of the rank that has least."""
@@ -164,21 +210,80 @@ class Worker:
         self._beat()
         return bool(self.group.all_reduce_min(passes_here))
 
+    def _completed(self, batch: Batch) -> Batch:
+        """Return the batch, with what a check has left out."""
+        if self.states and not batch.runs:
+            batch = batch._replace(runs=list(map(self._run_of_a_check, batch.spans)))
+        config = self.cache_config
+        tables = len(config.tables)
+        if tables < 2 or batch.more_spans:
+            return batch
+
+        def in_table(span: Span, table: int) -> list[int]:
+            return [page * tables + table for page in span.pages]
+
+        more_spans = [
+            [layer_groups.shortened(span, in_table(span, table), window, config.page_tokens) for span in batch.spans]
+            for table, window in enumerate(config.windows[1:], 1)
+        ]
+        spans = [span._replace(pages=in_table(span, 0)) for span in batch.spans]
+        return batch._replace(spans=spans, more_spans=more_spans)
+
+    def _run_of_a_check(self, span: Span) -> Run:
+        """Return a run whose state alternates between the two slots that its first page stands for."""
+        page = span.pages[0]
+        source = self._slots_of_checks[page] if span.start else None
+        target = self._slots_of_checks[page] = 2 * page + 1 if source == 2 * page else 2 * page
+        return Run(span.size, row_of(source), [(span.size - 1, row_of(target))])
+
+    def _spans_of_groups(self, batch: Batch) -> list[list[Span]]:
+        spans_of_tables = [batch.spans, *batch.more_spans]
+        return [group.own_spans(spans_of_tables[group.table]) for group in self.layer_groups]
+
+    def _cover_with_huge_pages(self, slots: list[list[int]], runs: Sequence[Run]) -> None:
+        config = self.cache_config
+        for group, huge_pages, own_slots in zip(self.layer_groups, self._huge_pages, slots, strict=False):
+            end_of_pool = config.pool_pages * group.parts * config.page_tokens
+            huge_pages.cover({slot // config.page_tokens for slot in own_slots if slot < end_of_pool})
+        if runs:
+            self._huge_pages[-1].cover(row for run in runs for _, row in run.targets)
+
+    def _own_checksums(self, groups: list[LayerGroup], slots: list[list[int]]) -> Tensor:
+        """Return this rank's checksums of each group's slots, by token and then by page table."""
+        if len(groups) == 1:
+            return groups[0].back_end.checksums(slots[0])
+        by_table: dict[int, Tensor] = {}
+        for group, own_slots in zip(groups, slots, strict=True):
+            checksums = group.back_end.checksums(own_slots)
+            by_table[group.table] = (3 * by_table[group.table] + checksums) % MODULUS if group.part else checksums
+        return torch.stack(list(by_table.values()), 1).flatten()
+
+    def _sum_over_ranks(self, checksums: Tensor) -> Tensor:
+        self._on_layer()
+        return self.group.all_reduce(checksums)
+
     def _run_model(self, batch: Batch) -> None:
         device = self.model.hardware.device
         spans = batch.spans
+        spans_of_groups = self._spans_of_groups(batch)
         input_ids = self._input_ids(batch)
         output_indices = upload(batch.output_indices, device)
         if self._graphs and self._graphs.can_run(spans):
-            self._hidden = self._graphs.run(input_ids, spans)[output_indices]
+            size = self._graphs.padded_size(len(spans))
+            for inputs, own_spans in zip(self._more_graph_inputs, spans_of_groups[1:], strict=True):
+                inputs.fill(own_spans, size)
+            if self._graph_runs:
+                self._graph_runs.fill(batch.runs, size)
+            self._hidden = self._graphs.run(input_ids, spans_of_groups[0])[output_indices]
             return
         positions = upload([position for span in spans for position in range(span.start, span.end)], device)
         use_long_rope = None
         if any(span.use_long_rope for span in spans):
             use_long_rope = upload([span.use_long_rope for span in spans for _ in range(span.size)], device)
-        metadata = self.attention.plan(spans)
+        metadata = [group.back_end.plan(own) for group, own in zip(self.layer_groups, spans_of_groups, strict=True)]
+        state_metadata = state_runs.plan(batch.runs, device) if self.states else None
         self._hidden = self.model.forward(
-            self._forward_batch(input_ids, positions, use_long_rope, metadata, output_indices)
+            self._forward_batch(input_ids, positions, use_long_rope, metadata, state_metadata, output_indices)
         )
 
     def _input_ids(self, batch: Batch) -> Tensor:
@@ -195,34 +300,59 @@ class Worker:
         input_ids: Tensor,
         positions: Tensor,
         use_long_rope: Tensor | None,
-        metadata: AttentionMetadata,
+        metadata: Sequence[AttentionMetadata],
+        state_metadata: StateMetadata | None,
         output_indices: Tensor | None = None,
     ) -> ForwardBatch:
-        planned = PlannedAttention(self.attention, metadata)
+        """Return the model's input. `metadata` has each group of layers' own."""
+        plans = [PlannedAttention(group.back_end, own) for group, own in zip(self.layer_groups, metadata, strict=True)]
+        group_of_layer = self._group_of_layer
+
+        def attention_of(layer: AttentionLayer) -> PlannedAttention:
+            return plans[group_of_layer[layer.index]]
+
+        states = None
+        if self.states and state_metadata:
+            states = RecurrentStates(self.states.layers, state_metadata, self._recurrent_ops)
         return ForwardBatch(
             input_ids=input_ids,
             positions=positions,
             use_long_rope=use_long_rope,
             output_indices=output_indices,
-            attention_of=lambda layer: planned,
+            attention_of=attention_of,
             ops=self.attention.ops,
             group=self.group,
             on_layer=self._on_layer,
+            states=states,
             fused_kernels=self._fused_kernels,
         )
 
     def _capture_graphs(self, batch_sizes: Sequence[int], capture: Capture, config: WorkerConfig) -> None:
         assert isinstance(self.attention, PagedAttention)
-        self._graphs = DecodeGraphs(
-            batch_sizes,
-            self.attention,
-            config.longest_context,
-            capture=lambda *inputs: capture(self._forward_batch(*inputs)),
-            beat=self._beat,
-        )
+        largest = batch_sizes[-1]
+        self._more_graph_inputs = []
+        for group in self.layer_groups[1:]:
+            assert isinstance(group.back_end, PagedAttention)
+            context = config.longest_context
+            if group.table and (window := self.cache_config.windows[group.table]):
+                context = min(context, layer_groups.longest_shortened(window, config.page_tokens))
+            self._more_graph_inputs.append(DecodeInputs(group.back_end, largest, context))
+        self._graph_runs = GraphRuns(largest, self.model.hardware.device) if self.states else None
+
+        def capture_one(input_ids: Tensor, positions: Tensor, use_long_rope: Tensor, first: PagedMetadata) -> Replay:
+            assert first.decodes
+            size, width = first.decodes.page_table.shape
+            metadata = [first, *(inputs.metadata(size, width) for inputs in self._more_graph_inputs)]
+            state_metadata = self._graph_runs.metadata(size) if self._graph_runs else None
+            return capture(self._forward_batch(input_ids, positions, use_long_rope, metadata, state_metadata))
+
+        self._graphs = DecodeGraphs(batch_sizes, self.attention, config.longest_context, capture_one, self._beat)
 
 
 def kv_cache_config(model: Model, config: WorkerConfig) -> KVCacheConfig:
     """Return the KV cache that the model needs under this config's attention back end."""
-    dtype = BACK_ENDS[config.attention].cache_dtype(model.hardware)
-    return KVCacheConfig(model.cache_specs(dtype_name(dtype)), config.pages, config.page_tokens)
+    specs = model.cache_specs(dtype_name(BACK_ENDS[config.attention].cache_dtype(model.hardware)))
+    state_slots = 2 * config.pages if config.state_slots is None else config.state_slots
+    if not any(isinstance(spec, RecurrentStateSpec) for spec in specs):
+        state_slots = 0
+    return layout.arrange(specs, config.pages, config.page_tokens, model.config.context_tokens, state_slots)

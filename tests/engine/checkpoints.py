@@ -91,12 +91,22 @@ def fill_cache(attention, value):
         tensor.fill_(value)
 
 
+@torch.inference_mode()
+def fill_worker(worker, value):
+    """Fill all the pages and all the state slots."""
+    for group in worker.layer_groups:
+        fill_cache(group.back_end, value)
+    for tensor in worker.states.layers.values() if worker.states else ():
+        tensor.fill_(value)
+
+
 def real_engine(model, pages=64, page_tokens=32, step_tokens=256, back_end=None, overlap=False, speculate=0, **kernels):
+    """`kernels` are further fields of `WorkerConfig`, among them `state_slots`, which is by default twice `pages`."""
     back_end = back_end or ("native" if model.hardware.has_native and page_tokens == 32 else "in-place")
     worker = Worker(model, TensorParallelGroup(), 64, lambda: None)
-    worker.open(WorkerConfig(back_end, page_tokens, pages, pages * page_tokens, **kernels))
-    fill_cache(worker.attention, torch.nan)  # so that reading a slot that was never written cannot go unseen
-    kv_cache = KVCacheManager(worker.attention.cache.config, long_rope_after=model.config.long_rope_after)
+    worker.open(WorkerConfig(back_end, page_tokens, pages, **{"longest_context": pages * page_tokens} | kernels))
+    fill_worker(worker, torch.nan)  # so that reading a slot that was never written cannot go unseen
+    kv_cache = KVCacheManager(worker.cache_config, long_rope_after=model.config.long_rope_after)
     scheduler = Scheduler(kv_cache, step_tokens, 64)
     engine = Engine(
         scheduler,

@@ -1,7 +1,8 @@
-"""A model without torch whose answers depend on what the pages really hold, and helpers that drive an engine."""
+"""A model without torch whose answers depend on what its cache really holds, and helpers that drive an engine."""
 
 from collections import Counter
-from itertools import count
+from itertools import accumulate, count
+from typing import NamedTuple
 
 from mainstay.engine.core.engine import Engine
 from mainstay.engine.core.runner import SampledToken, StepOutput
@@ -10,7 +11,7 @@ from mainstay.engine.core.speculation import Speculator
 from mainstay.engine.kv_cache.journal import Journal
 from mainstay.engine.kv_cache.kept_pages import KeptCache
 from mainstay.engine.kv_cache.manager import KVCacheManager
-from mainstay.engine.kv_cache.spec import KVCacheConfig
+from mainstay.engine.kv_cache.spec import KVCacheConfig, TableSpec
 from mainstay.engine.protocol.config import RestartState
 from mainstay.engine.protocol.heartbeat import Heartbeat
 from mainstay.engine.protocol.messages import Sampling, Submit, Token
@@ -32,6 +33,28 @@ def checksum(held):
     return {NAN: -2, None: -3}.get(held, held)
 
 
+def _digests(context):
+    """A number for each of the context's prefixes, which stands for a later layer's keys or for a recurrent state."""
+    return list(accumulate(context, lambda digest, token: hash((digest, token)), initial=1))
+
+
+class Layers(NamedTuple):
+    """What a model caches."""
+
+    windows: tuple[int, ...] = (0,)  # of each page table
+    state_slots: int = 0
+
+    @classmethod
+    def drawn(cls, rng):
+        window = rng.choice([1, 3, 8, 13])
+        windows = rng.choice([(0,), (0, window), (0, 0, window, 20), (window,), (window, 20)])
+        has_state = windows == (0,) or rng.random() < 0.3
+        return cls(windows, rng.choice([3, 4, 7, 12, 40]) if has_state else 0)
+
+
+PLAIN = Layers()
+
+
 def expected(request):
     tokens = request.tokens[: request.prompt_length]
     while len(tokens) < request.max_length:
@@ -42,19 +65,24 @@ def expected(request):
 
 
 class FakeMemory:
-    """What outlives an engine: the journal's bytes, and the token in each slot of the KV cache."""
+    """What outlives an engine: the journal's bytes, and what each slot of the KV cache and each state slot holds."""
 
-    def __init__(self, pages=32, page_tokens=4):
-        self.journal = Journal.blank(pages, page_tokens).buffer
+    def __init__(self, pages=32, page_tokens=4, layers=PLAIN):
+        self.journal = Journal.blank(pages * len(layers.windows), page_tokens, layers.state_slots).buffer
         self.slots = {}  # by page and offset
+        self.states = {}
 
 
 class FakeRunner:
+    """A first table without a window holds tokens. Any other slot holds a digest of all that its token saw."""
+
     vocab_size = TOKEN_IDS
 
-    def __init__(self, page_tokens, slots):
+    def __init__(self, page_tokens, memory, layers):
         self.page_tokens = page_tokens
-        self.slots = slots
+        self.slots = memory.slots
+        self.states = memory.states
+        self.layers = layers
         self.steps = []
         self.chosen = {}
         self.before_step = lambda rows: None
@@ -67,25 +95,78 @@ class FakeRunner:
         self.steps.append(rows)
         self.before_step(rows)
         self.slots.update(self.writes(rows))
-        return [
-            [self.slots[self.slot(sequence, position)] for position in range(end + len(sequence.draft_tokens))]
-            for sequence, _, end in rows
-        ]
+        self.states.update(self.state_writes(rows))
+        return [(self._read(row), self._checksums(row), self._snapshot_checksums(row)) for row in rows]
 
     def writes(self, rows):
-        for sequence, start, end in rows:
-            tokens = sequence.tokens if end <= len(sequence.tokens) else [*sequence.tokens, self.chosen[sequence]]
-            for position, token in enumerate([*tokens[start:end], *sequence.draft_tokens], start):
-                yield self.slot(sequence, position), token
+        for row in rows:
+            tokens = self._tokens(row)
+            for table, values in enumerate(self._values(tokens)):
+                for position in range(row.start, len(tokens)):
+                    yield self.slot(row.sequence, position, table), values[position]
 
-    def read_checksums(self, slots):
+    def state_writes(self, rows):
+        for row in rows if self.layers.state_slots else ():
+            digests = _digests(self._tokens(row))
+            for write in row.sequence.state.planned:
+                yield write.slot, digests[write.tokens]
+
+    def _tokens(self, row):
+        sequence, _, end = row
+        tokens = sequence.tokens if end <= len(sequence.tokens) else [*sequence.tokens, self.chosen[sequence]]
+        return [*tokens[:end], *sequence.draft_tokens]
+
+    def _values(self, tokens):
+        """What each table should hold."""
+        return [
+            _digests([table, *tokens])[2:] if table or window else tokens
+            for table, window in enumerate(self.layers.windows)
+        ]
+
+    def _read(self, row):
+        """The context that the model sees. A wrong digest spoils it, and all that the row has written."""
+        sequence, start, _ = row
+        context = self._tokens(row)
+        wrong = []
+        for table, (window, values) in enumerate(zip(self.layers.windows, self._values(context), strict=True)):
+            first = max(start - window + 1, 0) if window else 0
+            held = [self.slots[self.slot(sequence, position, table)] for position in range(first, len(values))]
+            if table or window:
+                wrong += [found for found, value in zip(held, values[first:], strict=True) if found != value]
+            else:
+                context = held
+        if self.layers.state_slots:
+            found = 1 if sequence.state.slot is None else self.states[sequence.state.slot]
+            wrong += [found] if found != _digests(self._tokens(row))[start] else []
+        if self.layers != PLAIN and (wrong or NAN in context):
+            spoilt = NAN if NAN in wrong + context else TOKEN_IDS
+            self.slots.update((slot, spoilt) for slot, _ in self.writes([row]))
+            self.states.update((slot, spoilt) for slot, _ in self.state_writes([row]))
+            return [spoilt, *context[1:]]
+        return context
+
+    def _checksums(self, row):
+        positions = range(row.start, row.end + len(row.sequence.draft_tokens))
+        tables = range(len(self.layers.windows))
+        return [checksum(self.slots[self.slot(row.sequence, at, table)]) for at in positions for table in tables]
+
+    def _snapshot_checksums(self, row):
+        planned = row.sequence.state.planned if row.sequence.state else []
+        return self.read_state_checksums([write.slot for write in planned if write.is_snapshot])
+
+    def read_checksums(self, slots, table=0):
         return [checksum(self.slots.get(divmod(slot, self.page_tokens))) for slot in slots]
 
-    def sample(self, rows, contexts):
+    def read_state_checksums(self, slots):
+        return [checksum(self.states.get(slot)) for slot in slots]
+
+    def sample(self, rows, forwarded):
         self.before_sample(rows)
-        outcomes = [self._outcome(row, context) for row, context in zip(rows, contexts, strict=True)]
-        for row, context, outcome in zip(rows, contexts, outcomes, strict=True):
-            outcome.checksums = list(map(checksum, context[row.start :]))
+        outcomes = []
+        for row, (context, checksums, snapshot_checksums) in zip(rows, forwarded, strict=True):
+            outcomes.append(self._outcome(row, context))
+            outcomes[-1].checksums = checksums
+            outcomes[-1].snapshot_checksums = snapshot_checksums
         self.chosen = {
             row.sequence: outcome.tokens[0].id if outcome.tokens else 0
             for row, outcome in zip(rows, outcomes, strict=True)
@@ -97,8 +178,8 @@ class FakeRunner:
         for slot in [slot for slot in self.slots if slot[0] in pages]:
             del self.slots[slot]
 
-    def slot(self, sequence, position):
-        return sequence.pages[position // self.page_tokens], position % self.page_tokens
+    def slot(self, sequence, position, table=0):
+        return sequence.tables[table].pages[position // self.page_tokens], position % self.page_tokens
 
     def _outcome(self, row, context):
         if not row.samples:
@@ -125,11 +206,14 @@ def fake_engine(
     speculate=0,
     memory=None,
     prefix_caching=True,
+    layers=PLAIN,
 ):
-    memory = memory or FakeMemory(pages, page_tokens)
-    runner = FakeRunner(page_tokens, memory.slots)
-    kept = KeptCache(Journal(memory.journal, pages, page_tokens), runner.read_checksums)
-    kv_cache = KVCacheManager(KVCacheConfig([], pages, page_tokens), prefix_caching, kept=kept)
+    memory = memory or FakeMemory(pages, page_tokens, layers)
+    runner = FakeRunner(page_tokens, memory, layers)
+    config = KVCacheConfig([], pages, page_tokens, tuple(map(TableSpec, layers.windows)), layers.state_slots)
+    journal = Journal(memory.journal, config.pool_pages, page_tokens, layers.state_slots)
+    kept = KeptCache(journal, runner.read_checksums, runner.read_state_checksums)
+    kv_cache = KVCacheManager(config, prefix_caching, kept=kept)
     scheduler = Scheduler(kv_cache, step_tokens, max_batch_size)
     return Engine(
         scheduler,
@@ -170,11 +254,21 @@ def ids(events):
 
 
 def audit(engine):
-    """Pages are conserved, and every reference count is that of the page's real holders."""
+    """Pages and state slots are conserved, and every reference count is that of the real holders."""
     scheduler = engine.scheduler
-    pool = engine.kv_cache.pool
-    held = Counter(page for sequence in scheduler.running for page in sequence.pages)
-    held.update(engine.kv_cache.kept.reserved)
-    assert [held[page] for page in range(pool.pages)] == pool.ref_counts
-    assert sorted([*held, *pool._empty, *pool._evictable]) == list(range(pool.pages))
-    assert not any(sequence.pages for sequence in scheduler.waiting)
+    kept = engine.kv_cache.kept
+    tables = [table for sequence in scheduler.running for table in sequence.tables]
+    pages = [page for table in tables for page in table.pages[table.first :]]
+    slots = [slot for sequence in scheduler.running if sequence.state for slot in sequence.state.slots()]
+    for leftovers, references in ((kept.pages, pages), (kept.snapshots, slots)):
+        pool = leftovers.pool
+        held = Counter([*references, *leftovers.reserved])
+        assert [held[page] for page in range(pool.pages)] == pool.ref_counts
+        assert sorted([*held, *pool._empty, *pool._evictable]) == list(range(pool.pages))
+    assert not any(sequence.tables or sequence.state for sequence in scheduler.waiting)
+    assert not any(sequence.state.planned for sequence in scheduler.running if sequence.state)
+
+
+def is_all_free(engine):
+    kept = engine.kv_cache.kept
+    return all(leftovers.pool.free == leftovers.pool.pages for leftovers in (kept.pages, kept.snapshots))

@@ -117,7 +117,7 @@ def install():
     def faulty_commit(engine, chunk, output):
         commit(engine, chunk, output)
         sequence = chunk.sequence
-        if not sequence.pages:
+        if not sequence.is_running:
             return
         if strikes(LOSE, sequence):
             engine._drop(sequence)

@@ -12,7 +12,7 @@ from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
 from mainstay.engine.protocol.messages import Capacity, Failure, Submit, Token
 from mainstay.handler.errors import RequestError
 from mainstay.handler.generation.request_tracker import RequestTracker, TrackedChoice
-from tests.engine.fakes import FakeMemory, audit, fake_engine
+from tests.engine.fakes import PLAIN, FakeMemory, audit, fake_engine
 
 TICK = 0.1
 ROWS = 8
@@ -140,7 +140,8 @@ class Caller:
 class World:
     """One server. It is also its watchdog's `EngineHost`."""
 
-    def __init__(self, standby_seconds=3.0, engine_seconds=0.3, token_seconds=0.002, **settings):
+    def __init__(self, standby_seconds=3.0, engine_seconds=0.3, token_seconds=0.002, layers=PLAIN, **settings):
+        self.layers = layers
         self.settings = Settings(**settings)
         self.standby_seconds, self.engine_seconds, self.token_seconds = standby_seconds, engine_seconds, token_seconds
         self.now = 1000.0
@@ -259,7 +260,7 @@ class World:
         if process.restart_state:
             process.heartbeat.set(kept_cache=process.restart_state.trusts_memory)
             if not process.restart_state.trusts_memory:
-                self.memory = FakeMemory(CAPACITY.pages, CAPACITY.page_tokens)
+                self.memory = FakeMemory(CAPACITY.pages, CAPACITY.page_tokens, self.layers)
             process.core = fake_engine(
                 *(CAPACITY.pages, CAPACITY.page_tokens, CAPACITY.step_tokens, ROWS),
                 process.restart_state,
@@ -269,6 +270,7 @@ class World:
                 speculate=self.settings.speculate,
                 memory=self.memory,
                 prefix_caching=self.settings.prefix_caching,
+                layers=self.layers,
             )
             process.core.runner.before_step = lambda rows: self._step(process, rows)
             process.leaving = []

@@ -28,7 +28,7 @@ def test_nan_in_a_shared_page_is_evicted_and_all_its_holders_recover(engine):
 
     def corrupt(rows):
         if len(engine.runner.steps) == 4:
-            assert rows[0].sequence.pages[0] == rows[1].sequence.pages[0]
+            assert rows[0].sequence.tables[0].pages[0] == rows[1].sequence.tables[0].pages[0]
             engine.runner.slots[engine.runner.slot(rows[0].sequence, 1)] = NAN
 
     engine.runner.before_step = corrupt

@@ -6,14 +6,29 @@ from itertools import count
 
 import pytest
 
+from mainstay.engine.kv_cache import layout
 from mainstay.engine.kv_cache.page_pool import PagePool
+from mainstay.engine.kv_cache.state_slots import StateSlots
 from mainstay.engine.protocol.config import RestartState, Suspect
 from mainstay.engine.protocol.messages import ActiveRequests, Cancel, Failure, Sampling, Scope, Started, Token
-from tests.engine.fakes import TOKEN_IDS, audit, drain, expected, fake_engine, ids, run, submit
+from tests.engine.fakes import (
+    PLAIN,
+    TOKEN_IDS,
+    Layers,
+    audit,
+    drain,
+    expected,
+    fake_engine,
+    ids,
+    is_all_free,
+    run,
+    submit,
+)
 
 
-def simulate(seed):
+def simulate(seed, hybrid=False):
     rng = random.Random(seed)
+    layers = Layers.drawn(rng) if hybrid else PLAIN
     pages, page_tokens, budget, max_batch_size = (
         rng.randint(12, 40),
         rng.choice([1, 4, 8]),
@@ -27,11 +42,15 @@ def simulate(seed):
 
     clock = count(0, 0.1).__next__  # a roll call every few steps
     engine = fake_engine(
-        pages, page_tokens, budget, max_batch_size, clock=clock, overlap=seed % 2, speculate=rng.choice([0, 1, 5])
+        *(pages, page_tokens, budget, max_batch_size),
+        clock=clock,
+        overlap=seed % 2,
+        speculate=rng.choice([0, 1, 5]),
+        layers=layers,
     )
     engine.connect(0)
     engine.runner.before_step = engine.runner.before_sample = run_out_of_memory
-    room = min(pages * page_tokens, 80)
+    room = max(tokens for tokens in range(81) if engine.kv_cache.most_pages(tokens) <= engine.kv_cache.pool.pages)
     prefixes = [rng.choices(range(TOKEN_IDS), k=rng.randint(0, room // 2)) for _ in range(3)]
     requests, cancelled, received = [], set(), defaultdict(list)
     while len(requests) < 30 or engine.scheduler.running or engine.scheduler.waiting:
@@ -54,7 +73,7 @@ def simulate(seed):
         audit(engine)
         assert engine.busy or not (engine.scheduler.running or engine.scheduler.waiting)
     assert all(sum(row.size for row in rows) <= budget and len(rows) <= max_batch_size for rows in engine.runner.steps)
-    assert engine.kv_cache.pool.free == pages
+    assert is_all_free(engine)
     for request in requests:
         tokens, wanted = received[request.ticket], expected(request)
         assert ids(tokens) == (wanted[: len(tokens)] if request.ticket in cancelled else wanted)
@@ -62,13 +81,39 @@ def simulate(seed):
         assert [token.last for token in tokens] == [at == len(wanted) - 1 for at in range(len(tokens))]
 
 
-def test_pages_are_conserved_and_each_request_ends_once(seeds):
+def simulate_all(seeds, hybrid=False):
     for seed in seeds:
         try:
-            simulate(seed)
+            simulate(seed, hybrid)
         except Exception as error:
             error.add_note(f"replay with --seed {seed}")
             raise
+
+
+def test_pages_are_conserved_and_each_request_ends_once(seeds):
+    simulate_all(seeds)
+
+
+def test_the_same_holds_with_windows_and_recurrent_states(seeds):
+    simulate_all(seeds[: len(seeds) // 5 + 1], hybrid=True)
+
+
+def test_a_window_that_is_freed_a_page_too_soon_is_caught(monkeypatch):
+    window_pages = layout.window_pages
+    monkeypatch.setattr(layout, "window_pages", lambda window, size: window and max(window_pages(window, size) - 1, 1))
+    with pytest.raises((AssertionError, KeyError), match="replay with --seed"):
+        simulate_all(range(60), hybrid=True)
+
+
+def test_a_state_that_leaves_out_the_accepted_drafts_is_caught(monkeypatch):
+    on_written = StateSlots.on_written
+
+    def without_drafts(states, sequence, end, checksums):
+        on_written(states, sequence, min(end, len(sequence.tokens)), checksums)
+
+    monkeypatch.setattr(StateSlots, "on_written", without_drafts)
+    with pytest.raises(AssertionError, match=r"^assert \[.*\] == \["):
+        simulate_all(range(60), hybrid=True)
 
 
 def test_the_audit_notices_a_leak(monkeypatch):

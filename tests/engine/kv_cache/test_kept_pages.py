@@ -31,7 +31,8 @@ class Engines:
         """Run for some steps, replace the engine, and return the requests as they would be resumed."""
         self.engine.receive(0, list(requests))
         events = [event for _ in range(steps) for event in self.engine.step().get(0, [])]
-        self.pages = {sequence.request.key: sequence.pages for sequence in self.engine.scheduler.running}
+        running = self.engine.scheduler.running
+        self.pages = {sequence.request.key: sequence.tables[0].pages for sequence in running}
         self.replace()
         return [resumed(request, events) for request in requests]
 
@@ -195,7 +196,7 @@ def test_and_those_of_one_that_never_comes_back_are_soon_free():
     engines.engine.step()
     engines.now += ARRIVAL_SECONDS
     for _ in range(ARRIVAL_TURNS - 1):
-        assert engines.engine.kv_cache.kept.reserved
+        assert engines.engine.kv_cache.kept.pages.reserved
         engines.engine.step()
     audit(engines.engine)
     assert (engines.engine.kv_cache.pool.free, engines.finish(submit([1] * 100, 1))) == (PAGES, 96)

@@ -64,7 +64,7 @@ def measure(tmp_path, monkeypatch):
         monkeypatch.setattr(
             worker, "forward", lambda batch: (steps.append(batch), during_step(card), forward(batch))[-1]
         )
-        return memory_profile.measure(worker, settings, WorkerConfig("gather", 32, 3, 96), 400, 512).cache_bytes, steps
+        return memory_profile.measure(worker, settings, WorkerConfig("gather", 32, 3, 96), 400).cache_bytes, steps
 
     return run
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mainstay.engine.core.sequence import ScheduledChunk, Sequence
+from mainstay.engine.core.sequence import PageTable, ScheduledChunk, Sequence
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
@@ -58,7 +58,9 @@ def runner(tmp_path, monkeypatch, request):
 
 def test_the_costliest_step_makes_one_transfer_to_the_host_and_never_waits(runner):
     greedy = Sequence(
-        submit([1, 2], 5, Sampling(logprobs=True, raw_logprobs=True), bias={3: 1.0}, min_length=6), [1, 2], pages=[1]
+        submit([1, 2], 5, Sampling(logprobs=True, raw_logprobs=True), bias={3: 1.0}, min_length=6),
+        [1, 2],
+        tables=[PageTable(0, [1])],
     )
     for rows in (
         [ScheduledChunk(greedy, 0, 2), *memory_profile.worst_step(300, 7, 400, 16)],
