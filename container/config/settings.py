@@ -51,6 +51,11 @@ class Settings:
         " awq, gptq, marlin or compressed-tensors confirms a checkpoint's own format, which is found without it",
         overriding=["HF_MODEL_QUANTIZE"],
     )
+    model_impl: str = _ours(
+        "auto",
+        values.one_of("auto", "native", "transformers"),
+        "Whose model code runs: native, transformers, or auto (native where the model's type has it)",
+    )
     hostname: str = _tgi("0.0.0.0", values.address, "The IP address to listen on")
     port: int = _tgi(
         8080, integer(0, 65535), "The port to listen on; 0 takes a free one", overriding=["SAGEMAKER_BIND_TO_PORT"]

@@ -26,17 +26,22 @@ def run(shared_files: SharedFiles, launch: Launch) -> None:
         raise StartError("--spare-engine true needs --standby and --keep-memory to be true as well")
     gpu_count = gpus.count()
     location = resolve.locate(model_source(settings))
-    model = description.read(location, settings.quantize)
+    model = description.read(location, settings.quantize, settings.model_impl)
     shards = tensor_parallel.count_ranks(model.model_config, settings.asked_shards, gpu_count)
     capacity.check_context(settings.max_total_tokens, model.model_config.context_tokens)
+    model_config = model.model_config
+    if not model_config.is_native:
+        from mainstay.engine.models.transformers.fit import fit  # a native model need not wait for this import
+
+        model_config = fit(model_config, shards)
 
     weight_files = description.fetch_weights(location)
     quantization = model.quantization
-    if not model.gguf:  # a GGUF header has already said which layers are quantized
-        quantization = readers.with_layer_share(weight_files, quantization, model.model_config)
+    if model_config.is_native and not model.gguf:  # a GGUF header has already said which layers are quantized
+        quantization = readers.with_layer_share(weight_files, quantization, model_config)
 
     engine_config = EngineConfig(
-        model_config=model.model_config,
+        model_config=model_config,
         weight_files=weight_files,
         vocab_size=model.info.vocab_size,
         max_batch_size=settings.max_batch_size or settings.max_concurrent_requests,
@@ -66,7 +71,10 @@ def run(shared_files: SharedFiles, launch: Launch) -> None:
         identities={file: identity.record(file) for file in weight_files},
     )
     model.tokenizer.save(str(shared_files.tokenizer))
-    write(
-        shared_files.model_info, structs.replace(model.info, quantization=quantization.method if quantization else None)
+    info = structs.replace(
+        model.info,
+        quantization=quantization.method if quantization else None,
+        model_impl="native" if model_config.is_native else "transformers",
     )
+    write(shared_files.model_info, info)
     write(shared_files.engine_config, engine_config)

@@ -11,7 +11,7 @@ from mainstay.engine.checkpoint import footprint, hf_config, quantization_config
 from mainstay.engine.checkpoint.source import ModelLocation
 from mainstay.engine.models import families
 from mainstay.engine.protocol.errors import StartError
-from mainstay.engine.protocol.model_config import GgufLayout, ModelConfig, Quantization
+from mainstay.engine.protocol.model_config import TRANSFORMERS, GgufLayout, ModelConfig, Quantization
 from mainstay.engine.protocol.model_info import ModelInfo
 
 
@@ -26,12 +26,14 @@ class ModelDescription(NamedTuple):
     gguf: GgufLayout | None = None
 
 
-def read(location: ModelLocation, quantize: str | None) -> ModelDescription:
+def read(location: ModelLocation, quantize: str | None, model_impl: str = "auto") -> ModelDescription:
     """Describe the model, or refuse it. Only a GGUF model's weights are fetched for this."""
+    if location.gguf and model_impl == TRANSFORMERS:
+        raise StartError("--model-impl is transformers, but a GGUF file is served only by native models")
     if location.gguf:
         return _read_gguf(location, quantize)
     config = hf_config.read_config(location.folder)
-    model_config = families.describe(config)
+    model_config = families.describe(config, model_impl)
     quantization = quantization_config.choose(quantize, quantization_config.read(location.folder))
     tokenizer, info = hf_config.read_tokenizer(location, config)
     return ModelDescription(model_config, info, tokenizer, hf_config.saved_dtype(config), quantization)

@@ -1,28 +1,30 @@
 """Reads a Hugging Face checkpoint's config and tokenizer into our own types. transformers knows the files' quirks."""
 
 import json
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, TokenizersBackend
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, TokenizersBackend
 
 from mainstay.engine.checkpoint import generation_config, model_files
 from mainstay.engine.checkpoint.source import ModelLocation
-from mainstay.engine.models import families
+from mainstay.engine.models import generic
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.model_info import ModelInfo
 
 
 def read_config(folder: Path) -> Any:
-    """Return transformers' config of the model, or refuse a model type that is not served."""
+    """Return transformers' config of the model, or refuse a model type that it does not know."""
     model_files.require_config(folder)
     try:
         saved, _ = PreTrainedConfig.get_config_dict(folder)
-        if (model_type := saved.get("model_type")) not in families.FAMILIES:
-            remote_code = " and the code that comes with a model is never run" if "auto_map" in saved else ""
-            supported = ", ".join(families.FAMILIES)
-            raise StartError(f"the model type {model_type!r} is not supported{remote_code}; these are: {supported}")
+        if (model_type := saved.get("model_type")) not in CONFIG_MAPPING:
+            remote_code = ", and the code that comes with a model is never run" if "auto_map" in saved else ""
+            raise generic.refusal(
+                str(model_type), f"transformers {version('transformers')} does not know it{remote_code}"
+            )
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except StartError:
         raise

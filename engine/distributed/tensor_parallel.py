@@ -7,9 +7,11 @@ from msgspec import structs
 
 from mainstay.engine.checkpoint.footprint import bytes_per_weight
 from mainstay.engine.protocol.errors import StartError
-from mainstay.engine.protocol.model_config import ModelConfig, Quantization
+from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig, Quantization, StateShape, WeightBytes
 
 log = structlog.get_logger(target="engine")
+
+TABLES = ("embedding", "lm_head", "other_tables")  # the kinds of block that are split by token id
 
 
 class TensorParallelRank(NamedTuple):
@@ -29,11 +31,39 @@ def local(config: ModelConfig, world_size: int) -> ModelConfig:
     """Return the config with the sizes that one rank sees."""
     return structs.replace(
         config,
-        heads=config.heads // world_size,
+        heads=max(config.heads // world_size, 1),
         kv_heads=max(config.kv_heads // world_size, 1),
         mlp_size=config.mlp_size // world_size,
         vocab_size=-(-config.vocab_size // world_size),
+        cached_layers=config.rank_layers
+        or tuple(_local_shape(each, config, world_size) for each in config.cached_layers),
+        block_bytes={block: _local_bytes(block, config, world_size) for block in config.block_bytes},
     )
+
+
+def _ranks_sharing(block: str, config: ModelConfig, world_size: int) -> int:
+    """Return over how many ranks a kind of block is split. Each rank holds the whole of one that cannot be."""
+    units = config.block_units.get(block)
+    is_split = block in TABLES or (units is not None and units % world_size == 0)
+    return world_size if is_split else 1
+
+
+def _local_bytes(block: str, config: ModelConfig, world_size: int) -> WeightBytes:
+    ranks = _ranks_sharing(block, config, world_size)
+    whole = config.block_bytes[block]
+    return WeightBytes(whole.quantized_bytes // ranks, whole.values // ranks)
+
+
+def _local_shape(
+    shape: AttentionShape | StateShape, config: ModelConfig, world_size: int
+) -> AttentionShape | StateShape:
+    if isinstance(shape, AttentionShape):
+        ranks = _ranks_sharing("attention", config, world_size)
+        return structs.replace(shape, heads=shape.heads // ranks, kv_heads=max(shape.kv_heads // ranks, 1))
+    ranks = max(_ranks_sharing(block, config, world_size) for block in ("delta_net", "mamba2"))
+    sizes = list(shape.shape)
+    sizes[-1 if shape.operator == "causal_conv" else 0] //= ranks
+    return structs.replace(shape, shape=tuple(sizes))
 
 
 def weight_bytes(

@@ -16,12 +16,12 @@ def text_model(checkpoint: CheckpointReader) -> CheckpointReader:
     """Return the checkpoint, with its text model under the usual names even if that was saved beside a vision tower."""
     for names in _NESTED_NAMES:
         if f"{names['model']}.norm.weight" in checkpoint:
-            return _Renamed(checkpoint, names)
+            return Renamed(checkpoint, names)
     return checkpoint
 
 
-class _Renamed:
-    """A checkpoint, with the first component of each name replaced."""
+class Renamed:
+    """A checkpoint, with the beginning of each name replaced."""
 
     def __init__(self, checkpoint: CheckpointReader, names: dict[str, str]) -> None:
         self._checkpoint = checkpoint
@@ -48,5 +48,7 @@ class _Renamed:
         self._checkpoint.check_all_taken()
 
     def _saved_name(self, name: str) -> str:
-        first, dot, rest = name.partition(".")
-        return self._names[first] + dot + rest
+        for prefix, saved_prefix in self._names.items():
+            if name.startswith(prefix):
+                return saved_prefix + name.removeprefix(prefix)
+        return name

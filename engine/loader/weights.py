@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
+from types import ModuleType
 
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
@@ -12,9 +13,14 @@ from mainstay.engine.models.base import Model
 from mainstay.engine.protocol.model_config import ModelConfig
 
 
+def model_module(config: ModelConfig) -> ModuleType:
+    """Import and return the module that builds the config's model."""
+    return import_module(f"mainstay.engine.models.{config.model}")
+
+
 def build(config: ModelConfig, rank: TensorParallelRank) -> Model:
     """Return the model that the config names, with no weights yet."""
-    model: Model = import_module(f"mainstay.engine.models.{config.model}").build(config, rank)
+    model: Model = model_module(config).build(config, rank)
     return model
 
 

@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+TRANSFORMERS = "transformers"  # the `ModelConfig.model` of the transformers back end
+
 
 class RopeConfig(Struct, frozen=True):
     """The settings of rotary position embedding (RoPE), under the names that checkpoints use."""
@@ -42,6 +44,13 @@ class StateShape(Struct, frozen=True, tag="state"):
     shape: tuple[int, ...]
 
 
+class WeightBytes(Struct, frozen=True):
+    """What some weights take in memory."""
+
+    quantized_bytes: int = 0
+    values: int = 0  # the weights that are held in the server's dtype
+
+
 class ModelConfig(Struct, frozen=True):
     """A model's sizes, and the settings of the shared layers. What only one model needs goes in `options`."""
 
@@ -73,8 +82,16 @@ class ModelConfig(Struct, frozen=True):
     norm_offset: float = 0.0  # a norm multiplies by its saved weight plus this
     float32_residual: bool = False  # the residual stream overflows float16
 
-    # All that a model caches, in the order of use, where the fields above cannot say it.
-    cached_layers: tuple[AttentionShape | StateShape, ...] = ()
+    # The rest is for a model on the transformers back end, whose layers may all differ.
+    cached_layers: tuple[AttentionShape | StateShape, ...] = ()  # all that it caches, in the order of use
+    rank_layers: tuple[AttentionShape | StateShape, ...] = ()  # the same for one rank, once the model has been traced
+    active_weights: int = 0  # those that one rank's layers multiply each token by
+    block_units: dict[str, int] = {}  # for each kind of block that can be split: what the world size must divide
+    block_bytes: dict[str, WeightBytes] = {}  # by the kind of block, from the checkpoint's headers
+
+    @property
+    def is_native(self) -> bool:
+        return self.model != TRANSFORMERS
 
     @property
     def cache_shapes(self) -> tuple[AttentionShape | StateShape, ...]:
@@ -109,7 +126,9 @@ class ModelConfig(Struct, frozen=True):
 
     @property
     def layer_weights(self) -> int:
-        """Return the number of weights in one decoder layer's matrices."""
+        """Return the number of weights in one decoder layer's matrices that each token is multiplied by."""
+        if self.active_weights:
+            return self.active_weights // self.layers
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
         mlp = 3 * self.mlp_size
         return self.hidden_size * (attention + mlp)

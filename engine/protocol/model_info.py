@@ -14,6 +14,7 @@ class ModelInfo(Struct, frozen=True):
     special_tokens: dict[str, str]
     tool_template: str | None = None  # where the model has another for conversations with tools
     quantization: str | None = None
+    model_impl: str = "native"  # or "transformers"
     sampling: dict[str, float] = {}  # the checkpoint's defaults, by the names of `Sampling`'s fields
     greedy: bool = False  # the checkpoint says `do_sample: false`
     end_markers: tuple[str, ...] = ()  # what the templates end a turn with, where that is no single token

@@ -40,6 +40,7 @@ class Info(Reply):
     model_dtype: str
     quantization: str | None
     model_device_type: str
+    model_impl: str
     attention: str
     tool_format: str
     max_batch_total_tokens: int
@@ -68,6 +69,7 @@ def _info(state: WorkerState) -> Response:
         model_dtype=capacity.dtype,
         quantization=model_info.quantization,
         model_device_type=capacity.device,
+        model_impl=model_info.model_impl,
         attention=capacity.attention,
         tool_format=state.chat_template.format_name,
         max_batch_total_tokens=capacity.pool_tokens,

@@ -47,7 +47,7 @@ def _read(source: ModelLocation, settings: Settings) -> ModelSize:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it would warn that there is no torch
     from mainstay.engine.checkpoint import description  # transformers takes seconds to import
 
-    model = description.read(source, settings.quantize)
+    model = description.read(source, settings.quantize, settings.model_impl)
     size = sum(Path(file).stat().st_size for file in description.fetch_weights(source))
     return ModelSize(size, model.model_config, model.quantization)
 

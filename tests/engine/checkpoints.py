@@ -17,6 +17,7 @@ from mainstay.engine.kernels import matmul
 from mainstay.engine.kv_cache.manager import KVCacheManager
 from mainstay.engine.loader import readers, weights
 from mainstay.engine.models import families
+from mainstay.engine.models.transformers.fit import fit
 from mainstay.engine.protocol.config import RestartState
 from mainstay.engine.protocol.heartbeat import Heartbeat
 from mainstay.engine.worker.model_runner import ModelRunner
@@ -77,8 +78,9 @@ def on_device(model, hardware=CPU, pack=matmul.packed):
     return weights.to_device(model, model.children().values(), hardware, pack=pack)
 
 
-def config_of(folder):
-    return families.describe(hf_config.read_config(folder))
+def config_of(folder, world_size=1, model_impl="auto"):
+    config = families.describe(hf_config.read_config(folder), model_impl)
+    return config if config.is_native else fit(config, world_size)
 
 
 def load(folder, dtype=torch.float32, pack=matmul.packed, quantize=None):

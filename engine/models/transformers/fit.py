@@ -1,0 +1,86 @@
+"""Decides whether the transformers back end serves a model, and completes its `ModelConfig` if so."""
+
+import msgspec
+import structlog
+from msgspec import structs
+
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.models import generic
+from mainstay.engine.models.transformers import sharding, skeleton, twin
+from mainstay.engine.models.transformers.calls import Unsupported
+from mainstay.engine.models.transformers.options import Options
+from mainstay.engine.models.transformers.proof import TOLERANCE, Proof
+from mainstay.engine.models.transformers.trace import trace
+from mainstay.engine.protocol.model_config import ModelConfig
+
+log = structlog.get_logger(target="engine")
+
+# Rounding can tip a router's choice between two experts. A wrong fit is wrong with any weights.
+_SEEDS = 3
+_RANKS_IN_PROOF = 2
+
+
+def fit(config: ModelConfig, world_size: int) -> ModelConfig:
+    """Return the config with all that its ranks need to build the model, or refuse the model. It reads no weights."""
+    hf_config = skeleton.parse(config.options["config_json"])
+    try:
+        small = generic.describe(skeleton.parse(twin.config_json_of(hf_config)))
+        proof = _prove(_traced(small, world_size=1, blocks=()))
+        blocks = _blocks_that_split(small, proof) if world_size > 1 else ()
+        fitted = _traced(config, world_size, blocks)
+    except Unsupported as error:
+        raise generic.refusal(hf_config.model_type, str(error)) from error
+    except Exception as error:
+        message = " ".join(str(error).split())[:200]
+        reason = f"its code in transformers fails on a packed batch ({type(error).__name__}: {message})"
+        raise generic.refusal(hf_config.model_type, reason) from error
+    log.info(
+        "The model runs on the transformers back end",
+        model_type=hf_config.model_type,
+        split_blocks=fitted.options["split_blocks"],
+    )
+    return fitted
+
+
+def _traced(config: ModelConfig, world_size: int, blocks: tuple[str, ...]) -> ModelConfig:
+    config_json = config.options["config_json"]
+    found = trace(config_json, TensorParallelRank(0, world_size), blocks)
+    return structs.replace(
+        config,
+        options=msgspec.to_builtins(Options(config_json, found.layout, found.split_blocks)),
+        rank_layers=found.shapes,
+        active_weights=found.active_weights,
+        block_units={block: units for block, units in config.block_units.items() if block in found.split_blocks},
+    )
+
+
+def _prove(small: ModelConfig) -> Proof:
+    """Return a proof that the twin has passed on one rank."""
+    options = msgspec.convert(small.options, Options)
+    for seed in range(_SEEDS):
+        proof = Proof(twin.eager_net(options.config_json, options.layout.unused, seed))
+        error = proof.error(small, world_size=1)
+        if error <= TOLERANCE:
+            return proof
+    raise Unsupported(f"on a small twin, a packed and chunked batch differs from transformers' own by {error:.2g}")
+
+
+def _blocks_that_split(small: ModelConfig, proof: Proof) -> tuple[str, ...]:
+    """Return the kinds of block that give the same logits when they are split. The others stay whole on each rank."""
+
+    def proved(blocks: tuple[str, ...]) -> tuple[str, ...] | None:
+        try:
+            traced = _traced(small, _RANKS_IN_PROOF, blocks)
+            is_right = proof.error(traced, _RANKS_IN_PROOF) <= TOLERANCE
+        except Exception:
+            return None
+        return tuple(traced.options["split_blocks"]) if is_right else None
+
+    if (everything := proved(tuple(sharding.RULES))) is not None:
+        return everything
+    blocks = proved(())
+    if blocks is None:
+        raise Unsupported("its vocabulary cannot be split over several ranks")
+    for block in sharding.RULES:
+        blocks = proved((*blocks, block)) or blocks
+    return blocks

@@ -1,0 +1,117 @@
+"""Each first-class family of the transformers back end, in the engine, against eager transformers."""
+
+import random
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from mainstay.engine.checkpoint import hf_config
+from mainstay.engine.distributed import tensor_parallel
+from mainstay.engine.kernels import matmul
+from mainstay.engine.models import families
+from mainstay.engine.protocol.messages import PromptScores, Started
+from tests.engine.attention.ragged import LikeAGpu
+from tests.engine.checkpoints import config_of, on_device, read, real_engine, source
+from tests.engine.fakes import ids, run, submit
+from tests.engine.models import first_class
+
+PROMPTS = [random.Random(size).choices(range(3, 300), k=size) for size in (70, 1, 31, 45)]
+TOKENS = 6
+QUICK = ("qwen3_5_moe", "gpt_oss", "gemma4", "deepseek_v3", "nemotron_h")
+
+
+class Family(NamedTuple):
+    name: str
+    folder: object
+    config: object
+    model: object
+    reference: first_class.Reference
+
+    def check(self, engine, prompts=PROMPTS, tokens=TOKENS):
+        results = run(engine, *(submit(prompt, tokens) for prompt in prompts))
+        for prompt, events in zip(prompts, results, strict=True):
+            assert len(ids(events)) == tokens
+            self.reference.assert_greedy(prompt, ids(events))
+        return results
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in first_class.FAMILIES],
+)
+def family(request, tmp_path_factory):
+    folder = first_class.save(tmp_path_factory.mktemp(request.param), request.param)
+    config = config_of(folder)
+    return Family(request.param, folder, config, on_device(read(config, source(folder))), first_class.Reference(folder))
+
+
+def scores_of(model, **how):
+    [events] = run(real_engine(model, **how), submit(PROMPTS[0], 1, score_prompt=True))
+    [scores] = [event.logprobs for event in events if isinstance(event, PromptScores)]
+    return torch.tensor(scores)
+
+
+def test_alone(family):
+    family.check(real_engine(family.model), PROMPTS[:1])
+    assert scores_of(family.model).tolist() == pytest.approx(family.reference.scores(PROMPTS[0]), abs=2e-3)
+
+
+@pytest.mark.parametrize("how", [{}, {"step_tokens": 13, "overlap": True}, {"back_end": "gather"}], ids=str)
+def test_batched_and_chunked(family, how):
+    family.check(real_engine(family.model, **how))
+
+
+def test_on_a_prefix_hit(family):
+    engine = real_engine(family.model)
+    family.check(engine, PROMPTS[:1])
+    [events] = family.check(engine, [PROMPTS[0][:66] + PROMPTS[2]])
+    assert [event.cached_tokens for event in events if isinstance(event, Started)] == [64]
+
+
+def test_after_preemption(family):
+    engine = real_engine(family.model)
+    step, steps = engine.step, iter(range(1000))
+
+    def step_and_preempt():
+        if next(steps) in (2, 4):
+            assert engine.scheduler.running
+            for sequence in list(engine.scheduler.running):
+                engine.scheduler.preempt(sequence)
+        return step()
+
+    engine.step = step_and_preempt
+    family.check(engine)
+
+
+def test_with_drafts_that_are_accepted_and_rejected(family):
+    every_pair = [token for first in range(3, 300, 2) for token in (first, first + 1)]
+    family.check(real_engine(family.model, speculate=4), [every_pair[:-1]], tokens=20)
+
+
+def test_in_sixteen_bits_as_on_a_gpu(family):
+    saved = read(family.config, source(family.folder))
+    model = on_device(saved, LikeAGpu(torch.device("cpu"), torch.float16, custom_kernels=False), pack=matmul.plain)
+    errors = scores_of(model, back_end="gather") - torch.tensor(family.reference.scores(PROMPTS[0]))
+    assert errors.abs().median() < 0.05
+
+
+def test_its_own_code_never_waits_for_the_device(family):
+    assert not family.config.options["layout"]["waits_for_device"]
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_all_of_it_is_split_and_deploy_knows_its_cache(family, world_size):
+    fitted = config_of(family.folder, world_size) if world_size > 1 else family.config
+    estimated = families.describe(hf_config.read_config(family.folder))
+    traced, guessed = (tensor_parallel.local(each, world_size).cache_shapes for each in (fitted, estimated))
+
+    def sizes(shapes):
+        return [getattr(each, "shape", None) or (each.kv_heads, each.head_size, each.window) for each in shapes]
+
+    assert sizes(guessed) == sizes(traced)
+    if world_size > 1:
+        expected = {block for block, units in estimated.block_units.items() if units % world_size == 0}
+        if family.name in ("qwen3_moe", "gpt_oss", "mixtral", "granitemoe"):  # which have only experts
+            expected.remove("mlp")
+        assert set(fitted.options["split_blocks"]) == expected
