@@ -15,9 +15,32 @@ from mainstay.engine.device import gpus, hardware
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.kernels import selfcheck
 from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, QuantizedMatmul
-from mainstay.engine.layers.ops import Operators
 from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig, StateShape
 from mainstay.engine.quantization.weight import Codes, Kind
+
+
+def _attention_shapes(rehearsal: bool) -> dict[str, AttentionShape]:
+    """Return a layer each of gpt-oss, Gemma 4 and DeepSeek V3. Triton's interpreter has time for only one head."""
+    shapes = {
+        "sinks": AttentionShape(64, 8, 64, window=128, has_sinks=True),
+        "heads of 512": AttentionShape(32, 4, 512),
+        "latents": AttentionShape(128, 1, 576, latent_size=512),
+    }
+    return {name: structs.replace(shape, heads=1, kv_heads=1) if rehearsal else shape for name, shape in shapes.items()}
+
+
+def _state_shapes(rehearsal: bool) -> list[StateShape]:
+    """Return Qwen3.5's two states and a Mamba-2's, or small ones for the interpreter."""
+    return [
+        StateShape("causal_conv", (3, 64 if rehearsal else 8192)),
+        StateShape("delta_rule", (1, 16, 16) if rehearsal else (32, 128, 128)),
+        StateShape("mamba2_scan", (1, 16, 8) if rehearsal else (64, 128, 64)),
+    ]
+
+
+def _with_layer(config: ModelConfig, layer: AttentionShape | StateShape) -> ModelConfig:
+    return structs.replace(config, model="transformers", cached_layers=(layer,))
 
 
 def _product_error(kind: Kind, size: int, found: hardware.Hardware) -> float:
@@ -40,13 +63,18 @@ def run(job: Job) -> None:
             errors[label] = f"not run: {objection}" if objection else min(error(), 1e9)
             report(errors=errors)
 
-    for name in Operators._fields:
+    for name in selfcheck.fused_operators(shape):
         check(name, found.triton_objection, partial(selfcheck.error_of, name, shape, found))
+    for state in _state_shapes(job.rehearsal):
+        error = partial(selfcheck.error_of, state.operator, _with_layer(shape, state), found)
+        check(f"recurrent, {state.operator}", found.triton_objection, error)
     variants = {
         "": shape,
         ", with a window": structs.replace(shape, windows=(1,)),
         ", with a window and a soft cap": structs.replace(shape, windows=(1,), score_cap=1.0),
     }
+    for trait, layer in _attention_shapes(job.rehearsal).items():
+        variants[f", with {trait}"] = _with_layer(shape, layer)
     for name, (suffix, varied) in product(("gather", "triton", "torch-flash", "flash-attn"), variants.items()):
         check(name + suffix, BACK_ENDS[name].objection(varied, found), partial(selfcheck.error_of, name, varied, found))
     for kind in Kind:

@@ -216,12 +216,6 @@ class AttentionBackend(ABC, Generic[Metadata]):
         return upload(table, self.hardware.device)
 
 
-def head_size_objection(config: ModelConfig, largest: int) -> str | None:
-    """Return the objection of a back end whose heads have at most this size, or None if the model's fit."""
-    size = max((shape.head_size for shape in config.attention_shapes), default=0)
-    return f"it takes heads of up to {largest}, and this model's are {size}" if size > largest else None
-
-
 def latent_objection(config: ModelConfig) -> str | None:
     """Return the objection of a back end that cannot read latents, or None if the model has none."""
     has_latents = any(shape.latent_size for shape in config.attention_shapes)

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from mainstay.engine.attention.base import AttentionLayer, Span, head_size_objection
+from mainstay.engine.attention.base import AttentionLayer, Span
 from mainstay.engine.attention.paged import Decodes, PagedAttention, PagedMetadata, Prefills
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.device.transfers import upload
@@ -40,7 +40,10 @@ class CpuAttention(PagedAttention):
     def objection(cls, config: ModelConfig, hardware: Hardware) -> str | None:
         if not hardware.has_native:
             return "it needs an x86 CPU with AVX2, and a C++ compiler when Mainstay is installed"
-        return head_size_objection(config, _LARGEST_HEAD)
+        size = max((shape.head_size for shape in config.attention_shapes), default=0)
+        if size > _LARGEST_HEAD:
+            return f"it takes heads of up to {_LARGEST_HEAD}, and this model's are {size}"
+        return None
 
     @staticmethod
     def cache_dtype(hardware: Hardware) -> torch.dtype:

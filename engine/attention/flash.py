@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mainstay.engine.attention.base import AttentionLayer
+from mainstay.engine.attention.base import AttentionLayer, latent_objection
 from mainstay.engine.attention.paged import Decodes, PagedAttention, Prefills
 from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.layers.ops import share_beside_sinks
 from mainstay.engine.protocol.model_config import ModelConfig
 
 PAGE_TOKENS = 256  # the smallest page that it takes
@@ -20,9 +21,10 @@ def objection(config: ModelConfig, hardware: Hardware) -> str | None:
         return "it needs a GPU of compute capability 8.0 or more"
     if hardware.dtype == torch.float32:
         return "it needs float16 or bfloat16"
-    if config.head_size > 256 or config.head_size % 8:
-        return f"it takes heads in multiples of 8 up to 256, and this model's are {config.head_size}"
-    return None
+    for shape in config.attention_shapes:
+        if shape.head_size > 256 or shape.head_size % 8:
+            return f"it takes heads in multiples of 8 up to 256, and this model's are {shape.head_size}"
+    return latent_objection(config)
 
 
 def graph_contexts(rows: int) -> tuple[int, ...]:
@@ -52,21 +54,22 @@ class FlashAttention(PagedAttention):
         from flash_attn import flash_attn_with_kvcache
 
         keys, values = self.cache.layers[layer.index]
-        out: Tensor = flash_attn_with_kvcache(
+        out, log_sums = flash_attn_with_kvcache(
             q[:, None],
             keys,
             values,
             cache_seqlens=decodes.context_lengths,
             block_table=decodes.page_table,
+            return_softmax_lse=True,  # as [sequence, head, 1]
             **_scoring(layer),
         )
-        return out.flatten(1)
+        return _with_sinks(out[:, 0], log_sums[..., 0], layer)
 
     def prefill(self, q: Tensor, layer: AttentionLayer, prefills: Prefills) -> Tensor:
         from flash_attn import flash_attn_varlen_func
 
         keys, values = self.cache.layers[layer.index]
-        out: Tensor = flash_attn_varlen_func(
+        out, log_sums, _ = flash_attn_varlen_func(
             q,
             keys,
             values,
@@ -75,9 +78,17 @@ class FlashAttention(PagedAttention):
             max_seqlen_q=prefills.longest_query,
             max_seqlen_k=prefills.longest_context,
             block_table=prefills.page_table,
+            return_attn_probs=True,  # with no dropout, this gives only the log-sum-exps, as [head, token]
             **_scoring(layer),
         )
-        return out.flatten(1)
+        return _with_sinks(out, log_sums.T, layer)
+
+
+def _with_sinks(out: Tensor, log_sums: Tensor, layer: AttentionLayer) -> Tensor:
+    """Return the layer's output, from [token, head, head size] and [token, head] that know nothing of its sinks."""
+    if layer.sinks is not None:
+        out *= share_beside_sinks(log_sums, layer.sinks)[..., None]
+    return out.flatten(1)
 
 
 def _scoring(layer: AttentionLayer) -> dict[str, Any]:

@@ -29,8 +29,11 @@ class TorchFlashAttention(PagedAttention):
     def objection(cls, config: ModelConfig, hardware: Hardware) -> str | None:
         if objection := flash.objection(config, hardware):
             return objection
-        if config.score_cap:
+        if any(shape.score_cap for shape in config.attention_shapes):
             return "it has no soft cap, which this model needs"
+        # Sinks would need a decode's log-sum-exps, whose order depends on whether the operator split the context.
+        if any(shape.has_sinks for shape in config.attention_shapes):
+            return "it has no attention sinks, which this model needs"
         return None if reads_pages() else f"that of torch {torch.__version__} cannot read pages"
 
     def graph_contexts(self, rows: int) -> tuple[int, ...]:

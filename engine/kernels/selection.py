@@ -12,7 +12,6 @@ from mainstay.engine.attention.registry import BACK_ENDS
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.kernels import selfcheck
 from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, quantized_in
-from mainstay.engine.layers.ops import Operators
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.crash_notes import CrashNotes
 from mainstay.engine.protocol.errors import StartError
@@ -103,7 +102,7 @@ def confirm(worker: Worker, worker_config: WorkerConfig) -> None:
 
 
 def _fused_candidates(worker: Worker) -> list[str]:
-    names = list(Operators._fields) if selfcheck.uses_fused_layers(worker.model.config) else []
+    names = selfcheck.fused_operators(worker.model.config)
     if quantized_in(worker.model.matmuls()):
         names.append(QUANTIZED_MATMUL)
     return names

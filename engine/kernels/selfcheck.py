@@ -17,10 +17,12 @@ from mainstay.engine.attention.reference import ReferenceAttention
 from mainstay.engine.attention.registry import BACK_ENDS
 from mainstay.engine.device.hardware import Hardware, dtype_name
 from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, QuantizedMatmul, quantized_in
+from mainstay.engine.kernels.recurrent_check import RecurrentTrial
 from mainstay.engine.kv_cache import storage
 from mainstay.engine.kv_cache.spec import KVCacheConfig
 from mainstay.engine.layers.norm import residual_dtype
 from mainstay.engine.layers.ops import PLAIN, HeadNorms, Operators, split_and_rotate, with_fused
+from mainstay.engine.layers.recurrent import RecurrentOperators
 from mainstay.engine.layers.rotary import Angles, RotaryEmbedding
 from mainstay.engine.models.base import Model
 from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig
@@ -57,7 +59,13 @@ def passes(kernel: str, model: Model, fused_kernels: tuple[str, ...]) -> bool:
     return False
 
 
-def uses_fused_layers(config: ModelConfig) -> bool:
+def fused_operators(config: ModelConfig) -> list[str]:
+    """Return the operators that a model calls and that have a Triton kernel, but for its matmuls."""
+    names = list(Operators._fields) if _uses_fused_layers(config) else []
+    return names + list(dict.fromkeys(shape.operator for shape in config.state_shapes))
+
+
+def _uses_fused_layers(config: ModelConfig) -> bool:
     """Return whether a model calls `Operators` and `forward_fused`. transformers' own layers call neither."""
     return config.model != "transformers"
 
@@ -77,8 +85,13 @@ def distance(actual: Tensor, expected: Tensor) -> float:
 @torch.inference_mode()
 def error_of(kernel: str, config: ModelConfig, hardware: Hardware, fused_kernels: tuple[str, ...] = ()) -> float:
     """Return the error of one fused kernel, or of an attention back end that runs with the `fused_kernels`."""
-    trial = _Trial(config, hardware)
-    pairs = trial.attention(kernel, with_fused(fused_kernels)) if kernel in BACK_ENDS else trial.operator(kernel)
+    if kernel in BACK_ENDS:
+        pairs = _Trial(config, hardware).attention(kernel, with_fused(fused_kernels))
+    elif kernel in RecurrentOperators._fields:
+        shapes = [shape for shape in config.state_shapes if shape.operator == kernel]
+        pairs = (pair for shape in shapes for pair in RecurrentTrial(shape, hardware).pairs())
+    else:
+        pairs = _Trial(config, hardware).operator(kernel)
     return max((distance(actual, expected) for actual, expected in pairs), default=0.0)
 
 
@@ -199,7 +212,7 @@ class _Trial:
     ) -> tuple[Tensor, Tensor]:
         """Return both back ends' outputs for one layer. The tested one is called as the model will call it."""
         positions = [position for span in spans for position in range(span.start, span.end)]
-        if uses_fused_layers(self._config):
+        if _uses_fused_layers(self._config):
             qkv, angles, norms = self._projected(positions, layer.heads, layer.kv_heads, layer.head_size)
             q, k, v = split_and_rotate(qkv, angles, norms, layer.kv_heads)
             actual = tested.forward_fused(qkv.clone(), angles, norms, layer, tested.plan(spans))

@@ -15,7 +15,7 @@ from torch.nn import functional
 from mainstay.engine.device.hardware import Hardware
 
 NO_SLOT = 0  # as a source it stands for a state of zeros, and as a target it is not written
-_L2_EPS = 1e-6
+L2_EPS = 1e-6
 
 
 class StateMetadata(NamedTuple):
@@ -26,7 +26,13 @@ class StateMetadata(NamedTuple):
 
     starts: Tensor  # [runs + 1]: each run's first token, and then the number of tokens. A run may be empty
     sources: Tensor  # [runs]: the slot that holds the state before the run
-    targets: Tensor  # [tokens]: the slot to hold the state after each token. No other run may read or write it
+    # [tokens]: the slot to hold the state after each token. No other token may write it, and no other run may read it.
+    targets: Tensor
+
+
+def with_dense_tokens(activations: Tensor) -> Tensor:
+    """Return activations with each token's numbers side by side, as the kernels read them. A copy is rare."""
+    return activations if activations[0].is_contiguous() else activations.contiguous()
 
 
 def _scan(states: Tensor, metadata: StateMetadata, step: Callable[[Tensor, int], tuple[Tensor, Tensor]]) -> Tensor:
@@ -74,7 +80,7 @@ def delta_rule(
 
     def normalized(heads: Tensor) -> Tensor:
         heads = heads.float().repeat_interleave(v.shape[1] // heads.shape[1], 1)
-        return heads * torch.rsqrt(heads.square().sum(-1, keepdim=True) + _L2_EPS)
+        return heads * torch.rsqrt(heads.square().sum(-1, keepdim=True) + L2_EPS)
 
     queries = normalized(q) * q.shape[-1] ** -0.5
     keys = normalized(k)
@@ -119,11 +125,14 @@ class RecurrentOperators(NamedTuple):
 
 
 def operators(hardware: Hardware, fused_kernels: tuple[str, ...]) -> RecurrentOperators:
-    """Return the fastest operators that may be used."""
-    if not hardware.has_native:
-        return RecurrentOperators()
-    compiled = import_module("mainstay.engine.kernels.cpu.recurrent")
-    return RecurrentOperators(*(getattr(compiled, name) for name in RecurrentOperators._fields))
+    """Return the fastest operators that may be used: the Triton kernel for each that is named in `fused_kernels`."""
+    chosen = {}
+    for name in RecurrentOperators._fields:
+        if name in fused_kernels:
+            chosen[name] = getattr(import_module("mainstay.engine.kernels.triton.recurrent"), name)
+        elif hardware.has_native:
+            chosen[name] = getattr(import_module("mainstay.engine.kernels.cpu.recurrent"), name)
+    return RecurrentOperators(**chosen)
 
 
 class RecurrentStates(NamedTuple):

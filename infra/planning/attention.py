@@ -8,44 +8,57 @@ from collections.abc import Mapping
 
 from mainstay.container.config.settings import Settings
 from mainstay.engine.protocol.errors import StartError
-from mainstay.engine.protocol.model_config import ModelConfig
+from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig
 from mainstay.infra.planning.instances import Machine
 
-_MAX_HEAD_SIZE = 256
+_FLASH_HEAD_SIZE = 256
+_TRITON_HEAD_SIZE = 512
+_TRITON_ROTARY_SIZE = 64
 _SIXTEEN_BITS = "it needs float16 or bfloat16"
 
 
 def check(settings: Settings, machine: Machine, config: ModelConfig | None, environment: Mapping[str, str]) -> None:
     """Raise as the engine would for a back end that it cannot use. `config` is None if the model was not read."""
     backend = settings.attention_backend
+    shapes = config.attention_shapes if config else []
     reason = None
     if backend in ("flash-attn", "torch-flash"):
-        reason = _flash_unsupported_reason(settings, machine, config)
+        reason = _flash_unsupported_reason(settings, machine, shapes)
     elif backend == "triton":
-        reason = _triton_unsupported_reason(settings, machine, config, environment.get("TRITON_INTERPRET") == "1")
+        reason = _triton_unsupported_reason(settings, machine, shapes, environment.get("TRITON_INTERPRET") == "1")
     if reason:
         raise StartError(f"--attention-backend {backend} cannot be used: {reason}")
 
 
-def _flash_unsupported_reason(settings: Settings, machine: Machine, config: ModelConfig | None) -> str | None:
+def _flash_unsupported_reason(settings: Settings, machine: Machine, shapes: list[AttentionShape]) -> str | None:
     if not machine.gpus or machine.is_turing:
         return "it needs a GPU of compute capability 8.0 or more"
     if settings.dtype == "float32":
         return _SIXTEEN_BITS
-    if config and (config.head_size > _MAX_HEAD_SIZE or config.head_size % 8):
-        return f"it takes heads in multiples of 8 up to {_MAX_HEAD_SIZE}, and this model's are {config.head_size}"
-    if config and config.score_cap and settings.attention_backend == "torch-flash":
-        return "it has no soft cap, which this model needs"
+    for shape in shapes:
+        if shape.head_size > _FLASH_HEAD_SIZE or shape.head_size % 8:
+            return f"it takes heads in multiples of 8 up to {_FLASH_HEAD_SIZE}, and this model's are {shape.head_size}"
+    if any(shape.latent_size for shape in shapes):
+        return "it has no latent attention (MLA), which this model needs"
+    if settings.attention_backend == "torch-flash":
+        if any(shape.score_cap for shape in shapes):
+            return "it has no soft cap, which this model needs"
+        if any(shape.has_sinks for shape in shapes):
+            return "it has no attention sinks, which this model needs"
     return None
 
 
 def _triton_unsupported_reason(
-    settings: Settings, machine: Machine, config: ModelConfig | None, interpreted: bool
+    settings: Settings, machine: Machine, shapes: list[AttentionShape], interpreted: bool
 ) -> str | None:
     if machine.gpus and settings.dtype == "float32":
         return _SIXTEEN_BITS
-    if config and config.head_size > _MAX_HEAD_SIZE:
-        return f"it takes heads of up to {_MAX_HEAD_SIZE}, and this model's are {config.head_size}"
+    for shape in shapes:
+        size = shape.latent_size or shape.head_size
+        if size > _TRITON_HEAD_SIZE:
+            return f"it takes heads of up to {_TRITON_HEAD_SIZE}, and this model's are {size}"
+        if (rest := shape.head_size - size) > _TRITON_ROTARY_SIZE:
+            return f"it takes rotary keys of up to {_TRITON_ROTARY_SIZE} beside a latent, and this model's are {rest}"
     if not (machine.gpus or interpreted):
         return "it needs a GPU, or TRITON_INTERPRET=1"
     if machine.is_turing and settings.dtype == "bfloat16":

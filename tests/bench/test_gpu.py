@@ -63,6 +63,11 @@ def test_a_rehearsal_checks_measures_and_heals(report):
     tiny = report["models"]["tiny"]
     assert list(report["part_seconds"]) == list(parts.PARTS)
     assert tiny["kernels"]["errors"]["triton, with a window and a soft cap"] < 1e-4
+    assert (
+        max(tiny["kernels"]["errors"][f"triton, with {each}"] for each in ("sinks", "heads of 512", "latents")) < 1e-4
+    )
+    for operator in ("causal_conv", "delta_rule", "mamba2_scan"):
+        assert tiny["kernels"]["errors"][f"recurrent, {operator}"] < 1e-4
     assert tiny["kernels"]["errors"]["flash-attn"].startswith("not run")
     assert max(tiny["kernels"]["errors"][f"quantized_product, {kind}"] for kind in ("uint4", "table4", "fp8")) < 1e-4
     errors = tiny["transformers"]["logprob_errors"]

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from mainstay.engine.kernels.cpu import library
 from mainstay.engine.kernels.cpu.library import Code
-from mainstay.engine.layers.recurrent import StateMetadata
+from mainstay.engine.layers.recurrent import StateMetadata, with_dense_tokens
 
 
 def causal_conv(
@@ -67,6 +67,5 @@ def _runs(states: Tensor, metadata: StateMetadata) -> tuple[Tensor | int, ...]:
 
 
 def _rows(activations: Tensor) -> tuple[Tensor, int]:
-    if not activations[0].is_contiguous():
-        activations = activations.contiguous()
+    activations = with_dense_tokens(activations)
     return activations, activations.stride(0)

@@ -17,12 +17,15 @@ from mainstay.engine.loader import load as loading
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.heartbeat import Heartbeat
-from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
+from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig, RopeConfig
 from mainstay.engine.worker.cuda_graphs import batch_sizes
 from mainstay.engine.worker.worker import Worker, WorkerConfig
+from tests.engine.attention.ragged import with_layers
 from tests.engine.checkpoints import load, save_tiny
 
 LLAMA = ModelConfig(32, 4096, 14336, 32, 8, 128, 128256, 131072, 1e-5, RopeConfig(5e5))
+SINKS = AttentionShape(64, 8, 64, has_sinks=True)
+LATENT = AttentionShape(128, 1, 576, latent_size=512)
 
 
 def candidates(capability, dtype=torch.float16, shape=LLAMA, **given):
@@ -41,6 +44,10 @@ def candidates(capability, dtype=torch.float16, shape=LLAMA, **given):
         (True, {"capability": 70}, ["gather"]),
         (True, {"capability": 90, "dtype": torch.float32}, ["gather"]),
         (True, {"capability": 90, "shape": structs.replace(LLAMA, head_size=100)}, ["triton", "gather"]),
+        (True, {"capability": 90, "shape": with_layers(SINKS)}, ["flash-attn", "triton", "gather"]),
+        (True, {"capability": 90, "shape": with_layers(SINKS, AttentionShape(8, 1, 512))}, ["triton", "gather"]),
+        (True, {"capability": 90, "shape": with_layers(LATENT)}, ["triton", "gather"]),
+        (True, {"capability": 0, "shape": with_layers(LATENT)}, [*["native"] * bool(library.best()), "gather"]),
         (True, {"capability": 90, "attention": "triton"}, ["triton", "gather"]),
         (True, {"capability": 90, "custom_kernels": False}, ["torch-flash", "gather"]),
         (True, {"capability": 0}, [*["native"] * bool(library.best()), "in-place", "gather"]),

@@ -10,10 +10,17 @@ from mainstay.engine.attention import flash, torch_flash
 from mainstay.engine.device import hardware
 from mainstay.engine.kernels import selection
 from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_config import AttentionShape
 from mainstay.infra.planning import attention, instances, variables
 from tests.infra.cloud import CPU_IMAGE
 
 CAPABILITIES = {"ml.m5.xlarge": 0, "ml.g4dn.xlarge": 75, "ml.g5.xlarge": 86, "ml.p5.4xlarge": 90}
+SHAPES = [
+    *(AttentionShape(4, 1, size) for size in (64, 100, 512, 576)),
+    *(AttentionShape(4, 1, size, latent_size=latent) for size, latent in [(576, 512), (192, 64)]),
+    AttentionShape(4, 1, 64, score_cap=50.0),
+    AttentionShape(4, 1, 64, has_sinks=True),
+]
 
 
 def refusal(check, *arguments):
@@ -30,11 +37,11 @@ def test_deploy_and_the_engine_have_the_same_objections(monkeypatch):
     monkeypatch.setattr(torch_flash, "reads_pages", lambda: True)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     back_ends, dtypes = ("flash-attn", "torch-flash", "triton", "gather"), ("", "float16", "bfloat16", "float32")
-    for case in itertools.product(back_ends, CAPABILITIES, dtypes, (64, 100, 512), (None, 50.0)):
-        asked, instance_type, dtype, head_size, score_cap = case
+    for case in itertools.product(back_ends, CAPABILITIES, dtypes, SHAPES):
+        asked, instance_type, dtype, layer = case
         environment = {"HF_MODEL_ID": "a/b", "MAINSTAY_ATTENTION_BACKEND": asked, "DTYPE": dtype}
         settings, _ = variables.server_settings(environment)
-        shape, capability = SimpleNamespace(head_size=head_size, score_cap=score_cap), CAPABILITIES[instance_type]
+        shape, capability = SimpleNamespace(attention_shapes=[SHAPES[0], layer]), CAPABILITIES[instance_type]
         device = torch.device("cuda" if capability else "cpu")
         found = hardware.Hardware(device, getattr(torch, dtype or "float16"), capability=capability)
         served = refusal(selection.candidates, SimpleNamespace(attention=asked, custom_kernels=True), shape, found)

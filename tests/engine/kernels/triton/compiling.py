@@ -6,26 +6,29 @@ specialised exactly as it would be when serving.
 
 import itertools
 import json
+import math
 import os
 import re
 import subprocess
 import sys
 import tempfile
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
 from mainstay.engine.attention.base import AttentionLayer, Span
+from mainstay.engine.attention.reference import ReferenceAttention
 from mainstay.engine.attention.triton import TritonAttention
 from mainstay.engine.kernels import selfcheck
 from mainstay.engine.kernels.matmul import QuantizedMatmul
-from mainstay.engine.layers import rotary
+from mainstay.engine.layers import recurrent, rotary
 from mainstay.engine.layers.norm import residual_dtype
 from mainstay.engine.layers.ops import HeadNorms, Operators, with_fused
-from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
+from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig, RopeConfig, StateShape
 from mainstay.engine.quantization.weight import Kind
 from mainstay.engine.worker.decode_graphs import DecodeGraphs
-from tests.engine.attention.ragged import LikeAGpu
+from tests.engine.attention.ragged import LikeAGpu, layer_of, with_layers
 from tests.engine.quantization.matrices import random_codes
 
 GEMMA = {"gelu": True, "float32_residual": True, "qk_norm": True}
@@ -48,6 +51,15 @@ MODELS = [
     ModelConfig(1, 8192, 3584, 8, 1, 128, 1, 1, 1e-5, RopeConfig(1e4)),
     ModelConfig(2, 3584, 14336, 4, 2, 256, 1, 1, 1e-5, RopeConfig(1e4), windows=(4096, 0), score_cap=50.0, **GEMMA),
 ]
+# A layer each of gpt-oss, Gemma 4, DeepSeek V3, Qwen3.5 and Nemotron-H.
+MIXED = with_layers(
+    AttentionShape(64, 8, 64, window=128, has_sinks=True),
+    AttentionShape(8, 1, 512),
+    AttentionShape(128, 1, 576, latent_size=512),
+    StateShape("causal_conv", (3, 8192)),
+    StateShape("delta_rule", (4, 128, 128)),
+    StateShape("mamba2_scan", (4, 128, 64)),
+)
 
 
 def traffic(shape, card):
@@ -72,6 +84,33 @@ def traffic(shape, card):
         qkv = empty(shape.heads + 2 * shape.kv_heads, shape.head_size)
         return [attention.forward_fused(qkv, angles, norms, layer, metadata) for layer in layers]
 
+    steps(attention, forward)
+
+
+def mixed_traffic(card):
+    """The same for a model of the transformers back end, whose tensors may have any strides and alignment."""
+    layers = [layer_of(index, shape, card.device) for index, shape in enumerate(MIXED.attention_shapes)]
+    attention = selfcheck.with_new_cache(TritonAttention, layers, card, 20, TritonAttention.best_page_tokens)
+    ops = recurrent.operators(card, recurrent.RecurrentOperators._fields)
+
+    def forward(tokens, metadata):
+        def sliced(*size, dtype=card.dtype):
+            return torch.empty(tokens, math.prod(size) + tokens % 3, dtype=dtype)[:, tokens % 3 :].unflatten(1, size)
+
+        for layer in layers:
+            k = sliced(layer.kv_heads, layer.head_size)
+            attention.forward(sliced(layer.heads, layer.head_size), k, k, layer, metadata)
+        runs = recurrent.StateMetadata(*torch.zeros(3, tokens, dtype=torch.int32))
+        conv, delta, mamba = (sliced(*shape.shape, dtype=torch.float32) for shape in MIXED.state_shapes)
+        strengths = torch.empty(tokens, 4)
+        ops.causal_conv(sliced(8192), torch.empty(4, 8192), None, True, conv, runs)
+        ops.delta_rule(sliced(1, 128), sliced(1, 128), sliced(4, 128), strengths[..., None], strengths, delta, runs)
+        ops.mamba2_scan(sliced(4, 64), strengths, strengths[-1], sliced(1, 128), sliced(1, 128), mamba, runs)
+
+    steps(attention, forward)
+
+
+def steps(attention, forward):
     def capture(input_ids, positions, use_long_rope, metadata):
         return lambda: forward(len(input_ids), metadata)
 
@@ -121,27 +160,35 @@ def main(capability):
     JITFunction.run = lambda kernel, *given, warmup, **more: used.add(run(kernel, *given, warmup=True, **more))
     for dtype in [torch.float16, torch.bfloat16][: 1 + (capability >= 80)]:
         card = LikeAGpu(torch.device("cpu"), dtype, capability=capability, processors=40)
+        # The matmuls and the mixed model are slow to compile, so the cards share the two dtypes between them.
+        has_all = (dtype == torch.bfloat16) == (capability % 10 == 0)
         for shape in MODELS:
             used.clear()
             for kernel in (*Operators._fields, "triton"):
                 selfcheck.error_of(kernel, shape, card, Operators._fields)
-            # They are slow to compile, so the cards share the two dtypes between them.
-            linears = (
-                products(card) if shape is MODELS[0] and (dtype == torch.bfloat16) == (capability % 10 == 0) else []
-            )
+            linears = products(card) if shape is MODELS[0] and has_all else []
             if linears:
                 selfcheck.error_of_matmuls(linears)
             at_start = set(used)
             traffic(shape, card)
             for linear, rows in itertools.product(linears, (1, 16, 32, 64, 80)):
                 linear(torch.empty(rows, linear.weight.columns, dtype=card.dtype))
-            for built in used:
-                record = {"kernel": built.name, "dtype": card.dtype_name, "head_size": shape.head_size}
-                facts = {"shared": built.metadata.shared, "tensor_cores": "mma" in built.asm["ptx"]}
-                print(
-                    json.dumps(record | facts | {"spilled": spilled_bytes(built), "at_start": built in at_start}),
-                    flush=True,
-                )
+            describe(used, at_start, card, shape)
+        if has_all:
+            used.clear()
+            with mock.patch.object(ReferenceAttention, "attend", lambda _, q, layer, plan: q[..., : layer.value_size]):
+                for kernel in (*selfcheck.fused_operators(MIXED), "triton"):  # nothing runs, so no result is wanted
+                    selfcheck.error_of(kernel, MIXED, card)
+            at_start = set(used)
+            mixed_traffic(card)
+            describe(used, at_start, card, MIXED)
+
+
+def describe(used, at_start, card, shape):
+    for built in used:
+        record = {"kernel": built.name, "dtype": card.dtype_name, "head_size": shape.head_size}
+        facts = {"shared": built.metadata.shared, "tensor_cores": "mma" in built.asm["ptx"]}
+        print(json.dumps(record | facts | {"spilled": spilled_bytes(built), "at_start": built in at_start}), flush=True)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,8 @@ def test_triton_kernels_compile_within_shared_memory_and_all_before_serving(comp
         "_prefill",
         "_decode",
         "_join",
+        "_causal_conv",
+        "_scan",
         "_multiply",
         "_sum_parts",
         "_widen",

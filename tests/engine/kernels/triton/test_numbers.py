@@ -11,8 +11,15 @@ from mainstay.engine.attention.triton import TritonAttention
 from mainstay.engine.kernels import selfcheck
 from mainstay.engine.layers.ops import Operators, with_fused
 from mainstay.engine.layers.rotary import Angles
-from mainstay.engine.protocol.model_config import RopeConfig
-from tests.engine.attention.ragged import PAGE, assert_equals_reference, one_layer, shape_of
+from mainstay.engine.protocol.model_config import AttentionShape, RopeConfig
+from tests.engine.attention.ragged import (
+    PAGE,
+    UNLIKE_LAYERS,
+    assert_equals_reference,
+    assert_layers_equal_reference,
+    one_layer,
+    shape_of,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +42,21 @@ def test_triton_attention_over_ragged_batches_and_page_edges(card, shape, capabi
 
 
 def test_triton_attention_with_more_heads_to_a_group_than_a_tile_has_rows(card):
-    assert_equals_reference(TritonAttention, shape_of(20, 1, 64), card, [3], steps=2)
+    assert_equals_reference(TritonAttention, shape_of(40, 1, 64), card, [3], steps=2)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "capability"),
+    [
+        (UNLIKE_LAYERS, 86),
+        ([AttentionShape(2, 1, 576, latent_size=512), AttentionShape(1, 1, 23, 40, 0.0, True, latent_size=9)], 90),
+        ([AttentionShape(18, 1, 320, latent_size=288), AttentionShape(1, 1, 64, 40, has_sinks=True)], 75),
+    ],
+    ids=["unlike", "latent", "t4"],
+)
+def test_triton_sinks_wide_heads_and_latents_in_split_contexts_though_passed_pages_are_gone(card, shapes, capability):
+    card = card if card.is_gpu else replace(card, capability=capability, processors=3)
+    assert_layers_equal_reference(TritonAttention, shapes, card, [2, 70])
 
 
 @pytest.mark.parametrize("processors", [1, 2, 200])
