@@ -13,11 +13,14 @@ from bench.report import report
 from mainstay.engine.attention.registry import BACK_ENDS
 from mainstay.engine.device import gpus, hardware
 from mainstay.engine.distributed import tensor_parallel
-from mainstay.engine.kernels import selfcheck
+from mainstay.engine.kernels import experts_check, matmul, selfcheck
 from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, QuantizedMatmul
+from mainstay.engine.layers.experts import GROUPED_MATMUL, Experts
 from mainstay.engine.protocol.config import EngineConfig
-from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig, StateShape
-from mainstay.engine.quantization.weight import Codes, Kind
+from mainstay.engine.protocol.model_config import TRANSFORMERS, AttentionShape, ModelConfig, StateShape
+from mainstay.engine.quantization.weight import Codes, Kind, fuse
+
+_EXPERTS = 4
 
 
 def _attention_shapes(rehearsal: bool) -> dict[str, AttentionShape]:
@@ -40,16 +43,31 @@ def _state_shapes(rehearsal: bool) -> list[StateShape]:
 
 
 def _with_layer(config: ModelConfig, layer: AttentionShape | StateShape) -> ModelConfig:
-    return structs.replace(config, model="transformers", cached_layers=(layer,))
+    return structs.replace(config, model=TRANSFORMERS, cached_layers=(layer,))
 
 
-def _product_error(kind: Kind, size: int, found: hardware.Hardware) -> float:
+def _random_codes(kind: Kind, size: int) -> Codes:
     codes = torch.randint(1 << kind.bits, (size, size), dtype=torch.uint8)
     codes[codes & 127 == 127] = 0  # NaN in FP8
     scales, offsets = torch.randn(2, size, -(-size // 64)) / size
     table = torch.randn(16) if kind is Kind.TABLE4 else None
-    weight = Codes(kind, codes, scales, offsets, torch.arange(size) // 64, table).pack().to(found.device)
+    return Codes(kind, codes, scales, offsets, torch.arange(size) // 64, table)
+
+
+def _product_error(kind: Kind, size: int, found: hardware.Hardware) -> float:
+    weight = _random_codes(kind, size).pack().to(found.device)
     return selfcheck.error_of_matmuls([QuantizedMatmul(weight, None, found)])
+
+
+def _experts_error(kind: Kind | None, size: int, found: hardware.Hardware) -> float:
+    """Return the error of the grouped matmul on a few square experts, which with no `kind` are not quantized."""
+    experts = Experts(range(_EXPERTS))
+    for projection in (experts.up, experts.down):
+        for _ in experts.own:
+            matrix = _random_codes(kind, size) if kind else torch.randn(size, size) / size**0.5
+            projection.weights.append(fuse([matrix]))
+    experts.to_device(found, matmul.plain)
+    return experts_check.error(experts)
 
 
 def run(job: Job) -> None:
@@ -70,8 +88,8 @@ def run(job: Job) -> None:
         check(f"recurrent, {state.operator}", found.triton_objection, error)
     variants = {
         "": shape,
-        ", with a window": structs.replace(shape, windows=(1,)),
-        ", with a window and a soft cap": structs.replace(shape, windows=(1,), score_cap=1.0),
+        ", with a window": structs.replace(shape, windows=(1,) * shape.layers),
+        ", with a window and a soft cap": structs.replace(shape, windows=(1,) * shape.layers, score_cap=1.0),
     }
     for trait, layer in _attention_shapes(job.rehearsal).items():
         variants[f", with {trait}"] = _with_layer(shape, layer)
@@ -80,3 +98,6 @@ def run(job: Job) -> None:
     for kind in Kind:
         error = partial(_product_error, kind, shape.hidden_size, found)
         check(f"{QUANTIZED_MATMUL}, {kind.value}", found.triton_objection, error)
+    for label, expert_kind in {"unquantized": None, Kind.FP4.value: Kind.FP4, Kind.FP8.value: Kind.FP8}.items():
+        error = partial(_experts_error, expert_kind, shape.hidden_size, found)
+        check(f"{GROUPED_MATMUL}, {label}", found.triton_objection, error)

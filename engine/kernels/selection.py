@@ -5,13 +5,15 @@ from functools import partial
 from typing import NamedTuple
 
 import structlog
+import torch
 
 from mainstay.engine.attention.base import Span
 from mainstay.engine.attention.paged import PagedAttention
 from mainstay.engine.attention.registry import BACK_ENDS
 from mainstay.engine.device.hardware import Hardware
-from mainstay.engine.kernels import selfcheck
+from mainstay.engine.kernels import experts_check, selfcheck
 from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, quantized_in
+from mainstay.engine.layers.experts import GROUPED_MATMUL
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.crash_notes import CrashNotes
 from mainstay.engine.protocol.errors import StartError
@@ -105,6 +107,8 @@ def _fused_candidates(worker: Worker) -> list[str]:
     names = selfcheck.fused_operators(worker.model.config)
     if quantized_in(worker.model.matmuls()):
         names.append(QUANTIZED_MATMUL)
+    if experts_check.is_candidate(worker.model):
+        names.append(GROUPED_MATMUL)
     return names
 
 
@@ -121,18 +125,24 @@ def _check_unless_it_crashed(crash_notes: CrashNotes, kernel: str, run_check: Ca
 
 
 def _graphs_pass(worker: Worker, worker_config: WorkerConfig) -> bool:
-    """Return whether a padded, replayed decode of the whole model gives the logits of an eager one."""
+    """Return whether padded, replayed decodes of the whole model give the logits of eager ones.
+
+    The second decode reads the keys, values and recurrent states that the first wrote, with its rows in another order.
+    """
     prefill = Batch(tokens=[1, 2, 3, 4, 5], spans=[Span(0, 2, pages=[2]), Span(0, 3, pages=[0])], output_indices=[])
-    decode_spans = [Span(0, 1, pages=[1]), Span(2, 3, pages=[2]), Span(3, 4, pages=[0])]
-    decode = Batch(tokens=[6, 7, 8], spans=decode_spans, output_indices=[0, 1, 2])
+    first_spans = [Span(0, 1, pages=[1]), Span(2, 3, pages=[2]), Span(3, 4, pages=[0])]
+    second_spans = [Span(span.end, span.end + 1, span.pages) for span in reversed(first_spans)]
     results = []
-    for graph_rows in ((), (4,)):
+    for graph_rows in ((4,), ()):  # the graph first, or it might find in reused memory what it had failed to write
         worker.open(worker_config._replace(graph_rows=graph_rows))
         worker.forward(prefill)
-        worker.forward(decode)
-        results.append(worker.logits(0, 3).cpu())
+        logits = []
+        for spans in (first_spans, second_spans):
+            worker.forward(Batch(tokens=[6, 7, 8], spans=spans, output_indices=[0, 1, 2]))
+            logits.append(worker.logits(0, 3).cpu())
+        results.append(torch.cat(logits))
         worker.close()
-    eager, replayed = results
+    replayed, eager = results
     if not eager.isfinite().all():  # that is the model's fault, and the warm-up request will report it
         return True
     error = selfcheck.distance(replayed, eager)

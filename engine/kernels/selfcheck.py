@@ -16,10 +16,12 @@ from mainstay.engine.attention.base import AttentionBackend, AttentionLayer, Spa
 from mainstay.engine.attention.reference import ReferenceAttention
 from mainstay.engine.attention.registry import BACK_ENDS
 from mainstay.engine.device.hardware import Hardware, dtype_name
+from mainstay.engine.kernels import experts_check
 from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, QuantizedMatmul, quantized_in
 from mainstay.engine.kernels.recurrent_check import RecurrentTrial
 from mainstay.engine.kv_cache import storage
 from mainstay.engine.kv_cache.spec import KVCacheConfig
+from mainstay.engine.layers.experts import GROUPED_MATMUL
 from mainstay.engine.layers.norm import residual_dtype
 from mainstay.engine.layers.ops import PLAIN, HeadNorms, Operators, split_and_rotate, with_fused
 from mainstay.engine.layers.recurrent import RecurrentOperators
@@ -47,6 +49,8 @@ def passes(kernel: str, model: Model, fused_kernels: tuple[str, ...]) -> bool:
     try:
         if kernel == QUANTIZED_MATMUL:
             error = error_of_matmuls(quantized_in(model.matmuls()))
+        elif kernel == GROUPED_MATMUL:  # a rank may hold no expert, if there are fewer than ranks
+            error = experts_check.error(model) if experts_check.is_candidate(model) else 0.0
         else:
             error = error_of(kernel, model.config, hardware, fused_kernels)
         if error <= allowed:
@@ -61,13 +65,8 @@ def passes(kernel: str, model: Model, fused_kernels: tuple[str, ...]) -> bool:
 
 def fused_operators(config: ModelConfig) -> list[str]:
     """Return the operators that a model calls and that have a Triton kernel, but for its matmuls."""
-    names = list(Operators._fields) if _uses_fused_layers(config) else []
+    names = list(Operators._fields) if config.is_native else []  # transformers' own layers call none of these
     return names + list(dict.fromkeys(shape.operator for shape in config.state_shapes))
-
-
-def _uses_fused_layers(config: ModelConfig) -> bool:
-    """Return whether a model calls `Operators` and `forward_fused`. transformers' own layers call neither."""
-    return config.model != "transformers"
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -212,7 +211,7 @@ class _Trial:
     ) -> tuple[Tensor, Tensor]:
         """Return both back ends' outputs for one layer. The tested one is called as the model will call it."""
         positions = [position for span in spans for position in range(span.start, span.end)]
-        if _uses_fused_layers(self._config):
+        if self._config.is_native:
             qkv, angles, norms = self._projected(positions, layer.heads, layer.kv_heads, layer.head_size)
             q, k, v = split_and_rotate(qkv, angles, norms, layer.kv_heads)
             actual = tested.forward_fused(qkv.clone(), angles, norms, layer, tested.plan(spans))

@@ -12,7 +12,7 @@ from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.kernels.selfcheck import with_new_cache
 from mainstay.engine.layers.ops import PLAIN, split_and_rotate
 from mainstay.engine.layers.rotary import RotaryEmbedding
-from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig, RopeConfig
+from mainstay.engine.protocol.model_config import TRANSFORMERS, AttentionShape, ModelConfig, RopeConfig
 
 PAGE = 16
 # Layers of one model: gpt-oss's sinks, Gemma 4's wide heads, and an odd size.
@@ -44,7 +44,7 @@ def shape_of(heads, kv_heads, size, **more):
 
 def with_layers(*shapes):
     """A model of the transformers back end, whose own sizes say nothing."""
-    return shape_of(0, 0, 0, model="transformers", cached_layers=shapes)
+    return shape_of(0, 0, 0, model=TRANSFORMERS, cached_layers=shapes)
 
 
 def one_layer(back_end, shape, hardware, pages, page):

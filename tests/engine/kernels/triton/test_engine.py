@@ -8,17 +8,19 @@ from bench.server import Server
 from mainstay.engine.attention.triton import TritonAttention
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed.collectives import TensorParallelGroup
-from mainstay.engine.kernels import selection, selfcheck
+from mainstay.engine.kernels import matmul, selection, selfcheck
 from mainstay.engine.kernels.cpu import library
 from mainstay.engine.kernels.triton import attention, fused
 from mainstay.engine.layers.ops import Operators
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.messages import Sampling
 from mainstay.engine.worker.decode_graphs import DecodeGraphs
-from mainstay.engine.worker.worker import Worker
+from mainstay.engine.worker.state_runs import GraphRuns
+from mainstay.engine.worker.worker import Worker, WorkerConfig
 from tests.engine.attention.ragged import shape_of
 from tests.engine.checkpoints import Oracle, load, real_engine, save_tiny
 from tests.engine.fakes import drain, ids, run, submit
+from tests.engine.models import hybrid
 
 pytestmark = [
     pytest.mark.slow,
@@ -50,8 +52,8 @@ def test_triton_graphs_and_overlap_give_the_plain_path_s_tokens(folder, monkeypa
     assert set(replayed) == {1, 2, 3}  # 2 is padded, and 4 has no graph
 
 
-def select(folder, notes, **given):
-    decoder = load(folder)
+def select(folder, notes, pack=matmul.packed, **given):
+    decoder = load(folder, pack=pack)
     settings = EngineConfig(decoder.config, [], 300, 8, 0, 1, attention="triton", **given)
     with capture_logs() as lines:
         selected = selection.select(Worker(decoder, TensorParallelGroup(), 8, lambda: None), settings, notes)
@@ -88,6 +90,41 @@ def test_triton_serves_without_graphs_if_they_go_stale(folder, tmp_path, monkeyp
     monkeypatch.setattr(DecodeGraphs, "_fill", lambda graphs, spans, size: fill(graphs, [], size))
     layout, failed = select(folder, tmp_path)
     assert (layout.attention, layout.graph_rows, list(failed)) == ("triton", (), ["cuda-graphs"])
+
+
+@pytest.mark.parametrize("lost", [{}, {"source": 0}, {"targets": ()}], ids=str)
+def test_the_check_of_graphs_sees_states_that_are_not_read_or_not_saved(monkeypatch, lost):
+    fill = GraphRuns.fill
+    monkeypatch.setattr(
+        GraphRuns, "fill", lambda own, runs, size: fill(own, [run._replace(**lost) for run in runs], size)
+    )
+    model = hybrid.HybridModel(hybrid.CONV, hybrid.window(3), hybrid.SCAN, hybrid.FULL)
+    worker = Worker(model, TensorParallelGroup(), 8, lambda: None)
+    assert selection._graphs_pass(worker, WorkerConfig("triton", 32, 3, 96)) == (not lost)
+
+
+def test_a_hybrid_with_experts_gets_their_kernels_and_graphs_and_gives_transformers_tokens(tmp_path, monkeypatch):
+    monkeypatch.setattr(selfcheck, "_LONG_TOKENS", 2)  # the interpreter is slow
+    sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16, "num_experts": 4}
+    sizes |= {"num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    sizes |= {
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    }
+    folder = save_tiny(tmp_path, family="qwen3_next", layer_types=["linear_attention", "full_attention"], **sizes)
+    chosen, failed = select(folder, tmp_path, pack=matmul.plain, graph_rows=(3,))
+    assert (chosen.fused_kernels, chosen.graph_rows, failed) == (
+        ("causal_conv", "delta_rule", "grouped_product"),
+        (3,),
+        {},
+    )
+    kernels = {"back_end": "triton", "fused_kernels": chosen.fused_kernels, "graph_rows": chosen.graph_rows}
+    engine = real_engine(load(folder, pack=matmul.plain), step_tokens=8, **kernels)
+    prompts = [list(range(5, 16)), [7, 8]]
+    answers = run(engine, *(submit(prompt, 4) for prompt in prompts))
+    assert list(map(ids, answers)) == [Oracle(folder).greedy(prompt, 4) for prompt in prompts]
 
 
 def test_a_server_on_triton_with_two_ranks_names_it_and_gives_transformers_tokens(folder, tokenizer):
