@@ -1,58 +1,123 @@
-"""What quantized weights take in memory, worked out without torch."""
+"""What weights take in memory, worked out without torch."""
 
+import re
 from collections.abc import Iterable
 from math import gcd, prod
 
-from mainstay.engine.protocol.model_config import GgufLayout, GgufTensor, Quantization
+from mainstay.engine.checkpoint import saved_matrices
+from mainstay.engine.checkpoint.saved_matrices import Headers
+from mainstay.engine.checkpoint.saved_sizes import Sizes, sizes_of
+from mainstay.engine.protocol.model_config import GgufLayout, GgufTensor, Group, Quantization
 
 # How many inputs share a scale in memory.
 MIN_GROUP = 16  # a tensor core's depth
 MAX_GROUP = 256
 PADDED_GROUP = 32  # where a checkpoint's groups do not divide into runs of MIN_GROUP, and so are padded
 
-# The GGUF types that stay quantized in memory, with the bits of a code there and the size of a group.
-GGUF_CODES = {
-    **dict.fromkeys(("Q4_0", "Q4_1", "Q4_K", "IQ4_NL", "IQ4_XS"), (4, 32)),
-    **dict.fromkeys(("Q2_K", "Q3_K"), (4, 16)),
-    **dict.fromkeys(("Q5_0", "Q5_1", "Q5_K", "Q8_0"), (8, 32)),
-    "Q6_K": (8, 16),
+# The GGUF types that stay quantized, with the bits that a weight takes in memory, its scales included.
+GGUF_BITS = {
+    "Q4_0": 4.5,
+    "Q4_1": 5,
+    "Q5_0": 5.5,
+    "Q5_1": 6,
+    "Q8_0": 8.5,
+    "Q2_K": 2.625,
+    "Q3_K": 3.5625,
+    "Q4_K": 4.625,
+    "Q5_K": 5.625,
+    "Q6_K": 6.5625,
+    "IQ4_NL": 4.5,
+    "IQ4_XS": 4.3125,
+    "MXFP4": 4.25,
+    "TQ1_0": 2.0625,
+    "TQ2_0": 2.0625,
+    "IQ1_S": 2.6875,
+    "IQ1_M": 2.9375,
+    "IQ2_XXS": 2.3125,
+    "IQ2_XS": 2.6875,
+    "IQ2_S": 2.8125,
+    "IQ3_XXS": 3.3125,
+    "IQ3_S": 3.5625,
 }
 
+# The modules that look up or score tokens, and the others that --quantize leaves alone.
+_TABLE = re.compile(r"(^|\.)(\w*embed\w*|wte|wpe|lm_head|output)\.weight$")
+_KEPT_PLAIN = re.compile(r"\.(router(\.\w+)?|gate|shared_expert_gate|kv_b_proj|\w*conv\w*)\.weight$|bias$")
 
-def bytes_per_weight(bits: float, group: int, inputs: int) -> float:
-    """Return a weight's bytes, with its group's float32 scale and offset. A `group` of 0 is all the inputs."""
-    group = gcd(MAX_GROUP, group, inputs)
-    if group < MIN_GROUP:
-        group = PADDED_GROUP
-    return bits / 8 + 8 / group
+
+def bytes_per_weight(bits: float, group: Group, inputs: int) -> float:
+    """Return a weight's bytes, with its share of the scales, in a matrix with this many inputs."""
+    size = gcd(MAX_GROUP, group.size, inputs)
+    if size < MIN_GROUP:
+        size = PADDED_GROUP
+    return bits / 8 + group.scale_bytes / size + group.row_bytes / max(inputs, 1)
+
+
+def tensor_bytes(headers: Headers, quantization: Quantization | None, value_bytes: int) -> dict[str, int]:
+    """Return what each tensor of a safetensors checkpoint takes in memory, where a plain value takes `value_bytes`.
+
+    A quantized matrix is listed once, under the name that it would have if it were plain. Under --quantize, the
+    matrices that stay plain are told by their names: embeddings, the head, routers, convolutions and `kv_b_proj`.
+    """
+    plain, quantized = _split(headers, quantization)
+    sizes = {name: prod(headers[name][1]) * value_bytes for name in plain}
+    for name, (shape, bits, group) in quantized.items():
+        sizes[name] = round(prod(shape) * bytes_per_weight(bits, group, shape[-1]))
+    return sizes
+
+
+def layer_share(headers: Headers, quantization: Quantization) -> float:
+    """Return the fraction of all matrices' weights that is quantized, without the embeddings and the head."""
+    plain, quantized = _split(headers, quantization)
+    plain_weights = sum(prod(headers[name][1]) for name in plain if _is_layer_matrix(name, headers))
+    quantized_weights = sum(prod(sizes.shape) for name, sizes in quantized.items() if not _TABLE.search(name))
+    return quantized_weights / max(quantized_weights + plain_weights, 1)
+
+
+def _split(headers: Headers, quantization: Quantization | None) -> tuple[list[str], dict[str, Sizes]]:
+    """Return the names of the tensors that will be plain in memory, and the sizes of those that will not."""
+    if not quantization:
+        return list(headers), {}
+    if quantization.at_load:
+        quantized = {
+            name: Sizes(list(shape), int(quantization.bits), quantization.group)
+            for name, (_, shape) in headers.items()
+            if _is_layer_matrix(name, headers) and not _KEPT_PLAIN.search(name)
+        }
+        return [name for name in headers if name not in quantized], quantized
+    matrices = saved_matrices.find(headers, quantization)
+    quantized = {name: sizes_of(name, matrix, headers, quantization) for name, matrix in matrices.items()}
+    return saved_matrices.plain_names(headers, matrices), quantized
+
+
+def _is_layer_matrix(name: str, headers: Headers) -> bool:
+    _, shape = headers[name]
+    is_matrix = len(shape) == 2 and name.endswith(".weight")
+    is_stack = len(shape) == 3 and min(shape) > 1
+    return (is_matrix or is_stack) and not _TABLE.search(name)
 
 
 def of_gguf(layout: GgufLayout) -> Quantization:
-    """Summarize a GGUF model's quantization.
-
-    Its tensors differ in type, so `bits` is the mean that would give their total size in groups of 32.
-    """
-    group = 32
+    """Summarize a GGUF model's quantization. Its tensors differ in type, so `bits` is their mean, scales included."""
     embedding = layout.tensors["token_embd.weight"]
     tables = [embedding, layout.tensors.get("output.weight", embedding)]
     layers = [tensor for name, tensor in layout.tensors.items() if name.startswith("blk.") and len(tensor.shape) == 2]
 
-    quantized = [tensor for tensor in layers + tables if tensor.type in GGUF_CODES]
-    mean_bytes = sum(map(_size_bytes, quantized)) / max(_count_weights(quantized), 1)
-    scale_bytes = bytes_per_weight(bits=0, group=group, inputs=group)
-    bits = max(8 * (mean_bytes - scale_bytes), 0)
-    return Quantization("gguf", bits, group, layer_share=_quantized_share(layers), table_share=_quantized_share(tables))
+    quantized = [tensor for tensor in layers + tables if tensor.type in GGUF_BITS]
+    all_bits = sum(prod(tensor.shape) * GGUF_BITS[tensor.type] for tensor in quantized)
+    return Quantization(
+        "gguf",
+        bits=all_bits / max(_count_weights(quantized), 1),
+        group=Group(scale_bytes=0),
+        layer_share=_quantized_share(layers),
+        table_share=_quantized_share(tables),
+    )
 
 
 def _count_weights(tensors: Iterable[GgufTensor]) -> int:
     return sum(prod(tensor.shape) for tensor in tensors)
 
 
-def _size_bytes(tensor: GgufTensor) -> float:
-    bits, group = GGUF_CODES[tensor.type]
-    return prod(tensor.shape) * bytes_per_weight(bits, group, inputs=tensor.shape[-1])
-
-
 def _quantized_share(tensors: list[GgufTensor]) -> float:
-    quantized = _count_weights(tensor for tensor in tensors if tensor.type in GGUF_CODES)
+    quantized = _count_weights(tensor for tensor in tensors if tensor.type in GGUF_BITS)
     return quantized / max(_count_weights(tensors), 1)

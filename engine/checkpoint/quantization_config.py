@@ -2,26 +2,33 @@
 
 import json
 from collections.abc import Callable
-from math import gcd
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct
 
+from mainstay.engine.checkpoint.footprint import bytes_per_weight
 from mainstay.engine.protocol.errors import StartError
-from mainstay.engine.protocol.model_config import Quantization
+from mainstay.engine.protocol.model_config import Group, Quantization
 
 Fields = dict[str, Any]
 Positive = Annotated[int, msgspec.Meta(gt=0)]
+
+# Only integer formats have offsets.
+_FP8_CHANNELS = Group(scale_bytes=4)
+_BITSANDBYTES_GROUP = Group(64, scale_bytes=4)
+_MX_BLOCK = (1, 32)
+_MX_GROUP = Group(32, scale_bytes=1)
+_NVFP4_GROUP = Group(16, scale_bytes=1, row_bytes=4)
 
 # The values of --quantize that quantize a plain checkpoint as it loads.
 AT_LOAD = {
     "eetq": Quantization("eetq", bits=8, at_load=True),
     "bitsandbytes": Quantization("bitsandbytes", bits=8, at_load=True),
-    "bitsandbytes-nf4": Quantization("bitsandbytes-nf4", bits=4, group=64, at_load=True),
-    "bitsandbytes-fp4": Quantization("bitsandbytes-fp4", bits=4, group=64, at_load=True),
-    "fp8": Quantization("fp8", bits=8, at_load=True),
+    "bitsandbytes-nf4": Quantization("bitsandbytes-nf4", bits=4, group=_BITSANDBYTES_GROUP, at_load=True),
+    "bitsandbytes-fp4": Quantization("bitsandbytes-fp4", bits=4, group=_BITSANDBYTES_GROUP, at_load=True),
+    "fp8": Quantization("fp8", bits=8, group=_FP8_CHANNELS, at_load=True),
 }
 # The checkpoints that each value of --quantize accepts. In TGI, gptq and marlin name kernels that read AWQ too.
 ACCEPTS = {
@@ -29,12 +36,14 @@ ACCEPTS = {
     "gptq": ("gptq", "awq"),
     "marlin": ("gptq", "awq"),
     "compressed-tensors": ("compressed-tensors",),
-    "fp8": ("fp8", "compressed-tensors"),
+    "fp8": ("fp8", "mxfp8", "compressed-tensors", "modelopt-fp8"),
     "bitsandbytes": ("bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"),
     "bitsandbytes-nf4": ("bitsandbytes-nf4",),
     "bitsandbytes-fp4": ("bitsandbytes-fp4",),
 }
+_TYPICAL_INPUTS = 4096
 _OLD_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq"}
+_MODELOPT_FILE = "hf_quant_config.json"
 _OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size", "format": "checkpoint_format"}
 
 
@@ -67,16 +76,34 @@ def read(folder: Path) -> Quantization | None:
 
 
 def saved_config(folder: Path) -> Fields:
-    """Return config.json's quantization_config, merged over an old export's own file. Nulls are left out."""
+    """Return config.json's quantization_config, merged over an exporter's own file. Nulls are left out."""
     saved = _find_in_config(_read_json(folder / "config.json"))
     if not isinstance(saved, dict):
         raise StartError("the model's quantization_config cannot be read: it is not an object")
     for name, method in _OLD_FILES.items():
         if (folder / name).is_file() and saved.get("quant_method", method) == method:
             saved = {"quant_method": method} | _read_json(folder / name) | saved
+    if _is_modelopt(saved) or not saved:
+        saved = _modelopt_config(folder, saved)
     if saved.get("load_in_4bit") or saved.get("load_in_8bit"):
         saved = {"quant_method": "bitsandbytes"} | saved
     return {key: value for key, value in saved.items() if value is not None}
+
+
+def _is_modelopt(saved: Fields) -> bool:
+    if "quant_method" in saved:
+        return str(saved["quant_method"]).lower().startswith("modelopt")
+    return "quant_algo" in saved or "quantization" in saved
+
+
+def _modelopt_config(folder: Path, saved: Fields) -> Fields:
+    """Merge config.json's fields over those of ModelOpt's own file. Either may have them under `quantization`."""
+    own_file = folder / _MODELOPT_FILE
+    merged: Fields = {}
+    for fields in (_read_json(own_file) if own_file.is_file() else {}, saved):
+        nested = fields.get("quantization")
+        merged |= nested if isinstance(nested, dict) else fields
+    return merged and merged | {"quant_method": "modelopt"}
 
 
 def _find_in_config(config: Fields) -> Any:
@@ -124,7 +151,7 @@ def _awq(saved: Fields) -> Quantization:
     _require("the AWQ version", str(layout).lower(), "gemm")
     _require("AWQ's bits of", config.bits, 4)
     _require("AWQ's zero_point of", config.zero_point, True)
-    return Quantization("awq", bits=4, group=max(config.group_size, 0))
+    return Quantization("awq", bits=4, group=Group(max(config.group_size, 0)))
 
 
 def _gptq(saved: Fields) -> Quantization:
@@ -133,8 +160,7 @@ def _gptq(saved: Fields) -> Quantization:
     _require("the GPTQ format", layout, "gptq", "gptq_v2")
     _require("GPTQ's bits of", config.bits, 2, 3, 4, 8)
     _require("GPTQ's pack_dtype", config.pack_dtype.removeprefix("torch."), "int32")
-    bits = max(config.bits, 4)  # in memory, 2 and 3 bits take 4
-    return Quantization("gptq", bits, group=max(config.group_size, 0), zeros_less_one=layout == "gptq")
+    return Quantization("gptq", config.bits, Group(max(config.group_size, 0)), zeros_less_one=layout == "gptq")
 
 
 class _Fp8(Struct):
@@ -144,7 +170,63 @@ class _Fp8(Struct):
 def _fp8(saved: Fields) -> Quantization:
     _require("the FP8 format", saved.get("fmt", "e4m3"), "e4m3")
     block = msgspec.convert(saved, _Fp8).weight_block_size
-    return Quantization("fp8", bits=8, group=block[1] if block else 0, block=block)
+    if block == _MX_BLOCK or saved["quant_method"].lower() == "mxfp8":
+        return Quantization("mxfp8", bits=8, group=_MX_GROUP, block=block or _MX_BLOCK)
+    return Quantization("fp8", bits=8, group=Group(block[1] if block else 0, scale_bytes=4), block=block)
+
+
+def _mxfp4(_: Fields) -> Quantization:
+    return Quantization("mxfp4", bits=4, group=_MX_GROUP)
+
+
+class _ModelOpt(Struct):
+    quant_algo: str | None = None
+    group_size: Positive | None = None
+    quantized_layers: dict[str, "_ModelOpt"] = {}
+
+
+def _modelopt(saved: Fields) -> Quantization:
+    config = msgspec.convert(saved, _ModelOpt)
+    if config.quant_algo is None:  # only the KV cache was quantized
+        return Quantization("modelopt-fp8", bits=8, layer_share=0)
+    is_mixed = config.quant_algo.upper() == "MIXED_PRECISION" and config.quantized_layers
+    formats = [_modelopt_format(layer) for layer in (config.quantized_layers.values() if is_mixed else [config])]
+    blocks = [each.block for each in formats]
+    costliest = _costliest([(each.bits, each.group) for each in formats])
+    methods = {each.method for each in formats}
+    method = methods.pop() if len(methods) == 1 else "modelopt-mixed"
+    return Quantization(method, *costliest, block=_only_block("ModelOpt", blocks))
+
+
+def _modelopt_format(config: _ModelOpt) -> Quantization:
+    side = config.group_size or 128
+    nvfp4 = Quantization("modelopt-nvfp4", bits=4, group=_NVFP4_GROUP)
+    fp8 = Quantization("modelopt-fp8", bits=8, group=_FP8_CHANNELS)
+    formats = {
+        "NVFP4": nvfp4,
+        "W4A16_NVFP4": nvfp4,
+        "FP8": fp8,
+        "FP8_PER_CHANNEL_PER_TOKEN": fp8,
+        "FP8_PB_WO": Quantization("modelopt-fp8", bits=8, group=Group(side, scale_bytes=4), block=(side, side)),
+        "MXFP8": Quantization("modelopt-fp8", bits=8, group=_MX_GROUP),
+    }
+    algorithm = str(config.quant_algo).upper()
+    _require("ModelOpt's quant_algo", algorithm, *formats)
+    if formats[algorithm] is nvfp4:
+        _require("NVFP4's group_size of", config.group_size or _NVFP4_GROUP.size, _NVFP4_GROUP.size)
+    return formats[algorithm]
+
+
+def _costliest(formats: list[tuple[float, Group]]) -> tuple[float, Group]:
+    """Return the bits and the group that take the most memory. Where layers differ, it is reckoned for those."""
+    return max(formats, key=lambda each: bytes_per_weight(*each, inputs=_TYPICAL_INPUTS))
+
+
+def _only_block(method: str, blocks: list[tuple[int, int] | None]) -> tuple[int, int] | None:
+    sizes = set(filter(None, blocks))
+    if len(sizes) > 1:
+        raise StartError(f"{method} with several block sizes is not supported; with one, it is")
+    return next(iter(sizes), None)
 
 
 def _bitsandbytes(saved: Fields) -> Quantization:
@@ -152,7 +234,7 @@ def _bitsandbytes(saved: Fields) -> Quantization:
         return Quantization("bitsandbytes", bits=8)
     quant_type = saved.get("bnb_4bit_quant_type", "fp4")
     _require("the bnb_4bit_quant_type", quant_type, "nf4", "fp4")
-    return Quantization(f"bitsandbytes-{quant_type}", bits=4, group=64)
+    return Quantization(f"bitsandbytes-{quant_type}", bits=4, group=_BITSANDBYTES_GROUP)
 
 
 class _Weights(Struct):
@@ -185,21 +267,33 @@ def _compressed_tensors(saved: Fields) -> Quantization:
     schemes = [
         (scheme.format or config.format, scheme.weights) for scheme in config.config_groups.values() if scheme.weights
     ]
-    for layout, weights in schemes:
-        formats = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
-        _require("the compressed-tensors format", layout, *formats)
-        _require("the compressed-tensors type", f"{weights.type}{weights.num_bits}", "int4", "int8", "float8")
-        _require("the compressed-tensors strategy", weights.strategy or "group", "tensor", "channel", "group", "block")
     if not schemes:  # only the KV cache was quantized
         return Quantization("compressed-tensors", bits=8, layer_share=0)
-    blocks = {weights.block_structure for _, weights in schemes if weights.block_structure}
-    if len(blocks) > 1:
-        raise StartError("compressed-tensors with several block sizes is not supported; with one, it is")
-    # Where layers differ, memory is reckoned for the costliest.
-    bits = max(weights.num_bits if layout == "pack-quantized" else 8 for layout, weights in schemes)
-    group_sizes = [max(weights.group_size or 0, 0) for _, weights in schemes]
-    group = gcd(*group_sizes, *(inputs for _, inputs in blocks))
-    return Quantization("compressed-tensors", bits, group, block=next(iter(blocks), None))
+    costliest = _costliest([_compressed_format(layout, weights) for layout, weights in schemes])
+    block = _only_block("compressed-tensors", [weights.block_structure for _, weights in schemes])
+    return Quantization("compressed-tensors", *costliest, block=block)
+
+
+def _compressed_format(layout: str, weights: _Weights) -> tuple[float, Group]:
+    """Return the bits and the group of one scheme in memory, or refuse it."""
+    fixed = {
+        "nvfp4-pack-quantized": (4, _NVFP4_GROUP),
+        "mxfp4-pack-quantized": (4, _MX_GROUP),
+        "mxfp8-quantized": (8, _MX_GROUP),
+    }
+    others = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+    _require("the compressed-tensors format", layout, *others, *fixed)
+    number_type = f"{weights.type}{weights.num_bits}"
+    if layout in fixed:
+        bits, group = fixed[layout]
+        _require(f"in {layout}, the type", number_type, f"float{bits}")
+        _require(f"in {layout}, the group_size", weights.group_size, group.size)
+        return bits, group
+    _require("the compressed-tensors type", number_type, "int4", "int8", "float8")
+    _require("the compressed-tensors strategy", weights.strategy or "group", "tensor", "channel", "group", "block")
+    size = weights.block_structure[1] if weights.block_structure else max(weights.group_size or 0, 0)
+    bits = weights.num_bits if layout == "pack-quantized" else 8
+    return bits, Group(size, scale_bytes=4 if weights.type == "float" else 8)
 
 
 _READERS: dict[str, Callable[[Fields], Quantization]] = {
@@ -208,5 +302,8 @@ _READERS: dict[str, Callable[[Fields], Quantization]] = {
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
+    "mxfp8": _fp8,
+    "mxfp4": _mxfp4,
+    "modelopt": _modelopt,
     "bitsandbytes": _bitsandbytes,
 }

@@ -69,9 +69,10 @@ def _error_of(experts: Experts) -> float:
     weights = torch.rand(tokens, _TOP_K, generator=generator).to(hardware.device)
     hidden = torch.randn(tokens, experts.up.inputs, generator=generator).to(hardware.device, hardware.activations)
 
-    expected = experts.reference(hidden, expert_ids, weights, activate).float()
+    checked = slice(_OWN_TOKENS)
+    expected = experts.reference(hidden[checked], expert_ids[checked], weights[checked], activate).float()
     errors = []
     for count in (_FEW_TOKENS, tokens):
-        actual = experts.fused(hidden[:count], expert_ids[:count], weights[:count], activate).float()
+        actual = experts.fused(hidden[:count], expert_ids[:count], weights[:count], activate)[checked].float()
         errors.append((actual - expected[:count]).norm(dim=1) / expected[:count].norm(dim=1).clamp(min=1e-6))
     return float(torch.cat(errors).nan_to_num(nan=torch.inf, posinf=torch.inf).max())

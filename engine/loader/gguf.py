@@ -124,4 +124,4 @@ def _dequantize(rows: Tensor, tensor: GgufTensor) -> Tensor:
         return torch.from_numpy(dequantize(rows.numpy(), GGMLQuantizationType[tensor.type]))
     except NotImplementedError as error:
         known = ", ".join([*_FLOAT_TYPES, *BLOCK_TYPES])
-        raise StartError(f"the GGUF type {tensor.type} is not supported; {known} and the other IQ types are") from error
+        raise StartError(f"the GGUF type {tensor.type} is not supported; {known} are") from error

@@ -1,10 +1,13 @@
 """Reads a checkpoint's tensors one at a time, and refuses any that is missing, unexpected or of the wrong shape."""
 
+import json
 import re
 from collections.abc import Sequence
+from math import prod
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -14,9 +17,25 @@ from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.quantization.weight import Codes
 
 WHOLE = slice(None)
+Part = slice | tuple[slice, slice]
 # Old checkpoints saved the rotary frequencies, which follow from the config. Gemma 3 is served without its vision.
 _UNUSED = re.compile(r"rotary_emb\.inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.")
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
 
 
 class CheckpointReader(Protocol):
@@ -49,14 +68,27 @@ class SafetensorsReader:
     """The `CheckpointReader` of unquantized safetensors files."""
 
     def __init__(self, files: list[str]) -> None:
+        # Headers are parsed once, since a model with experts has tens of thousands of tensors.
+        self.headers: dict[str, tuple[str, list[int]]] = {}  # each tensor's dtype and shape, as saved
         self._files: dict[str, str] = {}  # by the tensor's name
+        self._offsets: dict[str, int] = {}  # in that file
         self._taken: set[str] = set()
         for file in files:
             try:
-                with safe_open(file, "pt") as tensors:
-                    self._files |= dict.fromkeys(tensors.keys(), file)
-            except (SafetensorError, OSError) as error:
+                safe_open(file, "pt")  # which checks the header against the file
+                self._read_header(file)
+            except (SafetensorError, OSError, ValueError) as error:
                 raise StartError(f"{Path(file).name} is not a whole safetensors file: {error}") from error
+
+    def _read_header(self, file: str) -> None:
+        with Path(file).open("rb") as stream:
+            header_bytes = int.from_bytes(stream.read(8), "little")
+            header = json.loads(stream.read(header_bytes))
+        header.pop("__metadata__", None)
+        for name, entry in sorted(header.items()):
+            self.headers[name] = entry["dtype"], entry["shape"]
+            self._files[name] = file
+            self._offsets[name] = 8 + header_bytes + entry["data_offsets"][0]
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -89,30 +121,45 @@ class SafetensorsReader:
         self._taken.add(name)
 
     def shape(self, name: str) -> list[int]:
-        with safe_open(self._file(name), "pt") as tensors:
-            return list(tensors.get_slice(name).get_shape())
+        """Return the shape of one of `names`. That of a quantized matrix is what it would be if it were plain."""
+        return self.saved_shape(name)
 
-    def _file(self, name: str) -> str:
-        if name not in self._files:
+    def take(self, name: str, *shape: int, part: Part = WHOLE, dtypes: Sequence[torch.dtype] = FLOATS) -> Tensor:
+        """Return `part` of one of `names`, whose whole must have this shape and one of these dtypes."""
+        return self.take_saved(name, *shape, part=part, dtypes=dtypes)
+
+    def saved_shape(self, name: str) -> list[int]:
+        """Return a tensor's shape in its file."""
+        if name not in self.headers:
             raise StartError(f"the checkpoint has no tensor {name}, which its config.json calls for")
-        return self._files[name]
+        return list(self.headers[name][1])
 
-    def take(
-        self, name: str, *shape: int, part: slice | tuple[slice, slice] = WHOLE, dtypes: Sequence[torch.dtype] = FLOATS
-    ) -> Tensor:
-        """Return `part` of a tensor, whose whole must have this shape and one of these dtypes."""
+    def take_saved(self, name: str, *shape: int, part: Part, dtypes: Sequence[torch.dtype]) -> Tensor:
+        """Return `part` of a tensor as it is in its file."""
+        if (saved_shape := self.saved_shape(name)) != list(shape):
+            raise StartError(f"{name} has shape {saved_shape}, but config.json calls for {list(shape)}")
+        saved_dtype, _ = self.headers[name]
+        dtype = _DTYPES.get(saved_dtype)
+        if dtype is None or dtype not in dtypes:
+            held = saved_dtype if dtype is None else dtype_name(dtype)
+            raise StartError(f"{name} holds {held}, but config.json calls for {' or '.join(map(dtype_name, dtypes))}")
         self._taken.add(name)
-        # Opened each time and copied, so that no mapping outlives its use: it would count as our memory, and
+        # Mapped each time and copied, so that no mapping outlives its use: it would count as our memory, and
         # would crash the engine if the file were replaced.
-        with safe_open(self._file(name), "pt") as tensors:
-            saved = tensors.get_slice(name)
-            if saved.get_shape() != list(shape):
-                raise StartError(f"{name} has shape {saved.get_shape()}, but config.json calls for {list(shape)}")
-            tensor: Tensor = saved[part if shape else ...].clone(memory_format=torch.contiguous_format)
-        if tensor.dtype not in dtypes:
-            expected = " or ".join(map(dtype_name, dtypes))
-            raise StartError(f"{name} holds {dtype_name(tensor.dtype)}, but config.json calls for {expected}")
-        return tensor
+        saved = self._map(name, prod(shape) * dtype.itemsize).view(*shape, dtype.itemsize)
+        copied = saved[part if shape else ...].clone(memory_format=torch.contiguous_format)
+        return copied.view(dtype).squeeze(-1)
+
+    def _map(self, name: str, size: int) -> Tensor:
+        file = self._files[name]
+        if not size:
+            return torch.empty(0, dtype=torch.uint8)
+        try:
+            return torch.from_numpy(np.memmap(file, np.uint8, "c", self._offsets[name], size))
+        except OSError as error:
+            raise StartError(f"{Path(file).name} cannot be read: {error}") from error
+        except ValueError as error:  # it has become shorter
+            raise StartError(f"the model's files changed while they were being loaded: {file}") from error
 
     def check_all_taken(self) -> None:
         if unexpected := sorted(name for name in self._files.keys() - self._taken if not _UNUSED.search(name)):

@@ -134,12 +134,20 @@ class ModelConfig(Struct, frozen=True):
         return self.hidden_size * (attention + mlp)
 
 
+class Group(Struct, frozen=True):
+    """The inputs that share a scale, and what the scales take in memory."""
+
+    size: int = 0  # 0 is all the inputs
+    scale_bytes: int = 8  # for each group: by default a float32 scale and a float32 offset
+    row_bytes: int = 0  # for each output, where the scales have a second level
+
+
 class Quantization(Struct, frozen=True):
     """How the weights are, or are to be, quantized. `bits`, `group` and the shares give their size in memory."""
 
     method: str  # the checkpoint's format, or with `at_load` a value of --quantize
-    bits: float  # of a code: 4 or 8, or their mean
-    group: int = 0  # inputs that share a scale; 0 is all of them
+    bits: float  # of a code, or the mean of several formats
+    group: Group = Group()
     at_load: bool = False
     layer_share: float = 1.0  # the fraction of the decoder layers' weights that is quantized
     table_share: float = 0.0  # the same for the embedding and the LM head

@@ -11,13 +11,15 @@ from mainstay.engine.loader.safetensors import FLOATS
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.model_config import Quantization
 from mainstay.engine.quantization.packing import MatrixPart, ceil_div, from_int8, from_levels
-from mainstay.engine.quantization.weight import Codes
+from mainstay.engine.quantization.weight import Codes, Kind
 
 _STATES = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4")
 _BYTES = (torch.uint8,)
 
 
-class _QuantState(msgspec.Struct):
+class QuantState(msgspec.Struct):
+    """What bitsandbytes notes about a 4-bit matrix."""
+
     shape: list[int]
     blocksize: Annotated[int, msgspec.Meta(gt=0)] = 64
     nested_blocksize: Annotated[int, msgspec.Meta(gt=0)] = 256
@@ -25,26 +27,23 @@ class _QuantState(msgspec.Struct):
 
 
 def read_4_bits(matrix: MatrixPart, _: Quantization) -> Codes:
-    state = _quant_state(matrix)
+    state = quant_state(matrix)
+    matrix.require_shape(state.shape)
     codes = _unpack_nibbles(matrix)
     table = matrix.take("weight.quant_map", 16).float()
     group_size = gcd(matrix.inputs, state.blocksize)  # less than a block where blocks straddle rows
     group_starts = torch.arange(matrix.rows.start * matrix.inputs, matrix.rows.stop * matrix.inputs, group_size)
     scales = _block_scales(matrix, state)[group_starts.view(len(codes), -1) // state.blocksize]
-    return from_levels(codes, scales, matrix.groups_of_size(group_size), table)
+    return from_levels(Kind.TABLE4, codes, scales.float(), matrix.groups_of_size(group_size), table)
 
 
-def _quant_state(matrix: MatrixPart) -> _QuantState:
+def quant_state(matrix: MatrixPart) -> QuantState:
     name = next(filter(matrix.has, _STATES), _STATES[0])
     saved = matrix.take(name, *matrix.shape(name), dtypes=_BYTES)
     try:
-        state = msgspec.json.decode(saved.numpy().tobytes(), type=_QuantState)
+        return msgspec.json.decode(saved.numpy().tobytes(), type=QuantState)
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise StartError(f"{matrix.module}.{name} cannot be read: {error}") from error
-    expected = [matrix.outputs, matrix.inputs]
-    if state.shape != expected:
-        raise StartError(f"{matrix.module} has shape {state.shape}, but config.json calls for {expected}")
-    return state
+        raise StartError(f"{matrix.name_of(name)} cannot be read: {error}") from error
 
 
 def _unpack_nibbles(matrix: MatrixPart) -> Tensor:
@@ -60,7 +59,7 @@ def _unpack_nibbles(matrix: MatrixPart) -> Tensor:
     return torch.cat([pairs >> 4, pairs & 15], 1).view(-1, matrix.inputs)[:, matrix.columns]
 
 
-def _block_scales(matrix: MatrixPart, state: _QuantState) -> Tensor:
+def _block_scales(matrix: MatrixPart, state: QuantState) -> Tensor:
     """Return each block's scale. With double quantization, the scales are themselves quantized in blocks."""
     blocks = ceil_div(prod(state.shape), state.blocksize)
     if not matrix.has("weight.nested_absmax"):
@@ -76,7 +75,7 @@ def read_8_bits(matrix: MatrixPart, _: Quantization) -> Codes:
         matrix.has("weight_format")
         and matrix.take("weight_format", *matrix.shape("weight_format"), dtypes=_BYTES).any()
     ):
-        raise StartError(f"{matrix.module} is in one GPU's tiled layout; bitsandbytes 0.41 and later save it by rows")
+        raise StartError(f"{matrix.name} is in one GPU's tiled layout; bitsandbytes 0.41 and later save it by rows")
     part = (matrix.rows, matrix.columns)
     values = matrix.take("weight", matrix.outputs, matrix.inputs, part=part, dtypes=(torch.int8,))
     scales = matrix.take("SCB", matrix.outputs, part=matrix.rows).float()[:, None] / 127

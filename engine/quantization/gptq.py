@@ -31,7 +31,7 @@ def read(matrix: MatrixPart, quantization: Quantization) -> Codes:
     zero_words = matrix.take_words("qzeros", group_count, count_words(matrix.outputs, bits))
     zeros = _unpack_zeros(zero_words, bits, quantization.zeros_less_one)[:, matrix.rows].T
 
-    group_size = quantization.group
+    group_size = quantization.group.size
     if not matrix.has("g_idx") and group_size and ceil_div(matrix.inputs, group_size) == group_count:
         groups = matrix.groups_of_size(group_size)  # the last one may be short
     else:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from mainstay.engine.loader.safetensors import WHOLE, SafetensorsReader
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.quantization.packing import ceil_div, from_int8, from_levels
-from mainstay.engine.quantization.weight import Codes, cat_outputs
+from mainstay.engine.quantization.weight import Codes, Kind, cat_outputs
 
 _BLOCK = 64  # the inputs that share a scale in bitsandbytes' 4-bit formats
 _WEIGHTS_AT_ONCE = 1 << 20  # so that the float32 copies stay in the cache
@@ -43,7 +43,7 @@ def _to_int8(weight: Tensor, steps: int) -> Codes:
 def _to_fp8(weight: Tensor) -> Codes:
     scales = _absmax(weight) / _FP8_MAX
     values = (weight / scales).clamp_(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn)
-    return from_levels(values, scales, _one_group(weight))
+    return from_levels(Kind.FP8, values, scales, _one_group(weight))
 
 
 def _to_nearest_level(weight: Tensor, sorted_levels: tuple[float, ...]) -> Codes:
@@ -53,7 +53,8 @@ def _to_nearest_level(weight: Tensor, sorted_levels: tuple[float, ...]) -> Codes
     blocks = functional.pad(weight, (0, -inputs % _BLOCK)).unflatten(1, (-1, _BLOCK))
     scales = _absmax(blocks)
     codes = torch.bucketize(blocks / scales, midpoints, out_int32=True).byte()
-    return from_levels(codes.flatten(1)[:, :inputs], scales[..., 0], torch.arange(inputs) // _BLOCK, table)
+    groups = torch.arange(inputs) // _BLOCK
+    return from_levels(Kind.TABLE4, codes.flatten(1)[:, :inputs], scales[..., 0], groups, table)
 
 
 METHODS: dict[str, Callable[[Tensor], Codes]] = {

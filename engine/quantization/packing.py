@@ -6,31 +6,51 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mainstay.engine.loader.safetensors import FLOATS, WHOLE, SafetensorsReader
+from mainstay.engine.checkpoint.saved_matrices import part_name
+from mainstay.engine.loader.safetensors import FLOATS, WHOLE, Part, SafetensorsReader
 from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.quantization.scales import as_stored
 from mainstay.engine.quantization.weight import Codes, Kind
 
-SCALE_DTYPES = (*FLOATS, torch.float8_e8m0fnu)
+EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
+SCALE_DTYPES = (*FLOATS, *EXPONENTS)
+
+
+class InStack(NamedTuple):
+    """Where a matrix lies among the experts that are saved in one tensor."""
+
+    expert: int
+    experts: int
+    transposed: bool = False  # the matrices, and their scales, have the inputs first
 
 
 class MatrixPart(NamedTuple):
-    """The rows and columns that are wanted of a module's matrix, and access to that module's tensors.
+    """The rows and columns that are wanted of a matrix, and access to its tensors, as if it were a module's `weight`.
 
     Only this part is unpacked, so a fused module or one that ranks share costs no more than any other.
     """
 
     reader: SafetensorsReader
-    module: str
+    name: str  # that of the plain matrix, or of the plain stack
     outputs: int  # of the whole matrix
     inputs: int
     rows: slice  # these two always have a start and a stop
     columns: slice
+    stack: InStack | None = None
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.stack is not None and self.stack.transposed
+
+    def name_of(self, name: str) -> str:
+        return part_name(self.name, name)
 
     def has(self, name: str) -> bool:
-        return f"{self.module}.{name}" in self.reader
+        return self.name_of(name) in self.reader.headers
 
     def shape(self, name: str) -> list[int]:
-        return self.reader.shape(f"{self.module}.{name}")
+        shape = self.reader.saved_shape(self.name_of(name))[1 if self.stack else 0 :]
+        return shape[::-1] if self.is_transposed else shape
 
     def shape_2d(self, name: str) -> tuple[int, int]:
         shape = self.shape(name)
@@ -40,18 +60,26 @@ class MatrixPart(NamedTuple):
 
     def shape_error(self, name: str) -> StartError:
         matrix = f"{self.outputs} outputs and {self.inputs} inputs"
-        return StartError(f"{self.module}.{name} has shape {self.shape(name)}, which does not suit {matrix}")
+        name = self.name_of(name)
+        return StartError(f"{name} has shape {self.reader.saved_shape(name)}, which does not suit {matrix}")
 
-    def take(
-        self,
-        name: str,
-        *shape: int,
-        part: slice | tuple[slice, slice] = WHOLE,
-        dtypes: tuple[torch.dtype, ...] = SCALE_DTYPES,
-    ) -> Tensor:
-        return self.reader.take(f"{self.module}.{name}", *shape, part=part, dtypes=dtypes)
+    def require_shape(self, saved: list[int]) -> None:
+        """Check the shape that a format notes beside a packed matrix."""
+        expected = [self.outputs, self.inputs]
+        if saved != expected:
+            raise StartError(f"{self.name} has shape {saved}, but config.json calls for {expected}")
 
-    def take_words(self, name: str, *shape: int, part: slice | tuple[slice, slice] = WHOLE) -> Tensor:
+    def take(self, name: str, *shape: int, part: Part = WHOLE, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Tensor:
+        name = self.name_of(name)
+        if self.stack is None or not self.reader.saved_shape(name):  # a stack's experts may share one number
+            return self.reader.take_saved(name, *shape, part=part, dtypes=dtypes)
+        expert, experts, transposed = self.stack
+        saved_shape = shape[::-1] if transposed else shape
+        [own] = self.reader.take_saved(name, experts, *saved_shape, part=slice(expert, expert + 1), dtypes=dtypes)
+        own = own.permute(*reversed(range(own.dim()))) if transposed and shape else own
+        return own[part].contiguous() if shape else own
+
+    def take_words(self, name: str, *shape: int, part: Part = WHOLE) -> Tensor:
         return self.take(name, *shape, part=part, dtypes=(torch.int32,))
 
     def groups_of_size(self, size: int) -> Tensor:
@@ -66,7 +94,7 @@ class MatrixPart(NamedTuple):
                 return self.groups(scales_name, count)
             if groups.min() < 0 or groups.max() >= count:
                 raise StartError(
-                    f"{self.module}.{index_name} names groups that are not among the {count} of its scales"
+                    f"{self.name_of(index_name)} names groups that are not among the {count} of its scales"
                 )
             return groups[self.columns]
         if self.inputs % count:
@@ -109,7 +137,7 @@ def unpack(words: Tensor, bits: int) -> Tensor:
 def from_unsigned(bits: int, codes: Tensor, scales: Tensor, zeros: Tensor | int, groups: Tensor) -> Codes:
     """Return the `Codes` of `weight = (code - zero) * scale`."""
     scales = scales.float()
-    return Codes(Kind.UINT4 if bits <= 4 else Kind.UINT8, codes, scales, -scales * zeros, groups)
+    return Codes(Kind(f"uint{bits}"), codes, scales, -scales * zeros, groups)
 
 
 def from_int8(values: Tensor, scales: Tensor, groups: Tensor, zeros: Tensor | int = 0) -> Codes:
@@ -117,8 +145,7 @@ def from_int8(values: Tensor, scales: Tensor, groups: Tensor, zeros: Tensor | in
     return from_unsigned(8, values.view(torch.uint8) ^ 128, scales, zeros + 128, groups)
 
 
-def from_levels(codes: Tensor, scales: Tensor, groups: Tensor, table: Tensor | None = None) -> Codes:
-    """Return the `Codes` of `weight = level * scale`. A level is looked up in the table, or with none is FP8."""
-    scales = scales.float()
-    kind = Kind.FP8 if table is None else Kind.TABLE4
-    return Codes(kind, codes.view(torch.uint8), scales, torch.zeros_like(scales), groups, table)
+def from_levels(kind: Kind, codes: Tensor, scales: Tensor, groups: Tensor, table: Tensor | None = None) -> Codes:
+    """Return the `Codes` of `weight = level * scale`. The scales stay as narrow as they were saved."""
+    scale_kind, scales = as_stored(scales)
+    return Codes(kind, codes.view(torch.uint8), scales, None, groups, table, scale_kind=scale_kind)

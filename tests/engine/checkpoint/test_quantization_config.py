@@ -14,6 +14,11 @@ from tests.infra.planning.test_fit import verdict_on
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "modules_to_not_convert": None}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": -1}
 NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+MIXED = {
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {"a": {"quant_algo": "NVFP4"}, "b": {"quant_algo": "FP8"}},
+}
 
 
 def compressed(layout="pack-quantized", **weights):
@@ -43,6 +48,11 @@ def test_the_lists_of_methods_agree():
         (NF4, "bitsandbytes", ("bitsandbytes-nf4", 4, 64)),
         ({"load_in_8bit": True}, None, ("bitsandbytes", 8, 0)),
         ({"quant_method": "fbgemm_fp8"}, "fp8", ("fp8", 8, 0)),
+        ({"quant_method": "mxfp4"}, None, ("mxfp4", 4, 32)),
+        ({"quant_method": "mxfp8"}, "fp8", ("mxfp8", 8, 32)),
+        (MODELOPT, None, ("modelopt-nvfp4", 4, 16)),
+        ({"quantization": {"quant_algo": "fp8_pb_wo"}}, "fp8", ("modelopt-fp8", 8, 128)),
+        (MIXED, None, ("modelopt-mixed", 8, 0)),
         (compressed(), "compressed-tensors", ("compressed-tensors", 4, 128)),
         (compressed("float-quantized", num_bits=8, type="float", group_size=None), "fp8", ("compressed-tensors", 8, 0)),
     ],
@@ -50,7 +60,7 @@ def test_the_lists_of_methods_agree():
 )
 def test_what_is_accepted(tmp_path, config, flag, form):
     chosen = quantization_config.choose(flag, quantization_config.read(saved(tmp_path, config)))
-    assert (chosen.method, chosen.bits, chosen.group) == form
+    assert (chosen.method, chosen.bits, chosen.group.size) == form
 
 
 @pytest.mark.parametrize(
@@ -69,7 +79,12 @@ def test_what_is_accepted(tmp_path, config, flag, form):
         (GPTQ | {"checkpoint_format": "marlin"}, None, "'marlin' is not supported; gptq, gptq_v2 are"),
         (GPTQ | {"is_marlin_format": True}, None, "'marlin' is not supported"),
         (GPTQ | {"bits": 5}, None, "5 is not supported"),
-        (compressed("nvfp4-pack-quantized", type="float"), None, "'nvfp4-pack-quantized' is not supported"),
+        (compressed("mxfp6-pack-quantized", type="float"), None, "'mxfp6-pack-quantized' is not supported"),
+        (compressed("nvfp4-pack-quantized", type="float"), None, "the group_size 128 is not supported; 16 is"),
+        (MODELOPT | {"quant_algo": "W4A16_AWQ"}, None, "quant_algo 'W4A16_AWQ' is not supported; NVFP4, "),
+        (MODELOPT | {"group_size": 32}, None, "32 is not supported; 16 is"),
+        (MODELOPT | {"quant_algo": "MIXED_PRECISION"}, None, "'MIXED_PRECISION' is not supported"),
+        (MODELOPT, "fp8", "already quantized as modelopt-nvfp4"),
         (compressed(num_bits=6), None, "'int6' is not supported"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, None, "sparsity"),
         (compressed() | {"transform_config": {"config_groups": {}}}, None, "rotated"),

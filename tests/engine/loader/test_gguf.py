@@ -13,6 +13,8 @@ from mainstay.engine.checkpoint.gguf import config, header
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.kernels import matmul
+from mainstay.engine.kernels.cpu.matmul import CpuMatmul
 from mainstay.engine.layers.linear import Linear
 from mainstay.engine.loader.gguf import GgufReader
 from mainstay.engine.protocol.errors import StartError
@@ -24,6 +26,7 @@ from tests.engine.checkpoints import Oracle, on_device, read, real_engine, save_
 from tests.engine.fakes import ids, run, submit
 from tests.engine.gguf_files import save_gguf
 from tests.engine.models.test_families import GEMMA3, TINY, YARN
+from tests.engine.quantization.compare import held_bytes
 
 # What a GGUF file can say: Gemma's scale follows from its heads.
 FAMILIES = {
@@ -89,10 +92,7 @@ def test_the_estimate_of_memory_is_what_the_weights_take(llama, tmp_path):
     shape, layout = opened(save_gguf(llama, tmp_path / "m.gguf", mixed))
     saved = read(shape, GgufReader(layout), TensorParallelRank())
     linears = [module for module in saved.modules() if isinstance(module, Linear)]
-    held = sum(
-        each.nbytes if isinstance(each, torch.Tensor) else each.codes.nbytes + each.scales.nbytes + each.offsets.nbytes
-        for each in (saved.embedding.weight, *(weight for linear in linears for weight in linear.weights))
-    )
+    held = sum(map(held_bytes, (saved.embedding.weight, *(weight for linear in linears for weight in linear.weights))))
     assert tensor_parallel.weight_bytes(shape, 2, 2, footprint.of_gguf(layout)) == pytest.approx(held, rel=1e-3)
 
 
@@ -103,18 +103,53 @@ def one_matrix(tmp_path, name, rows, inputs):
     return GgufReader(GgufLayout({"output.weight": tensor}))
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("name", [*BLOCK_TYPES, "BF16", "IQ2_XS", "IQ3_S", "IQ1_M", "TQ2_0"])
-def test_any_bits_of_a_type_mean_what_the_library_says(tmp_path, name):
+def random_rows(name, outputs, inputs):
+    """Returns any bytes whose scales are finite, and the weights that the library makes of them."""
     kind = gguf.GGMLQuantizationType[name]
-    rows = np.random.default_rng(0).integers(0, 256, gguf.quant_shape_to_byte_shape((1100, 512), kind), np.uint8)
-    got = one_matrix(tmp_path, name, rows, 512).matrix("lm_head", 1100, 512, slice(5, 1090), slice(128, 384))
+    weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    count = outputs * inputs // weights
+    blocks = np.random.default_rng(0).integers(0, 256, (3 * count, block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        values = gguf.dequantize(blocks, kind)
+    usable = np.flatnonzero((np.abs(values) < 1e12).all(1))[:count]
+    return blocks[usable].reshape(outputs, -1), torch.from_numpy(values[usable]).view(outputs, inputs)
+
+
+@pytest.mark.parametrize("name", [*BLOCK_TYPES, "BF16", "NVFP4"])
+def test_any_bits_of_a_type_mean_exactly_what_the_library_says(tmp_path, name):
+    rows, wanted = random_rows(name, 1030, 256)
+    got = one_matrix(tmp_path, name, rows, 256).matrix("lm_head", 1030, 256, slice(3, 1029), slice(128, 256))
     assert isinstance(got, Codes) == (name in BLOCK_TYPES)
-    got = got.pack().dequantize() if isinstance(got, Codes) else got.float()
-    wanted = torch.from_numpy(gguf.dequantize(rows, kind))[5:1090, 128:384]
-    finite = wanted.isfinite()  # some random scales are not
-    assert finite.float().mean() > 0.9
-    torch.testing.assert_close(got[finite], wanted[finite], rtol=4e-6, atol=0)
+    assert (got.pack().dequantize() if isinstance(got, Codes) else got.float()).equal(wanted[3:1029, 128:])
+
+
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_the_kernel_has_exactly_the_librarys_weights_on_ranks_that_cut_super_blocks(build, tmp_path, name):
+    rows, wanted = random_rows(name, 20, 1280)
+    reader = one_matrix(tmp_path, name, rows, 1280)
+    for columns in (TensorParallelRank(rank, 4).shard(1280) for rank in (1, 2)):
+        weight = reader.matrix("lm_head", 20, 1280, columns=columns).pack()
+        assert CpuMatmul([weight], None, torch.float32, False)(torch.eye(320)).T.equal(wanted[:, columns])
+
+
+LARGER = {"IQ2_XS": 1.17, "TQ1_0": 1.34, "IQ1_M": 1.7, "IQ1_S": 1.74}
+
+
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_a_type_takes_about_its_size_on_disk(tmp_path, name):
+    outputs, inputs, allowed = 32, 11008, LARGER.get(name, 1.15)  # Llama 2's MLP, which four ranks cut in super-blocks
+    rows, _ = random_rows(name, outputs, inputs)
+    reader = one_matrix(tmp_path, name, rows, inputs)
+    whole = reader.matrix("lm_head", outputs, inputs).pack()
+    assert 8 * held_bytes(whole) == footprint.GGUF_BITS[name] * outputs * inputs
+    assert held_bytes(whole) <= allowed * rows.nbytes
+    shards = [
+        reader.matrix("lm_head", outputs, inputs, columns=TensorParallelRank(rank, 4).shard(inputs))
+        for rank in range(4)
+    ]
+    packed = [matmul.packed([shard.pack()], None, Hardware(torch.device("cpu"), torch.float32)) for shard in shards]
+    held = sum(each.nbytes for shard in packed for key, each in shard.tensors().items() if "codebook" not in key)
+    assert held <= allowed * rows.nbytes
 
 
 def test_a_type_that_the_library_cannot_read_is_named(tmp_path):
@@ -153,7 +188,7 @@ def test_a_cut_file_is_refused(llama, tmp_path, kept):
 
 
 def test_the_footprint_knows_each_block_type():
-    assert {name: (each.kind.bits, each.group) for name, each in BLOCK_TYPES.items()} == footprint.GGUF_CODES
+    assert footprint.GGUF_BITS.keys() == BLOCK_TYPES.keys()
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])

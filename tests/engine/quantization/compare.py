@@ -19,6 +19,12 @@ def matrices(folder, share, quantize=None):
     return [module for layer in layers for module in layer.modules() if isinstance(module, Linear)]
 
 
+def held_bytes(weight):
+    """What a matrix keeps alive, without the few levels or runs that all its rows share."""
+    tensors = weight.tensors() if isinstance(weight, Quantized) else {"weight": weight}
+    return sum(each.untyped_storage().nbytes() for name, each in tensors.items() if name not in ("table", "entries"))
+
+
 def widened(matrix, inputs):
     each = (
         permute_inputs(torch.eye(inputs), part.order) @ part.dequantize().T if isinstance(part, Quantized) else part.T

@@ -28,7 +28,7 @@ def random_codes(kind, outputs, inputs, group, scattered=False, seed=0):
 FORMS = {
     "mxfp4": (Kind.FP4, 32, ScaleKind.E8M0, False, 0, 0),
     "nvfp4": (Kind.FP4, 16, ScaleKind.E4M3, False, 0, 1 << 20),
-    "fp8": (Kind.FP8, 128, ScaleKind.FLOAT32, False, 0, 0),
+    "fp8": (Kind.FP8, 128, ScaleKind.BFLOAT16, False, 0, 0),
     "q2_k": (Kind.UINT2, 16, ScaleKind.NIBBLES, True, 0, 256),
     "q3_k": (Kind.UINT3, 16, ScaleKind.INT8, False, 4, 256),
     "q4_k": (Kind.UINT4, 32, ScaleKind.INT8, True, 0, 256),
@@ -50,7 +50,7 @@ def random_form(name, outputs, inputs, seed=0):
         return torch.randint(low, high, shape, generator=generator, dtype=dtype)
 
     scales, offsets = {
-        ScaleKind.FLOAT32: lambda: torch.randn(shape, generator=generator) / 1000,
+        ScaleKind.BFLOAT16: lambda: torch.randn(shape, generator=generator).bfloat16() / 1000,
         ScaleKind.FLOAT16: lambda: torch.randn(shape, generator=generator).half() / 100,
         ScaleKind.INT8: lambda: integers(-128, 128, torch.int8),
         ScaleKind.E4M3: lambda: integers(0, 127),

@@ -1,20 +1,21 @@
 """Each format against its own library's weights, and against transformers on those weights."""
 
 import json
+import re
 
 import pytest
 import torch
 
-from mainstay.engine.checkpoint import quantization_config
+from mainstay.engine.checkpoint import footprint, quantization_config
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.loader import readers
 from mainstay.engine.models import families
 from mainstay.engine.protocol.errors import StartError
-from mainstay.engine.quantization.weight import Quantized
-from tests.engine.checkpoints import config_of, load
+from mainstay.engine.quantization.weight import fuse
+from tests.engine.checkpoints import config_of, load, source
 from tests.engine.loader.test_checkpoints import edit_config
-from tests.engine.quantization.compare import assert_same_answers, assert_same_weights, matrices
+from tests.engine.quantization.compare import assert_same_answers, assert_same_weights, held_bytes, matrices
 from tests.engine.quantization.writers import WRITERS, edit_tensors, save_pair
 
 O_PROJ = "model.layers.0.self_attn.o_proj"
@@ -25,6 +26,26 @@ def test_a_format_is_read_as_its_library_reads_it(tmp_path, writer):
     pair = save_pair(tmp_path, writer, attention_bias=True)
     assert_same_weights(*pair)
     assert_same_answers(*pair)
+    assert_looks_plain(*pair)
+
+
+def assert_looks_plain(folder, plain):
+    """To a model that knows nothing of formats, and to the estimate of memory."""
+    reader, plain_reader = source(folder), source(plain)
+    shapes = {name: reader.shape(name) for name in reader.names()}
+    assert shapes == {name: plain_reader.shape(name) for name in plain_reader.names()}
+    reckoned = footprint.tensor_bytes(reader.headers, quantization_config.read(folder), value_bytes=4)
+    assert reckoned.keys() == shapes.keys()
+    for name in filter(re.compile(r"\.0\..*(q|down)_proj\.weight").search, shapes):
+        torch.testing.assert_close(reader.take(name, *shapes[name]), plain_reader.take(name, *shapes[name]))
+        [weight] = fuse([reader.matrix(name.removesuffix(".weight"), *shapes[name])])
+        order = getattr(weight, "order", None)
+        assert reckoned[name] == held_bytes(weight) - (0 if order is None else order.nbytes)
+
+    unread = source(folder)
+    for name in shapes:
+        unread.ignore(name)
+    unread.check_all_taken()
 
 
 @pytest.mark.parametrize("writer", ["awq", "gptq-desc-act", "w4a16-asymmetric", "fp8", "nf4-double"])
@@ -105,6 +126,15 @@ def test_a_quantized_head_is_used_though_the_config_ties_it(tmp_path):
         ("w4a16", "weight_shape", lambda each: each - 1, r"has shape \[63, 63\]"),
         ("fp8", "weight_scale_inv", None, "holds float8_e4m3fn"),
         ("fp8", "weight_scale_inv", lambda each: each[:1], "does not suit"),
+        (
+            "nvfp4",
+            "weight_global_scale",
+            None,
+            r"weight_scale has shape \[64, 4\], but config.json calls for \[64, 2\]",
+        ),
+        ("nvfp4", "weight_global_scale", lambda each: each * 0, "weight_global_scale is 0.0, which is no scale"),
+        ("modelopt-nvfp4", "weight_scale", lambda each: each.view(torch.uint8), "weight_scale holds uint8"),
+        ("modelopt-nvfp4", "weight_scale_2", lambda each: each.repeat(2), "does not suit"),
         ("nf4", "weight.quant_state.bitsandbytes__nf4", lambda each: each[:-3], "cannot be read"),
         ("llm-int8", "weight_format", lambda each: each + 2, "tiled layout"),
     ],
@@ -117,12 +147,11 @@ def test_a_damaged_module_is_named(tmp_path, writer, name, change, message):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("writer", ["awq-64", "gptq", "w8a8", "nf4"])
+@pytest.mark.parametrize("writer", ["awq-64", "gptq", "w8a8", "nf4", "fp8", "nvfp4", "mxfp4"])
 def test_the_memory_that_is_reckoned_is_what_is_held(tmp_path, writer, ranks):
     folder, _ = save_pair(tmp_path, writer)
     shape = config_of(folder)
     form = readers.with_layer_share([str(folder / "model.safetensors")], quantization_config.read(folder), shape)
     parts = [part for matrix in matrices(folder, TensorParallelRank(0, ranks)) for part in matrix.weights]
-    held = [(each.codes, each.scales, each.offsets) if isinstance(each, Quantized) else [each] for each in parts]
     reckoned = tensor_parallel.weight_bytes(tensor_parallel.local(shape, ranks), 4, 0, form)
-    assert reckoned == sum(tensor.untyped_storage().nbytes() for each in held for tensor in each)
+    assert reckoned == sum(map(held_bytes, parts))

@@ -1,5 +1,6 @@
 """Has each format's own library quantize a tiny model. Each writer returns what that library unpacks again."""
 
+import json
 from functools import partial
 from types import SimpleNamespace
 
@@ -86,11 +87,55 @@ def compressed(plain, out, activations=None, **scheme):
     return {f"{name}.weight": module.weight.data for name, module in layer_matrices(net).items()}
 
 
-def fp8(plain, out, block=(32, 32)):
+def microscaled(plain, out, scheme, modelopt=False):
+    """compressed-tensors quantizes, and its float32 dequantizer is the reference: its model's own rounds to 16 bits."""
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.compressors.mx_utils import decompress_mx_scale
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    net, weights, preset = opened(plain), {}, preset_name_to_scheme(scheme, ["Linear"])
+    layout = {"NVFP4A16": "nvfp4-pack-quantized", "MXFP4A16": "mxfp4-pack-quantized", "MXFP8A16": "mxfp8-quantized"}[
+        scheme
+    ]
+    for name, module in layer_matrices(net).items():
+        weight, groups = module.weight.data, module.weight.data.unflatten(1, (-1, preset.weights.group_size))
+        overall = generate_gparam(weight.min(), weight.max()) if scheme == "NVFP4A16" else None
+        scales, _ = calculate_qparams(groups.amin(2), groups.amax(2), preset.weights, overall)
+        tensors = {"weight": weight, "weight_scale": scales} | (
+            {} if overall is None else {"weight_global_scale": overall}
+        )
+        tensors = BaseCompressor.get_value_from_registry(layout).compress(tensors, preset)
+        packed, scales = tensors.get("weight_packed"), tensors["weight_scale"]
+        levels = tensors["weight"] if packed is None else unpack_fp4_from_uint8(packed, *weight.shape)
+        scales = decompress_mx_scale(scales) if scales.dtype == torch.uint8 else scales
+        weights[f"{name}.weight"] = dequantize(
+            levels.float(), scales.float(), None, preset.weights, global_scale=overall
+        )
+        if modelopt:  # the reverse of what that library's converter from ModelOpt does
+            tensors = {"weight": packed, "weight_scale": tensors["weight_scale"], "weight_scale_2": 1 / overall[0]}
+        del module.weight
+        for key, tensor in (tensors | {"input_scale" if modelopt else "input_global_scale": torch.ones(())}).items():
+            module.register_buffer(key, tensor)
+    net.save_pretrained(out)
+    if modelopt:
+        config = {"quant_algo": "NVFP4", "kv_cache_quant_algo": None, "group_size": 16, "exclude_modules": ["lm_head"]}
+        (out / "hf_quant_config.json").write_text(
+            json.dumps({"producer": {"name": "modelopt"}, "quantization": config})
+        )
+    else:
+        config = {"format": layout, "config_groups": {"all": preset.model_dump(mode="json")}}
+        edit_config(out, quantization_config={"quant_method": "compressed-tensors", **config})
+    return weights
+
+
+def fp8(plain, out, block=(32, 32), **config):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
     net, weights = opened(plain), {}
-    owner = SimpleNamespace(quantization_config=FineGrainedFP8Config(weight_block_size=block))
+    owner = SimpleNamespace(quantization_config=FineGrainedFP8Config(weight_block_size=block, **config))
     for name, module in layer_matrices(net).items():
         values, scales = Fp8Quantize(owner).convert({f"{name}.weight": module.weight.data}).values()
         del module.weight
@@ -136,6 +181,11 @@ WRITERS = {
     "fp8-static": partial(compressed, activations=_FLOAT | {"strategy": "tensor"}, **_FLOAT, strategy="tensor"),
     "fp8-ragged-blocks": partial(compressed, **_FLOAT, strategy="block", block_structure=[128, 128]),
     "fp8": fp8,
+    "fp8-exponents": partial(fp8, block=(1, 32), scale_fmt="ue8m0"),
+    "mxfp8": partial(microscaled, scheme="MXFP8A16"),
+    "mxfp4": partial(microscaled, scheme="MXFP4A16"),
+    "nvfp4": partial(microscaled, scheme="NVFP4A16"),
+    "modelopt-nvfp4": partial(microscaled, scheme="NVFP4A16", modelopt=True),
     "nf4": partial(bitsandbytes, **_NF4),
     "nf4-double": partial(bitsandbytes, **_NF4, bnb_4bit_use_double_quant=True),
     "nf4-stored-as-floats": partial(bitsandbytes, **_NF4, bnb_4bit_quant_storage=torch.float32),

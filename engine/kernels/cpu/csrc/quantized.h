@@ -4,7 +4,7 @@
 #include "tile.h"
 
 // As engine/quantization/scales.py orders them.
-enum class ScaleKind : long { FLOAT32, FLOAT16, INT8, E4M3, E8M0, NIBBLES };
+enum class ScaleKind : long { FLOAT32, FLOAT16, BFLOAT16, INT8, E4M3, E8M0, NIBBLES };
 
 constexpr long MIN_GROUP = 16;
 
@@ -28,7 +28,9 @@ constexpr int high_bits_of(Format format) {
 }
 template <Format FORMAT> constexpr bool HAS_CODEBOOK = FORMAT == CODEBOOK2 || FORMAT == CODEBOOK4;
 
-constexpr long bytes_of(ScaleKind kind) { return kind == ScaleKind::FLOAT32 ? 4 : kind == ScaleKind::FLOAT16 ? 2 : 1; }
+constexpr long bytes_of(ScaleKind kind) {
+    return kind == ScaleKind::FLOAT32 ? 4 : kind == ScaleKind::FLOAT16 || kind == ScaleKind::BFLOAT16 ? 2 : 1;
+}
 
 // Groups are powers of two, and a division would show beside the work on one block.
 INLINE long groups_in(const Encoding& encoding, long columns) { return columns >> __builtin_ctzl(encoding.group); }
@@ -60,6 +62,7 @@ INLINE Words load_bytes(const char* from) {
 template <ScaleKind KIND> INLINE Floats load_scales(const char* from) {
     if constexpr (KIND == ScaleKind::FLOAT32) return load((const float*)from);
     if constexpr (KIND == ScaleKind::FLOAT16) return load((const Half*)from);
+    if constexpr (KIND == ScaleKind::BFLOAT16) return load((const Brain*)from);
     if constexpr (KIND == ScaleKind::INT8) return floats(load_bytes(from));
     if constexpr (KIND == ScaleKind::E4M3) return from_e4m3(load_bytes(from));
     if constexpr (KIND == ScaleKind::NIBBLES) return floats(load_bytes(from) & 15);
@@ -120,6 +123,7 @@ inline void decode_scales(const Encoding& encoding, const PanelBlock& block, Gro
     switch (encoding.scale_kind) {
         case ScaleKind::FLOAT32: return decode_scales_of<ScaleKind::FLOAT32>(encoding, block, to);
         case ScaleKind::FLOAT16: return decode_scales_of<ScaleKind::FLOAT16>(encoding, block, to);
+        case ScaleKind::BFLOAT16: return decode_scales_of<ScaleKind::BFLOAT16>(encoding, block, to);
         case ScaleKind::INT8: return decode_scales_of<ScaleKind::INT8>(encoding, block, to);
         case ScaleKind::E4M3: return decode_scales_of<ScaleKind::E4M3>(encoding, block, to);
         case ScaleKind::E8M0: return decode_scales_of<ScaleKind::E8M0>(encoding, block, to);
