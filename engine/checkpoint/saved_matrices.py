@@ -32,14 +32,21 @@ class Format(Enum):
     BITSANDBYTES_8 = auto()
 
 
-# The tensors of a matrix that would be called `weight` if it were plain.
-_PARTS = (
-    *("weight", "weight_packed", "weight_shape", "weight_g_idx", "weight_zero_point", "weight_blocks", "weight_scales"),
-    *("weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale", "weight_format"),
-    *("weight.absmax", "weight.quant_map", "weight.nested_absmax", "weight.nested_quant_map"),
-    *("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4"),
-)
-_PARTS_OF_A_MODULE = ("qweight", "qzeros", "scales", "g_idx", "SCB")
+# The tensors that each format may have, for a matrix that would be called `weight` if it were plain. One that its
+# format has no use for is not counted as part of a matrix, so the checkpoint is refused.
+_PARTS = {
+    Format.AWQ: ("qweight", "qzeros", "scales"),
+    Format.GPTQ: ("qweight", "qzeros", "scales", "g_idx"),
+    Format.PACKED_INTEGERS: ("weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "weight_g_idx"),
+    Format.BYTES: ("weight", "weight_scale", "weight_scale_inv", "weight_zero_point", "weight_g_idx"),
+    Format.FP4: ("weight", "weight_packed", "weight_scale", "weight_scale_2", "weight_global_scale"),
+    Format.FP4_BLOCKS: ("weight_blocks", "weight_scales"),
+    Format.BITSANDBYTES_4: (
+        *("weight", "weight.absmax", "weight.quant_map", "weight.nested_absmax", "weight.nested_quant_map"),
+        *("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4"),
+    ),
+    Format.BITSANDBYTES_8: ("weight", "SCB", "weight_format"),
+}
 _MARK_OF_A_MODULE = re.compile(r"(.+)\.(qweight|SCB|weight(_packed|_scale|_scale_inv|\.absmax))")
 _MARK_OF_A_STACK = re.compile(r"(.+)_(scale|scale_inv|blocks)")
 
@@ -62,10 +69,9 @@ def find(headers: Headers, quantization: Quantization) -> dict[str, SavedMatrix]
     """Return the quantized matrices, each under the name that it would have if it were plain."""
     found = {}
     for name in dict.fromkeys(filter(None, (_marked_matrix(name, headers) for name in headers))):
-        parts = _PARTS + _PARTS_OF_A_MODULE if name.endswith(".weight") else _PARTS
-        tensors = {part: saved for part in parts if (saved := part_name(name, part)) in headers}
-        dtypes = {part: headers[saved][0] for part, saved in tensors.items()}
-        found[name] = SavedMatrix(_format_of(dtypes, quantization), tensors)
+        saved_format = _format_of(name, headers, quantization)
+        tensors = {part: saved for part in _PARTS[saved_format] if (saved := part_name(name, part)) in headers}
+        found[name] = SavedMatrix(saved_format, tensors)
     return found
 
 
@@ -86,13 +92,17 @@ def _marked_matrix(name: str, headers: Headers) -> str | None:
     return None
 
 
-def _format_of(dtypes: dict[str, str], quantization: Quantization) -> Format:
-    if "qweight" in dtypes:
+def _format_of(matrix: str, headers: Headers, quantization: Quantization) -> Format:
+    def dtype(part: str) -> str | None:
+        header = headers.get(part_name(matrix, part))
+        return header[0] if header else None
+
+    if dtype("qweight"):
         return Format.AWQ if quantization.method == "awq" else Format.GPTQ
-    if "weight_packed" in dtypes:
-        return Format.FP4 if dtypes["weight_packed"] == "U8" else Format.PACKED_INTEGERS
-    if "weight_blocks" in dtypes:
+    if dtype("weight_packed"):
+        return Format.FP4 if dtype("weight_packed") == "U8" else Format.PACKED_INTEGERS
+    if dtype("weight_blocks"):
         return Format.FP4_BLOCKS
-    if "weight_scale" in dtypes or "weight_scale_inv" in dtypes:
-        return Format.FP4 if dtypes.get("weight") == "U8" else Format.BYTES
-    return Format.BITSANDBYTES_4 if "weight.absmax" in dtypes else Format.BITSANDBYTES_8
+    if dtype("weight_scale") or dtype("weight_scale_inv"):
+        return Format.FP4 if dtype("weight") == "U8" else Format.BYTES
+    return Format.BITSANDBYTES_4 if dtype("weight.absmax") else Format.BITSANDBYTES_8

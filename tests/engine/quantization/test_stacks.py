@@ -84,6 +84,14 @@ def test_the_share_of_quantized_weights_counts_experts_under_any_name(tmp_path):
     assert readers.with_layer_share([str(tmp_path / "model.safetensors")], form, shape).layer_share == 0.75
 
 
+def test_a_tensor_that_a_format_has_no_use_for_is_not_ignored_with_its_matrix(tmp_path):
+    tensors, config, _ = mxfp4(True)
+    reader, _ = opened(tmp_path, tensors | {f"{STACK}_zero_point": torch.ones(EXPERTS)}, config)
+    reader.ignore(STACK)
+    with pytest.raises(StartError, match=f"no place for: {STACK}_zero_point"):
+        reader.check_all_taken()
+
+
 def test_tensors_that_do_not_fit_together_are_named():
     form = quantization_config.Quantization("awq", 4)
     with pytest.raises(StartError, match=r"no tensor a\.scales"):
