@@ -99,7 +99,7 @@ class WorkerState:
 
     @cached_property
     def chat_template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer.model_info, self.settings.tool_format)
+        return ChatTemplate(self.tokenizer.model_info, self.settings.tool_format, self.settings.reasoning_format)
 
     def compute_type(self, capacity: Capacity) -> str:
         """Return the value of TGI's `x-compute-type` header, such as `1-nvidia-a10g`."""

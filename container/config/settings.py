@@ -7,6 +7,29 @@ from typing import Any, NamedTuple
 from mainstay.container.config import values
 from mainstay.container.config.values import integer, number, switch
 
+# The names of the handler's formats, which the supervisor does not import.
+TOOL_FORMATS = (
+    "deepseek-v3",
+    "deepseek-v3.1",
+    "deepseek-v3.2",
+    "deepseek-v4",
+    "gemma4",
+    "glm",
+    "granite",
+    "harmony",
+    "hermes",
+    "kimi-k2",
+    "lfm2",
+    "llama3",
+    "minimax-m2",
+    "mistral",
+    "mistral-array",
+    "nemotron",
+    "qwen3-coder",
+    "smollm2",
+)
+REASONING_FORMATS = ("gemma4", "granite-3.2", "granite-3.3", "mistral", "think")
+
 
 class Spec(NamedTuple):
     """How one setting is named, parsed and described."""
@@ -114,8 +137,13 @@ class Settings:
     disable_grammar_support: bool = _tgi(False, switch, "Refuse constraints, and tools that are forced or strict")
     tool_format: str = _ours(
         "auto",
-        values.one_of("auto", "hermes", "qwen3-coder", "mistral", "mistral-array", "llama3", "smollm2"),
-        "hermes, qwen3-coder, mistral, mistral-array, llama3, smollm2, or auto (told from the chat template)",
+        values.one_of("auto", *TOOL_FORMATS),
+        f"{', '.join(TOOL_FORMATS)}, or auto (told from the chat template)",
+    )
+    reasoning_format: str = _ours(
+        "auto",
+        values.one_of("auto", *REASONING_FORMATS),
+        f"{', '.join(REASONING_FORMATS)}, or auto (told from the chat template)",
     )
     api_key: str | None = _tgi(None, str, "All routes but health and metrics then need `Authorization: Bearer KEY`")
     cors_allow_origin: tuple[str, ...] | None = _tgi(

@@ -27,6 +27,12 @@ _SAMPLING: dict[str, Any] = {
 }
 _MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _CLOSING_TAG = re.compile(r"[<\[]/")
+# A model writes one of these after its tool calls, to wait for their results: Gemma 4's and GLM's.
+_ENDS_OF_CALLS = ("<|tool_response>", "<|observation|>")
+# In harmony `<|end|>` closes each message, so the answer comes after one. It is `<|return|>` that ends the turn.
+_HARMONY_SIGN = "<|channel|>"
+_HARMONY_END_OF_MESSAGE = "<|end|>"
+_HARMONY_ENDS_OF_TURN = ("<|return|>", "<|call|>")
 _ANSWER = "mainstay_probe"
 _EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _ANSWER}]
 
@@ -72,12 +78,19 @@ def with_end_of_turn(info: ModelInfo, tokenizer: Tokenizer) -> ModelInfo:
     """Return `info` with the token, or else the bracketed marker, that its chat templates write after an answer.
 
     A fine-tune often gets a new template and keeps the EOS token of its base model, or even its whole vocabulary.
+    The token that follows tool calls is added too, since a GGUF file does not list it.
     """
     added = {id: token for id, token in tokenizer.get_added_tokens_decoder().items() if id < info.vocab_size}
     eos_texts = [token.content for id, token in added.items() if id in info.eos_ids]
     eos_ids = set(info.eos_ids)
+    ids_by_text = {token.content: id for id, token in added.items()}
     markers = set()
     for template in filter(None, (info.chat_template, info.tool_template)):
+        if _HARMONY_SIGN in template and all(text in ids_by_text for text in _HARMONY_ENDS_OF_TURN):
+            eos_ids |= {ids_by_text[text] for text in _HARMONY_ENDS_OF_TURN}
+            eos_ids -= {ids_by_text.get(_HARMONY_END_OF_MESSAGE)}
+            continue
+        eos_ids |= {ids_by_text[text] for text in _ENDS_OF_CALLS if text in template and text in ids_by_text}
         # Some templates close an answer only when another message follows it.
         after = _after_answer(info, template, _EXCHANGE) or _after_answer(info, template, [*_EXCHANGE, _EXCHANGE[0]])
         leading_ids = [id for id, token in added.items() if token.content.strip() and after.startswith(token.content)]

@@ -22,10 +22,10 @@ from mainstay.handler.input.messages import (
 from mainstay.handler.input.request import GenerateRequest
 from mainstay.handler.input.structured_output import Constraint
 from mainstay.handler.input.tokenizer import Tokenizer
-from mainstay.handler.tools.formats import ToolFormat
-from mainstay.handler.tools.grammar import GrammarBuilder
+from mainstay.handler.tools.grammar import AllowedOutput, turn_grammar
 from mainstay.handler.tools.history import TemplateMessage
-from mainstay.handler.tools.parser import ParserConfig, Thinking, thinking_after
+from mainstay.handler.tools.parser import ParserConfig
+from mainstay.handler.tools.reasoning import Thinking
 
 
 class Conversation(Struct, kw_only=True):
@@ -66,15 +66,23 @@ def chat_request(
     fully_constrained = constraint is not None or tool_choice.forced
     thinking = prompt.thinking
     # A model that does not reason is not let out of its constraint to try.
-    if thinking == "maybe" and fully_constrained and not template.supports_thinking:
+    may_begin = thinking == "maybe" and template.supports_thinking
+    if fully_constrained and thinking != "begun" and not may_begin:
         thinking = "no"
     one_call = not conversation.parallel_tool_calls or tool_choice.mode == "named"
     if constraint and tool_choice.forced:
         if constraint.field != "response_format":
             raise Invalid(f"`{constraint.field}` cannot be given when `tool_choice` forces a call", constraint.field)
         constraint = None  # the forced call takes its place
-    builder = GrammarBuilder(tokenizer.special_id)
-    rule = _start_rule(builder, template.tool_format, tool_choice, constraint, one_call)
+    parser_config = ParserConfig(
+        thinking=thinking,
+        format=template.tool_format if tool_choice.functions else None,
+        schemas=tool_choice.schemas,
+        one_call=one_call,
+        constrained=constraint is not None,
+        reasoning=template.reasoning,
+        framing=template.tool_format.framing,
+    )
     return GenerateRequest(
         prompt=prompt.text,
         prompt_field="messages",
@@ -84,34 +92,21 @@ def chat_request(
         ignore_eos=ignore_eos,
         # A grammar for the whole output decides where it ends, and may need the marker's text.
         end_markers=() if fully_constrained or ignore_eos else tokenizer.model_info.end_markers,
-        grammar=builder.build(rule, thinking) if rule else "",
+        grammar=_grammar(tool_choice, constraint, parser_config, tokenizer),
         grammar_field=constraint.field if constraint else "tools",
         constraint=constraint,
         tool_choice=tool_choice,
-        parser_config=ParserConfig(
-            thinking=thinking,
-            format=template.tool_format if tool_choice.functions else None,
-            schemas=tool_choice.schemas,
-            one_call=one_call,
-            constrained=constraint is not None,
-        ),
+        parser_config=parser_config,
     )
 
 
-def _start_rule(
-    builder: GrammarBuilder, format: ToolFormat, tool_choice: ToolChoice, constraint: Constraint | None, one_call: bool
-) -> str | None:
-    """Return the grammar's rule for all that follows the reasoning, or None if the output is free."""
+def _grammar(tool_choice: ToolChoice, constraint: Constraint | None, config: ParserConfig, tokenizer: Tokenizer) -> str:
+    """Return the grammar of the turn, or "" if the output is free."""
     enforced = tool_choice.enforced_schemas
+    if not (enforced or constraint):
+        return ""
     schemas = {name: enforced.get(name, {}) for name in tool_choice.schemas}
-    if tool_choice.forced:
-        return builder.calls(format, schemas, one_call)
-    if constraint:
-        calls = [builder.calls(format, schemas, one_call, marked=True)] if schemas else []
-        return builder.rule(" | ".join([builder.content(constraint), *calls]))
-    if enforced:
-        return builder.text_or_calls(format, schemas, one_call)
-    return None
+    return turn_grammar(AllowedOutput(schemas, tool_choice.forced, constraint), config, tokenizer.special_id)
 
 
 def build_prompt(
@@ -139,7 +134,7 @@ def render(conversation: Conversation, template: ChatTemplate, control_tokens: C
         variables=variables,
     )
     text, controls = control_tokens.unmark_prompt(marked_text)
-    thinking = thinking_after(marked_text, prefilled=messages[-1]["content"] if continues else None)
+    thinking = template.thinking_after(marked_text, prefilled=messages[-1]["content"] if continues else None)
 
     system_messages = list(takewhile(lambda message: message["role"] == "system", messages))
     # Any other variable may hold a user's own text.

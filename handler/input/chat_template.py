@@ -11,9 +11,10 @@ from mainstay.engine.protocol.model_info import ModelInfo
 from mainstay.handler.errors import Invalid, TemplateFailed
 from mainstay.handler.input.control_tokens import unmarked
 from mainstay.handler.tools import history
-from mainstay.handler.tools.formats import FALLBACK_FORMAT, FORMATS, detect_format
+from mainstay.handler.tools.detection import ToolSupport, adapt_history, detect_reasoning, detect_tools
+from mainstay.handler.tools.formats import FORMATS
 from mainstay.handler.tools.history import TemplateMessage
-from mainstay.handler.tools.parser import END_THINK
+from mainstay.handler.tools.reasoning import REASONING_FORMATS, Thinking
 
 # These are the renderer's own arguments, and not a caller's to set.
 _RESERVED = {
@@ -28,24 +29,31 @@ _RESERVED = {
 }
 # To learn whether a template renders a part of its input, this is put there and looked for in the prompt.
 _PROBE = "mainstay_probe"
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}},
-}
 _USER = {"role": "user", "content": "Hello"}
+_NO_THINK = "/no_think"
 
 
 class ChatTemplate:
-    """Renders conversations. Where the template knows no tools, they are written into the messages as text."""
+    """Renders conversations. What the template cannot render of tools is written into the messages as text."""
 
-    def __init__(self, model_info: ModelInfo, tool_format: str) -> None:
+    def __init__(self, model_info: ModelInfo, tool_format: str, reasoning_format: str = "auto") -> None:
         self._model_info = model_info
         self._tool_template = model_info.tool_template or model_info.chat_template
-        self.supports_thinking = END_THINK in (model_info.chat_template or "")
-        name = detect_format(self._tool_template or "") if tool_format == "auto" else tool_format
-        self.knows_tools = bool(name) and self._shows_probe([_USER], [_PROBE_TOOL], self._tool_template)
-        self.format_name = name if name and (self.knows_tools or tool_format != "auto") else FALLBACK_FORMAT
-        self.tool_format = FORMATS[self.format_name]
+        self._needs_parts = False
+        if _PROBE not in self._try_render(model_info.chat_template, [_USER | {"content": _PROBE}]):
+            # The templates of some models that see images read only a list of parts, and drop a string silently.
+            parts = [{"role": "user", "content": [{"type": "text", "text": _PROBE}]}]
+            self._needs_parts = _PROBE in self._try_render(model_info.chat_template, parts)
+        self.tool_format, self.tool_support = detect_tools(
+            self._tool_template or "",
+            lambda messages, tools: self._try_render(self._tool_template, messages, tools=tools),
+            chosen=None if tool_format == "auto" else FORMATS[tool_format],
+        )
+        self.format_name = self.tool_format.name
+        source = model_info.chat_template or ""
+        is_chosen = reasoning_format != "auto"
+        self.reasoning = REASONING_FORMATS[reasoning_format] if is_chosen else detect_reasoning(source)
+        self.supports_thinking = is_chosen or self.reasoning.sign in source or bool(self.tool_format.framing)
 
     def render(
         self,
@@ -57,18 +65,21 @@ class ChatTemplate:
     ) -> str:
         if reserved := sorted(_RESERVED & variables.keys()):
             raise Invalid(f"`chat_template_kwargs` cannot set `{reserved[0]}`", "chat_template_kwargs")
-        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+        variables = self._with_own_names(variables)
+        variables |= {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+        messages = list(map(self.reasoning.for_template, messages))
+        if variables.get("enable_thinking") is False and self._is_switched_by_text:
+            messages = history.with_one_system_message([*messages, {"role": "system", "content": _NO_THINK}])
         if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
-            try:
-                if self.knows_tools:
-                    native = history.for_template(messages, self.tool_format)
-                    return self._render(self._tool_template, native, {**variables, **ending, "tools": tools or None})
-            except TemplateFailed:
-                # Hermes's fails without tools, and on some schemas. If it takes these, the messages are at fault.
-                if self._shows_probe([_USER | {"content": _PROBE}], tools or None, self._tool_template):
-                    raise
-            messages = history.as_plain_text(messages, tools, self.tool_format, self._takes_system)
-        return self._render(self._model_info.chat_template, messages, {**variables, **ending})
+            return self._render_with_tools(messages, tools, variables)
+        messages = adapt_history(messages, self.tool_format, self.tool_support)
+        return self._render(self._model_info.chat_template, messages, variables)
+
+    def thinking_after(self, prompt: str, prefilled: str | None) -> Thinking:
+        """Return where a prompt leaves reasoning. `prefilled` is the start of the answer, if the caller gave one."""
+        if self.tool_format.framing:
+            return "maybe" if prefilled is None else "no"
+        return self.reasoning.thinking_after(prompt, prefilled)
 
     def shared_prefix(
         self, prompt: str, system: list[TemplateMessage], tools: list[dict[str, Any]], variables: Mapping[str, Any]
@@ -87,22 +98,73 @@ class ChatTemplate:
         before_the_turn, probe, _ = unmarked(other).partition(_PROBE)
         return commonprefix([prompt, before_the_turn]) if probe else ""  # noqa: RUF071 (these are texts, not paths)
 
+    def _render_with_tools(
+        self, messages: list[TemplateMessage], tools: list[dict[str, Any]], variables: dict[str, Any]
+    ) -> str:
+        """Render with all that the template supports, and with less where it fails on these tools.
+
+        Several templates fail on some schemas, and Hermes's also fails without tools.
+        """
+        for support in dict.fromkeys([self.tool_support, self.tool_support._replace(lists_tools=False)]):
+            if not (support.lists_tools or support.writes_calls):
+                break
+            listed = tools if tools and support.lists_tools else None
+            try:
+                adapted = self._adapted(messages, tools, support)
+                return self._render(self._tool_template, adapted, variables | {"tools": listed})
+            except TemplateFailed:
+                if self._try_render(self._tool_template, [_USER], tools=listed):  # so the messages are at fault
+                    raise
+        return self._render(self._model_info.chat_template, self._adapted(messages, tools, ToolSupport()), variables)
+
+    def _adapted(
+        self, messages: list[TemplateMessage], tools: list[dict[str, Any]], support: ToolSupport
+    ) -> list[TemplateMessage]:
+        messages = adapt_history(messages, self.tool_format, support)
+        if tools and not support.lists_tools:
+            return history.with_tools_described(messages, tools, self.tool_format.write, self._takes_system)
+        return messages
+
+    def _with_own_names(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the variables with the reasoning switch and effort as this model's template knows them."""
+        own = dict(variables)
+        enable_thinking = own.get("enable_thinking")
+        if isinstance(enable_thinking, bool):
+            own.setdefault("thinking", enable_thinking)  # DeepSeek's and Granite's name for it
+        effort = own.get("reasoning_effort", "none" if enable_thinking is False else None)
+        if isinstance(effort, str) and effort in self.tool_format.efforts:
+            own["reasoning_effort"] = self.tool_format.efforts[effort]
+        return own
+
+    @cached_property
+    def _is_switched_by_text(self) -> bool:
+        """Whether only `/no_think` in a message turns reasoning off, as with Nemotron Nano 2."""
+        template = self._model_info.chat_template
+        if _NO_THINK not in (template or ""):
+            return False
+        on, off = (
+            self._try_render(template, [_USER], add_generation_prompt=True, enable_thinking=enabled)
+            for enabled in (True, False)
+        )
+        return on == off
+
     @cached_property
     def _takes_system(self) -> bool:
-        return self._shows_probe([{"role": "system", "content": _PROBE}, _USER], None, self._model_info.chat_template)
+        messages = [{"role": "system", "content": _PROBE}, _USER]
+        return _PROBE in self._try_render(self._model_info.chat_template, messages)
 
-    def _shows_probe(
-        self, messages: list[TemplateMessage], tools: list[dict[str, Any]] | None, template: str | None
-    ) -> bool:
+    def _try_render(self, template: str | None, messages: list[TemplateMessage], **variables: Any) -> str:
         try:
-            return _PROBE in self._render(template, messages, {"tools": tools})
+            return self._render(template, messages, variables)
         except TemplateFailed:
-            return False
+            return ""
 
     def _render(self, template: str | None, messages: list[TemplateMessage], variables: dict[str, Any]) -> str:
         if template is None:
             raise TemplateFailed("this model has no chat template; send a prompt instead of `messages`")
         variables = self._model_info.special_tokens | variables
+        if self._needs_parts:
+            messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
         try:
             rendered, _ = render_jinja_template(  # type: ignore[str-unpack]
                 [messages], chat_template=template, **variables

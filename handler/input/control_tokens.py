@@ -17,13 +17,14 @@ from tokenizers import AddedToken, Tokenizer
 from mainstay.engine.protocol.model_info import ModelInfo
 from mainstay.handler.tools.formats import FORMATS
 from mainstay.handler.tools.history import TemplateMessage
-from mainstay.handler.tools.parser import END_THINK, THINK
+from mainstay.handler.tools.reasoning import REASONING_FORMATS
 
 Span = tuple[int, int]
 
 # Digits pass through a template's `tojson`, `upper` and `trim` unchanged. No caller can guess this many.
 _MARK = str(10**19 + secrets.randbelow(9 * 10**19))
-_KNOWN_MARKERS = {THINK, END_THINK, *(marker for format in FORMATS.values() for marker in format.markers)}
+_CALL_MARKERS = {marker for format in FORMATS.values() for marker in format.markers}
+_KNOWN_MARKERS = _CALL_MARKERS | {marker for format in REASONING_FORMATS.values() for marker in format.markers}
 _OTHER_MARKER = re.compile(r"think|tool.?call", re.IGNORECASE)
 # Templates look these keys up, so they must stay as they are.
 _LOOKED_UP = {"type", "function", "name", "description", "parameters", "arguments", "properties", "required", "id"}

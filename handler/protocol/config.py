@@ -15,6 +15,7 @@ class HandlerConfig(Struct, frozen=True):
     max_client_batch_size: int
     disable_grammar_support: bool
     tool_format: str
+    reasoning_format: str
     checkpoint_sampling: bool
     single_tenant: bool
     behind_sagemaker: bool

@@ -1,73 +1,111 @@
 """Writes the one grammar that a request is held to, in llguidance's Lark: reasoning, then tool calls or content."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from mainstay.handler.input.structured_output import Constraint, json_rule, literal
-from mainstay.handler.tools.formats import Placeholder, ToolFormat
-from mainstay.handler.tools.json_calls import PYTHON_TAG
-from mainstay.handler.tools.parser import END_THINK, THINK, Thinking
+from mainstay.handler.tools.parser import ParserConfig
+from mainstay.handler.tools.tool_format import Placeholder, ToolFormat
+
+Schemas = Mapping[str, Mapping[str, Any]]  # of each tool's arguments, by its name
+
+
+class AllowedOutput(NamedTuple):
+    """What may follow the reasoning. With no constraint and no forced call, any text may."""
+
+    schemas: Schemas  # what calls are held to
+    must_call: bool = False
+    constraint: Constraint | None = None
+
+
+def turn_grammar(allowed: AllowedOutput, config: ParserConfig, special_id: Callable[[str], int | None]) -> str:
+    """Return the grammar of an assistant's turn, which a parser with this `config` will read."""
+    builder = GrammarBuilder(special_id, config.markers)
+    start_rule = config.framing.start_rule if config.framing else _start_rule
+    return builder.build(start_rule(builder, allowed, config))
 
 
 class GrammarBuilder:
-    """Collects the rules of one grammar. Each method adds some and returns a rule's name, and `build` ends it."""
+    """Collects the rules of one grammar. Each method adds some and returns an expression, and `build` ends it."""
 
-    def __init__(self, special_id: Callable[[str], int | None]) -> None:
-        self._special_id = special_id
+    def __init__(self, special_id: Callable[[str], int | None], markers: Iterable[str] = ()) -> None:
+        self._special_ids = {marker: id for marker in markers if (id := special_id(marker)) is not None}
+        self._any_special = re.compile(f"({'|'.join(map(re.escape, self._special_ids)) or '(?!)'})")
         self._rules = ["TEXT: /(?s:.*)/"]
 
-    def build(self, body: str, thinking: Thinking = "no") -> str:
-        """Return the grammar's text, in which `body` follows any reasoning."""
-        if thinking != "no":
-            reasoning = f"{self._up_to(END_THINK)} /\\n\\n?/?"
-            body = f"{reasoning} {body}" if thinking == "begun" else f"({self._literal(THINK)} {reasoning})? {body}"
-        return "\n".join([f"start: {body}", *self._rules])
+    def build(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules])
 
     def rule(self, definition: str, options: str = "") -> str:
         name = f"rule_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {definition}")
         return name
 
+    def lexeme(self, definition: str) -> str:
+        name = f"LEXEME_{len(self._rules)}"
+        self._rules.append(f"{name}: {definition}")
+        return name
+
     def content(self, constraint: Constraint) -> str:
-        if not constraint.one_lexeme:
-            return self.rule(constraint.rule)
-        self._rules.append(f"ANSWER: {constraint.rule}")
-        return self.rule("ANSWER")
+        return self.rule(self.lexeme(constraint.rule) if constraint.one_lexeme else constraint.rule)
 
-    def calls(
-        self, format: ToolFormat, schemas: Mapping[str, Mapping[str, Any]], one_call: bool, marked: bool = False
-    ) -> str:
-        """Add a rule for tool calls. `marked` sets them apart from JSON content, even in a format with no opening."""
-        opening = format.marker if marked else format.opening
-        return self.rule(f"{self._literals([opening])} {self._after_opening(format, schemas, one_call)}")
-
-    def text_or_calls(self, format: ToolFormat, schemas: Mapping[str, Mapping[str, Any]], one_call: bool) -> str:
-        """Add a rule for any text, in which whatever the parser would take for a call is a valid one."""
-        rest = self._after_opening(format, schemas, one_call)
-        if format.opening:
-            return self.rule(f"({self._up_to(format.opening)} {rest})* TEXT")
-        tag = PYTHON_TAG.replace("|", "\\|")
-        self._rules.append(f"PROSE: TEXT & ~/\\s*(\\{{|{tag}|{THINK})(?s:.*)/")
-        return self.rule(f"PROSE | {self._literal(PYTHON_TAG)}? {rest}")
-
-    def _after_opening(self, format: ToolFormat, schemas: Mapping[str, Mapping[str, Any]], one_call: bool) -> str:
+    def calls(self, format: ToolFormat, schemas: Schemas, one_call: bool) -> str:
+        """Add a rule for tool calls, without the format's opening."""
         call = self.rule(" | ".join(self._call(format, name, schema) for name, schema in schemas.items()))
-        more = "" if one_call else f"({self._literals(format.between)} {call})*"
-        return self.rule(f"{self._literals(format.before)} {call} {more} {self._literals(format.after)}")
+        more = "" if one_call else f"({self.literals(*format.between)} {call})*"
+        return self.rule(f"{self.literals(*format.before)} {call} {more} {self.literals(*format.after)}")
+
+    def up_to(self, mark: str) -> str:
+        """Add a rule for text up to a mark. The parser sees text, so it counts with tokens and when spelled out."""
+        spelled = self.rule(f"TEXT {literal(mark)}", "[lazy]")
+        _, *from_first_token = self._any_special.split(mark)  # `TEXT` takes any text ahead of that token
+        return f"({spelled} | TEXT {self.literals(*from_first_token)})" if from_first_token else spelled
+
+    def literals(self, *texts: str) -> str:
+        """Return an expression for these texts in a row, with the markers in them as tokens where they are special."""
+        pieces = (piece for text in texts for piece in self._any_special.split(text) if piece)
+        return " ".join(
+            f"<[{self._special_ids[piece]}]>" if piece in self._special_ids else literal(piece) for piece in pieces
+        )
 
     def _call(self, format: ToolFormat, name: str, schema: Mapping[str, Any]) -> str:
-        arguments = self.rule(json_rule("tools", {**schema, "type": "object"}))
+        rules: dict[str | Placeholder, str] = {
+            Placeholder.ARGUMENTS: self.rule(json_rule("tools", {**schema, "type": "object"})),
+            Placeholder.NUMBER: "/[0-9]{1,5}/",
+        }
         layout = zip(format.call, format.spell(name, ""), strict=True)
-        return " ".join(arguments if item is Placeholder.ARGUMENTS else self._literal(text) for item, text in layout)
+        return " ".join(rules.get(item) or self.literals(text) for item, text in layout)
 
-    def _up_to(self, marker: str) -> str:
-        """Add a rule for text up to a marker. The parser sees text, so it counts as a token and when spelled out."""
-        spelled = self.rule(f"TEXT {literal(marker)}", "[lazy]")
-        return spelled if self._special_id(marker) is None else f"({spelled} | TEXT {self._literal(marker)})"
 
-    def _literals(self, texts: Iterable[str]) -> str:
-        return " ".join(self._literal(text) for text in texts if text)
+def _start_rule(builder: GrammarBuilder, allowed: AllowedOutput, config: ParserConfig) -> str:
+    """Return the rule for a turn that is a reasoning block, if any, and then its answer."""
+    answer = _answer_rule(builder, allowed, config)
+    reasoning = config.reasoning
+    if config.thinking == "no":
+        return answer
+    gap = builder.lexeme(" | ".join(map(literal, reasoning.gaps)))
+    thought = f"{builder.up_to(reasoning.closing)} {gap}?"
+    if config.thinking == "begun":
+        return f"{thought} {answer}"
+    openings = (builder.literals(lead + reasoning.opening) for lead in ("", "\n"))  # GLM-4.5 begins with a line break
+    return f"(({' | '.join(openings)}) {thought})? {answer}"
 
-    def _literal(self, text: str) -> str:
-        token = self._special_id(text)
-        return literal(text) if token is None else f"<[{token}]>"
+
+def _answer_rule(builder: GrammarBuilder, allowed: AllowedOutput, config: ParserConfig) -> str:
+    format = config.format
+    if format is None:
+        return builder.content(allowed.constraint) if allowed.constraint else "TEXT"
+    calls = builder.calls(format, allowed.schemas, config.one_call)
+    if allowed.must_call:
+        return builder.rule(f"{builder.literals(format.opening)} {calls}")
+    marker = builder.literals(format.marker)
+    if allowed.constraint:  # the marker sets calls apart from JSON content, even in a format with no opening
+        return builder.rule(f"{builder.content(allowed.constraint)} | {marker} {calls}")
+    # Any text, in which whatever the parser would take for a call is a valid one.
+    if format.opening:
+        text_and_opening = " | ".join(map(builder.up_to, format.openings))
+        return builder.rule(f"(({text_and_opening}) {calls})* TEXT")
+    beginnings = " | ".join(map(literal, ("{", format.marker, config.reasoning.opening)))
+    prose = builder.lexeme(f"TEXT & ~(/\\s*/ ({beginnings}) TEXT)")
+    return builder.rule(f"{prose} | {marker}? {calls}")

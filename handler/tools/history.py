@@ -1,15 +1,15 @@
-"""Turns a conversation with tools in it into the messages that a model's template can take."""
+"""Rewrites a conversation with tools in it, a step at a time, into the messages that a model's template can take."""
 
 import json
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from hashlib import blake2b
 from itertools import groupby
 from typing import Any
 
-from mainstay.handler.tools.formats import ToolFormat
-
 TemplateMessage = dict[str, Any]  # a message as a chat template takes it
+Rewrite = Callable[[list[TemplateMessage]], list[TemplateMessage]]
+CallWriter = Callable[[Sequence[tuple[str, Any]]], str]  # from each call's name and arguments to the model's text
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
 _ID_LENGTH = 9
@@ -29,69 +29,119 @@ def short_id(source: str) -> str:
     return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest)
 
 
-def for_template(messages: list[TemplateMessage], format: ToolFormat) -> list[TemplateMessage]:
-    """Return the messages for a template that knows tools."""
-    if format.short_ids:
-        messages = [_with_short_ids(message) for message in messages]
-    return list(_one_call_per_turn(messages)) if format.one_call_per_turn else messages
-
-
-def as_plain_text(
-    messages: list[TemplateMessage], tools: list[dict[str, Any]], format: ToolFormat, takes_system: bool
+def with_tools_described(
+    messages: list[TemplateMessage], tools: list[dict[str, Any]], write: CallWriter, takes_system: bool
 ) -> list[TemplateMessage]:
-    """Return the messages for a template that knows no tools.
+    """Put the tools, and how to call them, in the first message."""
+    example = write([("tool_name", {"argument_name": "value"})])
+    instructions = _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False), example=example)
+    if takes_system or any(message["role"] == "system" for message in messages):
+        return with_one_system_message([*messages, {"role": "system", "content": instructions}])
+    first, *rest = messages
+    return [first | {"content": f"{instructions}\n\n{first['content']}"}, *rest]
 
-    The tools go in the first message, calls are written out, and their results become the user's.
-    """
+
+def with_one_system_message(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    """Join the system messages into a first one, since some templates keep only the first or the last."""
+    system = [message["content"] for message in messages if message["role"] == "system"]
+    others = [message for message in messages if message["role"] != "system"]
+    return [{"role": "system", "content": "\n\n".join(system)}, *others] if system else others
+
+
+def with_calls_written(messages: list[TemplateMessage], write: CallWriter) -> list[TemplateMessage]:
+    """Write each message's calls into its content, as the model wrote them."""
+
+    def written(message: TemplateMessage) -> TemplateMessage:
+        calls = write([(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]])
+        content = "\n".join(filter(None, [message["content"], calls]))
+        return _without(message, "tool_calls") | {"content": content}
+
+    return [written(message) if "tool_calls" in message else message for message in messages]
+
+
+def with_results_from_the_user(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    """Turn each run of tool results into a message of the user's."""
     plain: list[TemplateMessage] = []
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
             results = (f"<tool_response>{message['content']}</tool_response>" for message in group)
             plain.append({"role": "user", "content": "\n".join(results)})
         else:
-            plain += (_with_calls_written(message, format) for message in group)
-    if not tools:
-        return plain
-    example = format.write([("tool_name", {"argument_name": "value"})])
-    instructions = _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False), example=example)
-    system = [message["content"] for message in plain if message["role"] == "system"]
-    if system or takes_system:  # as one message, since some templates keep only the last
-        others = [message for message in plain if message["role"] != "system"]
-        return [{"role": "system", "content": "\n\n".join([*system, instructions])}, *others]
-    first, *rest = plain
-    return [first | {"content": f"{instructions}\n\n{first['content']}"}, *rest]
+            plain += group
+    return plain
 
 
-def _with_calls_written(message: TemplateMessage, format: ToolFormat) -> TemplateMessage:
-    if "tool_calls" not in message:
-        return message
-    written = format.write(
-        [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
-    )
-    return {"role": "assistant", "content": "\n".join(filter(None, [message["content"], written]))}
+def with_arguments_as_text(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    """Encode each call's arguments as JSON, for a template that joins them to other text."""
+
+    def encoded(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    return [
+        message | {"tool_calls": list(map(encoded, message["tool_calls"]))} if "tool_calls" in message else message
+        for message in messages
+    ]
 
 
-def _with_short_ids(message: TemplateMessage) -> TemplateMessage:
+def with_short_ids(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    """Replace each id that is not 9 letters or digits."""
+
     def shortened(id: str) -> str:
         return id if len(id) == _ID_LENGTH and id.isascii() and id.isalnum() else short_id(id)
 
-    if "tool_calls" in message:
-        return message | {"tool_calls": [call | {"id": shortened(call["id"])} for call in message["tool_calls"]]}
-    return message | {"tool_call_id": shortened(message["tool_call_id"])} if "tool_call_id" in message else message
+    def rewritten(message: TemplateMessage) -> TemplateMessage:
+        if "tool_calls" in message:
+            return message | {"tool_calls": [call | {"id": shortened(call["id"])} for call in message["tool_calls"]]}
+        return message | {"tool_call_id": shortened(message["tool_call_id"])} if "tool_call_id" in message else message
+
+    return list(map(rewritten, messages))
 
 
-def _one_call_per_turn(messages: list[TemplateMessage]) -> Iterator[TemplateMessage]:
-    """Give each of several calls a turn of its own, followed by its result."""
-    waiting: list[TemplateMessage] = []
-    for message in messages:
-        if message["role"] != "tool":
-            yield from waiting
-            waiting = []
-        elif waiting:
-            ids = [turn["tool_calls"][0]["id"] for turn in waiting]
-            yield waiting.pop(ids.index(message["tool_call_id"]) if message["tool_call_id"] in ids else 0)
-        if len(calls := message.get("tool_calls", ())) > 1:
-            waiting = [message | {"tool_calls": [call]} for call in calls]
-        else:
-            yield message
-    yield from waiting
+def with_one_call_per_turn(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    """Give each of several calls a turn of its own, followed by its result. The first turn has the text."""
+    turns: list[TemplateMessage] = []
+    for message, results in with_their_results(messages):
+        waiting = list(message.get("tool_calls", ()))
+        if len(waiting) < 2:
+            turns += [message, *results]
+            continue
+        for result in results:
+            if waiting:
+                turns.append(message | {"tool_calls": [pop_answered(waiting, result)]})
+                message = {"role": "assistant", "content": ""}
+            turns.append(result)
+        for call in waiting:
+            turns.append(message | {"tool_calls": [call]})
+            message = {"role": "assistant", "content": ""}
+    return turns
+
+
+def with_their_results(messages: list[TemplateMessage]) -> Iterator[tuple[TemplateMessage, list[TemplateMessage]]]:
+    """Yield each message with the tool results that follow it. A result that follows no call stands alone."""
+    index = 0
+    while index < len(messages):
+        message = messages[index]
+        end = index + 1
+        while "tool_calls" in message and end < len(messages) and messages[end]["role"] == "tool":
+            end += 1
+        yield message, messages[index + 1 : end]
+        index = end
+
+
+def pop_answered(calls: list[dict[str, Any]], result: TemplateMessage) -> dict[str, Any]:
+    """Remove and return the call that a result answers: the one with its id, or else the first."""
+    ids = [call["id"] for call in calls]
+    return calls.pop(ids.index(result["tool_call_id"]) if result["tool_call_id"] in ids else 0)
+
+
+def content_as_reasoning(message: TemplateMessage) -> TemplateMessage:
+    """Move the text that came before a message's calls to the end of its reasoning."""
+    if "tool_calls" not in message or not message["content"]:
+        return message
+    reasoning = "\n".join(filter(None, [message.get("reasoning"), message["content"]]))
+    return message | {"content": "", "reasoning": reasoning, "reasoning_content": reasoning}
+
+
+def _without(message: TemplateMessage, key: str) -> TemplateMessage:
+    return {name: value for name, value in message.items() if name != key}

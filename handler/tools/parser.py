@@ -2,17 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from mainstay.handler.tools.cursor import Cursor, Scan
-from mainstay.handler.tools.formats import ToolFormat
 from mainstay.handler.tools.output import ParsedOutput, Part
-
-THINK = "<think>"
-END_THINK = "</think>"
-
-# Whether the output has a reasoning block: never, if the model opens one, or one that the prompt has opened.
-Thinking = Literal["no", "maybe", "begun"]
+from mainstay.handler.tools.reasoning import THINK, ReasoningFormat, Thinking
+from mainstay.handler.tools.tool_format import Framing, ToolFormat
 
 
 @dataclass(frozen=True)
@@ -24,22 +19,16 @@ class ParserConfig:
     schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     one_call: bool = False
     constrained: bool = False  # the text is either marked calls or constrained content, in which nothing is a call
+    reasoning: ReasoningFormat = THINK
+    framing: Framing | None = None  # the model's, which its output has even where it can call no tool
 
     @property
     def markers(self) -> tuple[str, ...]:
         """The texts that the parser must see, even where they are special tokens."""
+        if self.framing:
+            return self.framing.markers
         markers = self.format.markers if self.format else ()
-        return markers if self.thinking == "no" else (*markers, THINK, END_THINK)
-
-
-def thinking_after(prompt: str, prefilled: str | None = None) -> Thinking:
-    """Return where a prompt leaves reasoning. A template may open the block, or also close it to prevent any."""
-    if prefilled is not None:  # the caller has begun the assistant's turn
-        return "begun" if prefilled.lstrip().startswith(THINK) and END_THINK not in prefilled else "no"
-    end = prompt.rstrip()
-    if end.endswith(THINK):
-        return "begun"
-    return "no" if end.endswith(END_THINK) else "maybe"
+        return markers if self.thinking == "no" else (*markers, *self.reasoning.markers)
 
 
 class OutputParser:
@@ -48,7 +37,8 @@ class OutputParser:
     def __init__(self, config: ParserConfig) -> None:
         self.output = ParsedOutput(config.schemas, config.one_call)
         self._cursor = Cursor()
-        self._scan = self._read(config)
+        read_turn = config.framing.read if config.framing else _read_turn
+        self._scan = read_turn(self._cursor, self.output, config)
 
     def add(self, text: str) -> list[Part]:
         self._cursor.feed(text)
@@ -61,42 +51,32 @@ class OutputParser:
         self.output.natural_end = natural
         return self.add("")
 
-    def _read(self, config: ParserConfig) -> Scan[None]:
-        cursor = self._cursor
-        output = self.output
-        format = config.format
-        if config.thinking != "no":
-            yield from self._read_reasoning(begun=config.thinking == "begun")
-        if format is None or (config.constrained and not (yield from cursor.sees(format.marker))):
-            output.add("content", cursor.claim())
-            while (yield from cursor.peek()):
-                cursor.take_run()
-                output.add("content", cursor.claim())
-            return
-        if not format.opening:
-            yield from format.read(cursor, output)
-        output.add_holding_spaces("content", cursor.claim())
-        while (yield from cursor.peek()):
-            if (yield from cursor.sees(format.opening)):
-                yield from format.read(cursor, output)
-            else:
-                cursor.take_run(format.opening[:1])
-            output.add_holding_spaces("content", cursor.claim())
-        output.release_spaces(keep=not output.calls_begun)
 
-    def _read_reasoning(self, begun: bool) -> Scan[None]:
-        cursor = self._cursor
-        yield from cursor.skip_spaces()
-        if (yield from cursor.accept(THINK)):
-            yield from cursor.skip_spaces()
-            cursor.claim()
-        elif begun:
-            self.output.add_holding_spaces("reasoning", cursor.claim().lstrip("\n"))
+def read_rest_as_content(cursor: Cursor, output: ParsedOutput) -> Scan[None]:
+    output.add("content", cursor.claim())
+    while (yield from cursor.peek()):
+        cursor.take_run()
+        output.add("content", cursor.claim())
+
+
+def _read_turn(cursor: Cursor, output: ParsedOutput, config: ParserConfig) -> Scan[None]:
+    """Read any reasoning, and then text with calls in it."""
+    format = config.format
+    if config.thinking != "no":
+        has_reasoned = yield from config.reasoning.read(cursor, output, config.thinking)
+        if has_reasoned and not config.constrained:
+            yield from config.reasoning.read_tagged_answer(cursor, output)
+    if format is None or (config.constrained and not (yield from cursor.sees(format.marker))):
+        yield from read_rest_as_content(cursor, output)
+        return
+    if not format.opening:
+        yield from format.read(cursor, output)
+    output.add_holding_spaces("content", cursor.claim())
+    first_characters = "".join(opening[:1] for opening in format.openings)
+    while (yield from cursor.peek()):
+        if (yield from cursor.sees(*format.openings)):
+            yield from format.read(cursor, output)
         else:
-            return
-        while (yield from cursor.peek()) and not (yield from cursor.accept(END_THINK)):
-            cursor.take_run("<")
-            self.output.add_holding_spaces("reasoning", cursor.claim())
-        self.output.release_spaces(keep=False)
-        yield from cursor.accept("\n\n", "\n")
-        cursor.claim()
+            cursor.take_run(first_characters)
+        output.add_holding_spaces("content", cursor.claim())
+    output.release_spaces(keep=not output.calls_begun)

@@ -79,6 +79,24 @@ def test_a_gguf_has_its_templates_end_and_its_sampling():
     assert (info.eos_ids, info.sampling) == ({1, 2}, {"temperature": 0.5})
 
 
+@pytest.mark.parametrize(
+    ("template", "wanted"),
+    [
+        ("<|channel|>final<|message|>{{ m.content }}<|end|>", {"<|return|>", "<|call|>"}),
+        ("{{ m.content }}<|end|>", {"<|end|>"}),
+        ("{{ m.content }}<turn|>{{ '<|tool_response>' if m.tool_calls }}", {"<|end|>", "<turn|>", "<|tool_response>"}),
+        ("{{ '<|observation|>' if m.role == 'tool' }}{{ m.content }}", {"<|end|>", "<|observation|>"}),
+    ],
+    ids=["harmony", "phi", "gemma4", "glm"],
+)
+def test_a_gguf_s_turn_also_ends_after_calls_and_never_between_harmony_s_messages(template, wanted):
+    tokens = ["a", "</s>", "<|end|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<|observation|>"]
+    given = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "token_type": [1] + 7 * [3], "eos_token_id": 1}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in (given | {"merges": []}).items()}
+    _, info = gguf_tokenizer.read(metadata | {"tokenizer.chat_template": each_message(template)}, len(tokens))
+    assert {tokens[id] for id in info.eos_ids} == {"</s>", *wanted}
+
+
 def test_a_template_for_tools_does_not_displace_the_configs_own(tmp_path):
     info = info_of(tmp_path, files={"additional_chat_templates/tool_use.jinja": "tools"})
     assert (info.chat_template, info.tool_template) == (CHATML, "tools")

@@ -3,6 +3,7 @@
 import pytest
 from tokenizers import Tokenizer, models
 
+from mainstay.container.config import settings
 from mainstay.engine.protocol.model_info import ModelInfo
 from mainstay.handler.api.body import convert
 from mainstay.handler.api.openai.chat import ChatBody
@@ -10,12 +11,15 @@ from mainstay.handler.errors import TemplateFailed
 from mainstay.handler.input.chat import render
 from mainstay.handler.input.chat_template import ChatTemplate
 from mainstay.handler.input.control_tokens import ControlTokens
+from mainstay.handler.tools.formats import FORMATS
+from mainstay.handler.tools.reasoning import REASONING_FORMATS
 
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 NO_SYSTEM = "{{ raise_exception('no system') if messages[0].role == 'system' }}" + PLAIN
+LISTING = "{{ tools | tojson if tools }}" + PLAIN
 NATIVE = """{{ tools | map(attribute='function.name') | join(',') if tools }}\
 {% for m in messages %}[{{ m.role }}]{{ m.content }}{% if 'tool_calls' in m %}{% for c in m.tool_calls %}\
-({{ c.id }} {{ c.function.name }} {{ c.function.arguments.port }}){% endfor %}{% endif %}\
+({{ c.id }} {{ c.function.name }} {{ c.function.arguments.values() | join }}){% endfor %}{% endif %}\
 {% if m.role == 'tool' %}({{ m.tool_call_id }} {{ m.name }}){% endif %}{% endfor %}"""
 
 TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}]
@@ -43,11 +47,13 @@ def prompt(chosen, **body):
 @pytest.mark.parametrize(
     ("text", "setting", "wanted"),
     [
-        (NATIVE + "<tool_call>", "auto", ("hermes", True)),
-        (NATIVE + "<tool_call><function=", "auto", ("qwen3-coder", True)),
-        (NATIVE + "[TOOL_CALLS]", "auto", ("mistral-array", True)),
-        (NATIVE + "[TOOL_CALLS][ARGS]", "auto", ("mistral", True)),
-        (NATIVE + "ipython parameters", "auto", ("llama3", True)),
+        (LISTING + "<tool_call>", "auto", ("hermes", True)),
+        (LISTING + "<tool_call>\n<function=", "auto", ("qwen3-coder", True)),
+        (LISTING + "[TOOL_CALLS]", "auto", ("mistral-array", True)),
+        (LISTING + "[TOOL_CALLS][ARGS]", "auto", ("mistral", True)),
+        (LISTING + "ipython parameters", "auto", ("llama3", True)),
+        (NATIVE + "<tool_call>", "auto", ("smollm2", False)),  # its calls are not those of any parser
+        (PLAIN + "<|channel|>final", "auto", ("harmony", False)),
         (NATIVE + "<tool_call>", "llama3", ("llama3", True)),
         (NATIVE, "auto", ("smollm2", False)),
         (PLAIN + "<tool_call>", "auto", ("smollm2", False)),
@@ -57,11 +63,11 @@ def prompt(chosen, **body):
 )
 def test_the_format_follows_the_template_unless_it_is_set(text, setting, wanted):
     chosen = template(text, setting)
-    assert (chosen.format_name, chosen.knows_tools) == wanted
+    assert (chosen.format_name, chosen.tool_support.lists_tools) == wanted
 
 
 def test_history_reaches_a_template_with_its_arguments_parsed():
-    chosen = template(PLAIN, for_tools=NATIVE + "{# <tool_call> #}")
+    chosen = template(PLAIN, "hermes", for_tools=NATIVE)
     assert prompt(chosen) == (
         "tide[user]When?[assistant](call_one tide Brest)(a1B2c3D4e tide Cork)"
         "[tool]noon(a1B2c3D4e tide)[tool]dawn(call_one tide)"
@@ -114,3 +120,26 @@ def test_tools_that_the_template_cannot_write_go_as_text_and_bad_messages_still_
 def test_system_messages_become_one_with_the_tools_in_it():
     messages = [{"role": "system", "content": "One."}, {"role": "developer", "content": "Two."}, HISTORY[0]]
     assert prompt(template(PLAIN), messages=messages).startswith("[system]One.\n\nTwo.\n\nYou have")
+
+
+def test_a_template_that_reads_only_parts_gets_text_as_a_part():
+    chosen = template("{% for m in messages %}[{% for part in m.content %}{{ part.text }}{% endfor %}]{% endfor %}")
+    assert prompt(chosen, tools=None, messages=HISTORY[:1]) == "[When?]"
+
+
+def test_a_schema_that_the_template_fails_on_leaves_the_history_in_its_own_form():
+    picky = "{% for t in tools or [] %}{{ t.function.parameters.get('title', '') + '' }}{% endfor %}"
+    text = prompt(
+        template(picky + NATIVE, "hermes"), tools=[{"function": {"name": "tide", "parameters": {"title": 1}}}]
+    )
+    assert text.startswith("[system]You have")
+    assert "(call_one tide Brest)" in text
+
+
+def test_the_settings_name_every_format():
+    assert (sorted(FORMATS), sorted(REASONING_FORMATS)) == ([*settings.TOOL_FORMATS], [*settings.REASONING_FORMATS])
+
+
+def test_the_reasoning_format_can_be_set():
+    chosen = ChatTemplate(ModelInfo(None, None, 1, frozenset(), PLAIN, {}), "auto", "mistral")
+    assert (chosen.supports_thinking, chosen.thinking_after("Hi[THINK]", None)) == (True, "begun")

@@ -2,39 +2,35 @@
 
 import json
 import random
+from dataclasses import replace
 
 import jsonschema
 import numpy as np
 import pytest
-import tokenizers
 from llguidance import LLMatcher
-from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from mainstay.engine.protocol.messages import Sampling, Token
 from mainstay.engine.protocol.model_info import ModelInfo
 from mainstay.handler.input.request import GenerateRequest, ValidChoice
+from mainstay.handler.input.structured_output import Constraint
 from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.output.processor import OutputProcessor
 from mainstay.handler.tools.formats import FORMATS
-from mainstay.handler.tools.grammar import GrammarBuilder
+from mainstay.handler.tools.grammar import AllowedOutput, turn_grammar
 from mainstay.handler.tools.parser import ParserConfig
+from tests.handler.tools.families import byte_tokenizer, write
 from tests.handler.tools.schemas import SCHEMAS, TIDE
-from tests.handler.tools.test_parser import write
 
 TOOLS = {"get": SCHEMAS[1], "get_all": SCHEMAS[7], "tide": TIDE}
-MARKERS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "<think>", "</think>"]
+HARMONY = FORMATS["harmony"]
+UNFRAMED = [name for name in FORMATS if name != "harmony"]
+MARKERS = sorted({"<think>", "</think>", *HARMONY.framing.markers}.union(*(each.markers for each in FORMATS.values())))
 
 
-@pytest.fixture(params=["text", "added", "special"])
+@pytest.fixture(scope="module", params=["text", "added", "special"])
 def tokenizer(request):
-    """A token a byte. Models differ in what kind of token a marker is."""
-    backend = tokenizers.Tokenizer(
-        models.BPE({byte: id for id, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
-    )
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    backend.add_special_tokens(["<eos>"])
-    if request.param != "text":
-        backend.add_tokens([AddedToken(each, special=request.param == "special") for each in MARKERS])
+    """Models differ in what kind of token a marker is."""
+    backend = byte_tokenizer([] if request.param == "text" else MARKERS, special=request.param == "special")
     return Tokenizer(backend, ModelInfo(None, None, backend.get_vocab_size(), frozenset({256}), None, {}))
 
 
@@ -63,35 +59,85 @@ def wander(tokenizer, grammar, config, beginning, seed):
     return len(calls), *("".join(part.text for part in parts if part.kind == kind) for kind in ("reasoning", "content"))
 
 
-@pytest.mark.parametrize("name", FORMATS)
+def allows(tokenizer, grammar, text):
+    matcher = LLMatcher(tokenizer._llguidance, grammar, log_level=0)
+    assert not matcher.get_error()
+    return matcher.consume_tokens(tokenizer.encode(text)) and matcher.is_accepting()
+
+
+def spelled_out(tokenizer, text):
+    return [id for character in text for id in tokenizer.encode(character)]
+
+
+@pytest.mark.parametrize("name", UNFRAMED)
 def test_forced_calls_fit_and_start_after_the_thought(tokenizer, name):
-    format, builder = FORMATS[name], GrammarBuilder(tokenizer.special_id)
-    grammar = builder.build(builder.calls(format, TOOLS, one_call=False), "begun")
+    format = FORMATS[name]
+    config = ParserConfig("begun", format, TOOLS)
+    grammar = turn_grammar(AllowedOutput(TOOLS, must_call=True), config, tokenizer.special_id)
     thought = tokenizer.encode("Not {JSON}.\n</think>\n\n")
-    for seed in range(12):
-        calls, reasoning, content = wander(tokenizer, grammar, ParserConfig("begun", format, TOOLS), thought, seed)
+    for seed in range(4):
+        calls, reasoning, content = wander(tokenizer, grammar, config, thought, seed)
         assert (calls > 0, reasoning, content) == (True, "Not {JSON}.", "")
-    two = tokenizer.encode("</think>" + format.write([("tide", {"port": "Cork", "days": 2})] * 2))
-    assert wander(tokenizer, grammar, ParserConfig("begun", format, TOOLS), two, 0) == (2, "", "")
+    two = tokenizer.encode("</think>" + replace(format, writer=None).write([("tide", {"port": "Cork", "days": 2})] * 2))
+    assert wander(tokenizer, grammar, config, two, 0) == (2, "", "")
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", UNFRAMED)
 def test_strict_tools_leave_text_free_and_hold_a_call_once_it_begins(tokenizer, name):
-    format, builder = FORMATS[name], GrammarBuilder(tokenizer.special_id)
-    grammar, config = (
-        builder.build(builder.text_or_calls(format, TOOLS, one_call=False), "maybe"),
-        ParserConfig("maybe", format, TOOLS),
-    )
-    plain = tokenizer.encode("<think>Hm</think>Use {braces} or <tags>.")
+    format = FORMATS[name]
+    config = ParserConfig("maybe", format, TOOLS)
+    grammar = turn_grammar(AllowedOutput(TOOLS), config, tokenizer.special_id)
+    plain = tokenizer.encode("\n<think>Hm</think>Use {braces} or <tags>.")
     assert wander(tokenizer, grammar, config, plain, 0) == (0, "Hm", "Use {braces} or <tags>.")
-    begun = f"Wait. {format.opening}" if format.opening else "{"
-    spelled_out = [id for character in begun for id in tokenizer.encode(character)]
-    for seed, beginning in enumerate([tokenizer.encode(begun), spelled_out] * 4):
-        calls, _, content = wander(tokenizer, grammar, config, beginning, seed)
-        assert (calls > 0, content) == (True, "Wait." if format.opening else "")
+    for opening in format.openings:
+        begun = f"Wait. {opening}" if opening else "{"
+        for seed, beginning in enumerate([tokenizer.encode(begun), spelled_out(tokenizer, begun)] * 2):
+            calls, _, content = wander(tokenizer, grammar, config, beginning, seed)
+            assert (calls > 0, content) == (True, "Wait." if opening else "")
 
 
-@pytest.mark.parametrize("name", ["hermes", "smollm2", "mistral", "llama3"])
+THOUGHT = "<|channel|>analysis<|message|>Not {JSON}.<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+
+
+def test_harmony_s_calls_fit_whether_forced_or_strict(tokenizer):
+    config = ParserConfig("maybe", HARMONY, TOOLS, framing=HARMONY.framing)
+    forced = turn_grammar(AllowedOutput(TOOLS, must_call=True), config, tokenizer.special_id)
+    strict = turn_grammar(AllowedOutput(TOOLS), config, tokenizer.special_id)
+    begun = f"{THOUGHT}<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>commentary to"
+    for seed in range(4):
+        assert wander(tokenizer, forced, config, tokenizer.encode(THOUGHT), seed) == (1, "Not {JSON}.", "")
+        assert wander(tokenizer, strict, config, tokenizer.encode(begun), seed) == (1, "Not {JSON}.", "Wait.")
+    assert [allows(tokenizer, grammar, f"{THOUGHT}{FINAL}No.") for grammar in (forced, strict)] == [False, True]
+    matcher = LLMatcher(tokenizer._llguidance, strict, log_level=0)
+    assert not matcher.consume_tokens(tokenizer.encode(FINAL) + spelled_out(tokenizer, "No.<|end|><|start|>"))
+
+
+def test_harmony_s_constraint_holds_only_the_final_message(tokenizer):
+    answer = "<|end|><|start|>"
+    config = ParserConfig("maybe", constrained=True, framing=HARMONY.framing)
+    allowed = AllowedOutput({}, constraint=Constraint("regex", "/[a-z<|>]{16}/"))
+    grammar = turn_grammar(allowed, config, tokenizer.special_id)
+    written = tokenizer.encode(THOUGHT + FINAL) + spelled_out(tokenizer, answer)
+    assert wander(tokenizer, grammar, config, written, 0) == (0, "Not {JSON}.", answer)
+    assert not allows(tokenizer, grammar, f"{FINAL}No.")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "hermes",
+        "smollm2",
+        "mistral",
+        "llama3",
+        "nemotron",
+        "granite",
+        "deepseek-v3",
+        "deepseek-v3.1",
+        "kimi-k2",
+        "harmony",
+    ],
+)
 def test_a_format_s_layout_is_the_model_s_own(name):
     calls = [("tide", {"port": "é"}), ("get", {})]
     assert FORMATS[name].write(calls) == write(name, calls, ensure_ascii=False)

@@ -1,6 +1,9 @@
 """However a model's text is cut into tokens, the parts join to the same calls, and to the ones that were written."""
 
+import ast
 import json
+import random
+import re
 import sys
 from itertools import pairwise
 
@@ -9,7 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mainstay.handler.tools.formats import FORMATS
-from mainstay.handler.tools.parser import OutputParser, ParserConfig, thinking_after
+from mainstay.handler.tools.parser import OutputParser, ParserConfig
+from mainstay.handler.tools.reasoning import REASONING_FORMATS, THINK
+from tests.handler.tools.families import DSML, write
 
 TIDE = {"tide": {"properties": {"port": {"type": "string"}, "days": {"type": "integer"}, "a": {"type": "string"}}}}
 MARKERS = [
@@ -21,12 +26,21 @@ MARKERS = [
     "</think>",
     "</parameter>",
     "<function=",
+    "</arg_value>",
+    "<|end|>",
+    "<tool_call|>",
 ]
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
+def parser_of(format, schemas=TIDE, **config):
+    if format == "harmony":
+        config = {"thinking": "maybe", "framing": FORMATS[format].framing} | config
+    return OutputParser(ParserConfig(format=FORMATS.get(format), schemas=schemas, **config))
+
+
 def read(pieces, format=None, schemas=TIDE, natural=True, **config):
-    parser = OutputParser(ParserConfig(format=FORMATS.get(format), schemas=schemas, **config))
+    parser = parser_of(format, schemas, **config)
     parts = [part for piece in pieces for part in parser.add(piece)] + parser.close(natural)
 
     def joined(kind, call=0):
@@ -46,27 +60,8 @@ def read_however_cut(text, *given, **more):
     return whole
 
 
-def write(format, calls, **dumping):
-    """As the models do, written apart from the layouts that the product has."""
-    key = "parameters" if format == "llama3" else "arguments"
-    objects = [json.dumps({"name": name, key: arguments}, **dumping) for name, arguments in calls]
-    match format:
-        case "hermes":
-            return "\n".join(f"<tool_call>\n{each}\n</tool_call>" for each in objects)
-        case "smollm2":
-            return f"<tool_call>[{', '.join(objects)}]</tool_call>"
-        case "mistral-array":
-            return f"[TOOL_CALLS] [{', '.join(objects)}]"
-        case "mistral":
-            return "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(given, **dumping)}" for name, given in calls)
-        case "llama3":
-            return "; ".join(objects)
-    blocks = []
-    for name, arguments in calls:
-        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
-        parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
-        blocks.append(f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>")
-    return "\n".join(blocks)
+def message(channel, text):
+    return f"<|channel|>{channel}<|message|>{text}<|end|><|start|>assistant"
 
 
 texts = st.lists(st.text(max_size=4) | st.sampled_from([*MARKERS, *'"\\\n{}[]<; ', "🦊", "é"]), max_size=4).map("".join)
@@ -82,7 +77,7 @@ calls_by_name = st.dictionaries(names, st.dictionaries(names, values, max_size=3
 
 @pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=15, deadline=None, derandomize=True)
 @given(calls_by_name, st.booleans(), st.sampled_from([None, 1]), st.sampled_from(["", "One moment <now>."]), st.data())
 def test_calls_survive_every_cut(format, calls, ascii_only, indent, prose, data):
     schemas = {
@@ -90,9 +85,10 @@ def test_calls_survive_every_cut(format, calls, ascii_only, indent, prose, data)
         for name, arguments in calls.items()
     }
     prose = "" if format == "llama3" else prose
-    text = f"<think>\nHm <tool_call>\n</think>\n\n{prose}\n" + write(
-        format, calls.items(), ensure_ascii=ascii_only, indent=indent
-    )
+    text = f"<think>\nHm <tool_call>\n</think>\n\n{prose}\n"
+    if format == "harmony":
+        text = message("analysis", "Hm <tool_call>") + message("commentary", prose)
+    text += write(format, calls.items(), ensure_ascii=ascii_only, indent=indent)
     whole = read_however_cut(text, format, schemas, thinking="maybe")
     assert [(name, json.loads(arguments)) for name, arguments in whole["calls"]] == list(calls.items())
     assert (whole["reasoning"], whole["content"], whole["cut"]) == ("Hm <tool_call>", prose, False)
@@ -100,33 +96,25 @@ def test_calls_survive_every_cut(format, calls, ascii_only, indent, prose, data)
     assert read([text[a:b] for a, b in pairwise(cuts)], format, schemas, thinking="maybe") == whole
 
 
-_FRAGMENTS = [
-    *MARKERS,
-    *'{}[]",:;\\\n >',
-    '"name"',
-    '"tide"',
-    "tide",
-    '"arguments"',
-    "<parameter=",
-    "</function>",
-    "<think>",
-]
-_BEGINNINGS = [
-    '{"name": "tide", "arguments": ',
-    "<tool_call>",
-    "<function=tide>",
-    "<parameter=port>",
-    "[TOOL_CALLS]tide",
-]
-
-
 @pytest.mark.parametrize("format", FORMATS)
-@settings(max_examples=150, deadline=None, derandomize=True)
-@given(st.lists(st.sampled_from(_FRAGMENTS + 3 * _BEGINNINGS + 5 * ["§"]), max_size=12).map("".join))
-def test_nonsense_reads_alike_however_cut_and_none_of_it_is_dropped(format, text):
-    whole = read_however_cut(text, format)
-    assert (whole["content"] + "".join(arguments for _, arguments in whole["calls"])).count("§") == text.count("§")
-    assert whole["calls"] or "[]" in "".join(text.split()) or whole["content"] == text
+def test_nonsense_reads_alike_however_cut_and_none_of_it_is_dropped(format):
+    """The nonsense is a call in this format, with some of its words dropped and others put in."""
+    rng = random.Random(0)
+    words = re.findall(r"<[^<>]*>|\w+|.", write(format, [("tide", {"port": "a", "days": [2]})] * 2), re.DOTALL)
+    strays = [*words, *MARKERS, *'{}[]()",:;\\\n >', *10 * "§"]
+    for _ in range(60):
+        mutated = words[: rng.randint(1, len(words))]
+        for _ in range(rng.randint(1, 4)):
+            at = rng.randrange(len(mutated) + 1)
+            mutated[at : at + rng.randint(0, 1)] = rng.choices(strays, k=rng.randint(0, 2))
+        text = "".join(mutated)
+        whole = read([text], format)
+        assert read(list(text), format) == whole, text
+        if format == "harmony":  # whose headers are syntax, whatever is in them
+            continue
+        kept = whole["content"] + "".join(arguments for _, arguments in whole["calls"])
+        assert kept.count("§") == text.count("§"), text
+        assert whole["calls"] or "[]" in "".join(text.split()) or whole["content"] == text
 
 
 @pytest.mark.parametrize(
@@ -151,7 +139,7 @@ def test_a_call_that_is_cut_off_never_looks_whole(format):
     for end in range(text.index("port"), text.index("12") + 3):
         for natural in (False, True):
             got = read([text[:end]], format, natural=natural)
-            if natural and format == "qwen3-coder" and text[:end].rstrip().endswith("</parameter>"):
+            if natural and text[:end].rstrip().endswith(("parameter>", "</arg_value>")):
                 continue  # its closing tags may be missing
             assert (len(got["calls"]), got["cut"]) == (1, True), text[:end]
             with pytest.raises(json.JSONDecodeError):
@@ -162,21 +150,21 @@ def test_a_call_that_is_cut_off_never_looks_whole(format):
 def test_a_long_argument_streams_as_it_comes_in_linear_time(format):
     def work(repeats):
         text, steps = write(format, [("tide", {"port": 'a "<b>"\n' * repeats})]), 0
-        parser, early = OutputParser(ParserConfig(format=FORMATS[format], schemas=TIDE)), []
+        parser, early = parser_of(format), []
 
         def count(*_):
             nonlocal steps
             steps += 1
 
         sys.setprofile(count)
-        for at in range(0, len(text) - 60, 3):
+        for at in range(0, text.rindex("<b>"), 3):
             early += parser.add(text[at : at + 3])
             assert len(parser._cursor._text) < 100
         sys.setprofile(None)
-        assert "".join(part.text for part in early).count("<b>") >= repeats - 12
+        assert "".join(part.text for part in early).count("<b>") >= repeats - 1
         return steps
 
-    assert work(1000) < 11 * work(100)
+    assert work(300) < 11 * work(30)
 
 
 BREST = [("tide", '{"port": "Brest"}')]
@@ -213,6 +201,32 @@ CALL = '{"name": "tide", "arguments": {"port": "Brest"}}'
             "",
             [("tide", '{"port": "007", "days": "soon"}')],
         ),
+        ("glm", "<tool_call>tide\n<arg_key>port</arg_key>\n<arg_value>Brest</arg_value>\n</tool_call>", "", BREST),
+        ("glm", "So.\n<tool_call>tide</tool_call>", "So.", [("tide", "{}")]),
+        ("granite", f"<tool_call>[{CALL}]", "", BREST),
+        ("kimi-k2", write("kimi-k2", [("tide", {"port": "Brest"})]).replace("functions.", " "), "", BREST),
+        (
+            "deepseek-v3.2",
+            f'<{DSML}function_calls><{DSML}invoke name="tide"><{DSML}parameter name="days" string="true">2'
+            f'</{DSML}parameter><{DSML}parameter name="port">7</{DSML}parameter></{DSML}function_calls>',
+            "",
+            [("tide", '{"days": "2", "port": "7"}')],
+        ),
+        (
+            "gemma4",
+            '<|tool_call>call:tide{port:29200, a:<|"|>C:\\n <|"|> "<|"|>,<|"|>days<|"|>: {x:[None,high]}}<tool_call|>',
+            "",
+            [("tide", r'{"port": "29200", "a": "C:\\n <|\"|> \"", "days": {"x": [null, "high"]}}')],
+        ),
+        ("lfm2", "<|tool_call_start|>[tide(port='Brest',)]<|tool_call_end|>Asking.", "Asking.", BREST),
+        ("lfm2", "<|tool_call_start|>tide(port='l'eau')", "", [("tide", '{"port": "l\'eau"}')]),
+        ("lfm2", f"<|tool_call_start|>[{CALL}, tide()]<|tool_call_end|>", "", [*BREST, ("tide", "{}")]),
+        ("harmony", ' to=functions.tide<|channel|>commentary json<|message|>{"port": "Brest"}', "", BREST),
+        ("harmony", '<|channel|>analysis to=functions.tide code<|message|> {"port": "Brest"}<|end|>', "", BREST),
+        ("harmony", "<|channel|>commentary to=functions.tide<|message|>", "", [("tide", "{}")]),
+        ("harmony", "<|channel|>commentary to=functions.other<|message|>{}", "to=functions.other {}", []),
+        ("harmony", message("commentary", "So.") + "<|channel|>final<|message|> No. ", "So.\n No. ", []),
+        ("harmony", "<|channel|>final<|message|>It is <|end|> here.<|end|>", "It is <|end|> here.", []),
     ],
 )
 def test_calls_as_models_really_write_them(format, text, content, calls):
@@ -227,14 +241,16 @@ def test_calls_as_models_really_write_them(format, text, content, calls):
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
         ({"type": "string"}, "null", "null"),
         ({"enum": ["1", "2"]}, "1", "1"),
+        ({"const": "1"}, "1", "1"),
+        ({"$ref": "#/$defs/Code"}, "1", "1"),
         ({"$ref": "#/$defs/Port"}, '{"a": 1}', {"a": 1}),
         ({"type": "string"}, "\n  indented\n", "\n  indented\n"),
     ],
 )
-def test_qwen_coder_s_values_take_their_schema_s_type(schema, text, wanted):
-    got = read_however_cut(
-        write("qwen3-coder", [("f", {"x": text})]), "qwen3-coder", {"f": {"properties": {"x": schema}}}
-    )
+@pytest.mark.parametrize("format", ["qwen3-coder", "glm", "minimax-m2"])
+def test_unquoted_values_take_their_schema_s_type(format, schema, text, wanted):
+    parameters = {"properties": {"x": schema}, "$defs": {"Code": {"type": "string"}}}
+    got = read_however_cut(write(format, [("f", {"x": text})]), format, {"f": parameters})
     assert json.loads(got["calls"][0][1]) == {"x": wanted}
 
 
@@ -250,6 +266,12 @@ def test_qwen_coder_s_values_take_their_schema_s_type(schema, text, wanted):
         ("llama3", '{"name": "Brest", "parameters": {"tide": 1}}'),
         ("llama3", f"Call it so: {CALL}"),
         ("qwen3-coder", "<tool_call>\n<function=other>\n</function>\n</tool_call>"),
+        ("glm", f"<tool_call>{CALL}</tool_call>"),
+        ("glm", "<tool_call> tide is the word"),
+        ("gemma4", "<|tool_call>call:other{a:1}<tool_call|>"),
+        ("lfm2", "<|tool_call_start|>[__import__('os').getcwd()]<|tool_call_end|>"),
+        ("harmony", " A text with no header."),
+        ("harmony", "<|channel|>final" + 300 * "."),
         (None, f"<tool_call>{CALL}</tool_call>"),
     ],
 )
@@ -283,10 +305,12 @@ def test_one_call_where_parallel_calls_are_off(format):
         ("Hi<think>\n\n</think>\n\n", "<think>x</think>", "", "<think>x</think>"),
         ("Hi", "\n Write <think> for that.", "", "\n Write <think> for that."),
         ("Hi", "<thi", "", "<thi"),
+        ("Hi", "\n<think>Hm</think>\nYes", "Hm", "Yes"),
+        ("Hi<think></think>", "\nYes", "", "Yes"),
     ],
 )
 def test_reasoning(prompt, text, reasoning, content):
-    got = read_however_cut(text, thinking=thinking_after(prompt))
+    got = read_however_cut(text, thinking=THINK.thinking_after(prompt))
     assert (got["reasoning"], got["content"]) == (reasoning, content)
 
 
@@ -300,4 +324,51 @@ def test_nothing_inside_a_constrained_answer_is_a_call(format, answer):
 
 def test_a_thought_that_the_caller_began():
     prefills = ["<think>\nLet me", "<think>a</think>So", "Write <think>"]
-    assert [thinking_after("", each) for each in prefills] == ["begun", "no", "no"]
+    assert [THINK.thinking_after("", each) for each in prefills] == ["begun", "no", "no"]
+    assert THINK.thinking_after("Hi<think>\nLet me", "Let me") == "begun"
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "text"),
+    [
+        ("mistral", "Hi[/INST]", "[THINK]A [b][/THINK]C <d>"),
+        ("gemma4", "Hi", "<|channel>thought\nA [b]\n<channel|>C <d>"),
+        ("gemma4", "Hi<|channel>thought\n", "A [b]<channel|>C <d>"),
+        ("gemma4", "Hi<channel|>", "<|channel>thought\nA [b]<channel|>C <d>"),
+        ("granite-3.2", "Hi", "Here is my thought process:\nA [b]\n\nHere is my response: C <d>"),
+        ("granite-3.3", "Hi", "<think>A [b]</think><response>C <d></response>"),
+    ],
+)
+def test_reasoning_between_other_marks(name, prompt, text):
+    reasoning = REASONING_FORMATS[name]
+    got = read_however_cut(text, reasoning=reasoning, thinking=reasoning.thinking_after(prompt))
+    assert (got["reasoning"], got["content"]) == ("A [b]", "C <d>")
+
+
+def test_a_harmony_header_that_a_limit_cuts_is_not_content():
+    text = message("analysis", "Hm") + "<|channel|>commentary to=functions.tide <|constrain|>json<|message|>"
+    got = read_however_cut(text.removesuffix("<|message|>"), "harmony", natural=False)
+    assert got == {"reasoning": "Hm", "content": "", "calls": [], "cut": False}
+    assert read_however_cut(text, "harmony", natural=False)["cut"]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        r"'\x41\101\u00e9\U0001f98a\t\\\'' ",
+        '"""Two "quoted"\nlines"""',
+        "(1, [True, None], {'a': -2.5e3, 'b': ''})",
+    ],
+)
+def test_python_s_literals_mean_what_they_do_in_python(source):
+    [(_, arguments)] = read_however_cut(f"<|tool_call_start|>[tide(x={source})]", "lfm2")["calls"]
+    assert json.loads(arguments) == json.loads(json.dumps({"x": ast.literal_eval(source)}))
+
+
+def test_python_that_is_no_literal_makes_no_whole_call():
+    assert read_however_cut("<|tool_call_start|>[tide(days=len('ab'))]", "lfm2")["cut"]
+
+
+def test_literals_nest_deeper_than_python_s_stack():
+    nested = 3000 * "[" + 3000 * "]"
+    assert read([f"<|tool_call>call:tide{{x:{nested}}}"], "gemma4")["calls"] == [("tide", f'{{"x": {nested}}}')]

@@ -1,72 +1,40 @@
-"""Parses tool calls whose arguments are JSON. They are passed on as they are written, so there is nothing to get wrong.
-
-A call is announced only once it names a tool on offer and its arguments have opened. Whatever a function has taken and
-not claimed when it returns goes back to the caller as content.
-"""
+"""Parses tool calls whose arguments are JSON. They are passed on as they are written."""
 
 from collections.abc import Callable
 
 import msgspec
 
-from mainstay.handler.tools.cursor import SPACES, Cursor, Scan
+from mainstay.handler.tools.cursor import Cursor, Scan
 from mainstay.handler.tools.output import ParsedOutput
 
-OPEN = "<tool_call>"
-CLOSE = "</tool_call>"
-TOOL_CALLS = "[TOOL_CALLS]"
-ARGS = "[ARGS]"
-CALL_ID = "[CALL_ID]"
-PYTHON_TAG = "<|python_tag|>"
-
+# Outside its strings, no JSON has these. They begin the markers and fences that stand around calls.
+_NOT_JSON = ("<", "`", "[TOOL_CALLS]")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _IGNORED_KEYS = ("id", "type")
 
 
-def read_tagged(cursor: Cursor, output: ParsedOutput) -> Scan[None]:
-    """Read what stands between `<tool_call>` tags: an object from Hermes, an array from SmolLM2."""
-    yield from cursor.accept(OPEN)
+def read_tagged(opening: str, closing: str, cursor: Cursor, output: ParsedOutput) -> Scan[None]:
+    """Read an object, or an array of them, between two tags."""
+    yield from cursor.accept(opening)
     if (yield from read_calls(cursor, output)):
-        yield from close(cursor, CLOSE)
+        yield from close(cursor, closing)
 
 
-def read_mistral(cursor: Cursor, output: ParsedOutput) -> Scan[None]:
-    """Read what follows `[TOOL_CALLS]`: JSON, or a name and then `[ARGS]`."""
-    yield from cursor.accept(TOOL_CALLS)
-    yield from cursor.skip_spaces()
-    if (yield from cursor.sees("[", "{")):
-        yield from read_calls(cursor, output)
-        return
-    name = yield from cursor.take_until("[{" + SPACES)
-    if (yield from cursor.accept(CALL_ID)):
-        yield from cursor.take_until("[{" + SPACES)
-    yield from cursor.accept(ARGS)
-    yield from cursor.skip_spaces()
-    if name in output.schemas and (yield from cursor.sees("{")):
-        yield from _stream_arguments(cursor, output, name)
-
-
-def read_llama(cursor: Cursor, output: ParsedOutput) -> Scan[None]:
-    """Read Llama 3's calls. They need no marker, so an object with a name and no arguments is just content."""
-    yield from cursor.skip_spaces()
-    yield from cursor.accept(PYTHON_TAG)
-    yield from cursor.skip_spaces()
-    while (yield from _read_object(cursor, output, needs_arguments=True)):
-        yield from close(cursor, ";")
-        yield from cursor.skip_spaces()
-
-
-def read_calls(cursor: Cursor, output: ParsedOutput) -> Scan[bool]:
-    """Read an object or an array of them. Return whether it was calls, even if not all of it was well formed."""
+def read_calls(
+    cursor: Cursor, output: ParsedOutput, read_call: Callable[[Cursor, ParsedOutput], Scan[bool]] | None = None
+) -> Scan[bool]:
+    """Read a call or an array of them, by default as objects. Return whether it was calls, even if some is broken."""
+    read_call = read_call or read_object
     calls_before = output.calls_begun
     yield from cursor.skip_spaces()
     if not (yield from cursor.accept("[")):
-        yield from _read_object(cursor, output)
+        yield from read_call(cursor, output)
         return output.calls_begun > calls_before
     yield from cursor.skip_spaces()
     if (yield from cursor.accept("]")):
         cursor.claim()
         return True
-    while (yield from _read_object(cursor, output)):
+    while (yield from read_call(cursor, output)):
         if not (yield from close(cursor, ",")):
             yield from close(cursor, "]")
             break
@@ -87,7 +55,7 @@ def close(cursor: Cursor, mark: str) -> Scan[bool]:
     return closed
 
 
-def _read_object(cursor: Cursor, output: ParsedOutput, needs_arguments: bool = False) -> Scan[bool]:
+def read_object(cursor: Cursor, output: ParsedOutput, needs_arguments: bool = False) -> Scan[bool]:
     """Read one `{"name": ..., "arguments": ...}`, with its keys in any order. Return whether it was a call."""
     if not (yield from cursor.accept("{")):
         return False
@@ -98,7 +66,7 @@ def _read_object(cursor: Cursor, output: ParsedOutput, needs_arguments: bool = F
         key = yield from _read_key(cursor)
         if key in _ARGUMENT_KEYS and not streamed and buffered is None:
             if name and (yield from cursor.sees("{")):
-                if not (yield from _stream_arguments(cursor, output, name)):
+                if not (yield from read_arguments(cursor, output, name)):
                     return False
                 streamed = True
             elif (buffered := _as_arguments((yield from _read_value(cursor)))) is None:
@@ -138,7 +106,10 @@ def _read_key(cursor: Cursor) -> Scan[object]:
     return key
 
 
-def _stream_arguments(cursor: Cursor, output: ParsedOutput, name: str) -> Scan[bool]:
+def read_arguments(cursor: Cursor, output: ParsedOutput, name: str) -> Scan[bool]:
+    """Begin a call if a JSON object comes next, and stream that as its arguments. Return whether it ended."""
+    if not (yield from cursor.sees("{")):
+        return False
     output.begin_call(name)
     complete = yield from _scan_value(cursor, output.add_arguments)
     cursor.claim()
@@ -169,7 +140,7 @@ def _scan_value(cursor: Cursor, emit: Callable[[str], None]) -> Scan[bool]:
             emit(cursor.take(1))
         elif in_string:
             emit(cursor.take_run('"\\'))
-        elif (yield from cursor.sees(OPEN, CLOSE, TOOL_CALLS)):
+        elif (yield from cursor.sees(*_NOT_JSON)):
             return False
         else:
             if ahead in "{[":
