@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 CLIENTS := .venv-clients/.installed
 
-.PHONY: install run demo test test-slow test-clients image-test image-bench lint simulate bench tool-round gpu gpu-kit chaos soak handler-bench settings-doc
+.PHONY: install run demo test test-slow test-clients image-test image-bench lint simulate sweep bench tool-round gpu gpu-kit chaos soak handler-bench settings-doc
 
 install: $(READY)
 
@@ -49,6 +49,9 @@ lint: $(READY)
 
 simulate: $(READY)
 	$(BIN)/pytest tests/healing/test_simulation.py tests/engine/core/test_scheduler.py --seeds 10000
+
+sweep: $(READY)
+	$(BIN)/python -m tests.engine.models.sweep --write
 
 bench: $(READY)
 	$(BIN)/python -m bench.serving

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from bench import greedy
 from tests.engine.models import first_class
 from tests.healing.streams import Stream
 
@@ -35,3 +36,8 @@ def test_two_ranks_give_transformers_tokens_through_a_kill(faulty, tokenizer, tm
         reference.assert_greedy(prompt, answer)
     assert [stream.resumes for stream in streams] == [1] * len(PROMPTS)
     assert incident["kept_tokens"] >= 64 + 32
+
+
+def test_gpt2_with_its_trained_weights_gives_transformers_text():
+    model_id = "openai-community/gpt2"
+    assert greedy.served_texts(model_id, 24) == greedy.reference_texts(model_id, 24)

@@ -4,11 +4,9 @@ transformers sees a batch as one sequence with no cache. Only these calls know w
 `Calls` that is current: a `Step` while serving, and a `Tracer` before that.
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import wraps
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -163,34 +161,33 @@ def _mamba2_scan(module: Any, hidden: Tensor, b: Tensor, c: Tensor, dt: Tensor, 
     return (scanned + skipped).flatten(1)[None]
 
 
-# transformers has no registry for these. Each model's file has its own copy, under the same name.
 _RECURRENT_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "causal_conv1d_forward": _causal_conv,
-    "torch_chunk_gated_delta_rule": _delta_rule,
-    "chunk_kimi_delta_attention": _delta_rule,
+    "chunk_gated_delta_rule": _delta_rule,
+    "chunk_kda": _delta_rule,
     "mamba2_scan_forward": _mamba2_scan,
 }
 
 
+class _Kernel(nn.Module):
+    """One of our functions, in the form in which a module holds those that a kernel may replace."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        return self.function(*arguments, **options)
+
+
 def intercept(net: Net) -> None:
-    """Have the model's calls go to the current `Calls`. While there is none, its file's own functions still run."""
+    """Catch the calls for which transformers has no registry. No other model is affected."""
     for module in net.modules():
         if skeleton.has_latents(module):
             module.expand_kv = _keep_latents
-    for file in {sys.modules[type(module).__module__] for module in net.modules()}:
-        for name, ours in _RECURRENT_FUNCTIONS.items():
-            theirs = getattr(file, name, None)
-            if theirs and not hasattr(theirs, "is_intercepted"):
-                setattr(file, name, _either(ours, theirs))
-
-
-def _either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(theirs)
-    def function(*arguments: Any, **options: Any) -> Any:
-        return (theirs if current.get() is None else ours)(*arguments, **options)
-
-    vars(function)["is_intercepted"] = True
-    return function
+        replaceable = getattr(module, "_kernel_funcs", {})
+        for name in replaceable.keys() & _RECURRENT_FUNCTIONS.keys():
+            replaceable[name] = _Kernel(_RECURRENT_FUNCTIONS[name])
 
 
 AttentionInterface.register(IMPLEMENTATION, attention)

@@ -72,11 +72,6 @@ class TransformersModel(Model):
         self.layers = [Layer([piece for _, piece in run]) for _, run in groupby(pieces, key=_layer_path)]
         calls.intercept(net)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Take over a kept model, in a process that has not built one."""
-        vars(self).update(state)
-        calls.intercept(self._net)
-
     def named_as_expected(self, checkpoint: CheckpointReader) -> CheckpointReader:
         assert isinstance(checkpoint, SafetensorsReader)
         assert self._naming

@@ -7,6 +7,7 @@
 
 import argparse
 import json
+import pickle
 import random
 import sys
 import tempfile
@@ -103,7 +104,7 @@ def try_type(model_type, folder):
     net = twin.eager_net(saved, unused if config.is_native else tuple(config.options["layout"]["unused"]), seed=7)
     net.save_pretrained(folder)
     try:
-        model = on_device(read(config, source(folder)))
+        model = pickle.loads(pickle.dumps(on_device(read(config, source(folder)))))  # as a heal finds it
     except StartError as error:
         return Result("refused", str(error))
     error = _error(model, net, config.long_rope_after)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from mainstay.engine.models import generic
-from mainstay.engine.models.transformers import calls, sharding, step
+from mainstay.engine.models.transformers import sharding, step
 from mainstay.engine.protocol.errors import StartError
 from tests.engine.checkpoints import Oracle, config_of, load, on_device, read, real_engine, save_tiny, source
 from tests.engine.fakes import ids, run, submit
@@ -120,14 +120,6 @@ def test_a_checkpoint_that_differs_from_its_config_is_refused(tmp_path, change, 
     save_file(tensors, file)
     with pytest.raises(StartError, match=message):
         load(tmp_path)
-
-
-def test_transformers_own_functions_still_run_outside_the_engine(tmp_path):
-    folder = first_class.save(tmp_path, "qwen3_next")
-    before = first_class.Reference(folder).scores(PROMPT)
-    load(folder)
-    assert calls.current.get() is None
-    assert first_class.Reference(folder).scores(PROMPT) == before
 
 
 SAMPLE = ["gpt2", "diffllama", "lfm2", "mamba2", "sarvam_moe"]
