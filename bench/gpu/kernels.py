@@ -1,6 +1,7 @@
 """Every back end and fused kernel that fits the card, against the reference."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -66,7 +67,7 @@ def _experts_error(kind: Kind | None, size: int, found: hardware.Hardware) -> fl
         for _ in experts.own:
             matrix = _random_codes(kind, size) if kind else torch.randn(size, size) / size**0.5
             projection.weights.append(fuse([matrix]))
-    experts.to_device(found, matmul.plain)
+    experts.to_device(replace(found, dtype=found.activations), matmul.plain)  # a CPU's two differ; a GPU's do not
     return experts_check.error(experts)
 
 
