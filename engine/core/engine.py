@@ -214,7 +214,8 @@ class Engine:
             if not all(chunk.sequence.is_running for chunk in chunks):
                 return
         chunks = self.kv_cache.assign_states(chunks)
-        if not chunks:
+        if not chunks:  # the step in flight has the free slots, or they are reserved for requests yet to resume
+            self.busy = self._in_flight is not None
             self._collect_outputs()
             return
         step = _Step(chunks, list(map(_batch_member, chunks)), self.runner.work(chunks), self._clock())

@@ -108,9 +108,7 @@ class Scheduler:
     def _grow_running(self) -> bool:
         """Give each running sequence pages for its new tokens, and return whether any was preempted for that."""
         running_before = len(self.running)
-        for sequence in self.running:  # preemption shortens the list from its end
-            if not self.kv_cache.is_full(sequence):
-                continue
+        for sequence in self.kv_cache.full(self.running):
             tokens = self._tokens_after_next_step(sequence)
             while sequence.is_running and not self.kv_cache.can_grow(sequence, tokens):
                 self.preempt(self.running[-1])
@@ -172,7 +170,7 @@ class Scheduler:
         """Return how many tokens a sequence has yet to compute."""
         if sequence.is_running:
             return sequence.length - sequence.computed
-        return sequence.length - self.kv_cache.find_prefix(sequence).tokens
+        return sequence.length - self.kv_cache.cached_tokens(sequence)
 
     def _may_overtake(self, sequence: Sequence, prefix: CachedPrefix) -> bool:
         if sequence.in_flight:

@@ -50,6 +50,7 @@ class KVCacheManager:
         self._windows = config.windows
         self._window_pages = [layout.window_pages(window, config.page_tokens) for window in config.windows]
         self._has_windows = any(config.windows)
+        self._is_hybrid = self._has_windows or bool(config.state_slots)
         self._prefix_caching = prefix_caching
         self._long_rope_after = long_rope_after
         self._hasher = PageHasher(config.page_tokens)
@@ -91,30 +92,27 @@ class KVCacheManager:
     def find_prefix(self, sequence: Sequence) -> CachedPrefix:
         """Return its longest cached prefix: all the full layers' pages, each window's last ones, and a snapshot."""
         self._update_rope(sequence)
-        pages = self._skippable_pages(sequence)
-        found = {}
-        for number, window in enumerate(self._windows):
-            if not window:
-                found[number] = self._find(sequence, number, range(pages))
-                pages = len(found[number])
-        matched_pages = pages = self._last_with_windows(sequence, pages)
-        while self.states and pages and not self.states.has_snapshot(sequence, pages):
-            pages = self._last_with_windows(sequence, pages - 1)
-
-        tables = []
-        for number, window in enumerate(self._windows):
-            first = self._first_needed(number, pages)
-            held = self._find(sequence, number, range(first, pages)) if window else found[number][:pages]
-            tables.append(PageTable(number, [0] * first + held, first))
-        tokens = pages * self._page_tokens
+        if self._is_hybrid:
+            prefix = self._find_hybrid_prefix(sequence)
+        else:
+            pages = self._find(sequence, 0, range(self._skippable_pages(sequence)))
+            tokens = len(pages) * self._page_tokens
+            prefix = CachedPrefix([PageTable(0, pages)], tokens, tokens)
         tail = sequence.prefix.kept_tail
-        if tail and tail.page_index == pages and not self.states:
+        if tail and tail.page_index * self._page_tokens == prefix.tokens and not self.states:
             tail_pages = self.pool.find(tail.names)
-            if len(tail_pages) == len(tables):
-                for table, page in zip(tables, tail_pages, strict=True):
+            if len(tail_pages) == len(prefix.tables):
+                for table, page in zip(prefix.tables, tail_pages, strict=True):
                     table.pages.append(page)
-                tokens += tail.tokens
-        return CachedPrefix(tables, tokens, matched_pages * self._page_tokens)
+                return prefix._replace(tokens=prefix.tokens + tail.tokens)
+        return prefix
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """Return only the length of that prefix. The scheduler may ask it of the whole queue in each step."""
+        if self._is_hybrid or sequence.prefix.kept_tail or self._long_rope_after is not None:
+            return self.find_prefix(sequence).tokens
+        hashes = (self._hasher.page_hash(sequence, index) for index in range(self._skippable_pages(sequence)))
+        return len(self.pool.find(hashes)) * self._page_tokens
 
     def new_pages_needed(self, sequence: Sequence, prefix: CachedPrefix) -> int:
         return sum(self._pages_to_reserve(sequence, table) for table in prefix.tables)
@@ -164,9 +162,9 @@ class KVCacheManager:
     def has_pages_to_cache(self, sequence: Sequence) -> bool:
         return self._full_pages(sequence) > sequence.prefix.cached_pages
 
-    def is_full(self, sequence: Sequence) -> bool:
-        """Return whether its pages may lack a slot for its next token."""
-        return len(sequence.tokens) >= sequence.room
+    def full(self, running: list[Sequence]) -> list[Sequence]:
+        """Return the sequences whose pages may lack a slot for their next token."""
+        return [sequence for sequence in running if len(sequence.tokens) >= sequence.room]
 
     def can_grow(self, sequence: Sequence, tokens: int) -> bool:
         pages = self.pool.pages_for(tokens)
@@ -209,8 +207,9 @@ class KVCacheManager:
         if not sequence.tables:
             return
         self.kept.record(sequence, start, tokens, checksums)
+        end = start + len(tokens)
+        written_pages = end // self._page_tokens
         prefix = sequence.prefix
-        written_pages = (start + len(tokens)) // self._page_tokens
         while prefix.cached_pages < written_pages and self.has_pages_to_cache(sequence):  # a draft has no hash yet
             index = prefix.cached_pages
             page_hash = self._hasher.page_hash(sequence, index)
@@ -220,7 +219,7 @@ class KVCacheManager:
             if self._has_windows:
                 self._slide(sequence)
         if self.states:
-            self.states.on_written(sequence, start + len(tokens), list(snapshot_checksums))
+            self.states.on_written(sequence, end, list(snapshot_checksums))
 
     def assign_states(self, chunks: list[ScheduledChunk]) -> list[ScheduledChunk]:
         """Give a step's chunks the state slots that they will write, and return those that can run."""
@@ -274,7 +273,25 @@ class KVCacheManager:
         if self.states:
             self.states.free(sequence)
 
-    # Windows.
+    # Windows and recurrent states.
+
+    def _find_hybrid_prefix(self, sequence: Sequence) -> CachedPrefix:
+        pages = self._skippable_pages(sequence)
+        found = {}
+        for number, window in enumerate(self._windows):
+            if not window:
+                found[number] = self._find(sequence, number, range(pages))
+                pages = len(found[number])
+        matched_pages = pages = self._last_with_windows(sequence, pages)
+        while self.states and pages and not self.states.has_snapshot(sequence, pages):
+            pages = self._last_with_windows(sequence, pages - 1)
+
+        tables = []
+        for number, window in enumerate(self._windows):
+            first = self._first_needed(number, pages)
+            held = self._find(sequence, number, range(first, pages)) if window else found[number][:pages]
+            tables.append(PageTable(number, [0] * first + held, first))
+        return CachedPrefix(tables, pages * self._page_tokens, matched_pages * self._page_tokens)
 
     def _first_needed(self, table: int, page_index: int) -> int:
         """Return the index of the first page of a table that the tokens of this page attend to."""

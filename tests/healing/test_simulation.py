@@ -11,17 +11,18 @@ from mainstay.engine.kv_cache.journal import Journal
 from mainstay.engine.protocol.messages import Sampling, Scope, Token
 from mainstay.handler.errors import GenerationFailed
 from mainstay.handler.generation.request_tracker import MAX_INCOMPLETE, RequestTracker
-from tests.engine.fakes import NAN, TOKEN_IDS, expected, ids, submit
-from tests.healing.world import CAPACITY, World
+from tests.engine.fakes import NAN, PLAIN, TOKEN_IDS, Layers, expected, ids, is_all_free, submit
+from tests.healing.world import World
 
 pytestmark = pytest.mark.usefixtures("logs")
 
 
 class Simulation:
-    def __init__(self, seed):
+    def __init__(self, seed, hybrid=False):
         rng = self.rng = random.Random(seed)
         standby = rng.random() < 0.8
         world = self.world = World(
+            layers=Layers.drawn(rng) if hybrid else PLAIN,
             standby=standby,
             spare_engine=standby and rng.random() < 0.4,
             prefix_caching=rng.random() < 0.8,
@@ -47,6 +48,8 @@ class Simulation:
             world.after(rng.uniform(0, span), self.arrive)
         kinds = [self.crash, self.hang, self.hurt_standby, self.pause, self.leave, self.cut, self.corrupt, self.squeeze]
         kinds += [self.die_committing, self.scribble, self.hurt_spare]
+        if world.layers.state_slots:
+            kinds += [self.scribble_states] * 2
         for fault in rng.choices(kinds, k=rng.randint(1, 10)):
             world.after(rng.uniform(0, span), fault)
         for fault in rng.choices([self.forget, self.garble], k=rng.randrange(MAX_INCOMPLETE)):
@@ -82,6 +85,8 @@ class Simulation:
         """The engine has ended in mid-step: each slot is written, half written or as it was."""
         for slot, token in runner.writes(rows):
             runner.slots[slot] = self.rng.choice([token, self.rng.randrange(TOKEN_IDS), runner.slots.get(slot, 0)])
+        for slot, state in runner.state_writes(rows):
+            runner.states[slot] = self.rng.choice([state, self.rng.randrange(TOKEN_IDS), runner.states.get(slot, 0)])
 
     def die_committing(self):
         self.tears += 1
@@ -110,6 +115,21 @@ class Simulation:
             to, source = (rng.randrange(0, min(len(memory.journal), 4096) - size, 8) for _ in range(2))
             memory.journal[to : to + size] = rng.choice([rng.randbytes(size), memory.journal[source : source + size]])
         self.crash()
+
+    def scribble_states(self):
+        """The same for the state slots and their part of the journal, in the middle of a step."""
+
+        def tamper(core, rows):
+            rng, states = self.rng, core.runner.states
+            for slot in rng.sample(list(states), min(len(states), rng.choice([1, 100]))):
+                states[slot] = rng.choice([NAN, *states.values()])
+            journal = core.kv_cache.states.pool.journal.buffer
+            for _ in range(rng.choice([0, 0, 5])):
+                to, source = (rng.randrange(0, 32 * self.world.layers.state_slots - 16, 8) for _ in range(2))
+                journal[to : to + 16] = bytes(journal[source : source + 16])
+            self.crash()
+
+        self.tamper = tamper
 
     def hurt_spare(self):
         if spare := self.world.spare:
@@ -195,14 +215,14 @@ class Simulation:
         self.tears = 0
         world.run(2)
         world.run(until=lambda: world.ready and not world.engine.core.busy and not world.watchdog.incidents.resuming)
-        assert world.engine.core.kv_cache.pool.free == CAPACITY.pages
+        assert is_all_free(world.engine.core)
         assert not world.watchdog.incidents.unhealed("engine")
 
 
-def simulate(seeds):
+def simulate(seeds, hybrid=False):
     for seed in seeds:
         try:
-            Simulation(seed).check()
+            Simulation(seed, hybrid).check()
         except Exception as error:
             error.add_note(f"replay with --seed {seed}")
             raise
@@ -210,6 +230,17 @@ def simulate(seeds):
 
 def test_no_request_is_lost_or_changed(seeds):
     simulate(seeds)
+
+
+def test_nor_with_windows_and_recurrent_states(seeds):
+    simulate(seeds[: len(seeds) // 5 + 1], hybrid=True)
+
+
+def test_snapshots_that_are_trusted_unverified_are_caught(monkeypatch):
+    monkeypatch.setattr(Journal, "has_snapshot", lambda journal, slot, name, checksum: True)
+    monkeypatch.setattr(Layers, "drawn", lambda rng: Layers(state_slots=12))
+    with pytest.raises((AssertionError, KeyError), match="replay with --seed"):
+        simulate(range(60), hybrid=True)
 
 
 def test_a_resume_that_drops_a_token_is_caught(monkeypatch):

@@ -1,18 +1,23 @@
 import pytest
 from structlog.testing import capture_logs
 
-from mainstay.engine.kv_cache.capacity import size_kv_cache
+from mainstay.engine.kv_cache.capacity import size_kv_cache, what_fits
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
-from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
+from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig, RopeConfig, StateShape
 
 SHAPE = ModelConfig(1, 1, 1, 1, 1, 1, 1, 8192, 1e-5, RopeConfig(1e4))
 
 
-def limits(fits=100_000, device="cuda", **given):
-    settings = EngineConfig(SHAPE, [], 1, 1, 0, 1, **given)
+def capacity_of(fits=100_000, device="cuda", costs=None, **given):
+    settings = EngineConfig(SHAPE, [], 1, 64, 0, 1, **given)
     names = {"device": device, "device_name": "", "dtype": "", "attention": ""}
-    capacity = size_kv_cache(settings, free_bytes=fits << 16, token_bytes=1 << 16, page_tokens=32, **names)
+    costs = {"token_bytes": 1 << 16} | (costs or {})
+    return size_kv_cache(settings, free_bytes=fits << 16, page_tokens=32, **costs, **names)
+
+
+def limits(*arguments, **given):
+    capacity = capacity_of(*arguments, **given)
     return capacity.max_input_tokens, capacity.max_total_tokens, capacity.pool_tokens
 
 
@@ -53,3 +58,54 @@ def test_the_log_says_when_an_unset_context_limit_shrinks(fits, said):
 def test_what_cannot_fit_is_refused_with_the_numbers(given, message):
     with pytest.raises(StartError, match=message):
         limits(**given)
+
+
+STATE = {"state_bytes": 1000 << 16}  # as much as 1,000 tokens
+WINDOWS = {"windows": (0, 128, 128, 128)}
+
+
+@pytest.mark.parametrize(
+    ("given", "slots", "pool_tokens"),
+    [
+        ({"fits": 1_000_000}, 256, 742_976),  # a full batch's
+        ({}, 49, 49_984),  # half each
+        ({"pool_tokens": 8000}, 91, 8000),
+        ({"pool_tokens": 96_000}, 3, 96_000),
+        ({"fits": 14_000, "max_total_tokens": 8000}, 5, 8000),
+        ({"device": "cpu", "fits": 60_000}, 19, 20_000),
+        ({"fits": 20_000, "costs": STATE | {"token_bytes": 0}}, 19, 1 << 20),
+    ],
+)
+def test_state_slots_and_pages_share_the_memory(given, slots, pool_tokens):
+    capacity = capacity_of(**{"costs": STATE} | given)
+    assert (capacity.state_slots, capacity.pool_tokens) == (slots, pool_tokens)
+
+
+@pytest.mark.parametrize("token_bytes", [0, 1 << 16])
+def test_memory_that_lacks_one_request_s_states_is_refused(token_bytes):
+    with pytest.raises(StartError, match=r"with one request's recurrent states needs .* leave 249 MiB, enough for 0"):
+        limits(3999, costs=STATE | {"token_bytes": token_bytes})
+
+
+def test_windows_let_a_context_outgrow_the_pool_unless_its_size_was_given():
+    # Of 4 * 32 pages, each window takes 4, and 5 for two steps. That leaves 101 to the full layers.
+    assert limits(1024, costs=WINDOWS, step_tokens=64) == (101 * 32 - 1, 101 * 32, 1024)
+    assert limits(1024, costs=WINDOWS, step_tokens=64, max_total_tokens=3000) == (2999, 3000, 1024)
+    assert limits(costs=WINDOWS, step_tokens=64, pool_tokens=1024) == (1023, 1024, 1024)
+    with pytest.raises(StartError, match="a KV pool of 1056 tokens needs 66 MiB"):
+        limits(1024, costs=WINDOWS, step_tokens=64, max_total_tokens=101 * 32 + 1)
+
+
+def test_what_fits_follows_from_the_layers_shapes():
+    settings = EngineConfig(SHAPE, [], 1, 64, 0, 1)
+    attention = AttentionShape(8, 4, 128)
+    latent = AttentionShape(8, 1, 512, latent_size=448)
+    state = StateShape("delta_rule", (16, 128, 128))
+
+    def fits(*shapes):
+        return tuple(what_fits(shapes, "bfloat16", 64 << 20, settings, "cuda"))
+
+    assert fits(attention, attention) == (16384, 8192, 0)
+    assert fits(*[latent] * 16) == (4096, 4096, 0)
+    assert fits(state, attention) == (16384, 8192, 31)
+    assert fits(*[state] * 17) == (0, 0, 0)

@@ -8,7 +8,7 @@ import pytest
 from mainstay.engine.core.resumption import ARRIVAL_SECONDS, ARRIVAL_TURNS
 from mainstay.engine.kv_cache.record_ring import RecordRing
 from mainstay.engine.protocol.messages import Sampling, Scope, Started
-from tests.engine.fakes import ECHOING, FakeMemory, audit, expected, fake_engine, ids, run, submit
+from tests.engine.fakes import ECHOING, PLAIN, FakeMemory, audit, expected, fake_engine, ids, run, submit
 
 PAGES = 32
 PAGE_TOKENS = 4
@@ -18,7 +18,7 @@ class Engines:
     """One engine after another, on the same memory."""
 
     def __init__(self, **options):
-        self.memory = FakeMemory(PAGES, PAGE_TOKENS)
+        self.memory = FakeMemory(PAGES, PAGE_TOKENS, options.get("layers", PLAIN))
         self.options = options
         self.now = 0.0
         self.replace()
