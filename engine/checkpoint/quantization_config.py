@@ -219,7 +219,7 @@ def _modelopt_format(config: _ModelOpt) -> Quantization:
 
 def _costliest(formats: list[tuple[float, Group]]) -> tuple[float, Group]:
     """Return the bits and the group that take the most memory. Where layers differ, it is reckoned for those."""
-    return max(formats, key=lambda each: bytes_per_weight(*each, inputs=_TYPICAL_INPUTS))
+    return max(formats, key=lambda each: bytes_per_weight(each[0], each[1], _TYPICAL_INPUTS))
 
 
 def _only_block(method: str, blocks: list[tuple[int, int] | None]) -> tuple[int, int] | None:

@@ -113,7 +113,7 @@ class SafetensorsReader:
     ) -> Tensor | Codes:
         """Return [outputs, inputs] of one expert in a stack. If `transposed`, a plain stack has the inputs first."""
         shape = (inputs, outputs) if transposed else (outputs, inputs)
-        [matrix] = self.take(name, experts, *shape, part=slice(index, index + 1))
+        matrix = self.take(name, experts, *shape, part=slice(index, index + 1))[0]
         return matrix.T.contiguous() if transposed else matrix
 
     def ignore(self, name: str) -> None:

@@ -11,7 +11,7 @@ def pack_fields(values: Tensor, bits: int) -> Tensor:
         return _pack_across_bytes(values, bits)
     if padding := -values.shape[1] % (32 // bits):
         values = functional.pad(values, (0, padding))
-    first, *others = values.byte().unflatten(1, (-1, 8 // bits)).unbind(2)
+    first, *others = torch.unflatten(values.byte(), 1, (-1, 8 // bits)).unbind(2)
     packed = first.clone(memory_format=torch.contiguous_format)
     for place, field in enumerate(others, start=1):
         packed |= field << place * bits
@@ -34,7 +34,7 @@ def unpack_fields(packed: Tensor, bits: int, count: int) -> Tensor:
 
 def _pack_across_bytes(values: Tensor, bits: int) -> Tensor:
     rows, count = values.shape
-    runs = functional.pad(values.int(), (0, -count % 32)).unflatten(1, (-1, 32))  # 32 values fill `bits` words
+    runs = torch.unflatten(functional.pad(values.int(), (0, -count % 32)), 1, (-1, 32))  # 32 values fill `bits` words
     words = runs.new_zeros(rows, runs.shape[1], bits)
     for place, field in enumerate(runs.unbind(2)):
         word, shift = divmod(place * bits, 32)

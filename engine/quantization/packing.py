@@ -75,7 +75,7 @@ class MatrixPart(NamedTuple):
             return self.reader.take_saved(name, *shape, part=part, dtypes=dtypes)
         expert, experts, transposed = self.stack
         saved_shape = shape[::-1] if transposed else shape
-        [own] = self.reader.take_saved(name, experts, *saved_shape, part=slice(expert, expert + 1), dtypes=dtypes)
+        own = self.reader.take_saved(name, experts, *saved_shape, part=slice(expert, expert + 1), dtypes=dtypes)[0]
         own = own.permute(*reversed(range(own.dim()))) if transposed and shape else own
         return own[part].contiguous() if shape else own
 

@@ -188,7 +188,8 @@ class Quantized(_Scaled):
         """Dequantize these outputs to float32 [outputs, columns]. It never waits for a GPU."""
         rows = self.rows(outputs)
         scales, offsets = rows.group_scales()
-        weights = _levels(rows.unpacked(), self.kind, self.table).unflatten(1, (-1, self.group))
+        levels = _levels(rows.unpacked(), self.kind, self.table)
+        weights = torch.unflatten(levels, 1, (-1, self.group))
         if self.zero:
             weights.sub_(self.zero)
         weights.mul_(scales[..., None])

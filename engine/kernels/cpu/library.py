@@ -16,18 +16,12 @@ from torch import Tensor
 
 Code = IntEnum(
     "Code",
-    [
-        *("LINEAR", "ATTENTION", "ADD_NORM", "GATED", "ROTATE_STORE", "FILTER", "CHECKSUM", "CAUSAL_CONV", "SCAN"),
-        *("ROUTE", "GROUPED_LINEAR", "COMBINE"),
-    ],
+    "LINEAR ATTENTION ADD_NORM GATED ROTATE_STORE FILTER CHECKSUM CAUSAL_CONV SCAN ROUTE GROUPED_LINEAR COMBINE",
     start=0,
 )
 Format = IntEnum(
     "Format",
-    [
-        *("FLOAT32", "FLOAT16", "BFLOAT16", "BFLOAT16_PAIRS"),
-        *("UINT2", "UINT3", "UINT4", "UINT5", "UINT6", "UINT8", "TABLE4", "FP8", "CODEBOOK2", "CODEBOOK4"),
-    ],
+    "FLOAT32 FLOAT16 BFLOAT16 BFLOAT16_PAIRS UINT2 UINT3 UINT4 UINT5 UINT6 UINT8 TABLE4 FP8 CODEBOOK2 CODEBOOK4",
     start=0,
 )
 _FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}

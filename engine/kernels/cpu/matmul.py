@@ -161,4 +161,4 @@ def _by_panel(rows: Tensor) -> Tensor:
     panel = library.build().panel
     if len(rows) % panel:
         rows = pad(rows, (0, 0, 0, -len(rows) % panel))
-    return rows.unflatten(0, (-1, panel)).mT
+    return torch.unflatten(rows, 0, (-1, panel)).mT

@@ -117,6 +117,7 @@ def dequantize_tile(
     else:  # the bits of 2^23 + code: a conversion would run at a quarter of the rate
         levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ENCODING.zero)
 
+    SCALE_KIND: tl.constexpr = ENCODING.scale_kind  # Triton 3.6 cannot pass a bare string to a function
     RUN: tl.constexpr = min(ENCODING.group, BLOCK)
     GROUPS: tl.constexpr = ENCODING.columns // ENCODING.group
     SUPER_BLOCKS: tl.constexpr = (ENCODING.skipped_groups + GROUPS - 1) // ENCODING.super_groups + 1
@@ -125,15 +126,15 @@ def dequantize_tile(
     index = output[:, None] * GROUPS + group
     super_index = output[:, None] * SUPER_BLOCKS + (group + ENCODING.skipped_groups) // ENCODING.super_groups
     stored = tl.load(matrix.scales + index, mask, 0)
-    scales = _scale(stored, ENCODING.scale_kind)
+    scales = _scale(stored, SCALE_KIND)
     if ENCODING.super_bytes:
         scales *= tl.load(matrix.super_scales + super_index, mask, 0.0).to(tl.float32)
     weights = tl.reshape(levels, (output.shape[0], BLOCK // RUN, RUN)) * scales[:, :, None]
     if ENCODING.has_offsets:
-        if ENCODING.scale_kind == "nibbles":
+        if SCALE_KIND == "nibbles":
             offsets = (stored >> 4).to(tl.float32)
         else:
-            offsets = _scale(tl.load(matrix.offsets + index, mask, 0), ENCODING.scale_kind)
+            offsets = _scale(tl.load(matrix.offsets + index, mask, 0), SCALE_KIND)
         if ENCODING.super_bytes:
             offsets *= tl.load(matrix.super_offsets + super_index, mask, 0.0).to(tl.float32)
         weights += offsets[:, :, None]
