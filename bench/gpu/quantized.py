@@ -1,4 +1,7 @@
-"""The rates of decoding on random AWQ and FP8 weights, and on 16-bit ones of the same shape."""
+"""The rates of decoding on random AWQ and FP8 weights, and on 16-bit ones of the same shape.
+
+Each stage also measures the kernels alone, for its kind of format and those near it.
+"""
 
 import json
 from math import gcd
@@ -7,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bench.gpu import speed, weights
+from bench.gpu import products, speed, weights
 from bench.gpu.job import Job, attempt
 from bench.gpu.server import BenchServer
 from bench.report import report
@@ -17,6 +20,7 @@ _CODE_DEVIATION = 4.6  # of a uniform nibble
 
 def run_unquantized(job: Job) -> None:
     _measure(job, Path(job.folder))
+    products.measure(job, experts=("plain",))
 
 
 def run_awq(job: Job) -> None:
@@ -32,6 +36,7 @@ def run_awq(job: Job) -> None:
 
     form = {"quant_method": "awq", "bits": 4, "group_size": group, "version": "gemm"}
     _measure(job, weights.write(job, matrix, form))
+    products.measure(job, experts=("awq",), dense=("awq", "Q2_K", "Q4_K", "Q6_K", "IQ3_S"))
 
 
 def run_fp8(job: Job) -> None:
@@ -40,6 +45,7 @@ def run_fp8(job: Job) -> None:
         return {"weight": levels, "weight_scale": torch.tensor(inputs**-0.5)}
 
     _measure(job, weights.write(job, matrix, {"quant_method": "fp8", "activation_scheme": "dynamic"}))
+    products.measure(job, experts=("mxfp4", "nvfp4", "fp8"), dense=("nvfp4", "fp8"))
 
 
 def _measure(job: Job, folder: Path) -> None:

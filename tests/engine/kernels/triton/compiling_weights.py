@@ -1,11 +1,12 @@
 """Compiles the kernels for experts and narrow formats for a card that is not there, as `compiling` does the others.
 
-`python -m tests.engine.kernels.triton.compiling_weights CAPABILITY FORM...`
+`python -m tests.engine.kernels.triton.compiling_weights CAPABILITY=FORM ...`
 """
 
 import json
 import os
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -34,26 +35,31 @@ def start_and_serve(card, form, used):
     return at_start
 
 
-def main(capability, forms):
+def main(wanted):
     os.environ.pop("TRITON_INTERPRET", None)
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
-    target = GPUTarget("cuda", capability, 32)
-    device = {"get_current_device": lambda: 0, "get_current_stream": lambda device: 0}
-    driver.set_active(SimpleNamespace(**device, get_current_target=lambda: target))
     run, used = JITFunction.run, set()
     JITFunction.run = lambda kernel, *given, warmup, **more: used.add(run(kernel, *given, warmup=True, **more))
-    dtype = torch.bfloat16 if capability % 10 == 0 else torch.float16
-    card = LikeAGpu(torch.device("cpu"), dtype, capability=capability, processors=40)
-    for form in forms:
+    for capability, form in wanted:
+        driver.set_active(
+            SimpleNamespace(
+                get_current_device=partial(int, capability),  # Triton keeps each device's kernels apart
+                get_current_stream=lambda device: 0,
+                get_current_target=partial(GPUTarget, "cuda", capability, 32),
+            )
+        )
+        dtype = torch.bfloat16 if capability % 10 == 0 else torch.float16
         used.clear()
-        at_start = start_and_serve(card, form, used)
+        at_start = start_and_serve(
+            LikeAGpu(torch.device("cpu"), dtype, capability=capability, processors=40), form, used
+        )
         for built in used:
-            record = {"form": form, "kernel": built.name, "shared": built.metadata.shared}
+            record = {"capability": capability, "form": form, "kernel": built.name, "shared": built.metadata.shared}
             facts = {"tensor_cores": "mma" in built.asm["ptx"], "spilled": spilled_bytes(built)}
             print(json.dumps(record | facts | {"at_start": built in at_start}), flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    main([(int(capability), form) for capability, form in (each.split("=") for each in sys.argv[1:])])

@@ -1,0 +1,40 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests import ROOT
+from tests.engine.kernels.triton.test_compiles import SHARED_KB
+
+pytestmark = pytest.mark.slow
+
+# Compiling is slow, so the cards share the forms between them.
+FORMS = {
+    75: ["mxfp4", "dense:q3_k"],
+    80: ["plain"],
+    86: ["act-order", "dense:iq2"],
+    89: ["fp8"],
+    90: ["mxfp4", "dense:q2_k"],
+    100: ["nvfp4"],
+    120: ["plain", "dense:q6_k"],
+}
+
+
+@pytest.fixture(scope="module")
+def compilations():
+    wanted = [f"{capability}={form}" for capability, forms in FORMS.items() for form in forms]
+    command = [sys.executable, "-m", "tests.engine.kernels.triton.compiling_weights", *wanted]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.mark.parametrize("capability", SHARED_KB)
+def test_experts_and_narrow_formats_compile_within_a_cards_means_and_before_serving(compilations, capability):
+    built = [each for each in compilations if each["capability"] == capability]
+    assert {each["kernel"] for each in built} >= {"_route", "_grouped_multiply", "_combine"}
+    assert {each["form"] for each in built} == set(FORMS[capability])
+    assert [each for each in built if each["shared"] > SHARED_KB[capability] * 1024] == []
+    assert [each for each in built if each["spilled"] or not each["at_start"]] == []
+    assert capability < 80 or all(each["tensor_cores"] for each in built if each["kernel"].endswith("multiply"))
