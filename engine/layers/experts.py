@@ -47,10 +47,9 @@ class GroupedLinear(Module):
         self.biases = None
 
     def own_tensors(self) -> dict[str, Tensor]:
+        stacks: list[Stack | PackedStack] = [*self.stacks, *self.packed_stacks]
         return {
-            f"{index}.{name}": tensor
-            for index, stack in enumerate(self.stacks or self.packed_stacks)
-            for name, tensor in stack.tensors().items()
+            f"{index}.{name}": tensor for index, stack in enumerate(stacks) for name, tensor in stack.tensors().items()
         }
 
     def multiply_one(self, x: Tensor, expert: int) -> Tensor:
