@@ -119,7 +119,7 @@ class KeptPages:
         """
         size = self._pool.page_tokens
         tokens = sequence.tokens[: sequence.skippable_tokens]
-        places = []
+        places: list[_Place] = []
         for page_index, start in enumerate(range(0, len(tokens), size)):
             place = _Place(page_index, tokens[start : start + size], [])
             page_hash = self._hasher.page_hash(sequence, page_index) if len(place.tokens) == size else None

@@ -9,10 +9,10 @@ from tests.healing.faulty import COMMAND
 def faulty(tiny, tmp_path_factory):
     """Makes servers whose engines have the faults of `tests.healing.faulty`."""
 
-    def make(*flags, **env):
+    def make(*flags, model=tiny, **env):
         folder = tmp_path_factory.mktemp("faults")
         env = {"FAULTS": str(folder), "MAINSTAY_HANG_SECONDS": "1.5", "DTYPE": "float32"} | env
-        server = Server("--model-id", str(tiny), *flags, command=COMMAND, env=env, cwd=ROOT)
+        server = Server("--model-id", str(model), *flags, command=COMMAND, env=env, cwd=ROOT)
         server.start_switch = folder / "start"
         server.script = folder / "script"
         server.scribble = folder / "scribble"

@@ -22,6 +22,9 @@ def scribble(target, worker, batch, journal):
         for tensor in cache.tensors():
             for page in live:
                 tensor[page].neg_()  # still finite, so nothing but a checksum shows it
+    elif target == "states":
+        for tensor in worker.states.layers.values():
+            tensor.neg_()
     elif target == "one bit":
         cache.layers[-1][0][batch.spans[-1].pages[1]].view(torch.uint8).flatten()[3] ^= 0x40
     elif target == "swapped pages":

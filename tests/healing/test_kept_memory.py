@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from bench.server import wait_for
-from tests.engine.checkpoints import Oracle
+from tests.engine.checkpoints import Oracle, save_tiny
 from tests.healing import faulty as fault
 from tests.healing.faulty import SLOW
 from tests.healing.streams import Stream
@@ -173,6 +173,40 @@ def test_other_settings_recompute_nothing_either(faulty, truth, flags):
         answers, incident = heal(server, killing(server))
         assert (answers, incident["recomputed_tokens"]) == (truth, 0)
         assert heal(server, scribbling(server, "pages"))[0] == truth
+
+
+GATED_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings", "target", "most_recomputed"),
+    [
+        ("gemma3_text", {"num_hidden_layers": 6, "sliding_window": 20}, "pages", 0),
+        ("qwen3_5_text", GATED_DELTA_NET, "states", 3 * 31),
+    ],
+    ids=["windows", "recurrent states"],
+)
+def test_two_ranks_keep_and_verify_a_hybrid_s_cache(
+    faulty, tokenizer, tmp_path, family, settings, target, most_recomputed
+):
+    folder = save_tiny(tmp_path, family=family, vocab_size=len(tokenizer), head_dim=16, **settings)
+    tokenizer.save_pretrained(folder)
+    oracle = Oracle(folder)
+    truth = [oracle.greedy(prompt, TOKENS) for prompt in PROMPTS]
+    with faulty(*SMALL, "--num-shard", "2", "--overlap", "true", model=folder) as server:
+        answers, incident = heal(server, killing(server, rank=1))
+        assert answers == truth
+        assert incident["recomputed_tokens"] <= most_recomputed
+        answers, incident = heal(server, scribbling(server, target, rank=1))
+        assert (answers, incident["kept"]) == (truth, ["weights", "kv_cache"])
+        assert incident["recomputed_tokens"] >= CONTEXT_TOKENS
 
 
 @pytest.mark.slow

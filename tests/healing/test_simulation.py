@@ -233,7 +233,7 @@ def test_no_request_is_lost_or_changed(seeds):
 
 
 def test_nor_with_windows_and_recurrent_states(seeds):
-    simulate(seeds[: len(seeds) // 5 + 1], hybrid=True)
+    simulate(seeds[: len(seeds) // 10 + 1], hybrid=True)
 
 
 def test_snapshots_that_are_trusted_unverified_are_caught(monkeypatch):

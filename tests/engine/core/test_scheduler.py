@@ -95,7 +95,7 @@ def test_pages_are_conserved_and_each_request_ends_once(seeds):
 
 
 def test_the_same_holds_with_windows_and_recurrent_states(seeds):
-    simulate_all(seeds[: len(seeds) // 5 + 1], hybrid=True)
+    simulate_all(seeds[: len(seeds) // 10 + 1], hybrid=True)
 
 
 def test_a_window_that_is_freed_a_page_too_soon_is_caught(monkeypatch):

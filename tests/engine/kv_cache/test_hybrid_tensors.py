@@ -88,6 +88,27 @@ def test_drafts_that_are_accepted_and_rejected_in_a_graph():
     check(model, request, events)
 
 
+@pytest.mark.parametrize("back_end", ["native", "in-place", "gather", pytest.param("triton", marks=pytest.mark.slow)])
+def test_a_page_that_has_left_the_window_may_hold_anything(back_end):
+    if back_end == "triton":
+        pytest.importorskip("triton")
+        if torch.cuda.is_available():
+            pytest.skip("this runs the interpreter")
+    model, request = HybridModel(window(20), window(33)), submit(tokens(125), 5, SCORED)
+    graph_rows = (2,) if back_end in ("native", "triton") else ()
+    engine = real_engine(model, pages=6, step_tokens=50, back_end=back_end, graph_rows=graph_rows)
+    engine.submit(0, request)
+    events = []
+    while engine.scheduler.waiting or engine.scheduler.running:
+        events += engine.step().get(0, [])
+        free_pages = [page for page, count in enumerate(engine.kv_cache.pool.ref_counts) if not count]
+        with torch.inference_mode():
+            for tensor in engine.runner.worker.attention.cache.tensors():
+                tensor[free_pages] = torch.nan
+    check(model, request, events)
+    assert not engine.heartbeat.read().nan_step
+
+
 class Engines:
     """One real engine after another, on the same memory."""
 
