@@ -8,7 +8,7 @@ from msgspec import structs
 from mainstay.container import linux
 from mainstay.container.config.arguments import model_source
 from mainstay.container.processes.launch import Launch
-from mainstay.engine.checkpoint import description, identity, resolve
+from mainstay.engine.checkpoint import description, identity, resolve, weight_blocks
 from mainstay.engine.device import gpus
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.kv_cache import capacity
@@ -37,6 +37,7 @@ def run(shared_files: SharedFiles, launch: Launch) -> None:
 
     weight_files = description.fetch_weights(location)
     quantization = model.quantization
+    model_config = weight_blocks.with_block_bytes(model_config, weight_files, quantization)
     if model_config.is_native and not model.gguf:  # a GGUF header has already said which layers are quantized
         quantization = readers.with_layer_share(weight_files, quantization, model_config)
 

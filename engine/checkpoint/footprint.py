@@ -66,14 +66,6 @@ def tensor_bytes(headers: Headers, quantization: Quantization | None, value_byte
     return sizes
 
 
-def layer_share(headers: Headers, quantization: Quantization) -> float:
-    """Return the fraction of all matrices' weights that is quantized, without the embeddings and the head."""
-    plain, quantized = _split(headers, quantization)
-    plain_weights = sum(prod(headers[name][1]) for name in plain if _is_layer_matrix(name, headers))
-    quantized_weights = sum(prod(sizes.shape) for name, sizes in quantized.items() if not _TABLE.search(name))
-    return quantized_weights / max(quantized_weights + plain_weights, 1)
-
-
 def _split(headers: Headers, quantization: Quantization | None) -> tuple[list[str], dict[str, Sizes]]:
     """Return the names of the tensors that will be plain in memory, and the sizes of those that will not."""
     if not quantization:

@@ -24,6 +24,7 @@ SMALL = [
     *CONFIGS,
     _INNER_ADAPTER,
     "generation_config.json",
+    "hf_quant_config.json",
     "quant_config.json",
     "quantize_config.json",
     "tokenizer*",

@@ -70,6 +70,11 @@ def weight_bytes(
     config: ModelConfig, value_bytes: int, vocabulary_tables: int = 2, quantization: Quantization | None = None
 ) -> int:
     """Return the memory that a model's weights take. The `vocabulary_tables` are the embedding and the LM head."""
+    if not config.is_native:
+        blocks = list(config.block_bytes.values())
+        if vocabulary_tables == 2 and "lm_head" not in config.block_bytes:
+            blocks.append(config.block_bytes.get("embedding", WeightBytes()))
+        return sum(block.quantized_bytes + block.values * value_bytes for block in blocks)
     table_weights = vocabulary_tables * config.vocab_size * config.hidden_size
     if not quantization:
         return (config.layers * config.layer_weights + table_weights) * value_bytes
@@ -112,8 +117,11 @@ def count_ranks(config: ModelConfig, asked: int | None, gpus: int) -> int:
     if 0 < gpus < asked:
         raise StartError(f"--num-shard (or SM_NUM_GPUS) is {asked}, but only {gpus} of the GPUs can be seen")
     if asked not in possible:
+        kv_heads_and_mlp = f", {config.kv_heads} KV heads and an MLP of {config.mlp_size}"
+        if not config.is_native:
+            kv_heads_and_mlp = f" and {config.kv_heads} KV heads"
         raise StartError(
-            f"--num-shard (or SM_NUM_GPUS) is {asked}, but {config.heads} heads, {config.kv_heads} KV heads and an MLP"
-            f" of {config.mlp_size} can be split only {', '.join(map(str, possible))} ways"
+            f"--num-shard (or SM_NUM_GPUS) is {asked}, but {config.heads} heads{kv_heads_and_mlp}"
+            f" can be split only {', '.join(map(str, possible))} ways"
         )
     return asked

@@ -2,7 +2,6 @@
 
 from msgspec import structs
 
-from mainstay.engine.checkpoint import footprint
 from mainstay.engine.checkpoint.identity import Originals
 from mainstay.engine.loader.gguf import GgufReader
 from mainstay.engine.loader.safetensors import CheckpointReader, SafetensorsReader
@@ -33,8 +32,6 @@ def with_layer_share(
     if not quantization or quantization.at_load:
         return quantization
     reader = QuantizedReader(files, quantization)
-    if model_config.model == "transformers":  # whose layers may have any names, and whose config does not count them
-        return structs.replace(quantization, layer_share=footprint.layer_share(reader.headers, quantization))
     plain_weights = reader.plain_layer_weights()
     all_weights = model_config.layers * model_config.layer_weights
     return structs.replace(quantization, layer_share=max(1 - plain_weights / all_weights, 0))

@@ -20,7 +20,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from mainstay.container.config import arguments
 from mainstay.container.config.arguments import model_source
 from mainstay.container.config.settings import Settings
-from mainstay.engine.checkpoint import hub, model_files, resolve, s3
+from mainstay.engine.checkpoint import hub, model_files, resolve, s3, weight_blocks
 from mainstay.engine.checkpoint.source import ModelLocation, ModelSource
 from mainstay.engine.protocol.errors import StartError
 from mainstay.infra import console
@@ -48,8 +48,9 @@ def _read(source: ModelLocation, settings: Settings) -> ModelSize:
     from mainstay.engine.checkpoint import description  # transformers takes seconds to import
 
     model = description.read(source, settings.quantize, settings.model_impl)
-    size = sum(Path(file).stat().st_size for file in description.fetch_weights(source))
-    return ModelSize(size, model.model_config, model.quantization)
+    files = description.fetch_weights(source)
+    config = weight_blocks.with_block_bytes(model.model_config, files, model.quantization)
+    return ModelSize(sum(Path(file).stat().st_size for file in files), config, model.quantization)
 
 
 def local_path(model: str | None) -> Path | None:

@@ -28,6 +28,7 @@ class Fit(NamedTuple):
     weight_bytes: int
     usable_bytes: int
     pool_tokens: int  # the KV cache that the rest holds
+    longest_context: int  # with sliding windows, one request can be longer than that
 
 
 def estimate(
@@ -35,7 +36,6 @@ def estimate(
 ) -> Fit:
     value_bytes = 4 if settings.dtype == "float32" else 2
     rank_config = tensor_parallel.local(config, shards)
-    token_bytes = 2 * rank_config.layers * rank_config.kv_heads * rank_config.head_size * value_bytes
     if machine.gpus:
         usable = int(machine.gpu_bytes * GPU_SHARE * settings.cuda_memory_fraction) - CUDA_CONTEXT_BYTES
         weights = tensor_parallel.weight_bytes(
@@ -44,25 +44,37 @@ def estimate(
     else:  # all ranks share the host's memory
         usable = machine.memory_bytes - CPU_PROCESSES_BYTES
         weights = tensor_parallel.host_bytes(config, shards, value_bytes, quantization)
-        token_bytes *= shards
-    return Fit(weights, max(usable, 0), max(usable - weights, 0) // token_bytes)
+    free_bytes = (usable - weights) // (1 if machine.gpus else shards)
+    cache = capacity.what_fits(
+        rank_config.cache_shapes,
+        "float32" if value_bytes == 4 else "float16",
+        free_bytes,
+        _engine_config(config, settings),
+        device="cuda" if machine.gpus else "cpu",
+    )
+    return Fit(weights, max(usable, 0), cache.pool_tokens, cache.longest_context)
 
 
-def _check_limits(config: ModelConfig, settings: Settings) -> None:
-    """Raise if the token limits contradict each other, by running the engine's own check with unbounded memory."""
-    limits = EngineConfig(
+def _engine_config(config: ModelConfig, settings: Settings) -> EngineConfig:
+    """Return as much of the engine's config as decides the size of its KV cache."""
+    return EngineConfig(
         config,
         weight_files=[],
         vocab_size=config.vocab_size,
-        max_batch_size=1,
+        max_batch_size=settings.max_batch_size or settings.max_concurrent_requests,
         memory_bytes=_BOUNDLESS_BYTES,
         threads=1,
         max_input_tokens=settings.max_input_tokens,
         max_total_tokens=settings.max_total_tokens,
         pool_tokens=settings.max_batch_total_tokens,
+        step_tokens=settings.max_batch_prefill_tokens,
     )
+
+
+def _check_limits(config: ModelConfig, settings: Settings) -> None:
+    """Raise if the token limits contradict each other, by running the engine's own check with unbounded memory."""
     capacity.size_kv_cache(
-        limits,
+        _engine_config(config, settings),
         free_bytes=_BOUNDLESS_BYTES,
         token_bytes=1,
         page_tokens=1,
@@ -84,6 +96,11 @@ def _tokens_needed(config: ModelConfig, settings: Settings) -> tuple[int, str]:
     return min(config.context_tokens, MIN_KV_CACHE_TOKENS), "a useful endpoint needs"
 
 
+def _holds(fit: Fit, settings: Settings, tokens: int) -> bool:
+    """Return whether the pool that was asked for fits, or else one request of that many tokens."""
+    return tokens <= (fit.pool_tokens if settings.max_batch_total_tokens else fit.longest_context)
+
+
 def check(config: ModelConfig, quantization: Quantization | None, machine: Machine, settings: Settings) -> str:
     """Return a sentence on how the model fits, or raise."""
     shards = tensor_parallel.count_ranks(config, settings.asked_shards, machine.gpus)
@@ -95,7 +112,7 @@ def check(config: ModelConfig, quantization: Quantization | None, machine: Machi
         f"its weights take {fit.weight_bytes / GIB:.1f} of the {fit.usable_bytes / GIB:.1f} GiB usable{per_gpu},"
         f" which leaves about {fit.pool_tokens:,} tokens of KV cache"
     )
-    if fit.pool_tokens < needed:
+    if not _holds(fit, settings, needed):
         larger = _smallest_that_fit(config, quantization, settings, needed)
         advice = f"It would fit {' or '.join(larger)}" if larger else "No instance type would hold it"
         raise CommandError(f"the model does not fit {machine.name}: {memory}, and {reason} {needed:,}. {advice}")
@@ -114,7 +131,7 @@ def _smallest_that_fit(
     for machine in by_size:
         if not tensor_parallel.can_split(config, machine.gpus):
             continue
-        if estimate(config, quantization, machine, settings, machine.gpus).pool_tokens >= tokens:
+        if _holds(estimate(config, quantization, machine, settings, machine.gpus), settings, tokens):
             by_family.setdefault(machine.name.split(".")[1], machine.name)
     return list(by_family.values())[:3]
 

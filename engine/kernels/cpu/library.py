@@ -14,18 +14,45 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Code = IntEnum(
-    "Code",
-    "LINEAR ATTENTION ADD_NORM GATED ROTATE_STORE FILTER CHECKSUM CAUSAL_CONV SCAN ROUTE GROUPED_LINEAR COMBINE",
-    start=0,
-)
-Format = IntEnum(
-    "Format",
-    "FLOAT32 FLOAT16 BFLOAT16 BFLOAT16_PAIRS UINT2 UINT3 UINT4 UINT5 UINT6 UINT8 TABLE4 FP8 CODEBOOK2 CODEBOOK4",
-    start=0,
-)
+
+class Code(IntEnum):
+    """The kernels, as csrc/program.cpp numbers them."""
+
+    LINEAR = 0
+    ATTENTION = 1
+    ADD_NORM = 2
+    GATED = 3
+    ROTATE_STORE = 4
+    FILTER = 5
+    CHECKSUM = 6
+    CAUSAL_CONV = 7
+    SCAN = 8
+    ROUTE = 9
+    GROUPED_LINEAR = 10
+    COMBINE = 11
+
+
+class Format(IntEnum):
+    """The forms of weights and of cached values, as csrc/lanes.h numbers them."""
+
+    FLOAT32 = 0
+    FLOAT16 = 1
+    BFLOAT16 = 2
+    BFLOAT16_PAIRS = 3
+    UINT2 = 4
+    UINT3 = 5
+    UINT4 = 6
+    UINT5 = 7
+    UINT6 = 8
+    UINT8 = 9
+    TABLE4 = 10
+    FP8 = 11
+    CODEBOOK2 = 12
+    CODEBOOK4 = 13
+
+
 _FORMATS = {torch.float32: Format.FLOAT32, torch.float16: Format.FLOAT16, torch.bfloat16: Format.BFLOAT16}
-DEPTH = 256  # inputs in a block of weights, and the largest head
+DEPTH = 256  # inputs in a block of weights
 PAIRED_DEPTH = 1024
 
 _INSTRUCTION_BYTES = 32 * 8

@@ -17,7 +17,7 @@ Net = Any  # a `transformers.PreTrainedModel` with an LM head
 # The tree is built in this dtype, so that the tensors which a model wants in float32 stand out.
 NOMINAL_DTYPE = torch.bfloat16
 # Models multiply by these modules' weights themselves: routers, and what latent attention folds into its queries.
-_LEFT_TO_TORCH = ("gate", "router", "classifier", "wg", "kv_b_proj")
+_LEFT_TO_TORCH = ("gate", "shared_expert_gate", "router", "classifier", "wg", "kv_b_proj")
 
 
 def parse(config_json: str) -> HfConfig:
@@ -90,7 +90,7 @@ def is_linear(path: str, module: nn.Module, net: Net) -> bool:
         return False
     names = path.split(".")
     wants_float32 = any(name in names for name in net._keep_in_fp32_modules_strict or ())
-    return names[-1] not in _LEFT_TO_TORCH and not wants_float32
+    return names[-1] not in _LEFT_TO_TORCH and "router" not in names and not wants_float32
 
 
 def linear_size(module: Any) -> tuple[int, int]:

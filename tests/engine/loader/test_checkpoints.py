@@ -84,7 +84,7 @@ def test_the_older_spelling_of_rotary_settings_is_read(tmp_path):
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "9 tensors that config.json leaves no place for"),
         ({"intermediate_size": 128}, r"has shape \[64, 96\], but config.json calls for \[64, 128\]"),
-        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"model_type": "bloom"}, "'bloom' is not supported: it uses ALiBi"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' is not supported"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "'dynamic' is not supported"),

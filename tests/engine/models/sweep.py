@@ -6,6 +6,7 @@
 """
 
 import argparse
+import io
 import json
 import pickle
 import random
@@ -104,11 +105,28 @@ def try_type(model_type, folder):
     net = twin.eager_net(saved, unused if config.is_native else tuple(config.options["layout"]["unused"]), seed=7)
     net.save_pretrained(folder)
     try:
-        model = pickle.loads(pickle.dumps(on_device(read(config, source(folder)))))  # as a heal finds it
+        model = _as_a_heal_finds_it(on_device(read(config, source(folder))))
     except StartError as error:
         return Result("refused", str(error))
     error = _error(model, net, config.long_rope_after)
     return Result("served") if error < 0.02 else Result("wrong", f"its logprobs are off by {error:.2g}")
+
+
+def _as_a_heal_finds_it(model):
+    """Pickled without its tensors, and read back."""
+    file, tensors = io.BytesIO(), {}
+
+    def set_aside(value):
+        if isinstance(value, torch.Tensor):
+            return id(tensors.setdefault(id(value), value))
+        return None
+
+    pickler = pickle.Pickler(file)
+    pickler.persistent_id = set_aside
+    pickler.dump(model)
+    unpickler = pickle.Unpickler(io.BytesIO(file.getvalue()))
+    unpickler.persistent_load = tensors.get
+    return unpickler.load()
 
 
 @torch.inference_mode()

@@ -6,8 +6,11 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from mainstay.engine.checkpoint import hf_config
+from mainstay.engine.checkpoint import hf_config, quantization_config, weight_blocks
+from mainstay.engine.core.ngram_proposer import NgramProposer
+from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed import tensor_parallel
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.kernels import matmul
 from mainstay.engine.models import families
 from mainstay.engine.protocol.messages import PromptScores, Started
@@ -16,8 +19,14 @@ from tests.engine.checkpoints import config_of, on_device, read, real_engine, so
 from tests.engine.fakes import ids, run, submit
 from tests.engine.models import first_class
 
+
+class OnMeta(Hardware):
+    is_gpu = True
+
+
 PROMPTS = [random.Random(size).choices(range(3, 300), k=size) for size in (70, 1, 31, 45)]
 TOKENS = 6
+A_GPU = OnMeta(torch.device("meta"), torch.float16)
 QUICK = ("qwen3_5_moe", "gpt_oss", "gemma4", "deepseek_v3", "nemotron_h")
 
 
@@ -84,9 +93,18 @@ def test_after_preemption(family):
     family.check(engine)
 
 
-def test_with_drafts_that_are_accepted_and_rejected(family):
-    every_pair = [token for first in range(3, 300, 2) for token in (first, first + 1)]
-    family.check(real_engine(family.model, speculate=4), [every_pair[:-1]], tokens=20)
+def test_with_drafts_that_are_accepted_and_rejected(family, monkeypatch):
+    [events] = family.check(real_engine(family.model), PROMPTS[2:3], tokens=12)
+    text = PROMPTS[2] + ids(events)
+
+    def propose(self, tokens, max_tokens):
+        right = text[len(tokens) : len(tokens) + 2]
+        return [*right, 0, 0][:max_tokens]
+
+    monkeypatch.setattr(NgramProposer, "propose", propose)
+    engine = real_engine(family.model, speculate=4)
+    family.check(engine, PROMPTS[2:3], tokens=12)
+    assert engine.heartbeat.read().steps <= 6
 
 
 def test_in_sixteen_bits_as_on_a_gpu(family):
@@ -101,7 +119,7 @@ def test_its_own_code_never_waits_for_the_device(family):
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
-def test_all_of_it_is_split_and_deploy_knows_its_cache(family, world_size):
+def test_all_of_it_is_split_and_deploy_knows_its_size(family, world_size):
     fitted = config_of(family.folder, world_size) if world_size > 1 else family.config
     estimated = families.describe(hf_config.read_config(family.folder))
     traced, guessed = (tensor_parallel.local(each, world_size).cache_shapes for each in (fitted, estimated))
@@ -110,6 +128,15 @@ def test_all_of_it_is_split_and_deploy_knows_its_cache(family, world_size):
         return [getattr(each, "shape", None) or (each.kv_heads, each.head_size, each.window) for each in shapes]
 
     assert sizes(guessed) == sizes(traced)
+    for quantize in (None, "eetq"):
+        quantization = quantization_config.choose(quantize, None)
+        sized = weight_blocks.with_block_bytes(estimated, [str(family.folder / "model.safetensors")], quantization)
+        saved = read(fitted, source(family.folder, quantize), TensorParallelRank(0, world_size))
+        model = on_device(saved, A_GPU)
+        tensors = {id(tensor): tensor for tensor in model.named_tensors().values()}
+        loaded = sum(tensor.nbytes for tensor in tensors.values())
+        guess = tensor_parallel.weight_bytes(tensor_parallel.local(sized, world_size), 2, vocabulary_tables=1)
+        assert guess == pytest.approx(loaded, rel=0.06), quantize
     if world_size > 1:
         expected = {block for block, units in estimated.block_units.items() if units % world_size == 0}
         if family.name in ("qwen3_moe", "gpt_oss", "mixtral", "granitemoe"):  # which have only experts

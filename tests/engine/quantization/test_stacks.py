@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from msgspec import structs
 from safetensors.torch import save_file
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
@@ -14,7 +13,6 @@ from mainstay.engine.checkpoint import footprint, quantization_config
 from mainstay.engine.loader import readers
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.quantization import online
-from tests.engine.attention.ragged import shape_of
 from tests.engine.checkpoint.test_quantization_config import saved
 from tests.engine.quantization.compare import held_bytes
 
@@ -74,14 +72,6 @@ def test_a_stack_looks_plain_and_keeps_its_size(tmp_path, write, transposed, opt
         reader.check_all_taken()
     with pytest.raises(StartError, match=rf"{STACK}\w* has shape \[3, .*calls for \[4, "):
         reader.expert(STACK, 0, EXPERTS + 1, OUTPUTS, INPUTS, transposed)
-
-
-def test_the_share_of_quantized_weights_counts_experts_under_any_name(tmp_path):
-    tensors, config, _ = mxfp4(True)
-    plain = {"backbone.layers.0.mixer.in_proj.weight": torch.ones(OUTPUTS, INPUTS), "lm_head.weight": torch.ones(9, 9)}
-    _, form = opened(tmp_path, tensors | plain, config)
-    shape = structs.replace(shape_of(1, 1, 8), model="transformers")
-    assert readers.with_layer_share([str(tmp_path / "model.safetensors")], form, shape).layer_share == 0.75
 
 
 def test_a_tensor_that_a_format_has_no_use_for_is_not_ignored_with_its_matrix(tmp_path):

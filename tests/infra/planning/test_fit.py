@@ -1,13 +1,16 @@
 """Whether a model fits. deploy repeats some facts of the image's and of AWS's, and each is held to its source here."""
 
+import json
 import re
 import tempfile
 from pathlib import Path
 
 import botocore.session
 import pytest
+import torch
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 from safetensors import safe_open
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from mainstay.container.config.settings import Settings
 from mainstay.engine.device.gpus import MIN_DRIVER
@@ -76,7 +79,7 @@ def test_instance_types_agree_with_ec2s_catalogue():
     ("config", "instance", "environment", "verdict"),
     [
         (LLAMA_8B, "g5.xlarge", {}, "The model fits ml.g5.xlarge: its weights take 15.0 of the 19.6 GiB usable"),
-        (LLAMA_8B, "g5.xlarge", {"MAX_TOTAL_TOKENS": " 32768 ", "SM_NUM_GPUS": ""}, "about 38,169 tokens"),
+        (LLAMA_8B, "g5.xlarge", {"MAX_TOTAL_TOKENS": " 32768 ", "SM_NUM_GPUS": ""}, "about 38,144 tokens"),
         (
             LLAMA_8B,
             "g5.xlarge",
@@ -120,10 +123,54 @@ def test_what_fits(config, instance, environment, verdict):
 def test_kv_heads_are_repeated_over_more_shards(tmp_path):
     _, weights = models.in_folder(checkpoint(tmp_path, LLAMA_8B | {"num_key_value_heads": 2}), Settings(), checked=True)
     found = fit.estimate(weights.config, None, machine("ml.g5.48xlarge"), Settings(), 8)
-    assert found.pool_tokens == (found.usable_bytes - found.weight_bytes) // (2 * 32 * 128 * 2)
+    assert found.pool_tokens == (found.usable_bytes - found.weight_bytes) // (2 * 32 * 128 * 2) // 32 * 32
 
 
 def test_time_outs_grow_with_the_model_up_to_sagemakers_limit():
     assert [fit.startup_seconds(gib * GIB, container_fetches=True) for gib in (1, 15, 131)] == [660, 1260, 3600]
     assert [fit.startup_seconds(gib * GIB, container_fetches=False) for gib in (15, 131)] == [780, 1980]
     assert [fit.download_seconds(gib * GIB) for gib in (15, 131, 750)] == [960, 3300, 3600]
+
+
+def full_size(folder, model_type, mxfp4=False):
+    """The type's default model, which is its publisher's, in a sparse file of the true size."""
+    config = AutoConfig.for_model(model_type)
+    with torch.device("meta"):
+        shapes = {name: each.shape for name, each in AutoModelForCausalLM.from_config(config).state_dict().items()}
+    tensors = {name: ("BF16", list(shape)) for name, shape in shapes.items()}
+    for name in [name for name in tensors if mxfp4 and re.search(r"experts\.\w+_proj$", name)]:
+        experts, inputs, outputs = tensors.pop(name)[1]
+        tensors[f"{name}_blocks"] = ("U8", [experts, outputs, inputs // 32, 16])
+        tensors[f"{name}_scales"] = ("U8", [experts, outputs, inputs // 32])
+    header, size = {}, 0
+    for name, (dtype, shape) in tensors.items():
+        start, size = size, size + torch.Size(shape).numel() * (1 if dtype == "U8" else 2)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, size]}
+    quantized = {"quantization_config": {"quant_method": "mxfp4"}} if mxfp4 else {}
+    encoded = json.dumps(header).encode()
+    with (checkpoint(folder, config.to_dict() | quantized) / "model.safetensors").open("wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        file.truncate(8 + len(encoded) + size)
+    weights = models.in_folder(folder, Settings(), checked=True)[1]
+    return weights.config, weights.quantization
+
+
+def test_gpt_oss_120b_fits_one_h100_at_its_published_size(tmp_path):
+    config, quantization = full_size(tmp_path, "gpt_oss", mxfp4=True)
+    found = fit.estimate(config, quantization, machine("ml.p5.4xlarge"), Settings(), 1)
+    assert found.weight_bytes / 1e9 == pytest.approx(65.3, abs=0.2)
+    assert found.longest_context == 131072
+    with pytest.raises(CommandError, match=r"does not fit ml\.g6e\.xlarge"):
+        fit.check(config, quantization, machine("ml.g6e.xlarge"), Settings())
+
+
+def test_a_hybrid_s_cache_counts_only_its_attention_layers(tmp_path):
+    config, _ = full_size(tmp_path, "qwen3_next")
+    found = fit.estimate(config, None, machine("ml.p5.48xlarge"), Settings(), 8)
+    assert found.weight_bytes / 1e9 == pytest.approx(159.3 / 8, rel=0.02)
+    token_bytes = 12 * 2 * 256 * 2  # 12 layers of 48, each with one KV head on a rank
+    assert 0.9 < found.pool_tokens * token_bytes / (found.usable_bytes - found.weight_bytes) < 1
+
+
+def test_a_model_that_is_not_served_is_refused_before_anything_is_created():
+    assert "it picks its keys with a sparse indexer" in verdict_on({"model_type": "deepseek_v32"}, "p5.48xlarge", {})
