@@ -75,10 +75,11 @@ def measure(worker: Worker, config: EngineConfig, worker_config: WorkerConfig, s
     """Capture the graphs and run the worst step, on a KV cache of a few pages."""
     free_bytes = worker.free_bytes(config.cuda_memory_fraction)
     context = config.max_total_tokens or config.model_config.context_tokens
+    context = min(context, config.pool_tokens or context)  # a given pool bounds it, even with windows
     worker_config = worker_config._replace(state_slots=0)
     cache = kv_cache_config(worker.model, worker_config)
     if cache.token_bytes:
-        pool_tokens = min(free_bytes // cache.token_bytes, config.pool_tokens or context)
+        pool_tokens = free_bytes // cache.token_bytes
         context = longest_context(pool_tokens, context, cache.page_tokens, cache.windows, step_tokens)
     context = max(context, 2)
     try:

@@ -11,9 +11,9 @@ from mainstay.engine.loader import load
 from mainstay.engine.protocol.config import EngineConfig, RestartState
 from mainstay.engine.protocol.fd_store import RankStores
 from mainstay.engine.protocol.heartbeat import Heartbeat
-from mainstay.engine.worker import startup
+from mainstay.engine.worker import memory_profile, startup
 from mainstay.engine.worker.model_runner import ModelRunner
-from mainstay.engine.worker.worker import Worker
+from mainstay.engine.worker.worker import Worker, WorkerConfig
 from tests.engine.fakes import run, submit
 from tests.engine.kv_cache.test_hybrid_tensors import MODELS, SCORED, check, tokens
 from tests.engine.models.hybrid import CONV, FULL, SCAN, VOCAB, HybridModel, window
@@ -52,3 +52,14 @@ def test_a_step_s_work_follows_from_what_each_layer_reads():
     assert work(FULL, FULL, context=2000) > work(FULL, SCAN, context=2000) > work(FULL, SCAN, context=1000) > 500
     assert work(window(50), window(50), context=2000) == work(FULL, FULL, context=150)
     assert 100 < work(CONV, SCAN, context=2000) == work(CONV, SCAN, context=100) < 110
+
+
+@pytest.mark.parametrize("shapes", [(window(20), window(20)), (CONV, SCAN)], ids=["windows", "states"])
+def test_the_memory_profile_is_of_no_longer_a_context_than_a_given_pool_allows(monkeypatch, shapes):
+    model = HybridModel(*shapes)
+    model.hardware = OnACpu(torch.device("cpu"), torch.float32, "A10G", free=[GIB])
+    worker, contexts = Worker(model, TensorParallelGroup(), 4, lambda: None), []
+    monkeypatch.setattr(memory_profile, "_run_worst_step", lambda *arguments: contexts.append(arguments[-1]))
+    settings = EngineConfig(model.config, [], VOCAB, 4, GIB, 1, pool_tokens=256)
+    memory_profile.measure(worker, settings, WorkerConfig("gather", 32, 3, 96), 16)
+    assert contexts == [256]
