@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import structlog
+from msgspec import structs
 
 from mainstay.engine.kv_cache import layout
 from mainstay.engine.kv_cache.spec import spec_of
-from mainstay.engine.kv_cache.state_slots import SLOTS_PER_SEQUENCE
+from mainstay.engine.kv_cache.state_slots import SLOTS_PER_SEQUENCE, most_running
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.messages import Capacity
@@ -92,20 +93,33 @@ def size_kv_cache(
     device_name: str,
     dtype: str,
     attention: str,
+    unpadded_token_bytes: int = 0,
     state_bytes: int = 0,
     windows: tuple[int, ...] = (0,),
     fused_kernels: tuple[str, ...] = (),
     graph_rows: tuple[int, ...] = (),
 ) -> Capacity:
-    """Return the limits of an engine that has `free_bytes` for its KV cache, or refuse settings that do not fit."""
+    """Return the limits of an engine that has `free_bytes` for its KV cache, or refuse settings that do not fit.
+
+    `token_bytes` counts the padding of page tables whose layers do not divide evenly; `unpadded_token_bytes` does not.
+    """
     context = config.model_config.context_tokens
     check_context(config.max_total_tokens, context)
     costs = _Costs(token_bytes, state_bytes, windows, page_tokens, step_tokens(config, device))
     free_bytes = max(free_bytes, 0)
     fit = _fit(config, costs, free_bytes, device)
+    unpadded_fit = _fit(config, costs._replace(token_bytes=unpadded_token_bytes or token_bytes), free_bytes, device)
+    limit = min(context, config.pool_tokens or context)
+    if 0 < fit.pool_tokens < (config.pool_tokens or 0) <= unpadded_fit.pool_tokens:
+        log.warning(
+            "The KV pool is lowered to what fits with the padding of its page tables",
+            asked_tokens=config.pool_tokens,
+            pool_tokens=fit.pool_tokens,
+        )
+        config = structs.replace(config, pool_tokens=fit.pool_tokens)
     pool_tokens = _pool_tokens(config, costs, fit, free_bytes, device)
-    longest = config.pool_tokens or longest_context(pool_tokens, context, page_tokens, windows, costs.step_tokens)
-    total = config.max_total_tokens or min(context, longest)
+    longest = longest_context(pool_tokens, limit, page_tokens, windows, costs.step_tokens)
+    total = config.max_total_tokens or longest
     if total > longest:
         raise StartError(
             f"--max-total-tokens is {total}, but the KV pool (--max-batch-total-tokens) holds {pool_tokens}"
@@ -114,6 +128,8 @@ def size_kv_cache(
         raise StartError(f"--max-input-tokens is {config.max_input_tokens}, but must be below the total of {total}")
     if total < (config.max_total_tokens or context):
         log.warning("The context limit is lowered to what the KV pool holds", model_tokens=context, limit_tokens=total)
+    if state_bytes and (requests := most_running(fit.state_slots)) < config.max_batch_size:
+        log.info("The state slots limit how many requests run at once", state_slots=fit.state_slots, requests=requests)
     return Capacity(
         device=device,
         device_name=device_name,

@@ -137,6 +137,11 @@ class KVCacheConfig:
         return self.page_bytes * len(self.windows) // self.page_tokens
 
     @property
+    def unpadded_token_bytes(self) -> int:
+        """Return the same, without the columns that a table with fewer layers than the others leaves unused."""
+        return sum(spec.page_bytes(self.page_tokens) for spec in self.specs) // self.page_tokens
+
+    @property
     def state_bytes(self) -> int:
         """Return the size of a state slot, which holds one sequence's states of all recurrent layers."""
         states = [spec for spec in self.specs if isinstance(spec, RecurrentStateSpec)]

@@ -170,12 +170,14 @@ def _choose_capacity(worker: Worker, config: EngineConfig, context: RankContext,
     worker_config, failed_kernels = selection.select(worker, config, context.crash_notes)
     cache = kv_cache_config(worker.model, worker_config)
     token_bytes = cache.token_bytes
+    unpadded_token_bytes = cache.unpadded_token_bytes
     state_bytes = cache.state_bytes
     if hardware.is_gpu:
         step_tokens = sizing.step_tokens(config, "cuda")
         free_bytes, spare_bytes = memory_profile.measure(worker, config, worker_config, step_tokens)
     else:  # all ranks share the host's memory
         token_bytes *= config.shards
+        unpadded_token_bytes *= config.shards
         state_bytes *= config.shards
         free_bytes = config.memory_bytes - load.host_bytes(config, hardware.dtype.itemsize)
         spare_bytes = 0
@@ -188,6 +190,7 @@ def _choose_capacity(worker: Worker, config: EngineConfig, context: RankContext,
         config,
         free_bytes=free_bytes - spare_bytes,
         token_bytes=token_bytes,
+        unpadded_token_bytes=unpadded_token_bytes,
         state_bytes=state_bytes,
         windows=cache.windows,
         page_tokens=worker_config.page_tokens,

@@ -109,3 +109,21 @@ def test_what_fits_follows_from_the_layers_shapes():
     assert fits(*[latent] * 16) == (4096, 4096, 0)
     assert fits(state, attention) == (16384, 8192, 31)
     assert fits(*[state] * 17) == (0, 0, 0)
+
+
+def test_a_given_pool_that_only_the_tables_padding_keeps_from_fitting_is_lowered():
+    costs = WINDOWS | {"unpadded_token_bytes": 15 << 12}  # 15 layers in the room of 16
+    given = {"costs": costs, "step_tokens": 64, "pool_tokens": 8192, "max_total_tokens": 8192}
+    with capture_logs() as lines:
+        assert limits(7680, **given) == (8191, 8192, 7680)
+        assert limits(8192, **given) == (8191, 8192, 8192)
+    assert [(line["asked_tokens"], line["pool_tokens"]) for line in lines] == [(8192, 7680)]
+    with pytest.raises(StartError, match="a KV pool of 8192 tokens needs 512 MiB"):
+        limits(7679, **given)
+
+
+@pytest.mark.parametrize(("given", "said"), [({"pool_tokens": 96_000}, [(3, 1)]), ({"fits": 1_000_000}, [])])
+def test_the_log_says_when_the_state_slots_limit_the_batch(given, said):
+    with capture_logs() as lines:
+        capacity_of(costs=STATE, **given)
+    assert [(line["state_slots"], line["requests"]) for line in lines] == said
