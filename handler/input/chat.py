@@ -66,7 +66,7 @@ def chat_request(
     fully_constrained = constraint is not None or tool_choice.forced
     thinking = prompt.thinking
     # A model that does not reason is not let out of its constraint to try.
-    may_begin = thinking == "maybe" and template.supports_thinking
+    may_begin = thinking == "maybe" and template.supports_thinking and not _spells_opening(constraint, template)
     if fully_constrained and thinking != "begun" and not may_begin:
         thinking = "no"
     one_call = not conversation.parallel_tool_calls or tool_choice.mode == "named"
@@ -98,6 +98,13 @@ def chat_request(
         tool_choice=tool_choice,
         parser_config=parser_config,
     )
+
+
+def _spells_opening(constraint: Constraint | None, template: ChatTemplate) -> bool:
+    """Tell whether the parser could take the start of a constrained answer for the opening of reasoning."""
+    if constraint is None or constraint.schema is not None or template.tool_format.framing:
+        return False
+    return template.reasoning.opening in constraint.unescaped
 
 
 def _grammar(tool_choice: ToolChoice, constraint: Constraint | None, config: ParserConfig, tokenizer: Tokenizer) -> str:

@@ -53,7 +53,7 @@ def _is_control(token: AddedToken, templates: str) -> bool:
     return bool(token.special or in_a_template or text in _KNOWN_MARKERS or _BARRED.fullmatch(text))
 
 
-def _any_of(texts: Collection[str]) -> str:
+def any_of(texts: Collection[str]) -> str:
     """Return a pattern that takes the longest of the texts, as the tokenizer does. With none it never matches."""
     rests: dict[str, list[str]] = {}  # grouped, so that a character that begins none costs a few comparisons
     for text in sorted(texts, key=len, reverse=True):
@@ -71,14 +71,14 @@ class ControlTokens:
         self._added: dict[int, AddedToken] = tokenizer.get_added_tokens_decoder()
         self._ids = {token.content: id for id, token in self._added.items() if _is_control(token, templates)}
         self.ids = frozenset(self._ids.values())
-        self._any_control = re.compile(_any_of(self._ids))
+        self._any_control = re.compile(any_of(self._ids))
         # Every bracket is marked, since a template that cuts or joins texts can make a whole token of the parts.
         self._beginnings = {text[0] if text[0] in "<[" else text for text in self._ids}
         # Qwen3-Coder's template puts brackets of its own around a schema's keys.
         insides = {text[1:-1].removeprefix("/") for text in self._ids if _BRACKETED.fullmatch(text)}
-        self._inside = re.compile(rf"/?(?:{_any_of(insides)})(?:[>\]]|\Z)")
+        self._inside = re.compile(rf"/?(?:{any_of(insides)})(?:[>\]]|\Z)")
         markers = _KNOWN_MARKERS | set(filter(_OTHER_MARKER.search, self._ids))
-        self._any_marker = re.compile(f"({_any_of(markers)})")
+        self._any_marker = re.compile(f"({any_of(markers)})")
 
     def mark(self, value: Any) -> Any:
         """Return a JSON value with the marks in all of its strings."""

@@ -34,6 +34,15 @@ class Constraint(NamedTuple):
     one_lexeme: bool = False  # the lexer follows any number of alternatives, and the parser only some thousands
     schema: Mapping[str, Any] | None = None
 
+    @property
+    def is_regex(self) -> bool:
+        return self.rule.startswith("/")
+
+    @property
+    def unescaped(self) -> str:
+        """The rule without its backslashes, in which to look for the fixed text that it has."""
+        return self.rule.replace("\\", "")
+
 
 class NamedSchema(Struct):
     """The `json_schema` of OpenAI's `response_format`."""

@@ -14,7 +14,7 @@ from msgspec import Struct, json
 from mainstay.engine.protocol.messages import MAX_PARSER_ROW_ITEMS
 from mainstay.engine.protocol.model_info import ModelInfo
 from mainstay.handler.errors import BadConstraint, Overloaded
-from mainstay.handler.input.control_tokens import ControlSpans, ControlTokens, Span
+from mainstay.handler.input.control_tokens import ControlSpans, ControlTokens, Span, any_of
 from mainstay.handler.input.lanes import Lanes, Result
 
 # Tokenizing takes some hundred bytes a character, so texts longer than this are queued.
@@ -117,6 +117,10 @@ class Tokenizer:
             return None
         return id
 
+    def spells_special_token(self, text: str) -> bool:
+        """Tell whether a text has in it one of the tokens that a grammar can name only by id."""
+        return bool(self._any_special_token.search(text))
+
     def compile_grammar(self, grammar: str, field: str, should_abort: Callable[[], bool]) -> Callable[[str], bool]:
         """Compile a grammar as the engine will, or refuse it. Return a test of whether it accepts a whole text."""
         tokenizer = self._llguidance
@@ -132,6 +136,10 @@ class Tokenizer:
             return all(map(copy.consume_token, tokens)) and copy.is_accepting()
 
         return accepts
+
+    @cached_property
+    def _any_special_token(self) -> re.Pattern[str]:
+        return re.compile(any_of([text for text in self._added_ids if self.special_id(text) is not None]))
 
     @cached_property
     def _llguidance(self) -> LLTokenizer | None:

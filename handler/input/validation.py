@@ -1,5 +1,6 @@
 """Validates and tokenizes a request of any dialect. Errors name the field, the rule and the value, in TGI's words."""
 
+import json
 import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -15,6 +16,10 @@ from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.protocol.config import HandlerConfig
 
 OPENAI_TOP_TOKENS = 20
+
+# Where a grammar leaves only one text, llguidance forces the tokenizer's own tokens for it. If that text spells a
+# special token, it forces a token that the grammar does not allow. With this, the model spells the text as it likes.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 
 
 def validate(
@@ -211,6 +216,22 @@ def _with_compiled_grammar(
     params = valid[0].params
     if settings.disable_grammar_support:
         raise Invalid("grammar is not supported, since DISABLE_GRAMMAR_SUPPORT is set", params.grammar_field)
+    if _may_spell_special_token(params, tokenizer):
+        grammar = f"{_NO_FORCING}\n{params.grammar}"
+        valid = [replace(request, params=replace(request.params, grammar=grammar)) for request in valid]
+        params = valid[0].params
     accepts = tokenizer.compile_grammar(params.grammar, params.grammar_field, should_abort)
     can_be_cut_short = params.constraint and (params.stop or params.stop_ids)
     return [replace(request, accepts=accepts) for request in valid] if can_be_cut_short else valid
+
+
+def _may_spell_special_token(params: GenerateRequest, tokenizer: Tokenizer) -> bool:
+    """Tell whether the caller's part of a grammar may have a special token's text. A regex can spell it in any way."""
+    constraint = params.constraint
+    if constraint and constraint.is_regex:
+        return True
+    text = json.dumps(params.tool_choice.enforced_schemas, ensure_ascii=False)
+    if constraint:
+        text += constraint.unescaped
+    has_regex = '"pattern' in text  # `pattern` or `patternProperties`
+    return has_regex or tokenizer.spells_special_token(text)

@@ -43,6 +43,8 @@ class OutputProcessor:
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer.decode, request.prompt_ids)
         self._marker_ids = set(map(tokenizer.special_id, params.parser_config.markers))  # the parser must see these
+        framing = params.parser_config.framing
+        self._is_syntax = framing.syntax_tracker(params.parser_config) if framing else None
         self._loop_detector = LoopDetector()
         self._ends_loops = may_end_loops(end_loops, params.max_new_tokens is not None, params.ignore_eos)
         self._current_kind: PartKind | None = None
@@ -98,6 +100,8 @@ class OutputProcessor:
         text = self._detokenizer.add(id)
         if params.join_added_tokens and self.outputs and self.outputs[-1].id in self._tokenizer.added_texts:
             text = self._tokenizer.added_texts.get(id, text)
+        if self._is_syntax and self._is_syntax(text):
+            return self.stop_strings.add_unmatched(text)
         return self.stop_strings.add(text)
 
     def _may_repeat(self) -> bool:

@@ -32,6 +32,13 @@ class StopStrings:
         self._tail_shown = _partial_match_start(self._tail, self._hidden_endings)
         return text[shown : tail_start + self._tail_shown]
 
+    def add_unmatched(self, new_text: str) -> str:
+        """Return a text that no ending may match in or across, after all that was held back."""
+        text = self.held_back() + new_text
+        self._tail = ""
+        self._tail_shown = 0
+        return text
+
     def add_hidden(self, token_text: str) -> None:
         """Match a special token, which is no part of the text but may be named as a stop. TGI matches a part of it."""
         matches = (stop for stop in self._stops if stop == token_text or (self._keep and stop in token_text))

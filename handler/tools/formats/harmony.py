@@ -6,10 +6,11 @@ The prompt has the first header up to the role, and an end token takes the place
 """
 
 import re
+from collections.abc import Iterable
 
 from mainstay.handler.input.structured_output import literal
 from mainstay.handler.tools import history
-from mainstay.handler.tools.cursor import Cursor, Scan
+from mainstay.handler.tools.cursor import SPACES, Cursor, Scan
 from mainstay.handler.tools.grammar import AllowedOutput, GrammarBuilder
 from mainstay.handler.tools.history import TemplateMessage
 from mainstay.handler.tools.output import ParsedOutput, PartKind
@@ -23,6 +24,9 @@ _CONSTRAIN = "<|constrain|>"
 _MESSAGE = "<|message|>"
 _END = "<|end|>"
 _ASSISTANT = f"{_START}assistant"
+
+_MARKERS = (_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END)
+_HEADER_BEGINNINGS = (_START, _CHANNEL, _CONSTRAIN, _MESSAGE, "to=")
 
 _CHANNEL_NAME = re.compile(r"<\|channel\|>\s*(\w*)")
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
@@ -56,16 +60,37 @@ def _read_header(cursor: Cursor, output: ParsedOutput) -> Scan[str | None]:
     if not (yield from cursor.peek()):
         return None
     yield from cursor.skip_spaces()
-    if not (yield from cursor.sees(_START, _CHANNEL, _CONSTRAIN, _MESSAGE, "to=")):
+    if not (yield from cursor.sees(*_HEADER_BEGINNINGS)):
         return ""
-    limit = _MAX_HEADER_CHARACTERS + max(map(len, output.schemas), default=0)
-    for _ in range(limit):
+    for _ in range(_header_limit(output.schemas)):
         if (yield from cursor.accept(_MESSAGE)):
             return cursor.claim()
         if not (yield from cursor.peek()):  # what a limit cut off is only syntax
             return "" if output.natural_end else None
         cursor.take(1)
     return ""
+
+
+def _header_limit(tool_names: Iterable[str]) -> int:
+    return _MAX_HEADER_CHARACTERS + max(map(len, tool_names), default=0)
+
+
+class _HeaderTracker:
+    """Follows a turn a token at a time, ahead of the parser, to tell its headers and markers from its messages."""
+
+    def __init__(self, config: ParserConfig) -> None:
+        self._limit = _header_limit(config.schemas)
+        self._header = None if config.thinking == "no" else ""  # as far as it has come; None in a message's text
+
+    def __call__(self, token_text: str) -> bool:
+        """Return whether the next token is syntax."""
+        if self._header is None and token_text != _START:
+            return token_text in _MARKERS
+        header = ((self._header or "") + token_text).lstrip(SPACES)
+        may_be_header = any(each.startswith(header) or header.startswith(each) for each in _HEADER_BEGINNINGS)
+        is_header = may_be_header and len(header) <= self._limit
+        self._header = header if is_header and _MESSAGE not in header else None
+        return is_header
 
 
 def _read_call(cursor: Cursor, output: ParsedOutput, recipient: str) -> Scan[bool]:
@@ -149,6 +174,6 @@ HARMONY = ToolFormat(
     ),
     between=(_END, _ASSISTANT),
     rewrites=(history.with_one_system_message, _with_one_text_before_a_call, history.with_one_call_per_turn),
-    framing=Framing(markers=(_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END), read=_read_turn, start_rule=_start_rule),
+    framing=Framing(markers=_MARKERS, read=_read_turn, start_rule=_start_rule, syntax_tracker=_HeaderTracker),
     efforts={"none": "low", "minimal": "low", "xhigh": "high", "max": "high"},
 )

@@ -166,6 +166,55 @@ def test_harmony_gets_one_of_its_three_efforts(body, effort):
     assert f": {effort}<|end|>" in prompt("gpt-oss", **body)
 
 
+def stopped(text, stop, **body):
+    """Return what comes of gpt-oss writing `text`, and the stop string that ended it."""
+    pipeline = pipeline_of("gpt-oss")
+    processor = OutputProcessor(pipeline.first({"messages": ASK, "stop": stop} | body), pipeline.tokenizer, "never")
+    assert any(processor.add(Token(0, 0, id)).finish_reason for id in pipeline.tokenizer.encode(text))
+    return *join_parts(processor.parts), processor.stop_strings.matched
+
+
+@pytest.mark.parametrize("stop", ["final", "assistant", "analysis", "end", "|", "<|end|>", "m<", "mA"])
+def test_a_stop_string_matches_only_in_the_text_of_a_harmony_message(stop):
+    turn = FAMILIES["gpt-oss"].thought % "Hm" + "<|channel|>final<|message|>At noon."
+    assert stopped(f"{turn}<|return|>", stop) == ("Hm", "At noon.", [], None)
+    if stop != "<|end|>":
+        assert stopped(f"{turn}{stop} More.", stop) == ("Hm", "At noon.", [], stop)
+
+
+def test_a_stop_string_spares_a_harmony_recipient_and_matches_where_there_is_no_header():
+    call = " to=functions.tide<|channel|>commentary json<|message|>{}<|call|>"
+    assert stopped(call, ["tide", "json", " "], tools=TOOLS) == ("", "", [("tide", "{}")], None)
+    assert stopped("At noon. More.", ".") == ("", "At noon", [], ".")
+    assert stopped(" to be", " to", messages=[*ASK, {"role": "assistant", "content": "At"}]) == ("", "", [], " to")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt-oss"])
+@pytest.mark.parametrize(
+    ("body", "answer"),
+    [
+        ({"guided_choice": [EOS]}, EOS),
+        ({"guided_choice": ["<think>"]}, "<think>"),
+        ({"guided_choice": ["a<|end|>b<|done|>"]}, "a<|end|>b<|done|>"),
+        ({"guided_regex": r"a[<]eos\x3e"}, f"a{EOS}"),
+        ({"guided_json": {"const": EOS}}, f'"{EOS}"'),
+        ({"guided_json": {"type": "string", "pattern": "^[<]eos>$"}}, f'"{EOS}"'),
+    ],
+)
+def test_a_constraint_may_spell_a_special_token(name, body, answer):
+    pipeline = pipeline_of(name)
+    request = pipeline.first({"messages": ASK} | body)
+    matcher = LLMatcher(pipeline.tokenizer._llguidance, request.params.grammar, log_level=0)
+    processor = OutputProcessor(request, pipeline.tokenizer, "never")
+    header = pipeline.tokenizer.encode(FAMILIES[name].answer % "")
+    spelled = [id for character in answer for id in pipeline.tokenizer.encode(character)]
+    for id in [*header, *spelled, 256]:
+        assert matcher.compute_logit_bias()[id]
+        assert matcher.consume_token(id)
+        processor.add(Token(0, 0, id))
+    assert join_parts(processor.parts) == ("", answer, [])
+
+
 def test_a_harmony_answer_that_the_caller_began_is_content():
     messages = [*ASK, {"role": "assistant", "content": "At"}]
     assert reply("gpt-oss", " noon.<|return|>", messages=messages) == ("", " noon.", [])
