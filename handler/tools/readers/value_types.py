@@ -1,7 +1,8 @@
 """Gives a value that a model wrote without quotes the JSON type that its schema asks for."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -26,11 +27,17 @@ def declared_keys(schema: Mapping[str, Any]) -> list[str]:
 
 def parameter_types(schema: Mapping[str, Any], key: str) -> set[str] | None:
     """Return the JSON types that a tool allows a parameter: empty if any, and None if its schema has no such key."""
+
+    @cache  # many options may refer to one large definition
+    def types_behind(section: str, name: str) -> set[str]:
+        definitions = schema.get(section)
+        return _types(definitions.get(name), lambda *_: set()) if isinstance(definitions, dict) else set()
+
     properties = schema.get("properties")
     if isinstance(properties, dict) and key in properties:
-        return _types(properties[key], schema)
+        return _types(properties[key], types_behind)
     others = schema.get("additionalProperties")
-    return _types(others, schema) if isinstance(others, dict) else None
+    return _types(others, types_behind) if isinstance(others, dict) else None
 
 
 def converted(text: str, types: set[str]) -> str:
@@ -54,8 +61,8 @@ def escaped(text: str) -> str:
     return quoted(text)[1:-1]
 
 
-def _types(schema: object, root: Mapping[str, Any]) -> set[str]:
-    """Return the JSON types that a schema allows, or none where it does not say. One `$ref` into `root` is followed."""
+def _types(schema: object, types_behind: Callable[[str, str], set[str]]) -> set[str]:
+    """Return the JSON types that a schema allows, or none where it does not say. `types_behind` follows a `$ref`."""
     if not isinstance(schema, dict):
         return set()
     if named := schema.get("type"):
@@ -63,8 +70,7 @@ def _types(schema: object, root: Mapping[str, Any]) -> set[str]:
     if isinstance(listed := [schema["const"]] if "const" in schema else schema.get("enum"), list):
         return {name for value in listed for name in _JSON_TYPES.get(type(value), {"string"})}
     if reference := _LOCAL_REFERENCE.fullmatch(str(schema.get("$ref"))):
-        definitions = root.get(reference[1])
-        return _types(definitions.get(reference[2]), {}) if isinstance(definitions, dict) else set()
+        return types_behind(reference[1], reference[2])
     options = schema.get("anyOf") or schema.get("oneOf")
-    option_types = [_types(option, root) for option in options] if isinstance(options, list) else []
+    option_types = [_types(option, types_behind) for option in options] if isinstance(options, list) else []
     return set().union(*option_types) if all(option_types) else set()
