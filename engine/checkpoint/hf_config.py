@@ -14,13 +14,20 @@ from mainstay.engine.models import generic
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.model_info import ModelInfo
 
+# Types that their publishers have renamed, and that have the code and the tensors of another.
+_SAME_AS = {"kimi_k2": "deepseek_v3"}
+
 
 def read_config(folder: Path) -> Any:
     """Return transformers' config of the model, or refuse a model type that it does not know."""
     model_files.require_config(folder)
     try:
         saved, _ = PreTrainedConfig.get_config_dict(folder)
-        if (model_type := saved.get("model_type")) not in CONFIG_MAPPING:
+        model_type = saved.get("model_type")
+        if model_type in _SAME_AS:
+            known_type = _SAME_AS[model_type]
+            return CONFIG_MAPPING[known_type].from_dict(saved | {"model_type": known_type})
+        if model_type not in CONFIG_MAPPING:
             remote_code = ", and the code that comes with a model is never run" if "auto_map" in saved else ""
             raise generic.refusal(
                 str(model_type), f"transformers {version('transformers')} does not know it{remote_code}"
@@ -68,19 +75,23 @@ def _open_tokenizer(folder: Path) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     tokenizer = TokenizersBackend.from_pretrained(folder)
     # R1's distills ask for a BOS only here, which transformers 4 honoured.
-    if _tokenizer_config(folder).get("add_bos_token") and not tokenizer.encode(""):
+    if _read_json(folder / "tokenizer_config.json").get("add_bos_token") and not tokenizer.encode(""):
         tokenizer.add_bos_token = True
     return tokenizer
 
 
-def _tokenizer_config(folder: Path) -> Any:
-    file = folder / "tokenizer_config.json"
+def _read_json(file: Path) -> Any:
     return json.loads(file.read_bytes()) if file.is_file() else {}
 
 
 def _chat_templates(folder: Path, tokenizer: Any) -> dict[str, str]:
     """Return the chat templates by name. Once it finds one in a file, transformers drops tokenizer_config.json's."""
-    return _by_name(_tokenizer_config(folder).get("chat_template")) | _by_name(tokenizer.chat_template)
+    in_tokenizer_config = _by_name(_read_json(folder / "tokenizer_config.json").get("chat_template"))
+    templates = in_tokenizer_config | _by_name(tokenizer.chat_template)
+    if "default" in templates:
+        return templates
+    # A model with a vision tower may have it only in its processor's file.
+    return _by_name(_read_json(folder / "chat_template.json").get("chat_template")) | templates
 
 
 def _by_name(templates: Any) -> dict[str, str]:

@@ -97,6 +97,12 @@ def test_a_gguf_s_turn_also_ends_after_calls_and_never_between_harmony_s_message
     assert {tokens[id] for id in info.eos_ids} == {"</s>", *wanted}
 
 
+@pytest.mark.parametrize(("own", "expected"), [(None, CHATML), ("own", "own")])
+def test_the_processors_template_serves_if_the_tokenizer_has_none(tmp_path, own, expected):
+    files = {"chat_template.json": json.dumps({"chat_template": CHATML})}
+    assert info_of(tmp_path, own, files).chat_template == expected
+
+
 def test_a_template_for_tools_does_not_displace_the_configs_own(tmp_path):
     info = info_of(tmp_path, files={"additional_chat_templates/tool_use.jinja": "tools"})
     assert (info.chat_template, info.tool_template) == (CHATML, "tools")
