@@ -19,6 +19,7 @@ from transformers.core_model_loading import (
 )
 
 from mainstay.engine.loader.safetensors import FLOATS, WHOLE, SafetensorsReader
+from mainstay.engine.models.transformers import skeleton
 from mainstay.engine.models.transformers.skeleton import Net
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.quantization.weight import Codes
@@ -51,7 +52,7 @@ class Naming(NamedTuple):
         return cls(
             wanted=net.state_dict(),
             tied={source: target for target, source in tied.items()} | tied,
-            conversions=get_model_conversion_mapping(net),
+            conversions=[*get_model_conversion_mapping(net), *_expert_stacking(net)],
             base_prefix=net.base_model_prefix,
             ignored="|".join(patterns),
             config=net.config,
@@ -60,6 +61,18 @@ class Naming(NamedTuple):
     def get_parameter(self, name: str) -> Tensor:
         """Stand for the model in a conversion, which asks it for shapes."""
         return self.wanted[name]
+
+
+def _expert_stacking(net: Net) -> list[WeightConverter]:
+    """Return conversions for a tensor per expert. Quantizers save Gemma 4 so, although its publisher saves stacks."""
+    experts = list(filter(skeleton.is_experts, net.modules()))
+    if not experts or not all(each.has_gate and each.is_concatenated and not each.is_transposed for each in experts):
+        return []
+    gate_and_up = [".experts.*.gate_proj.weight", ".experts.*.up_proj.weight"]
+    return [
+        WeightConverter(gate_and_up, ".experts.gate_up_proj", [MergeModulelist(dim=0), Concatenate(dim=1)]),
+        WeightConverter(".experts.*.down_proj.weight", ".experts.down_proj", [MergeModulelist(dim=0)]),
+    ]
 
 
 class _Conversion(NamedTuple):

@@ -25,8 +25,8 @@ def fit(config: ModelConfig, world_size: int) -> ModelConfig:
     hf_config = skeleton.parse(config.options["config_json"])
     try:
         small = generic.describe(skeleton.parse(twin.config_json_of(hf_config)))
-        proof = _prove(_traced(small, world_size=1, blocks=()))
-        blocks = _blocks_that_split(small, proof) if world_size > 1 else ()
+        proofs = _prove(_traced(small, world_size=1, blocks=()))
+        blocks = _blocks_that_split(small, proofs) if world_size > 1 else ()
         fitted = _traced(config, world_size, blocks)
     except Unsupported as error:
         raise generic.refusal(hf_config.model_type, str(error)) from error
@@ -54,24 +54,39 @@ def _traced(config: ModelConfig, world_size: int, blocks: tuple[str, ...]) -> Mo
     )
 
 
-def _prove(small: ModelConfig) -> Proof:
-    """Return a proof that the twin has passed on one rank."""
-    options = msgspec.convert(small.options, Options)
-    for seed in range(_SEEDS):
-        proof = Proof(twin.eager_net(options.config_json, options.layout.unused, seed))
-        error = proof.error(small, world_size=1)
-        if error <= TOLERANCE:
-            return proof
-    raise Unsupported(f"on a small twin, a packed and chunked batch differs from transformers' own by {error:.2g}")
+class _Proofs:
+    """The twin's proofs, one for each seed. Each is made when it is first needed."""
+
+    def __init__(self, small: ModelConfig) -> None:
+        self._options = msgspec.convert(small.options, Options)
+        self._proofs: list[Proof] = []
+
+    def error(self, small: ModelConfig, world_size: int) -> float:
+        """Return the error with the first seed that passes, or else with the last."""
+        for seed in range(_SEEDS):
+            if seed == len(self._proofs):
+                self._proofs.append(Proof(twin.eager_net(self._options.config_json, self._options.layout.unused, seed)))
+            error = self._proofs[seed].error(small, world_size)
+            if error <= TOLERANCE:
+                break
+        return error
 
 
-def _blocks_that_split(small: ModelConfig, proof: Proof) -> tuple[str, ...]:
+def _prove(small: ModelConfig) -> _Proofs:
+    """Return the twin's proofs, once it has passed on one rank."""
+    proofs = _Proofs(small)
+    if (error := proofs.error(small, world_size=1)) > TOLERANCE:
+        raise Unsupported(f"on a small twin, a packed and chunked batch differs from transformers' own by {error:.2g}")
+    return proofs
+
+
+def _blocks_that_split(small: ModelConfig, proofs: _Proofs) -> tuple[str, ...]:
     """Return the kinds of block that give the same logits when they are split. The others stay whole on each rank."""
 
     def proved(blocks: tuple[str, ...]) -> tuple[str, ...] | None:
         try:
             traced = _traced(small, _RANKS_IN_PROOF, blocks)
-            is_right = proof.error(traced, _RANKS_IN_PROOF) <= TOLERANCE
+            is_right = proofs.error(traced, _RANKS_IN_PROOF) <= TOLERANCE
         except Exception:
             return None
         return tuple(traced.options["split_blocks"]) if is_right else None

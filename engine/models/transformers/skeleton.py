@@ -18,11 +18,22 @@ Net = Any  # a `transformers.PreTrainedModel` with an LM head
 NOMINAL_DTYPE = torch.bfloat16
 # Models multiply by these modules' weights themselves: routers, and what latent attention folds into its queries.
 _LEFT_TO_TORCH = ("gate", "shared_expert_gate", "router", "classifier", "wg", "kv_b_proj")
+# What a trainer may have left in a config. With it the model would return a tuple, or keep each layer's outputs.
+_PLAIN_OUTPUT = {
+    "return_dict": True,
+    "output_hidden_states": False,
+    "output_attentions": False,
+    "output_router_logits": False,
+}
 
 
 def parse(config_json: str) -> HfConfig:
-    fields = json.loads(config_json)
+    fields = json.loads(config_json, object_hook=_with_plain_output)
     return CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+
+
+def _with_plain_output(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: _PLAIN_OUTPUT.get(name, value) for name, value in fields.items()}
 
 
 def build(config_json: str, attention: str, experts: str) -> Net:

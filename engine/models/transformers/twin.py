@@ -32,6 +32,10 @@ _LIMITS = {
     r"n_group|num_expert_groups?|(mamba_)?n_groups|mamba_ngroups|linear_num_(key_)?heads": 2,
     r"topk_group": 1,
 }
+# Granite's and Falcon-H1's factors leave a random layer so small a part in the logits that a wrong one would pass.
+_MULTIPLIERS = r"(embedding|residual|attention(_in|_out)?|key|ssm(_in|_out)?|mlp)_multipliers?|scale_emb"
+_LEAST_MULTIPLIER = 0.5
+_MOST_MULTIPLIER = 2
 _HIDDEN_SIZES = r"hidden_size|d_model|n_embd|attention_hidden_size|word_embed_proj_dim|embedding_size"
 _HEADS = r"(swa_)?num_attention_heads(_per_layer)?|n_heads?|(en|de)coder_attention_heads|num_query_groups"
 _KV_HEADS = r"(swa_)?num_(global_)?key_value_heads|num_kv_heads|kv_n_heads"
@@ -84,6 +88,8 @@ def _limited(value: Any, limits: dict[str, int], name: str = "") -> Any:
         return {key: _limited(item, limits, str(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_limited(item, limits, name) for item in value]
+    if value and re.fullmatch(_MULTIPLIERS, name):
+        return type(value)(min(max(value, _LEAST_MULTIPLIER), _MOST_MULTIPLIER))
     if type(value) is not int:
         return value
     return min([value, *(limit for pattern, limit in limits.items() if re.fullmatch(pattern, name))])
@@ -101,10 +107,24 @@ def eager_net(config_json: str, unused: tuple[str, ...], seed: int) -> Net:
                 tensor = torch.zeros_like(unread, device="cpu")
             elif tensor.dim() > 1 and not isinstance(module, torch.nn.Embedding):
                 tensor *= tensor.shape[-1] ** -0.5
+            elif name == "layer_scalar":  # far below 1, each layer would drown the residual and multiply the rounding
+                tensor = 0.02 * tensor + 0.9
             elif tensor.dim() < 2:
                 tensor = 0.1 * tensor + (0.0 if "bias" in name else 0.4)
             skeleton.set_tensor(module, name, tensor)
+    _soften_attention(net)
     for target, source in net.get_expanded_tied_weights_keys(all_submodels=True).items():
         path, _, name = target.rpartition(".")
         skeleton.set_tensor(net.get_submodule(path), name, net.state_dict()[source])
     return net
+
+
+def _soften_attention(net: Net) -> None:
+    """Shrink the queries of layers that do not scale their scores down, as training does in Gemma 4.
+
+    Left as they are, such layers each multiply the rounding error, and a deep twin fails the proof by that alone.
+    """
+    for module in net.modules():
+        query_weight = getattr(getattr(module, "q_norm", None), "weight", None)
+        if query_weight is not None and getattr(module, "scaling", None) == 1:
+            query_weight *= len(query_weight) ** -0.25

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from mainstay.engine.models import generic
-from mainstay.engine.models.transformers import sharding, step
+from mainstay.engine.models.transformers import proof, sharding, step
 from mainstay.engine.protocol.errors import StartError
 from tests.engine.checkpoints import Oracle, config_of, load, on_device, read, real_engine, save_tiny, source
 from tests.engine.fakes import ids, run, submit
@@ -64,11 +64,42 @@ def test_the_proof_catches_a_fault_of_ours(tmp_path, monkeypatch, lost):
         config_of(saved_config(tmp_path, "gpt_oss", num_hidden_layers=2))
 
 
+def test_the_proof_catches_a_fault_that_a_models_multipliers_would_hide(tmp_path, monkeypatch):
+    multipliers = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 0.0078125}
+    folder = saved_config(tmp_path, "granite", num_hidden_layers=2, **multipliers)
+    config_of(folder)
+    attend = step.Step.attend
+    monkeypatch.setattr(step.Step, "attend", lambda self, call: attend(self, call._replace(scale=0.0)))
+    with pytest.raises(StartError, match="differs from transformers' own"):
+        config_of(folder)
+
+
+@pytest.mark.slow
+def test_rounding_does_not_fail_a_deep_model_with_unscaled_scores(tmp_path):
+    sizes = {"num_hidden_layers": 60, "hidden_size": 512, "hidden_size_per_layer_input": 0}
+    folder = saved_config(tmp_path, "gemma4_text", attention_k_eq_v=True, **sizes)
+    assert config_of(folder, world_size=2).options["split_blocks"] == ("attention", "mlp")
+
+
 def test_a_block_that_cannot_be_split_stays_whole(tmp_path, monkeypatch):
     folder = saved_config(tmp_path, "olmo2", num_hidden_layers=2)  # which norms q and k across all heads
     assert config_of(folder, world_size=2).options["split_blocks"] == ("mlp",)
     monkeypatch.setattr(sharding, "_by_inputs", lambda linear, units, rank: sharding.Cut(1, (slice(0, units // 2),)))
     assert config_of(folder, world_size=2).options["split_blocks"] == ()
+
+
+def test_a_router_that_tips_with_one_seed_leaves_no_block_whole(tmp_path, monkeypatch):
+    error = proof.Proof.error
+    seen = []
+
+    def tipping(self, config, world_size):
+        seen.append(self)
+        tips = self is seen[0] and "experts" in config.options["split_blocks"]
+        return 0.1 if tips else error(self, config, world_size)
+
+    monkeypatch.setattr(proof.Proof, "error", tipping)
+    config = config_of(saved_config(tmp_path, "mixtral", num_hidden_layers=1), world_size=2)
+    assert config.options["split_blocks"] == ("attention", "experts")
 
 
 @pytest.mark.parametrize("family", ["phi3", "gemma2", "gemma3", "qwen2"])
@@ -92,6 +123,37 @@ def test_code_that_reads_a_value_on_the_host_gets_no_graph(tmp_path):
     model = load(save_tiny(tmp_path, family="olmo2", rope_parameters=rope, eos_token_id=2))
     assert not model.can_capture(())
     assert load(save_tiny(tmp_path, family="olmo2", eos_token_id=2)).can_capture(())
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("mixtral", {"return_dict": False, "output_router_logits": True, "output_hidden_states": True}),
+        ("deepseek_v3", {"model_type": "kimi_k2"}),
+    ],
+    ids=["left by a trainer", "kimi_k2"],
+)
+def test_settings_that_change_no_logit_change_nothing(tmp_path, family, changes):
+    file = first_class.save(tmp_path, family) / "config.json"
+    reference = first_class.Reference(tmp_path)
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    model = load(tmp_path)
+    assert not model.config.options["layout"]["waits_for_device"]
+    reference.assert_greedy(PROMPT, ids(run(real_engine(model), submit(PROMPT, 4))[0]))
+
+
+def test_stacked_experts_may_also_be_saved_one_by_one(tmp_path):
+    file = first_class.save(tmp_path, "gemma4") / "model.safetensors"
+    reference = first_class.Reference(tmp_path)
+    tensors = load_file(file)
+    stacks = [name.removesuffix(".down_proj") for name in tensors if name.endswith(".experts.down_proj")]
+    assert stacks
+    for path in stacks:
+        gate, up = tensors.pop(f"{path}.gate_up_proj").chunk(2, 1)
+        for name, stack in {"gate": gate, "up": up, "down": tensors.pop(f"{path}.down_proj")}.items():
+            tensors |= {f"{path}.{index}.{name}_proj.weight": each.clone() for index, each in enumerate(stack)}
+    save_file(tensors, file)
+    reference.assert_greedy(PROMPT, ids(run(real_engine(load(tmp_path)), submit(PROMPT, 4))[0]))
 
 
 def test_no_code_that_a_config_names_is_run(tmp_path):
