@@ -34,7 +34,7 @@ def reference_texts(model_id: str, tokens: int) -> list[str]:
     texts = []
     for prompt in PROMPTS:
         inputs = tokenizer(prompt, return_tensors="pt")
-        [ids] = net.generate(**inputs, do_sample=False, max_new_tokens=tokens, eos_token_id=None)  # type: ignore[misc]
+        [ids] = net.generate(**inputs, do_sample=False, max_new_tokens=tokens, eos_token_id=None)
         texts.append(str(tokenizer.decode(ids[inputs.input_ids.shape[1] :], skip_special_tokens=True)))
     return texts
 

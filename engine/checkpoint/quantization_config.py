@@ -168,7 +168,7 @@ class _Fp8(Struct):
 
 
 def _fp8(saved: Fields) -> Quantization:
-    _require("the FP8 format", saved.get("fmt", "e4m3"), "e4m3")
+    _require("the FP8 format", saved.get("fmt", "e4m3"), "e4m3", "float8_e4m3fn")
     block = msgspec.convert(saved, _Fp8).weight_block_size
     if block == _MX_BLOCK or saved["quant_method"].lower() == "mxfp8":
         return Quantization("mxfp8", bits=8, group=_MX_GROUP, block=block or _MX_BLOCK)

@@ -43,6 +43,7 @@ KNOWN_MISFITS = {
         "big_bird cpmant git gpt_neo gpt_neox_japanese megatron-bert mvp openai-gpt prophetnet reformer rembert"
         " roformer trocr xglm xlm xlnet"
     ),
+    "it adds a bias of its own to its attention scores": "doge inkling2_loop_text inkling2_text inkling_text",
     "it does not turn tokens into text by itself": (
         "blt gemma4_assistant gemma4_unified_assistant musicgen musicgen_melody"
     ),
