@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import timeit
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from safetensors import safe_open
 from mainstay.infra.bench.workload import Workload
 
 VALUE_BYTES = 2  # of a weight, a key or a value
+_EXPERT = re.compile(r"\.experts\.|moe\.(in|out)put_linear")
 
 
 class Limits(Struct):
@@ -45,25 +47,31 @@ def stolen_share(before: Any, after: Any) -> float:
 
 
 class Size(Struct):
-    """A model's size, in values. The last two are for one token, over all layers."""
+    """A model's size, in values. The last three are for one token, over all layers."""
 
     layer_weights: int
     head_weights: int
     query_values: int
     kv_values: int
+    idle_weights: int = 0  # those of the experts that the token is not routed to
 
 
 def size_of(folder: Path) -> Size:
     config = json.loads((folder / "config.json").read_text())
-    layer_weights = 0
+    weights: dict[str, int] = {}
     for file in folder.glob("*.safetensors"):
         with safe_open(file, "numpy") as tensors:
             names = tensors.keys()
-            layer_weights += sum(math.prod(tensors.get_slice(name).get_shape()) for name in names if "layers." in name)
+            weights |= {name: math.prod(tensors.get_slice(name).get_shape()) for name in names if "layers." in name}
+    expert_weights = sum(count for name, count in weights.items() if _EXPERT.search(name))
+    experts = config.get("num_local_experts") or config.get("num_experts") or config.get("n_routed_experts") or 1
+    idle_weights = expert_weights - expert_weights * config.get("num_experts_per_tok", 1) // experts
+    attention_layers = config["num_hidden_layers"] - (config.get("layer_types") or []).count("linear_attention")
     heads = config["num_attention_heads"]
-    values = config["num_hidden_layers"] * (config.get("head_dim") or config["hidden_size"] // heads)
+    values = attention_layers * (config.get("head_dim") or config["hidden_size"] // heads)
     kv_heads = config.get("num_key_value_heads") or heads
-    return Size(layer_weights, config["vocab_size"] * config["hidden_size"], heads * values, 2 * kv_heads * values)
+    head_weights = config["vocab_size"] * config["hidden_size"]
+    return Size(sum(weights.values()), head_weights, heads * values, 2 * kv_heads * values, idle_weights)
 
 
 class Work(Struct):
@@ -83,7 +91,9 @@ def least_work(size: Size, workload: Workload) -> Work:
     attended = shared * (shared + 1) // 2 + sum(tokens * shared + tokens * (tokens + 1) // 2 for tokens in unshared)
     reread = steps * shared + sum(sum(range(prompt + 1, prompt + output)) for prompt, output in lengths)
     products = (
-        size.layer_weights * (shared + sum(unshared)) + size.head_weights * outputs + 2 * size.query_values * attended
+        (size.layer_weights - size.idle_weights) * (shared + sum(unshared))
+        + size.head_weights * outputs
+        + 2 * size.query_values * attended
     )
     values = steps * (size.layer_weights + size.head_weights) + reread * size.kv_values
     return Work(VALUE_BYTES * values, 2 * products)
