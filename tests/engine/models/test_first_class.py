@@ -6,18 +6,24 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from mainstay.engine.attention.base import Span
 from mainstay.engine.checkpoint import hf_config, quantization_config, weight_blocks
 from mainstay.engine.core.ngram_proposer import NgramProposer
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed import tensor_parallel
+from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.kernels import matmul
+from mainstay.engine.layers.experts import GROUPED_MATMUL
+from mainstay.engine.layers.recurrent import RecurrentOperators
 from mainstay.engine.models import families
 from mainstay.engine.protocol.messages import PromptScores, Started
+from mainstay.engine.worker.worker import Batch, Worker, WorkerConfig
 from tests.engine.attention.ragged import LikeAGpu
 from tests.engine.checkpoints import config_of, on_device, read, real_engine, source
 from tests.engine.fakes import ids, run, submit
 from tests.engine.models import first_class
+from tests.engine.worker.test_no_waiting import Copies
 
 
 class OnMeta(Hardware):
@@ -114,8 +120,28 @@ def test_in_sixteen_bits_as_on_a_gpu(family):
     assert errors.abs().median() < 0.05
 
 
-def test_its_own_code_never_waits_for_the_device(family):
-    assert not family.config.options["layout"]["waits_for_device"]
+def test_quantized_as_it_loads(family):
+    model = on_device(read(family.config, source(family.folder, "eetq")))
+    errors = scores_of(model) - torch.tensor(family.reference.scores(PROMPTS[0]))
+    assert 1e-4 < errors.abs().median() < 0.1
+
+
+@pytest.mark.parametrize("quantize", [None, "fp8"])
+def test_on_a_device_no_step_waits_for_it_so_graphs_can_be_used(family, monkeypatch, quantize):
+    """The `meta` device holds no values, and Triton's launches are skipped."""
+    interface = pytest.importorskip("triton.runtime.jit").KernelInterface
+    monkeypatch.setattr(interface, "__getitem__", lambda kernel, grid: lambda *given, **options: None)
+    monkeypatch.setattr(torch.inference_mode, "clone", lambda mode: torch.no_grad())
+    kernels = (GROUPED_MATMUL, matmul.QUANTIZED_MATMUL, *RecurrentOperators._fields)
+    model = on_device(read(family.config, source(family.folder, quantize)), Hardware(A_GPU.device, torch.bfloat16))
+    assert model.can_capture(kernels)
+    worker = Worker(model, TensorParallelGroup(), 4, lambda: None)
+    worker.open(WorkerConfig("triton", 32, 8, 64, fused_kernels=kernels, graph_rows=(4,)))
+    with Copies() as copies:
+        worker.forward(Batch([5] * 9, [Span(0, 1, [0]), Span(0, 8, [1])], [0, 8]))
+        worker.forward(Batch([5] * 2, [Span(1, 2, [0]), Span(8, 9, [1])], [0, 1]))
+        assert worker.logits(0, 2).shape == (2, first_class.VOCABULARY)
+    assert copies.waiting == []
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
