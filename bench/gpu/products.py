@@ -74,7 +74,7 @@ def _experts(form: str, job: Job, card: Hardware) -> tuple[float, Json]:
     for linear, shape in ((experts.up, (2 * width, hidden_size)), (experts.down, (hidden_size, width))):
         distinct = [fuse([_random_matrix(form, *shape)]) for _ in range(_DISTINCT_EXPERTS)]
         linear.weights = [distinct[expert % _DISTINCT_EXPERTS] for expert in experts.own]
-    experts.to_device(card, matmul.plain)
+    experts.to_device(replace(card, dtype=card.activations), matmul.plain)  # a CPU's two differ; a GPU's do not
     error = experts_check.error(experts)
     times = {}
     for tokens in _TOKENS if card.is_gpu else ():
