@@ -32,7 +32,10 @@ def fit(config: ModelConfig, world_size: int) -> ModelConfig:
         raise generic.refusal(hf_config.model_type, str(error)) from error
     except Exception as error:
         message = " ".join(str(error).split())[:200]
-        reason = f"its code in transformers fails on a packed batch ({type(error).__name__}: {message})"
+        failure = (
+            "needs a library that is not installed" if isinstance(error, ImportError) else "fails on a packed batch"
+        )
+        reason = f"its code in transformers {failure} ({type(error).__name__}: {message})"
         raise generic.refusal(hf_config.model_type, reason) from error
     log.info(
         "The model runs on the transformers back end",
