@@ -31,7 +31,6 @@ def saved_config(folder, model_type, **changes):
         ("vit", {}, "no causal language model"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("bert", {"num_hidden_layers": 1}, "differs from transformers' own"),  # an encoder, unless it says otherwise
-        ("doge", {"num_hidden_layers": 1}, "mask or bias of its own"),
     ],
 )
 def test_a_model_that_is_not_served_gets_one_line_that_says_why(tmp_path, model_type, changes, reason):
@@ -54,6 +53,12 @@ def test_the_proof_alone_catches_a_fit_that_raises_nothing(tmp_path, monkeypatch
     monkeypatch.setattr(generic, "_objection", lambda config: None)
     with pytest.raises(StartError, match="differs from transformers' own"):
         config_of(saved_config(tmp_path, model_type, num_hidden_layers=2, **changes))
+
+
+def test_a_mask_of_the_model_s_own_is_seen(tmp_path, monkeypatch):
+    monkeypatch.setattr(generic, "known_misfit", lambda model_type: None)
+    with pytest.raises(StartError, match="mask or bias of its own"):
+        config_of(saved_config(tmp_path, "doge", num_hidden_layers=1))
 
 
 @pytest.mark.parametrize("lost", [{"sinks": None}, {"scale": 0.1}], ids=str)
