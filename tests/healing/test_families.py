@@ -17,7 +17,9 @@ TOKENS = 100
 
 
 @pytest.mark.parametrize("family", first_class.FAMILIES)
-def test_two_ranks_give_transformers_tokens_through_a_kill(faulty, tokenizer, tmp_path, family):
+def test_two_ranks_give_transformers_tokens_through_a_kill(request, faulty, tokenizer, tmp_path, family):
+    if family not in first_class.SAMPLE and not request.config.getoption("--all-families"):
+        pytest.skip("`make sweep` runs the other families")
     folder = first_class.save(tmp_path, family)
     tokenizer.save_pretrained(folder)
     flags = ["--model-id", str(folder), "--num-shard", "2", "--max-batch-total-tokens", "4096"]

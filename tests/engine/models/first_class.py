@@ -89,6 +89,7 @@ FAMILIES = {
         None,
     ),
 }
+SAMPLE = ("qwen3_5_moe", "gpt_oss", "gemma4", "deepseek_v3", "nemotron_h")  # together they have every mechanism
 # Tensors for speculative decoding, which publishers include and transformers does not write.
 DRAFT_TENSORS = {
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_next"), "mtp.fc.weight"),

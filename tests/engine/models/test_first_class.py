@@ -33,7 +33,6 @@ class OnMeta(Hardware):
 PROMPTS = [random.Random(size).choices(range(3, 300), k=size) for size in (70, 1, 31, 45)]
 TOKENS = 6
 A_GPU = OnMeta(torch.device("meta"), torch.float16)
-QUICK = ("qwen3_5_moe", "gpt_oss", "gemma4", "deepseek_v3", "nemotron_h")
 
 
 class Family(NamedTuple):
@@ -53,7 +52,10 @@ class Family(NamedTuple):
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in first_class.FAMILIES],
+    params=[
+        pytest.param(name, marks=() if name in first_class.SAMPLE else pytest.mark.slow)
+        for name in first_class.FAMILIES
+    ],
 )
 def family(request, tmp_path_factory):
     folder = first_class.save(tmp_path_factory.mktemp(request.param), request.param)
