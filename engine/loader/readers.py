@@ -31,7 +31,6 @@ def with_layer_share(
     """Return `quantization` with the share of the layers' weights that the files really have quantized."""
     if not quantization or quantization.at_load:
         return quantization
-    reader = QuantizedReader(files, quantization)
-    plain_weights = reader.plain_layer_weights()
+    plain_weights = QuantizedReader(files, quantization).plain_layer_weights()
     all_weights = model_config.layers * model_config.layer_weights
     return structs.replace(quantization, layer_share=max(1 - plain_weights / all_weights, 0))

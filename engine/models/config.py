@@ -29,10 +29,6 @@ def decoder_config(
     """Return the config of a Llama of these sizes. `differences` are the fields of `ModelConfig` that differ."""
     gelu = _is_gelu(activation or config.hidden_act)
     rotary = rotary or rope_config(config, config.rope_parameters)
-    context_tokens = config.max_position_embeddings
-    if rotary.rope_type == "yarn":
-        # Qwen's instructions for a longer context add the scaling and leave max_position_embeddings as it was.
-        context_tokens = max(context_tokens, int(rotary.factor * rotary.original_max_position_embeddings))
     return ModelConfig(
         layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
@@ -41,12 +37,20 @@ def decoder_config(
         kv_heads=config.num_key_value_heads,
         head_size=_head_size(config),
         vocab_size=config.vocab_size,
-        context_tokens=context_tokens,
+        context_tokens=context_tokens(config.max_position_embeddings, rotary),
         norm_eps=config.rms_norm_eps,
         rotary=rotary,
         gelu=gelu,
         **differences,
     )
+
+
+def context_tokens(stated: int, rotary: RopeConfig) -> int:
+    """Return the context length of a model whose config states this one."""
+    if rotary.rope_type != "yarn":
+        return stated
+    # Qwen's instructions for a longer context add the scaling and leave max_position_embeddings as it was.
+    return max(stated, int(rotary.factor * rotary.original_max_position_embeddings))
 
 
 def check_sizes(config: HfConfig) -> None:

@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from mainstay.engine.models.config import HfConfig
+from mainstay.engine.models.config import HfConfig, context_tokens
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.model_config import TRANSFORMERS, AttentionShape, ModelConfig, RopeConfig, StateShape
 
@@ -69,6 +69,7 @@ def describe(config: HfConfig) -> ModelConfig:
         first_layer = text_config.per_layer_config[0]
         attention = next((shape for shape in shapes if isinstance(shape, AttentionShape)), AttentionShape(1, 1, 1))
         rotary = _rotary(text_config)
+        stated_context = _first(text_config, "max_position_embeddings") or _CONTEXT_WITHOUT_A_LIMIT
         fields = {name: value for name, value in config.to_dict().items() if name != "quantization_config"}
         return ModelConfig(
             layers=len(text_config.per_layer_config),
@@ -78,7 +79,7 @@ def describe(config: HfConfig) -> ModelConfig:
             kv_heads=attention.kv_heads,
             head_size=attention.head_size,
             vocab_size=text_config.vocab_size,
-            context_tokens=_context_tokens(text_config, rotary),
+            context_tokens=context_tokens(stated_context, rotary),
             norm_eps=0.0,
             rotary=rotary,
             model=TRANSFORMERS,
@@ -176,13 +177,4 @@ def _rotary(config: HfConfig) -> RopeConfig:
         rope_type=saved.get("rope_type") or "default",
         factor=saved.get("factor") or 1.0,
         original_max_position_embeddings=saved.get("original_max_position_embeddings") or 0,
-    )
-
-
-def _context_tokens(config: HfConfig, rotary: RopeConfig) -> int:
-    stated: int = _first(config, "max_position_embeddings") or _CONTEXT_WITHOUT_A_LIMIT
-    return (
-        max(stated, int(rotary.factor * rotary.original_max_position_embeddings))
-        if rotary.rope_type == "yarn"
-        else stated
     )

@@ -34,7 +34,8 @@ class Naming(NamedTuple):
 
     wanted: dict[str, Tensor]  # its saved tensors, on the meta device
     tied: dict[str, str]  # each name that may be missing, with that of the tensor which then serves
-    conversions: list[Any]
+    renamings: list[WeightRenaming]
+    converters: list[WeightConverter]
     base_prefix: str
     ignored: str  # a pattern for the tensors that may go unread
     config: Any
@@ -49,10 +50,12 @@ class Naming(NamedTuple):
         for draft_layer in range(getattr(text_config, "num_nextn_predict_layers", 0) or 0):
             patterns.append(rf"\.layers\.{text_config.num_hidden_layers + draft_layer}\.")
         tied = net.get_expanded_tied_weights_keys(all_submodels=True)
+        conversions = [*get_model_conversion_mapping(net), *_expert_stacking(net)]
         return cls(
             wanted=net.state_dict(),
             tied={source: target for target, source in tied.items()} | tied,
-            conversions=[*get_model_conversion_mapping(net), *_expert_stacking(net)],
+            renamings=[each for each in conversions if isinstance(each, WeightRenaming)],
+            converters=[each for each in conversions if isinstance(each, WeightConverter)],
             base_prefix=net.base_model_prefix,
             ignored="|".join(patterns),
             config=net.config,
@@ -156,9 +159,9 @@ class ConvertedCheckpoint:
     def _place(self, name: str) -> None:
         """Note which of the model's tensors a saved one belongs to. One with no place is refused in the end."""
         naming = self._naming
-        renamings = [each for each in naming.conversions if isinstance(each, WeightRenaming)]
-        converters = [each for each in naming.conversions if isinstance(each, WeightConverter)]
-        target, pattern = rename_source_key(name, renamings, converters, naming.base_prefix, naming.wanted)
+        target, pattern = rename_source_key(
+            name, naming.renamings, naming.converters, naming.base_prefix, naming.wanted
+        )
         if target not in naming.wanted and name in naming.wanted:
             target, pattern = name, None
         if target in naming.wanted or re.search(naming.ignored, target) or re.search(naming.ignored, name):
@@ -169,7 +172,7 @@ class ConvertedCheckpoint:
             self._renamed[target] = name
             return
         if target not in self._conversions:
-            converter = next(each for each in converters if pattern in each.source_patterns)
+            converter = next(each for each in naming.converters if pattern in each.source_patterns)
             conversion = _Conversion(converter, target, defaultdict(list))
             for own_pattern in converter.target_patterns:
                 self._conversions[target.replace(converter.target_patterns[0], own_pattern)] = conversion
