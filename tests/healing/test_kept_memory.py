@@ -124,7 +124,8 @@ def test_an_engine_that_scribbles_and_dies_changes_no_answer(kept, truth, target
     answers, incident = heal(kept, scribbling(kept, *targets))
     assert answers == truth
     outcome = {(True, False): "none", (True, True): "some", (False, True): "all"}
-    assert outcome[incident["kept_tokens"] > 0, incident["recomputed_tokens"] > 0] in recomputed
+    # The prompts have their first token in common, so a first page that has changed places with another is right in it.
+    assert outcome[incident["kept_tokens"] > 1, incident["recomputed_tokens"] > 0] in recomputed
     assert ("Segmentation fault" in incident["stacks"]) == (targets == ["weights"])
     assert kept.logged("Logits are not finite") == []
 
