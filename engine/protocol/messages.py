@@ -10,6 +10,8 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
+from mainstay.engine.protocol.adapter import Adapter
+
 # For llguidance, in the handler's compile and the engine's. It is enough for the largest object that a schema may have,
 # and keeps a mask to tens of milliseconds.
 MAX_PARSER_ROW_ITEMS = 5000
@@ -89,6 +91,7 @@ class Submit(Struct, tag=True, array_like=True):
     grammar: str = ""  # in llguidance's Lark
     scope: Scope = Scope()
     group: int = 0  # the same for all sequences of one HTTP request, which share one request's priority; 0 is none
+    adapter: Adapter | None = None
     # A resumed request also has these.
     salts: dict[int, bytes] = {}  # as `Started` gave them, so that it finds its own pages again
     computed: int = 0  # how many of its tokens the last engine is known to have computed

@@ -18,3 +18,4 @@ class ModelInfo(Struct, frozen=True):
     sampling: dict[str, float] = {}  # the checkpoint's defaults, by the names of `Sampling`'s fields
     greedy: bool = False  # the checkpoint says `do_sample: false`
     end_markers: tuple[str, ...] = ()  # what the templates end a turn with, where that is no single token
+    image_placeholder: str = ""  # the text that stands for one image in a prompt; "" if the model is served without

@@ -14,11 +14,18 @@ from mainstay.handler.input import limits
 from mainstay.handler.tools.history import TemplateMessage
 
 
+class ImageUrl(Struct):
+    """Where an image is. A `data:` URL holds the image itself."""
+
+    url: str
+
+
 class ContentPart(Struct):
-    """A part of a message's content. Only text is supported."""
+    """A part of a message's content: a text or an image."""
 
     type: str
     text: str | None = None
+    image_url: ImageUrl | str | None = None
 
 
 class FunctionCall(Struct):

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from PIL.Image import Image
+
+from mainstay.engine.protocol.adapter import Adapter
 from mainstay.engine.protocol.messages import Sampling, Scope, Submit
 from mainstay.handler.input.control_tokens import ControlSpans
 from mainstay.handler.input.messages import NO_TOOLS, ToolChoice
@@ -21,6 +24,9 @@ class GenerateRequest:
     controls: ControlSpans | None = None  # of a chat prompt; in a raw one, all that spells a control token is one
     add_special_tokens: bool = True
     truncate: int | None = None
+    images: tuple[Image, ...] = ()  # upright and in 8-bit RGB; the prompt has one placeholder for each, in this order
+
+    adapter: Adapter | None = None
 
     # What the dialect calls these parameters, for error messages.
     prompt_field: str
@@ -109,4 +115,5 @@ class ValidChoice:
             grammar=self.params.grammar,
             scope=scope,
             group=group,
+            adapter=self.params.adapter,
         )
