@@ -7,7 +7,7 @@ from werkzeug.exceptions import HTTPException
 
 from mainstay.handler.api.body import json_response
 from mainstay.handler.api.respond import generate
-from mainstay.handler.api.routes import GenerationRoute, Route, route_table
+from mainstay.handler.api.routes import PATH_VARIABLE, GenerationRoute, Route, route_table
 from mainstay.handler.errors import ErrorReply, RequestError
 from mainstay.handler.http import auth
 from mainstay.handler.worker_state import WorkerState
@@ -22,17 +22,18 @@ def create_app(state: WorkerState) -> Flask:
         else:
             method = route.method
             view = partial(_serve, state, route)
-        app.add_url_rule(route.path, f"{method} {route.path}", view, methods=[method])
+        rule = PATH_VARIABLE.sub(r"<path:\1>", route.path)
+        app.add_url_rule(rule, f"{method} {route.path}", view, methods=[method])
     app.register_error_handler(RequestError, _request_error)
     app.register_error_handler(HTTPException, _http_error)
     auth.allow_origins(app, state.settings.cors_allow_origin)
     return app
 
 
-def _serve(state: WorkerState, route: Route) -> Response:
+def _serve(state: WorkerState, route: Route, /, **variables: str) -> Response:
     if route.needs_key:
         auth.require_key(state.settings.api_key)
-    return route.view(state)
+    return route.view(state, **variables)
 
 
 def _request_error(error: RequestError) -> Response:

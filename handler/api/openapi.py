@@ -8,7 +8,7 @@ from flask import Response
 
 from mainstay import VERSION
 from mainstay.handler.api.body import Json, json_response
-from mainstay.handler.api.routes import GenerationRoute, Route, invocation_dialects, route_table
+from mainstay.handler.api.routes import PATH_VARIABLE, GenerationRoute, Route, invocation_dialects, route_table
 from mainstay.handler.errors import ErrorReply
 from mainstay.handler.worker_state import WorkerState
 
@@ -24,6 +24,7 @@ class _Operation(NamedTuple):
     replies: list[Any]
     errors: list[Any]
     streams: dict[str, list[Any]]  # the events, by the stream's content type
+    takes_query: bool = False
 
     @property
     def types(self) -> list[Any]:
@@ -46,6 +47,7 @@ def _operation(route: Route | GenerationRoute) -> _Operation:
             replies=_distinct([route.reply_type]),
             errors=[ErrorReply],
             streams={},
+            takes_query=route.takes_query,
         )
     dialects = [route.dialect] if route.dialect else invocation_dialects()
     streams: dict[str, list[Any]] = {}
@@ -82,14 +84,26 @@ def _describe_operation(operation: _Operation, schemas: dict[Any, Json], has_key
     }
     description: Json = {"summary": operation.summary, "responses": responses}
     if operation.bodies:
-        description["requestBody"] = {"required": True, "content": as_json(operation.bodies)}
+        description["requestBody"] = {"required": not operation.takes_query, "content": as_json(operation.bodies)}
+    if parameters := _parameters(operation, schemas):
+        description["parameters"] = parameters
     if has_key and operation.needs_key:
         description["security"] = [{"key": []}]
     return description
 
 
+def _parameters(operation: _Operation, schemas: dict[Any, Json]) -> list[Json]:
+    """Describe the path's variables, and the fields that may come in the query string."""
+    names = PATH_VARIABLE.findall(operation.path)
+    parameters = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names]
+    if operation.takes_query:  # OpenAPI spreads an object's fields over the query string
+        parameters += [{"name": "fields", "in": "query", "schema": schemas[body]} for body in operation.bodies]
+    return parameters
+
+
 def _describe(state: WorkerState) -> Response:
-    operations = [_operation(route) for route in route_table()]
+    routes = [route for route in route_table() if isinstance(route, GenerationRoute) or route.is_on(state.settings)]
+    operations = [_operation(route) for route in routes]
     types = _distinct(used for operation in operations for used in operation.types)
     references, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(types, references, strict=True))

@@ -4,6 +4,7 @@ The Flask app, the OpenAPI description and the choice of a dialect on `/invocati
 """
 
 import pkgutil
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -14,20 +15,27 @@ from flask import Response
 
 from mainstay.handler import api
 from mainstay.handler.api.base import Dialect
-from mainstay.handler.worker_state import WorkerState
+from mainstay.handler.protocol.config import HandlerConfig
+
+PATH_VARIABLE = re.compile(r"\{(\w+)\}")
 
 
 @dataclass(frozen=True)
 class Route:
-    """A route that generates nothing, and that one function answers."""
+    """A route that generates nothing, and that one function answers.
+
+    `view` is given the `WorkerState`, and by name each `{variable}` of the path. Its value may hold slashes.
+    """
 
     method: str
     path: str
     summary: str
-    view: Callable[[WorkerState], Response]
+    view: Callable[..., Response]
     body_type: Any = None
     reply_type: Any = None  # `str` for plain text
     needs_key: bool = True
+    takes_query: bool = False  # the body's fields may come in the query string instead
+    is_on: Callable[[HandlerConfig], bool] = lambda settings: True  # if not, `view` refuses, and it is not described
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 from openapi_spec_validator import validate
 
+from bench.server import MODEL
 from tests import ROOT
 
 EXAMPLES = [
@@ -40,7 +41,7 @@ def test_the_description_is_valid_and_every_route_in_it_answers(server, describe
     validate(described)
     for path, operations in described["paths"].items():
         for method, operation in operations.items():
-            status = server.call(path, {} if method == "post" else None).status
+            status = server.call(path.format(id=MODEL), {} if method == "post" else None).status
             assert status in ((400, 422) if "requestBody" in operation else (200,)), (method, path)
     assert set(re.findall(r"`(?:GET|POST) (/\S*)`", (ROOT / "docs/api.md").read_text())) <= described["paths"].keys()
     assert not fits(described, "/v1/chat/completions", {"messages": [{"role": "robot"}]})
