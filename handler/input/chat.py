@@ -11,17 +11,11 @@ from mainstay.handler.errors import Invalid
 from mainstay.handler.input import limits
 from mainstay.handler.input.chat_template import ChatTemplate
 from mainstay.handler.input.control_tokens import ControlSpans, ControlTokens
-from mainstay.handler.input.messages import (
-    Message,
-    NamedToolChoice,
-    Tool,
-    ToolChoice,
-    resolve_tool_choice,
-    template_messages,
-)
+from mainstay.handler.input.messages import Message, template_messages
 from mainstay.handler.input.request import GenerateRequest
 from mainstay.handler.input.structured_output import Constraint
 from mainstay.handler.input.tokenizer import Tokenizer
+from mainstay.handler.input.tool_choice import NamedToolChoice, Tool, ToolChoice, resolve_tool_choice
 from mainstay.handler.tools.grammar import AllowedOutput, turn_grammar
 from mainstay.handler.tools.history import TemplateMessage
 from mainstay.handler.tools.parser import ParserConfig

@@ -9,8 +9,8 @@ from PIL.Image import Image
 from mainstay.engine.protocol.adapter import Adapter
 from mainstay.engine.protocol.messages import Sampling, Scope, Submit
 from mainstay.handler.input.control_tokens import ControlSpans
-from mainstay.handler.input.messages import NO_TOOLS, ToolChoice
 from mainstay.handler.input.structured_output import Constraint
+from mainstay.handler.input.tool_choice import NO_TOOLS, ToolChoice
 from mainstay.handler.tools.grammar import GrammarBuilder
 from mainstay.handler.tools.parser import ParserConfig
 

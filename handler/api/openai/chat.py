@@ -13,8 +13,9 @@ from mainstay.handler.api.routes import GenerationRoute
 from mainstay.handler.errors import Invalid
 from mainstay.handler.generation.choice import Choice
 from mainstay.handler.input.chat import Conversation, chat_request
-from mainstay.handler.input.messages import Message, NamedToolChoice, Tool
+from mainstay.handler.input.messages import Message
 from mainstay.handler.input.request import GenerateRequest
+from mainstay.handler.input.tool_choice import NamedToolChoice, Tool
 from mainstay.handler.output.processor import TokenOutput
 from mainstay.handler.tools.history import short_id
 from mainstay.handler.tools.output import Part, join_parts
