@@ -130,10 +130,10 @@ class Settings:
     threads: int | None = _ours(None, integer(1, 1024), "The engine's CPU threads. Unset: the cores that it may use")
 
     max_concurrent_requests: int = _tgi(128, integer(1, 16384), "Running plus queued requests; the next one gets 429")
-    max_stop_sequences: int = _tgi(4, integer(0), "The most stop strings in a request")
+    max_stop_sequences: int = _tgi(128, integer(0), "The most stop strings in a request")
     max_top_n_tokens: int = _tgi(5, integer(0), "The largest `top_n_tokens`")
     max_best_of: int = _tgi(2, integer(1), "The largest `best_of`")
-    max_client_batch_size: int = _tgi(4, integer(1), "The most prompts in one completions request")
+    max_client_batch_size: int = _tgi(1024, integer(1), "The most prompts in one completions request")
     disable_grammar_support: bool = _tgi(False, switch, "Refuse constraints, and tools that are forced or strict")
     tool_format: str = _ours(
         "auto",

@@ -68,6 +68,10 @@ class Dialect(ABC):
     def reply(self) -> object:
         """Return the unstreamed reply, once all of `context.choices` have finished."""
 
+    def end_of_reply(self) -> bytes:
+        """Return what follows an unstreamed reply. With no line break, line iterators that stream it spin forever."""
+        return b"\n"
+
     @abstractmethod
     def events(self, choice: Choice, output: TokenOutput) -> list[Any]:
         """Return the stream's events for one token. For the request's last token, `context.stopped` is true."""

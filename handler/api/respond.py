@@ -1,6 +1,7 @@
 """Carries a generation request from its HTTP body to its HTTP reply. All that goes on the wire is the dialect's."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 import msgspec
@@ -15,6 +16,7 @@ from mainstay.handler.errors import Dropped, Invalid, RequestError, SchemaError,
 from mainstay.handler.generation.choice import Choice
 from mainstay.handler.generation.context import RequestContext
 from mainstay.handler.http.auth import require_key
+from mainstay.handler.http.connection import Connection
 from mainstay.handler.observability.timing import CUSTOM_ATTRIBUTES
 from mainstay.handler.output.processor import TokenOutput
 from mainstay.handler.worker_state import WorkerState
@@ -67,25 +69,30 @@ def _recognize(context: RequestContext, body: Json) -> type[Dialect]:
 
 def _whole_response(context: RequestContext, dialect: Dialect) -> Response:
     context.wait(listener=None)
-    # Read as a stream, a body with no last line break makes SageMaker's and LangChain's iterators spin forever.
-    body = msgspec.json.encode(dialect.reply()) + b"\n"
+    body = msgspec.json.encode(dialect.reply()) + dialect.end_of_reply()
     response = Response(body, headers=context.response_headers(), content_type="application/json")
     context.end()
     return response
 
 
 class _StreamResponse(Response):
-    """A streamed reply. It uses WSGI's `write` and no iterator, so that whichever thread has the tokens can write."""
+    """A streamed reply. It uses WSGI's `write` and no iterator, so that whichever thread has the tokens can write.
+
+    Each event is a write and so an HTTP chunk of its own, since many clients parse whatever one read gives them.
+    """
 
     _write: Callable[[bytes], object]
+    _connection: Connection
 
     def __init__(self, context: RequestContext, dialect: Dialect) -> None:
         super().__init__(headers=context.response_headers() | _stream_headers(dialect))
         self._context = context
         self._dialect = dialect
         self._unsent: list[bytes] = []
+        self._is_relayed = request.path == "/invocations"  # by SageMaker, which may make one part of what comes at once
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        self._connection = environ["gunicorn.socket"]
         try:
             self._write = start_response(self.status, self.headers.to_wsgi_list())
             self._context.wait(listener=self)
@@ -96,7 +103,7 @@ class _StreamResponse(Response):
             error_reply, error.status = self._dialect.error(error, self._context.timings())
             self._context.end(error)
             self._unsent.append(self._dialect.frame(error_reply))
-        return [b"".join([*self._unsent, self._dialect.end_of_stream])]
+        return [*self._unsent, self._dialect.end_of_stream]
 
     def add(self, choice: Choice, output: TokenOutput) -> None:
         self._unsent += map(self._dialect.frame, self._dialect.events(choice, output))
@@ -106,10 +113,13 @@ class _StreamResponse(Response):
         self.flush()
 
     def flush(self) -> None:
-        data = b"".join(self._unsent)
+        events = self._unsent
         self._unsent = []
+        share_a_send = len(events) > 1 and not self._is_relayed  # so that a worker that is behind can catch up
         try:
-            self._write(data)
+            with self._connection.corked() if share_a_send else nullcontext():
+                for event in events:
+                    self._write(event)
         except OSError:
             raise Dropped from None
 

@@ -12,7 +12,7 @@ from mainstay.handler.api.body import Json, convert
 from mainstay.handler.api.cache_keys import CacheKeys
 from mainstay.handler.api.common_parameters import CommonParameters, sampling_from
 from mainstay.handler.api.routes import GenerationRoute
-from mainstay.handler.errors import Invalid
+from mainstay.handler.errors import Invalid, SchemaError
 from mainstay.handler.generation.choice import Choice
 from mainstay.handler.generation.context import RequestContext
 from mainstay.handler.input.request import GenerateRequest
@@ -282,14 +282,38 @@ class Pipeline(Generate):
     def reply(self) -> object:
         return [super().reply()]
 
+    def end_of_reply(self) -> bytes:
+        """Leave the line break out for LlamaIndex, which streams an unstreamed reply and fails on one.
+
+        Its requests are known by their form: they accept JSON, always have a temperature, and never have `stream`.
+        """
+        headers = self.context.headers
+        accepts_json = headers.get("x-amzn-sagemaker-accept", headers.get("accept")) == "application/json"
+        has_its_keys = self.body.keys() == {"inputs", "parameters"} and self._parameters.temperature is not None
+        is_llama_index = accepts_json and has_its_keys and self._returns_full_text()
+        return b"" if is_llama_index else super().end_of_reply()
+
     def _returns_full_text(self) -> bool:
         if self._parameters.return_full_text is None:
             return self._tokenizer.model_info.pipeline_tag in (None, "text-generation")
         return self._parameters.return_full_text
 
 
+def check_inputs(body: Json) -> None:
+    """Refuse the `inputs` that other servers take and TGI does not, and say what to send instead."""
+    inputs = body.get("inputs")
+    first = inputs[0] if isinstance(inputs, list) and inputs else None
+    is_dialogs = isinstance(first, list) and first and isinstance(first[0], dict)
+    rule = "`inputs` must be one string or a list of token ids"
+    if isinstance(first, dict) or is_dialogs:
+        raise SchemaError(f"{rule}; send a conversation as `messages`", "inputs")
+    if isinstance(first, str | list):
+        raise SchemaError(f"{rule}; send a list of prompts as `prompt`, or each in a request of its own", "inputs")
+
+
 def _parse_body(body: Json) -> GenerateBody:
     """Return the body with all of its parameters in `parameters`, under TGI's names."""
+    check_inputs(body)
     parameters = parameter_aliases.gather(body, Parameters.__struct_fields__)
     if body.get("parameters") is None:
         parameters.setdefault("do_sample", True)

@@ -7,7 +7,8 @@ import socket
 import sys
 import termios
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -41,6 +42,7 @@ class Connection:
         self.deadline = self.last_active + IDLE_SECONDS
         self._payload_limit = payload_limit
         self._max_unsent = 0
+        self._corked: list[bytes] | None = None
         self._reply_begun = False
         self._sent_ahead = b""
         self._next_ahead = 0.0
@@ -121,8 +123,22 @@ class Connection:
             del self.unsent[:sent]
             self._credit(sent, READING_SECONDS)
 
+    @contextmanager
+    def corked(self) -> Iterator[None]:
+        """Gather all that is written meanwhile, and send it in one system call."""
+        gathered: list[bytes] = []
+        self._corked = gathered
+        try:
+            yield
+        finally:
+            self._corked = None
+        self.sendall(b"".join(gathered))
+
     def sendall(self, data: bytes) -> None:
         """Send what the socket takes, and buffer the rest. Raises `BrokenPipeError` if the caller does not read."""
+        if self._corked is not None:
+            self._corked.append(data)
+            return
         if data and not self._reply_begun:
             data = data.removeprefix(self._sent_ahead)
             self._reply_begun = True

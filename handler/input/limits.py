@@ -1,5 +1,6 @@
 """How large a request may be, beside the limits that are settings. Each is well above what people send."""
 
+import re
 from collections.abc import Iterator, Sized
 from typing import Any
 
@@ -28,6 +29,14 @@ MAX_REFERENCE_DEPTH = 1000
 # Its time to compile one can grow with the square of this.
 MAX_REGEX_CHARACTERS = 10_000
 
+# JSON's plain strings and escapes up to the first lone surrogate, or the first number that only Python calls JSON.
+_STRING_BODY = r'(?:[^"\\]++|\\ud[89ab]\w\w\\ud[c-f]|\\(?!ud[89a-f]).)*+'
+_HIDDEN_FAULT = re.compile(
+    rf'(?:"{_STRING_BODY}"|(?!nan\b|infinity\b)[^"])*+'
+    rf'(?:"{_STRING_BODY}(?P<surrogate>\\ud\w\w\w)|(?P<number>nan|infinity))',
+    re.IGNORECASE,
+)
+
 
 def at_most(limit: int, items: Sized, field: str, unit: str) -> None:
     """Refuse a field that has more than `limit` items."""
@@ -50,7 +59,22 @@ def decode_json(text: str) -> Any:
         value = msgspec.json.decode(text)
     except RecursionError:
         raise too_deep from None
+    except msgspec.DecodeError as error:
+        raise msgspec.DecodeError(_hidden_cause(text) or str(error)) from error
     could_be_deep = text.count("[") + text.count("{") > MAX_NESTING
     if could_be_deep and sum(1 for _ in levels(value)) > MAX_NESTING:
         raise too_deep
     return value
+
+
+def _hidden_cause(text: str) -> str | None:
+    """Return why a text is no JSON, where msgspec would only call it truncated or malformed."""
+    if not text.strip():
+        return "it is empty"
+    fault = _HIDDEN_FAULT.match(text)
+    if fault is None:
+        return None
+    if fault["number"]:
+        return f"`{fault['number']}` at character {fault.start('number')} is not a number that JSON has"
+    place = f"`{fault['surrogate']}` at character {fault.start('surrogate')}"
+    return f"{place} is half of a surrogate pair, as when a string is cut inside an emoji"

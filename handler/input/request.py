@@ -51,6 +51,7 @@ class GenerateRequest:
     end_markers: tuple[str, ...] = ()  # texts that end the output as an EOS token does
 
     # What the reply shows.
+    begins_text: bool = False  # as a new turn does, so the space that SentencePiece puts before a first word is dropped
     keep_stop: bool = False  # the stop string stays in the text
     show_special_tokens: bool = False
     join_added_tokens: bool = False  # with none of the spaces that some decoders put between them

@@ -63,7 +63,7 @@ class Tokenizer:
         text: str,
         add_special_tokens: bool = True,
         truncate: int | None = None,
-        should_abort: Callable[[], bool] = lambda: False,
+        should_abort: Callable[[], bool] | None = lambda: False,
         controls: ControlSpans | None = None,
     ) -> list[int]:
         """Return a text's ids. Truncation keeps its end, and the tokens that the tokenizer puts first, such as BOS."""
@@ -73,6 +73,21 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
+
+    def decode_queued(self, ids: list[int]) -> str:
+        """Decode a caller's ids, which may be many, without the GIL."""
+        work = partial(self._backend.decode_batch, [ids], skip_special_tokens=False)
+        texts: list[str] = self.run_queued(work, len(ids) * CHARACTERS_A_TOKEN)
+        return texts[0]
+
+    def token_id(self, piece: str) -> int | None:
+        """Return the id of a token, given as the vocabulary spells it."""
+        id: int | None = self._backend.token_to_id(piece)
+        return id
+
+    def token_piece(self, id: int) -> str:
+        """Return a token as the vocabulary spells it."""
+        return self._backend.id_to_token(id) or ""
 
     def token_bytes(self, id: int) -> bytes:
         """Return a token's own bytes, which may be part of a character."""
@@ -156,9 +171,12 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         if controls is not None and not self.control_tokens.are_only_real(ids, controls):
             ids, _ = self._encode_with_real_controls(text, controls, encoding)
+        added_tokens = _count_leading(encoding.special_tokens_mask) if add_special_tokens else 0
+        if _is_written_too(ids, added_tokens):
+            ids = ids[added_tokens:]
         if truncate is None or len(ids) <= truncate:
             return ids
-        head_tokens = min(_count_leading(encoding.special_tokens_mask), truncate - 1)
+        head_tokens = min(added_tokens, truncate - 1)
         tail_tokens = truncate - head_tokens
         return ids[:head_tokens] + ids[-tail_tokens:]
 
@@ -182,6 +200,10 @@ class Tokenizer:
         spans = encoding.offsets
         if controls is not None and not self.control_tokens.are_only_real(ids, controls):
             ids, spans = self._encode_with_real_controls(inputs, controls, encoding)
+        added_tokens = _count_leading(encoding.special_tokens_mask)
+        if _is_written_too(ids, added_tokens):
+            ids = ids[added_tokens:]
+            spans = spans[added_tokens:]
         byte_at = array("I", accumulate((len(character.encode()) for character in inputs), initial=0))
         tokens = zip(ids, spans, strict=True)
         return json.encode(
@@ -202,6 +224,11 @@ def _grammar_error_cause(error: str) -> str:
     lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*\d*\s*\||\s*\^+$", line)]
     cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(filter(None, lines)))
     return cause[:MAX_CAUSE_CHARACTERS]
+
+
+def _is_written_too(ids: list[int], added_tokens: int) -> bool:
+    """Tell whether a text began with the tokens that the tokenizer put before it. A second BOS harms the answer."""
+    return added_tokens > 0 and ids[:added_tokens] == ids[added_tokens : 2 * added_tokens]
 
 
 def _count_leading(mask: Iterable[int]) -> int:

@@ -89,10 +89,12 @@ def _check_parameters(request: GenerateRequest, capacity: Capacity, settings: Ha
 
 def _count_choices(requests: list[GenerateRequest], settings: HandlerConfig) -> int:
     samples = requests[0].samples
+    slots = settings.max_concurrent_requests
+    require(0 < samples <= slots, "n", f"must make from 1 to {slots} answers (MAX_CONCURRENT_REQUESTS)", samples)
     choices = len(requests) * samples
-    limit = settings.max_concurrent_requests
-    asked = f"{samples} for each of {len(requests)} prompts" if len(requests) > 1 else samples
-    require(0 < choices <= limit, "n", f"must make from 1 to {limit} answers (MAX_CONCURRENT_REQUESTS)", asked)
+    limit = max(slots, settings.max_client_batch_size)  # they take turns in the slots
+    rule = f"must make up to {limit} answers over all prompts (MAX_CLIENT_BATCH_SIZE)"
+    require(choices <= limit, "n", rule, f"{samples} for each of {len(requests)} prompts")
     return choices
 
 

@@ -93,8 +93,8 @@ class Runtime:
         cutter = rules.Cutter(self.part_bytes)
         failure = None
         try:
-            async for data in reply.content.iter_any():
-                for part in cutter.feed(data):
+            async for data, _ in reply.content.iter_chunks():  # so that no part has two of the container's writes
+                for part in filter(None, cutter.feed(data)):
                     yield part
         except (TimeoutError, aiohttp.ClientError) as error:
             failure = error

@@ -39,7 +39,7 @@ def app_client():
 
     def make():
         client = create_app(state).test_client()
-        client.environ_base["gunicorn.socket"] = SimpleNamespace(is_disconnected=lambda: False)
+        client.environ_base["gunicorn.socket"] = SimpleNamespace(is_disconnected=lambda: False, corked=nullcontext)
         return client
 
     return make

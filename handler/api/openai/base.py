@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeVar
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType, structs
 
 from mainstay import VERSION
 from mainstay.engine.protocol.messages import Sampling
@@ -22,7 +22,7 @@ from mainstay.handler.input.validation import require
 from mainstay.handler.observability.timing import Timings
 from mainstay.handler.output.processor import TokenOutput
 
-OpenAIFinishReason = Literal["stop", "length", "tool_calls"]
+OpenAIFinishReason = Literal["stop", "length", "tool_calls", "function_call"]
 
 _FINGERPRINT = f"mainstay-{VERSION}"  # TGI's own client requires one
 
@@ -107,6 +107,7 @@ class OpenAI(Dialect):
     def __init__(self, context: RequestContext, body: Json) -> None:
         super().__init__(context, body)
         self._stream_options = StreamOptions()
+        self._stream_begun = False
         self._created = int(time.time())
 
     def wants_stream(self) -> bool:
@@ -114,9 +115,7 @@ class OpenAI(Dialect):
 
     def with_parameters(self, request: GenerateRequest, body: OpenAIBody, top_logprobs: int | None) -> GenerateRequest:
         """Return the request with the body's shared parameters. `top_logprobs` is None for no logprobs at all."""
-        samples = 1 if body.n is None else body.n
-        if body.best_of not in (None, 1, samples):
-            raise Unsupported("best_of", f"leave it out or send {samples}")
+        samples = self.samples(body)
         if body.stream_options:
             if not self.stream:
                 raise Invalid("`stream_options` needs `stream` to be true", "stream_options")
@@ -127,8 +126,10 @@ class OpenAI(Dialect):
             capacity = self.context.capacity
             room = capacity.max_total_tokens - (request.max_new_tokens or 1)
             truncate = max(min(room, capacity.max_input_tokens), 1)
+        request = body.apply_to(request)
         return replace(
-            body.apply_to(request),
+            request,
+            stop=tuple(filter(None, request.stop)),  # clients send "" for none
             truncate_field="truncate_prompt_tokens",
             truncate=truncate,
             sampling=self._sampling(body, top_logprobs),
@@ -136,6 +137,13 @@ class OpenAI(Dialect):
             seed=None if body.seed == -1 else body.seed,
             keep_stop=bool(body.include_stop_str_in_output),
         )
+
+    def samples(self, body: OpenAIBody) -> int:
+        """Return how many choices to generate for each prompt."""
+        samples = 1 if body.n is None else body.n
+        if body.best_of not in (None, 1, samples):
+            raise Unsupported("best_of", f"leave it out or send {samples}")
+        return samples
 
     def _sampling(self, body: OpenAIBody, top_logprobs: int | None) -> Sampling:
         """Take each value from the request, or else from the checkpoint, or else as OpenAI does."""
@@ -149,10 +157,13 @@ class OpenAI(Dialect):
             value: float | None = getattr(body, name)
             return checkpoint.get(name, default) if value is None else value
 
+        top_p = resolve("top_p", 1.0)
+        require(0 <= top_p <= 1, "top_p", "must be >= 0.0 and <= 1.0", top_p)
+        keeps_only_the_best = top_p == 0
         return sampling_from(
             temperature=0.0 if greedy else resolve("temperature", 1.0),
-            top_k=max(int(resolve("top_k", 0)), 0),
-            top_p=resolve("top_p", 1.0),
+            top_k=1 if keeps_only_the_best else max(int(resolve("top_k", 0)), 0),
+            top_p=1.0 if keeps_only_the_best else top_p,
             min_p=resolve("min_p", 0.0),
             repetition_penalty=resolve("repetition_penalty", 1.0),
             typical_p=resolve("typical_p", 1.0),
@@ -163,6 +174,10 @@ class OpenAI(Dialect):
             raw_logprobs=True,
         )
 
+    def opening_choices(self) -> list[Any]:
+        """Return what a stream has before its first token. Each item becomes the only choice of a chunk."""
+        return []
+
     @abstractmethod
     def chunk_choices(self, choice: Choice, output: TokenOutput) -> list[Any]:
         """Return what one token adds to the stream. Each item becomes the only choice of a chunk."""
@@ -172,10 +187,14 @@ class OpenAI(Dialect):
 
     def events(self, choice: Choice, output: TokenOutput) -> list[Envelope]:
         options = self._stream_options
-        chunks = [self.chunk([chunk_choice]) for chunk_choice in self.chunk_choices(choice, output)]
+        opening = [] if self._stream_begun else self.opening_choices()
+        self._stream_begun = True
+        chunks = [self.chunk([chunk_choice]) for chunk_choice in opening + self.chunk_choices(choice, output)]
         if options.include_usage and options.continuous_usage_stats:
-            for chunk in chunks:
-                chunk.usage = self.usage()
+            usage = self.usage()
+            before_any_token = structs.replace(usage, completion_tokens=0, total_tokens=usage.prompt_tokens)
+            for index, chunk in enumerate(chunks):
+                chunk.usage = before_any_token if index < len(opening) else usage
         if self.context.stopped:
             if options.include_usage:
                 chunks.append(self.chunk([]))

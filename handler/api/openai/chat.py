@@ -150,7 +150,6 @@ class Chat(OpenAI):
         if body.top_logprobs and not body.logprobs:
             raise Invalid("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
         self._include_reasoning = body.include_reasoning is not False
-        self._roles_sent = False
         state = self.context.state
         request = chat_request(
             body.conversation(),
@@ -185,6 +184,12 @@ class Chat(OpenAI):
         ]
         return ChatCompletion(object="chat.completion", choices=choices, usage=self.usage(), **self.envelope_fields)
 
+    def opening_choices(self) -> list[ChunkChoice]:
+        # The SDK joins every repeated string, so the role is sent once, in a chunk of its own. It also takes an index
+        # for a position in a list, so all choices are opened at once and in order.
+        role = AssistantMessage(role="assistant", content="")
+        return [_chunk_choice(choice, role) for choice in self.context.choices]
+
     def chunk_choices(self, choice: Choice, output: TokenOutput) -> list[ChunkChoice]:
         added = [_chunk_choice(choice, _delta(choice, part)) for part in self._visible(output.parts)]
         if not added:  # every token has a chunk
@@ -195,13 +200,7 @@ class Chat(OpenAI):
         if output.finish_reason:
             last.finish_reason = _finish_reason(choice)
             last.stop_reason = base.stop_reason(choice)
-        if self._roles_sent:
-            return added
-        # The SDK joins every repeated string, so the role is sent once, in a chunk of its own. It also takes an index
-        # for a position in a list, so all choices are opened at once and in order.
-        self._roles_sent = True
-        role = AssistantMessage(role="assistant", content="")
-        return [_chunk_choice(opened, role) for opened in self.context.choices] + added
+        return added
 
     def chunk(self, choices: list[ChunkChoice]) -> ChatChunk:
         return ChatChunk(object="chat.completion.chunk", choices=choices, **self.envelope_fields)
