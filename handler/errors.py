@@ -105,10 +105,41 @@ class Unauthorized(RequestError):
 
 
 class Forbidden(RequestError):
-    """A browser called from an origin that is not allowed."""
+    """A browser called from an origin that is not allowed, or a caller named a file that is not."""
 
     status = 403
     error_type = "forbidden"
+
+
+class NotFound(RequestError):
+    """No model or adapter has that name."""
+
+    status = 404
+    error_type = "not_found"
+
+
+class Conflict(RequestError):
+    """An adapter's name is taken, or its registration cannot change."""
+
+    status = 409
+    error_type = "conflict"
+
+
+class AdapterFailed(RequestError):
+    """An adapter that is being registered cannot be read, or the engine refuses it."""
+
+    status = 424
+    error_type = "adapter"
+
+    def __init__(self, label: str, cause: str) -> None:
+        super().__init__(f"The adapter {label!r} could not be loaded: {cause}")
+
+
+class NoRoom(RequestError):
+    """The adapters' store is full."""
+
+    status = 507
+    error_type = "insufficient_storage"
 
 
 class Overloaded(RequestError):

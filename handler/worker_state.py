@@ -19,6 +19,7 @@ from mainstay.handler.generation.request_tracker import RequestTracker
 from mainstay.handler.input.chat_template import ChatTemplate
 from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.observability.metrics import RequestMetrics
+from mainstay.handler.protocol.adapter_store import AdapterStore
 from mainstay.handler.protocol.concurrency import ConcurrencyLimiter
 from mainstay.handler.protocol.config import HandlerConfig
 from mainstay.handler.protocol.shared_files import SharedFiles, Status, read
@@ -53,6 +54,7 @@ class WorkerState:
         self.metrics = RequestMetrics()
         self.traces = _start_traces(settings)
         self.limiter = ConcurrencyLimiter(shared_files.slots, settings.max_concurrent_requests)
+        self.adapters = AdapterStore(shared_files)
         self.engine = EngineClient(
             shared_files.engine_socket, RequestTracker(settings.max_resumes, self.metrics.incomplete)
         )

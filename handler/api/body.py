@@ -17,7 +17,7 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _QUOTED_VALUE = re.compile(r"""(?<= value) ['"].*['"]""")
 
 
-def read_body(limit: int) -> Json:
+def read_body(limit: int, may_be_empty: bool = False) -> Json:
     """Read the body as JSON, whatever its content type: SageMaker's SDK and LangChain send JSON under other names."""
     rule = f"the body must be <= {limit} bytes (PAYLOAD_LIMIT)"
     if (request.content_length or 0) > limit:
@@ -28,7 +28,7 @@ def read_body(limit: int) -> Json:
         raise Malformed("the body's chunks are malformed, or so small that they double its size") from error
     if len(data) > limit:
         raise TooLarge(rule)
-    return _parse(data)
+    return {} if may_be_empty and not data else _parse(data)
 
 
 def _parse(data: bytes) -> Json:

@@ -45,6 +45,7 @@ class Info(Reply):
     tool_format: str
     max_batch_total_tokens: int
     max_batch_prefill_tokens: int
+    lora_adapters: list[str]
 
 
 def _info(state: WorkerState) -> Response:
@@ -74,6 +75,7 @@ def _info(state: WorkerState) -> Response:
         tool_format=state.chat_template.format_name,
         max_batch_total_tokens=capacity.pool_tokens,
         max_batch_prefill_tokens=capacity.step_tokens,
+        lora_adapters=settings.adapter_names,
     )
     return json_response(info)
 

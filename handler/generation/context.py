@@ -13,10 +13,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
 from queue import SimpleQueue
-from typing import Protocol
+from typing import Any, Protocol
 
+from mainstay.engine.protocol.adapter import Adapter
 from mainstay.engine.protocol.messages import Capacity, Token
+from mainstay.handler.adapters import choosing
 from mainstay.handler.errors import STILL_LOADING, Dropped, Overloaded, RequestError, Unavailable
 from mainstay.handler.generation import deadlines
 from mainstay.handler.generation.choice import Choice, Timestamps, measure, one_per_prompt
@@ -73,11 +77,15 @@ class RequestContext:
         callers_id = headers.get("x-request-id") or headers.get("x-amzn-sagemaker-inference-id", "")
         self.id = callers_id if _SAFE_ID.fullmatch(callers_id) else f"{self.key:016x}"
         self.choices: list[Choice] = []
+        self.model = state.settings.model_id  # what the reply calls the model: this, or its adapter's name
 
         self._route = route
         self._stream = False
         self._caller = cache_scope.identify(route, headers, address, state.settings)
         self._is_disconnected = is_disconnected
+
+        self._adapter: Adapter | None = None
+        self._adapter_hold = ExitStack()  # so that the request goes on, and resumes, if its adapter is removed
 
         self._slots: list[int] = []  # one for each choice that the engine has
         self._waiting: deque[Choice] = deque()  # the choices that have no slot yet
@@ -113,8 +121,19 @@ class RequestContext:
 
     # Stage 2: submit.
 
+    def choose_adapter(self, body: Mapping[str, Any]) -> None:
+        """Take the adapter that the headers or the body name, if any, for all of this request's prompts."""
+        settings = self.state.settings
+        if name := choosing.choose(self.headers, body, settings.adapter_names, settings.model_id):
+            self._adapter = self._adapter_hold.enter_context(self.state.adapters.use(name))
+            if not self._adapter:
+                raise choosing.not_registered(self.headers.get(choosing.ALIAS_HEADER) or name)
+            self.model = name
+            self._report.set_adapter(name)
+
     def submit(self, requests: list[GenerateRequest]) -> None:
         """Validate and tokenize the prompts, and send the engine as many choices as there are slots for."""
+        requests = [replace(request, adapter=self._adapter) for request in requests] if self._adapter else requests
         valid = validate(requests, self.state.tokenizer, self.capacity, self.state.settings, self.should_abort)
         now = self._times.submitted = time.monotonic()
         self.choices = [self._new_choice(index, request, now) for index, request in enumerate(valid)]
@@ -247,6 +266,7 @@ class RequestContext:
     def end(self, error: RequestError | None = None) -> None:
         """Stop the request and report it. Call it after making the reply, so that a failure there logs no `Success`."""
         self.stop()
+        self._adapter_hold.close()
         seconds = time.monotonic() - self._times.arrived
         if self.choices:
             self._report.ended(self.choices, self.timings(), self.capacity, error, seconds)

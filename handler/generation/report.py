@@ -32,6 +32,9 @@ class RequestReport:
             self._state.supervision.open_request(self._key, request_log.if_lost(span, **self._labels))
             self._span = span
 
+    def set_adapter(self, name: str) -> None:
+        self._labels["adapter"] = name
+
     def refused(self, error: RequestError | None, seconds: float) -> None:
         """Report a request that ended before it was submitted."""
         self._state.metrics.ended(None, error)

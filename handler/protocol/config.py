@@ -1,6 +1,18 @@
 """The settings that an HTTP worker is started with."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
+
+BASE_ALIAS = "tgi"  # what TGI's callers send as `model` for the base model
+
+
+class NamedAdapter(NamedTuple):
+    """An entry of LORA_ADAPTERS."""
+
+    name: str
+    source: str  # a folder, an archive, an s3:// address or a Hub id
+    revision: str | None = None
 
 
 class HandlerConfig(Struct, frozen=True):
@@ -32,3 +44,11 @@ class HandlerConfig(Struct, frozen=True):
     invocation_seconds: float
     stream_seconds: float
     silence_seconds: float
+    lora_adapters: tuple[NamedAdapter, ...] = ()
+    adapter_routes: bool | None = None
+    adapter_folders: tuple[str, ...] = ()
+
+    @property
+    def adapter_names(self) -> list[str]:
+        """The names from LORA_ADAPTERS. Those of registered adapters are not for every caller to know."""
+        return [adapter.name for adapter in self.lora_adapters]

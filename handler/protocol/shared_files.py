@@ -99,6 +99,8 @@ class SharedFiles(Struct, frozen=True):
     journal: Path  # of the KV cache
     notes: Path
     slots: Path  # the concurrency limiter's slots
+    adapter_log: Path  # these two are the adapters' store
+    adapter_copies: Path
     metrics: list[Path]  # one for each worker, and last the engine's
     engine_socket: str
 
