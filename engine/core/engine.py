@@ -5,7 +5,7 @@ scheduled and launched while the step before is still in flight, so the device n
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import count
@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import structlog
 
+from mainstay.engine.core.preparation import Grammars, Preparations, Preparer
 from mainstay.engine.core.quarantine import Quarantine
 from mainstay.engine.core.resumption import Resumption
 from mainstay.engine.core.runner import Runner, SampledToken, StepOutput
@@ -86,6 +87,7 @@ class Engine:
         overlap: bool = False,
         speculator: Speculator | None = None,
         compile_grammar: Callable[[Submit], Future[GrammarMatcher]] | None = None,
+        preparers: Iterable[Preparer] = (),
     ) -> None:
         self.scheduler = scheduler
         self.kv_cache = scheduler.kv_cache
@@ -93,14 +95,14 @@ class Engine:
         self.heartbeat = heartbeat
         self.on_step: Callable[[StepReport], None] = lambda report: None
         self.busy = False
-        self.compiling: dict[Sequence, Future[GrammarMatcher]] = {}  # each is scheduled once its grammar is ready
+        self.grammars = Grammars(compile_grammar)
+        self.preparations = Preparations([self.grammars, *preparers])
         runner.on_progress = heartbeat.beat
         scheduler.newest_cohort_first = restart_state.newest_cohort_first
 
         self._clock = clock
         self._overlap = overlap
         self._speculator = speculator
-        self._compile_grammar = compile_grammar
         self._quarantine = Quarantine(restart_state, on_cleared=heartbeat.add_cleared)
         self._resumption = Resumption(heartbeat, clock, on_all_arrived=self.kv_cache.kept.release_reserved)
         self._starvation = StarvationDetector(self.kv_cache)
@@ -146,9 +148,7 @@ class Engine:
         self._quarantine.admit(sequence)
         self._resumption.admit(sequence)
         self._clients[client].sequences[request.ticket] = sequence
-        if request.grammar and self._compile_grammar:
-            self.compiling[sequence] = self._compile_grammar(request)
-        else:
+        if not self.preparations.begin(sequence):
             self.scheduler.add(sequence)
 
     def _refusal(self, request: Submit) -> str | None:
@@ -160,7 +160,7 @@ class Engine:
             return "the request leaves nothing to generate from, or nothing to generate"
         if self.kv_cache.most_pages(request.max_length) > cache.pool_pages:
             return f"{request.max_length} tokens cannot fit a KV pool of {cache.pages * cache.page_tokens}"
-        if request.grammar and not self._compile_grammar:
+        if request.grammar and not self.grammars.compile:
             return "this engine cannot follow a grammar"
         ids = [*request.tokens, *request.bias]
         if not 0 <= min(ids) <= max(ids) < self.runner.vocab_size:
@@ -172,8 +172,8 @@ class Engine:
     def step(self) -> dict[int, list[Event]]:
         """Launch at most one forward pass, and return the events to send to each client."""
         self.heartbeat.set(phase=Phase.PLAN)
-        self._resumption.update()
-        self._add_compiled()
+        self._add_prepared()
+        self._resumption.update(self.preparations.waiting)
         chunks = self._schedule()
         self.busy = bool(chunks or self._in_flight)
         if chunks:
@@ -193,10 +193,13 @@ class Engine:
         self._outbox = defaultdict(list)
         return events
 
-    def _add_compiled(self) -> None:
-        for sequence in [sequence for sequence, grammar in self.compiling.items() if grammar.done()]:
-            sequence.grammar = self.compiling.pop(sequence).result()
-            self.scheduler.add(sequence)
+    def _add_prepared(self) -> None:
+        for sequence, failed in self.preparations.take_finished():
+            if failed:
+                self._queue_event(sequence, failed.failure(sequence.request.ticket))
+                self._drop(sequence)
+            else:
+                self.scheduler.add(sequence)
 
     def _schedule(self) -> list[ScheduledChunk]:
         if self._speculator is None:
@@ -340,8 +343,7 @@ class Engine:
         self._unschedule(sequence)
 
     def _unschedule(self, sequence: Sequence) -> None:
-        if grammar := self.compiling.pop(sequence, None):
-            grammar.cancel()
+        self.preparations.end(sequence)
         self._resumption.forget(sequence)
         self.scheduler.remove(sequence)
 
@@ -354,7 +356,7 @@ class Engine:
         """Tell each client which of its requests the engine has, so that it resubmits a lost or starved one."""
         self._active_requests_due_at = self._clock() + ACTIVE_REQUESTS_SECONDS
         sequences = (sequence for client in self._clients.values() for sequence in client.sequences.values())
-        starved = self._starvation.find(sequence for sequence in sequences if sequence not in self.compiling)
+        starved = self._starvation.find(sequence for sequence in sequences if sequence not in self.preparations.waiting)
         for sequence in starved:
             self._drop(sequence)
         for number, client in self._clients.items():

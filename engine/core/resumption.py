@@ -1,6 +1,6 @@
 """Measures what a heal cost the requests that a new engine resumes. The watchdog puts the figures in the incident."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from mainstay.engine.core.sequence import Sequence
 from mainstay.engine.protocol.heartbeat import Heartbeat
@@ -9,6 +9,8 @@ from mainstay.engine.protocol.heartbeat import Heartbeat
 # engine's loop to be accepted and another to be read, however long those take.
 ARRIVAL_SECONDS = 0.5
 ARRIVAL_TURNS = 3
+# A resumed request claims its kept pages only once it is prepared. But it may wait for one that needs those pages.
+PREPARATION_SECONDS = 10.0
 
 
 class Resumption:
@@ -47,7 +49,7 @@ class Resumption:
     def forget(self, sequence: Sequence) -> None:
         self._interrupted.discard(sequence)
 
-    def update(self) -> None:
+    def update(self, preparing: Collection[Sequence] = ()) -> None:
         """Publish that the resumption is over, once it is. Call it just after the commands have been read."""
         if self._is_over:
             return
@@ -55,6 +57,8 @@ class Resumption:
             self._arrivals_end_at = self._clock() + ARRIVAL_SECONDS
         self._turns += 1
         if self._clock() < self._arrivals_end_at or self._turns < ARRIVAL_TURNS:
+            return
+        if not self._interrupted.isdisjoint(preparing) and self._clock() < self._arrivals_end_at + PREPARATION_SECONDS:
             return
         self._on_all_arrived()
         if not self._interrupted:

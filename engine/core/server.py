@@ -16,7 +16,7 @@ from mainstay.engine.protocol.messages import Command, Event, Frames, frame
 log = structlog.get_logger(target="engine")
 
 IDLE_TURN_SECONDS = 0.25
-COMPILING_TURN_SECONDS = 0.002
+PREPARING_TURN_SECONDS = 0.002
 # A long prompt's scores alone can be more than this, so a client is dropped only if it has also stopped reading.
 MAX_UNSENT_BYTES = 16 << 20
 UNREAD_SECONDS = 5.0
@@ -50,7 +50,7 @@ class EngineServer:
 
     def turn(self) -> None:
         """Read what has come, run one step, and write what it gave."""
-        idle_seconds = COMPILING_TURN_SECONDS if self._engine.compiling else IDLE_TURN_SECONDS
+        idle_seconds = PREPARING_TURN_SECONDS if self._engine.preparations.waiting else IDLE_TURN_SECONDS
         for key, ready in self._selector.select(0 if self._engine.busy else idle_seconds):
             if key.fileobj is self._listener:
                 while self._accept():

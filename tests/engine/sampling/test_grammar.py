@@ -16,7 +16,7 @@ from tests.engine.fakes import drain, expected, fake_engine, ids, run, submit
 
 def test_a_grammar_that_is_slow_to_compile_holds_up_nobody_and_is_not_taken_for_starved():
     engine, futures = fake_engine(clock=iter(range(10**6)).__next__), []
-    engine._compile_grammar = lambda request: futures.append(Future()) or futures[-1]
+    engine.grammars.compile = lambda request: futures.append(Future()) or futures[-1]
     engine.connect(0)
     slow, leaving, free = submit([1], 5, grammar="a"), submit([2], 5, grammar="b"), submit([3], 20)
     engine.receive(0, [slow, leaving, free, Cancel(leaving.ticket)])
@@ -40,7 +40,7 @@ def guided(tiny, tokenizer):
 
     def make(**options):
         engine = real_engine(decoder, **options)
-        engine._compile_grammar = compiled
+        engine.grammars.compile = compiled
         return engine
 
     return make
