@@ -120,6 +120,13 @@ class Settings:
     speculate: int = _tgi(
         0, integer(0, 255), "The most draft tokens a step for n-gram speculative decoding; output stays the same"
     )
+    max_loras: int = _ours(16, integer(1, 256), "The most LoRA adapters that are on the device, and in a batch")
+    max_lora_rank: int = _ours(256, integer(1, 1024), "The largest rank of a LoRA adapter")
+    lora_memory_mib: int | None = _ours(
+        None,
+        integer(1),
+        "The memory of each device for LoRA adapters. Unset: on a GPU, a tenth of the KV cache's; on a CPU, any",
+    )
     prefix_caching: bool = _tgi(
         True, switch, "Reuse the KV pages of prefixes that were seen before", older=["USE_PREFIX_CACHING"]
     )

@@ -21,6 +21,7 @@ Salts = dict[int, bytes]  # by the index of the page at which each begins
 MAX_ENDINGS = 16
 
 # The chain of a sequence's page hashes starts from one of these, since the two kinds of keys differ.
+# The digest of its adapter follows.
 _USUAL_ROOT = b""
 _LONG_ROPE_ROOT = b"long rope"
 
@@ -59,8 +60,12 @@ class PageHasher:
 
     def _extend(self, sequence: Sequence, page_index: int, tokens: list[int]) -> bytes:
         root = _LONG_ROPE_ROOT if sequence.use_long_rope else _USUAL_ROOT
-        parent = self.page_hash(sequence, page_index - 1) if page_index else root
+        parent = self.page_hash(sequence, page_index - 1) if page_index else root + _adapter_digest(sequence.request)
         return prefix_hash(parent, sequence.prefix.salts.get(page_index, b""), tokens)
+
+
+def _adapter_digest(request: Submit) -> bytes:
+    return request.adapter.digest if request.adapter else b""
 
 
 def private_salt(request: Submit) -> bytes:
@@ -69,7 +74,7 @@ def private_salt(request: Submit) -> bytes:
 
 
 class _Conversation(NamedTuple):
-    last_hash: bytes  # of its last full page, under its tenant's salt alone
+    last_hash: bytes  # of its last full page, under its adapter and its tenant's salt alone
     ending: tuple[int, ...]  # the tokens after that page
     salts: Salts
 
@@ -104,7 +109,7 @@ class Scopes:
         has_answer = len(tokens) > request.prompt_length
         if not (request.scope.anonymous and has_private_pages and has_answer):
             return
-        last_hash = self._hashes(request.scope.tenant, tokens)[-1]
+        last_hash = self._hashes(request, tokens)[-1]
         conversation = _Conversation(last_hash, tuple(tokens[pages * self._page_tokens :]), salts)
         self._ring.append(msgspec.json.encode(conversation))
         self._add(conversation)
@@ -120,7 +125,7 @@ class Scopes:
     def _continued(self, request: Submit) -> tuple[int, Salts] | None:
         """Return the full pages and the salts of the longest conversation that the request's prompt begins with."""
         prompt = request.tokens[: request.prompt_length]
-        hashes = self._hashes(request.scope.tenant, prompt)
+        hashes = self._hashes(request, prompt)
         for pages in range(len(hashes), 0, -1):
             start = pages * self._page_tokens
             for ending, salts in reversed(self._conversations.get(hashes[pages - 1], {}).items()):
@@ -128,9 +133,9 @@ class Scopes:
                     return pages, salts
         return None
 
-    def _hashes(self, tenant: bytes, tokens: list[int]) -> list[bytes]:
+    def _hashes(self, request: Submit, tokens: list[int]) -> list[bytes]:
         size = self._page_tokens
-        hashes = [b""]
+        hashes = [_adapter_digest(request)]
         for start in range(0, len(tokens) - size + 1, size):
-            hashes.append(prefix_hash(hashes[-1], tenant, tokens[start : start + size]))
+            hashes.append(prefix_hash(hashes[-1], request.scope.tenant, tokens[start : start + size]))
         return hashes[1:]

@@ -1,6 +1,12 @@
 """How a request names its LoRA adapter to the engine."""
 
+from collections.abc import Iterable, Mapping
+from hashlib import sha256
+
 from msgspec import Struct
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # of which peft reads the first that is there
 
 
 class Adapter(Struct, frozen=True, array_like=True):
@@ -12,3 +18,15 @@ class Adapter(Struct, frozen=True, array_like=True):
     digest: bytes  # of the files' contents, which is all that identifies an adapter to the engine
     path: str  # of the file that holds the copies
     files: dict[str, tuple[int, int]]  # the offset and size of each, by peft's name for it
+    pinned: bool = False  # when another adapter needs a slot, this one gives way last
+
+
+def digest_of(files: Mapping[str, Iterable[bytes]]) -> bytes:
+    """Return an adapter's digest, given the contents of each of its files in pieces."""
+    whole = sha256()
+    for name in sorted(files):
+        contents = sha256()
+        for piece in files[name]:
+            contents.update(piece)
+        whole.update(name.encode() + contents.digest())
+    return whole.digest()

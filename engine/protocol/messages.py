@@ -39,6 +39,7 @@ class Capacity(Struct, frozen=True):
     spare_bytes: int = 0  # of each GPU, left free for it
     allocator_bytes: int = 0  # of each GPU, the most that torch may take beside the kept memory
     state_slots: int = 0  # for the states of recurrent layers
+    adapter_bytes: int = 0  # of each GPU, left free for LoRA adapters
 
     @property
     def pool_tokens(self) -> int:
@@ -149,6 +150,7 @@ class Failure(Struct, tag=True, array_like=True):
     ticket: int
     message: str
     of_constraint: bool = False  # the request's own grammar is at fault, and not the server
+    of_adapter: bool = False  # its adapter cannot be loaded
 
 
 class ActiveRequests(Struct, tag=True, array_like=True):
