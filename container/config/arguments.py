@@ -34,12 +34,19 @@ def variables(name: str) -> list[str]:
     return [*spec.overriding, prefix + name.upper(), *spec.older]
 
 
+def default_text(name: str) -> str:
+    """Return a setting's default as it would be given, or "" if it has none."""
+    default = getattr(Settings, name)
+    if isinstance(default, tuple):
+        return ",".join(map(str, default))
+    return "" if default is None else str(default)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="mainstay serve", description="Serve a model.", allow_abbrev=False)
     parser.add_argument("-V", "--version", action="version", version=f"mainstay {VERSION}")
     for name, spec in SPECS.items():
-        default = getattr(Settings, name)
-        default_note = "" if default in (None, "") else f". Default: {default}"
+        default_note = f". Default: {default}" if (default := default_text(name)) else ""
         optional_value: dict[str, Any] = {"nargs": "?", "const": "true"} if spec.read is values.switch else {}
         flags = [flag(name), *map(flag, spec.older), *_SHORT_FLAGS.get(name, [])]
         help = f"{spec.help}{default_note} [{', '.join(variables(name))}]"
@@ -133,6 +140,10 @@ def _check_together(settings: Settings) -> None:
     """Refuse settings that contradict each other. The engine checks the rest against the model and the memory."""
     if not settings.model_id:
         raise StartError("no model was named: pass --model-id, set HF_MODEL_ID or MODEL_ID, or fill /opt/ml/model")
+    if any(adapter.name == settings.model_id for adapter in settings.lora_adapters):
+        raise StartError(
+            f"--lora-adapters has the model's own name, {settings.model_id}: name that entry, as NAME=SOURCE"
+        )
     shards = settings.num_shard
     if shards and settings.sharded is not None and settings.sharded != (shards > 1):
         raise StartError(f"--sharded is {str(settings.sharded).lower()}, but --num-shard is {shards}: remove one")

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from mainstay.container.config import values
+from mainstay.container.config import adapter_values, values
 from mainstay.container.config.values import integer, number, switch
+from mainstay.handler.protocol.config import NamedAdapter
 
 # The names of the handler's formats, which the supervisor does not import.
 TOOL_FORMATS = (
@@ -120,6 +121,21 @@ class Settings:
     speculate: int = _tgi(
         0, integer(0, 255), "The most draft tokens a step for n-gram speculative decoding; output stays the same"
     )
+    lora_adapters: tuple[NamedAdapter, ...] = _tgi(
+        (),
+        adapter_values.adapters,
+        "LoRA adapters that requests may name, with commas between them: a Hub id, or NAME=SOURCE for a Hub id, a"
+        " folder, an archive or an s3:// address. A Hub id may end in @REVISION",
+    )
+    adapter_routes: bool | None = _ours(
+        None, switch, "Serve /adapters, which registers adapters at run time. Unset: if there is an API key"
+    )
+    adapter_folders: tuple[str, ...] = _ours(
+        ("/opt/ml",), adapter_values.folders, "The folders under which /adapters may read, with commas between them"
+    )
+    adapter_store_mib: int | None = _ours(
+        None, integer(1), "The host memory for the files of all adapters. Unset: a quarter of what is free at the start"
+    )
     max_loras: int = _ours(16, integer(1, 256), "The most LoRA adapters that are on the device, and in a batch")
     max_lora_rank: int = _ours(256, integer(1, 1024), "The largest rank of a LoRA adapter")
     lora_memory_mib: int | None = _ours(
@@ -215,10 +231,17 @@ class Settings:
         """The tensor-parallel size that was asked for, or None for all the visible GPUs."""
         return 1 if self.sharded is False else self.num_shard
 
+    @property
+    def has_adapter_routes(self) -> bool:
+        return self.api_key is not None if self.adapter_routes is None else self.adapter_routes
+
+    @property
+    def serves_adapters(self) -> bool:
+        return bool(self.lora_adapters) or self.has_adapter_routes
+
 
 # TGI's other settings. To ignore one of these would change answers or security, so it stops the start.
 UNSUPPORTED = (
-    "LORA_ADAPTERS",
     "ROPE_SCALING",
     "ROPE_FACTOR",
     "TOKENIZER_CONFIG_PATH",

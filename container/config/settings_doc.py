@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from mainstay.container.config.arguments import SPECS, flag, variables
-from mainstay.container.config.settings import UNSUPPORTED, WITHOUT_EFFECT, Settings
+from mainstay.container.config.arguments import SPECS, default_text, flag, variables
+from mainstay.container.config.settings import UNSUPPORTED, WITHOUT_EFFECT
 
 _PAGE = """\
 # Settings
@@ -42,8 +42,7 @@ def _listed(names: Iterable[str]) -> str:
 def page() -> str:
     rows = []
     for name, spec in SPECS.items():
-        default = getattr(Settings, name)
-        shown = "" if default in (None, "") else f"`{str(default).lower()}`"
+        shown = f"`{default.lower()}`" if (default := default_text(name)) else ""
         rows.append(f"| `{flag(name)}` | {_listed(variables(name))} | {shown} | {spec.help} |")
     return _PAGE.format(rows="\n".join(rows), unsupported=_listed(UNSUPPORTED), without_effect=_listed(WITHOUT_EFFECT))
 

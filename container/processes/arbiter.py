@@ -65,7 +65,8 @@ def run(shared_files: SharedFiles, launch: Launch, encoded_files: str) -> None:
     heartbeat, _ = forking.open_files(ProcessFiles.decode(encoded_files))
     log_writer = json_logs.configure(launch.log_pipe, settings.log_level)
     cloudwatch.configure(settings.cloudwatch_endpoint, settings.cloudwatch_release, settings.log_level)
-    config = msgspec.convert(asdict(settings) | {"validation_workers": launch.workers}, HandlerConfig)
+    resolved = {"validation_workers": launch.workers, "adapter_routes": settings.has_adapter_routes}
+    config = msgspec.convert(asdict(settings) | resolved, HandlerConfig)
     gc.freeze()  # or each full collection would walk all that was imported, and unshare its pages
     supervisor_monitor = SupervisorMonitor(launch, log_writer)
     for [worker_files] in forking.fork_requests(heartbeat, each_turn=supervisor_monitor.check):

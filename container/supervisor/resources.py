@@ -10,6 +10,7 @@ from mainstay.container.config.settings import Settings
 from mainstay.container.logs.relay import Relay
 from mainstay.container.processes.launch import Launch
 from mainstay.engine.protocol.errors import StartError
+from mainstay.handler.protocol import adapter_store
 from mainstay.handler.protocol.shared_files import SharedFiles, write
 
 # The supervisor holds a few descriptors for each process, and a worker needs some that are not connections.
@@ -48,6 +49,8 @@ def acquire(settings: Settings, relay: Relay, owner: ExitStack) -> tuple[Launch,
         engine_listener=engine_listener.fileno(),
     )
     write(launch.path, launch)
+    store_mib = settings.adapter_store_mib or linux.usable_memory_bytes() // 4 >> 20
+    adapter_store.set_limit(launch.shared_files, store_mib << 20)
     return launch, http_listener.getsockname()[1]
 
 

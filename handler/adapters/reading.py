@@ -7,10 +7,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from mainstay.engine.protocol.adapter import CONFIG_FILE, WEIGHT_FILES
 from mainstay.handler.errors import Forbidden
 
-CONFIG_FILE = "adapter_config.json"
-WEIGHTS_FILE = "adapter_model.safetensors"
 MAX_CONFIG_BYTES = 1 << 20
 
 
@@ -21,8 +20,9 @@ def open_files(src: str, folders: Sequence[str]) -> Iterator[dict[str, BinaryIO]
     Outside the folders the error is the same whatever is there, so that it tells nothing of the other files.
     """
     allowed = [Path(os.path.realpath(folder)) for folder in folders]
+    weights = next((name for name in WEIGHT_FILES if os.path.lexists(Path(src, name))), WEIGHT_FILES[0])
     with ExitStack() as owner:
-        files = {name: owner.enter_context(_open(Path(src, name), allowed)) for name in (CONFIG_FILE, WEIGHTS_FILE)}
+        files = {name: owner.enter_context(_open(Path(src, name), allowed)) for name in (CONFIG_FILE, weights)}
         if os.fstat(files[CONFIG_FILE].fileno()).st_size > MAX_CONFIG_BYTES:
             raise OSError(f"its {CONFIG_FILE} has over {MAX_CONFIG_BYTES} bytes")
         yield files

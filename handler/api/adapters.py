@@ -38,7 +38,7 @@ class RegisterAdapter(Struct):
     name: _Name
     src: _Folder
     preload: bool = True  # it is loaded, and so proved, before the reply
-    pin: bool = False
+    pin: bool = False  # when another adapter needs its place on the device, it gives way last
 
 
 class UpdateAdapter(Struct):
@@ -83,10 +83,10 @@ def _register(state: WorkerState) -> Response:
         raise conflict
     try:
         with reading.open_files(asked.src, state.settings.adapter_folders) as files, state.adapters.copy(files) as copy:
+            adapter = structs.replace(copy.adapter, pinned=asked.pin)
             if asked.preload:
-                _prove(state, copy.adapter, label)
-            registration = Register(copy_id=copy.id, files=copy.adapter.files, **structs.asdict(asked))
-            if not state.adapters.register(registration):
+                _prove(state, adapter, label)
+            if not state.adapters.register(Register(asked.name, copy.id, adapter, asked.src, asked.preload)):
                 raise conflict
     except StoreFull as error:
         raise NoRoom(f"There is no room for the adapter {label!r}: {error}") from error
@@ -100,13 +100,13 @@ def _update(state: WorkerState, name: str) -> Response:
     old = _changeable(state, name)
     if asked.src not in (None, old.src):
         raise Malformed("`src` cannot change: delete the adapter, and register it again", "src")
-    changes = {key: value for key, value in structs.asdict(asked).items() if value is not None}
-    new = structs.replace(old, **changes)
-    _check_pin(new.preload, new.pin)
+    preload = old.preload if asked.preload is None else asked.preload
+    pin = old.adapter.pinned if asked.pin is None else asked.pin
+    _check_pin(preload, pin)
     with state.adapters.use(name) as adapter:
-        if adapter and new.preload:
-            _prove(state, adapter, _label(name))
-    state.adapters.update(new)
+        if adapter and preload:
+            _prove(state, structs.replace(adapter, pinned=pin), _label(name))
+    state.adapters.update(structs.replace(old, preload=preload, adapter=structs.replace(old.adapter, pinned=pin)))
     return _done(name, "updated")
 
 
@@ -167,7 +167,7 @@ def _changeable(state: WorkerState, name: str) -> Register:
 
 
 def _description(registration: Register) -> AdapterDescription:
-    return AdapterDescription(registration.name, registration.src, registration.preload, registration.pin)
+    return AdapterDescription(registration.name, registration.src, registration.preload, registration.adapter.pinned)
 
 
 def _label(name: str) -> str:

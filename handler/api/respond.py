@@ -12,7 +12,7 @@ from msgspec import Struct
 from mainstay.handler.api.base import Dialect
 from mainstay.handler.api.body import Json, json_response, read_body
 from mainstay.handler.api.routes import GenerationRoute, invocation_dialects, prompt_keys
-from mainstay.handler.errors import Dropped, Invalid, RequestError, SchemaError, Unsupported
+from mainstay.handler.errors import Dropped, Invalid, RequestError, SchemaError
 from mainstay.handler.generation.choice import Choice
 from mainstay.handler.generation.context import RequestContext
 from mainstay.handler.http.auth import require_key
@@ -24,8 +24,6 @@ from mainstay.handler.worker_state import WorkerState
 log = structlog.get_logger(target="handler")
 
 ROUTES = [GenerationRoute("/invocations", "SageMaker's route: any of the bodies", dialect=None)]
-
-_ADAPTER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
 
 
 def generate(state: WorkerState, dialect_class: type[Dialect] | None) -> Response:
@@ -42,11 +40,10 @@ def generate(state: WorkerState, dialect_class: type[Dialect] | None) -> Respons
         require_key(state.settings.api_key)
         body = read_body(state.settings.payload_limit)
         dialect_class = dialect_class or _recognize(context, body)
-        if request.headers.get(_ADAPTER_HEADER):
-            raise Unsupported(_ADAPTER_HEADER, "no adapter is loaded, so merge it into the model")
         dialect = dialect_class(context, body)
         context.describe(dialect.span_name, dialect.stream)
         context.admit()
+        context.choose_adapter(body)
         context.submit(dialect.requests())
         response = _StreamResponse(context, dialect) if dialect.stream else _whole_response(context, dialect)
     except Exception as caught:

@@ -177,6 +177,7 @@ def _fingerprint(request: GenerateRequest, prompt_ids: list[int], max_new_tokens
         request.ignore_eos,
         request.grammar,
         request.bias,
+        request.adapter and request.adapter.digest,
     ]
     return int.from_bytes(blake2b(msgspec.json.encode(identity), digest_size=8).digest())
 

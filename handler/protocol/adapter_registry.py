@@ -7,6 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from mainstay.engine.protocol.adapter import Adapter
+
 MAX_ADAPTERS = 4096
 # A copy starts on a huge page, so that freeing it touches no neighbour. The gaps take no memory.
 _ALIGNMENT = 2 << 20
@@ -30,10 +32,9 @@ class Register(Struct, tag=True, frozen=True):
 
     name: str
     copy_id: int
-    files: dict[str, tuple[int, int]]  # as in `Adapter`
+    adapter: Adapter
     src: str
     preload: bool = True
-    pin: bool = False
 
 
 class Update(Struct, tag=True):

@@ -15,12 +15,11 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from mainstay.engine.protocol.adapter import Adapter
+from mainstay.engine.protocol.adapter import Adapter, digest_of
 from mainstay.handler.protocol.adapter_registry import (
     MAX_ADAPTERS,
     Event,
@@ -28,6 +27,7 @@ from mainstay.handler.protocol.adapter_registry import (
     Register,
     Registry,
     Reserve,
+    SetLimit,
     Unregister,
     Update,
 )
@@ -35,6 +35,7 @@ from mainstay.handler.protocol.shared_files import SharedFiles
 
 _FLOCK = struct.Struct("hhqqi4x")  # the lock's type, whence, start, length and pid
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE with FALLOC_FL_KEEP_SIZE
+_PIECE_BYTES = 1 << 20
 _decode = msgspec.json.Decoder(Event).decode
 
 
@@ -49,10 +50,9 @@ class HeldCopy(NamedTuple):
     adapter: Adapter
 
 
-def append(log: Path, event: Event) -> None:
-    """Add an event to a log. Only for a process with no `AdapterStore`, whose holds closing the log would drop."""
-    with log.open("ab", buffering=0) as file:
-        file.write(_line(event))
+def set_limit(shared_files: SharedFiles, size_bytes: int) -> None:
+    """Begin the log of a new store, with the memory that its copies may take."""
+    shared_files.adapter_log.write_bytes(_line(SetLimit(size_bytes)))
 
 
 def _line(event: Event) -> bytes:
@@ -88,7 +88,7 @@ class AdapterStore:
                 with self._current() as registry:  # it may have been freed before the hold began
                     is_registered = registry.names(name, registration.copy_id)
                 if is_registered:
-                    yield self._adapter(registration.copy_id, registration.files)
+                    yield registration.adapter
                     return
         yield None
 
@@ -100,11 +100,11 @@ class AdapterStore:
         with self._holding(copy_id):
             offset = self._reserve(copy_id, sum(map(_whole_pages, sizes.values())))
             ranges = {}
-            for name, file in files.items():
-                self._write(name, file, offset, sizes[name])
+            for name in files:
                 ranges[name] = (offset, sizes[name])
                 offset += _whole_pages(sizes[name])
-            yield HeldCopy(copy_id, self._adapter(copy_id, ranges))
+            digest = digest_of({name: self._copy_file(name, file, *ranges[name]) for name, file in files.items()})
+            yield HeldCopy(copy_id, Adapter(digest, str(self._copies_path), ranges))
 
     def register(self, registration: Register) -> bool:
         """Give a held copy its name, and return whether that name was free."""
@@ -132,11 +132,6 @@ class AdapterStore:
                     self._registry.apply(_decode(line))
             yield self._registry
 
-    def _adapter(self, copy_id: int, files: dict[str, tuple[int, int]]) -> Adapter:
-        # An engine may still be reading a copy for a cancelled request when it is freed. So the same files, copied
-        # again, must not pass for it.
-        return Adapter(copy_id.to_bytes(8), str(self._copies_path), files)
-
     def _reserve(self, copy_id: int, size_bytes: int) -> int:
         """Return the offset of a new copy, or raise `StoreFull`."""
         self._free_unused()
@@ -147,19 +142,21 @@ class AdapterStore:
                 raise StoreFull(f"the server holds {MAX_ADAPTERS} adapters, which is its limit")
             raise StoreFull(
                 f"it takes {size_bytes / 2**20:.1f} MiB, and the other adapters take {registry.used_bytes / 2**20:.1f}"
-                f" of {registry.limit_bytes >> 20} (MAINSTAY_ADAPTER_MEMORY_MB)"
+                f" of {registry.limit_bytes >> 20} (MAINSTAY_ADAPTER_STORE_MIB)"
             )
 
-    def _write(self, name: str, source: BinaryIO, offset: int, size: int) -> None:
-        before = os.fstat(source.fileno())
-        with self._copies_path.open("r+b", buffering=0) as copies:
+    def _copy_file(self, name: str, source: BinaryIO, offset: int, size: int) -> Iterator[bytes]:
+        """Copy a file into its range, and yield each piece on the way."""
+        modified = os.fstat(source.fileno()).st_mtime_ns
+        left = size
+        with self._copies_path.open("r+b") as copies:
             copies.seek(offset)
-            copied = 0
-            while copied < size and (sent := os.sendfile(copies.fileno(), source.fileno(), copied, size - copied)):
-                copied += sent
+            while piece := source.read(min(left, _PIECE_BYTES)):
+                left -= copies.write(piece)
+                yield piece
         after = os.fstat(source.fileno())
-        if (copied, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns) or copied != size:
-            raise OSError(f"{name} changed while it was being read")
+        if left or (after.st_size, after.st_mtime_ns) != (size, modified):
+            raise OSError(f"its {name} changed while it was being read")
 
     @contextmanager
     def _holding(self, copy_id: int) -> Iterator[None]:

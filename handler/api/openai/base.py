@@ -37,7 +37,7 @@ class StreamOptions(Struct):
 class OpenAIBody(CommonParameters, kw_only=True):
     """The fields that a chat body and a completions body share."""
 
-    model: str | None = None  # one model is served, under any name: TGI's callers send "tgi", SageMaker's ""
+    model: str | None = None  # `handler.adapters.choosing` reads it, for all dialects
     max_tokens: int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -208,7 +208,7 @@ class OpenAI(Dialect):
         return {
             "id": f"{self.id_prefix}-{self.context.key:016x}",
             "created": self._created,
-            "model": self.context.state.settings.model_id,
+            "model": self.context.model,
             "system_fingerprint": _FINGERPRINT,
         }
 

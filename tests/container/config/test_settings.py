@@ -57,7 +57,7 @@ def test_settings_as_people_write_them(flags, variables, wanted):
         ([], {"MAX_INPUT_TOKENS": "10", "MAX_TOTAL_TOKENS": "10"}, "must be below --max-total-tokens"),
         ([], {"MAX_TOTAL_TOKENS": "99", "MAX_BATCH_TOTAL_TOKENS": "64"}, "Given: 99 and 64"),
         (["--quantize", "exl2"], {}, "--quantize must be one of awq, gptq"),
-        (["--lora-adapters", "a/b"], {}, "--lora-adapters is not supported"),
+        (["--lora-adapters", "a=b@c@d"], {}, "--lora-adapters must be entries such as"),
         ([], {"SM_NUM_GPUS": "4", "SHARDED": "false"}, "--sharded is false, but --num-shard is 4"),
         ([], {"CUDA_GRAPHS": "true"}, "CUDA_GRAPHS must be batch sizes"),
         (["--disable-custom-kernels", "--attention-backend", "triton"], {}, "rules out --attention-backend triton"),
