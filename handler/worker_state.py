@@ -17,6 +17,7 @@ from mainstay.handler.generation.dispatcher import Dispatcher
 from mainstay.handler.generation.engine_client import EngineClient
 from mainstay.handler.generation.request_tracker import RequestTracker
 from mainstay.handler.input.chat_template import ChatTemplate
+from mainstay.handler.input.images.loader import ImageLoader
 from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.observability.metrics import RequestMetrics
 from mainstay.handler.protocol.adapter_store import AdapterStore
@@ -59,6 +60,7 @@ class WorkerState:
             shared_files.engine_socket, RequestTracker(settings.max_resumes, self.metrics.incomplete)
         )
         self.dispatcher = Dispatcher()
+        self.images = ImageLoader(settings.image_sources)
         self._supervisor_heartbeat = SupervisorHeartbeat(
             shared_files.supervisor_heartbeat, supervision.log_directly, supervision.log_through_supervisor
         )

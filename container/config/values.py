@@ -91,6 +91,15 @@ def origins(text: str) -> tuple[str, ...]:
     return allowed
 
 
+def image_sources(text: str) -> tuple[str, ...]:
+    entries = tuple(entry.rstrip("/") for entry in re.split(r"[,\s]+", text) if entry)
+    host = r"(https?://)?((\*\.)?[\w-]+(\.[\w-]+)*|\[[0-9a-fA-F:]+\])(:(?P<port>[0-9]{1,5}))?"
+    matches = [re.fullmatch(rf"{host}|s3://[\w.-]+(/[^*]+)?", entry) for entry in entries]
+    if not matches or not all(match and int(match["port"] or 0) < 1 << 16 for match in matches):
+        raise ValueError("hosts or buckets such as example.com, *.example.com or s3://bucket/folder, with commas")
+    return entries
+
+
 def label(text: str) -> str:
     if not re.fullmatch(r"[\w .+-]{1,64}", text, re.ASCII):
         raise ValueError("up to 64 letters, digits, spaces or any of _.+-")

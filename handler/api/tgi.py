@@ -15,6 +15,7 @@ from mainstay.handler.api.routes import GenerationRoute
 from mainstay.handler.errors import Invalid, SchemaError
 from mainstay.handler.generation.choice import Choice
 from mainstay.handler.generation.context import RequestContext
+from mainstay.handler.input.images.markdown import extract_images
 from mainstay.handler.input.request import GenerateRequest
 from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.input.validation import require
@@ -143,8 +144,11 @@ class Generate(Dialect):
         require(top_k is None or top_k > 0, "top_k", "must be strictly positive", top_k)
         require((parameters.seed or 0) >= 0, "seed", "must be >= 0", parameters.seed)
         limit = parameters.max_new_tokens
+        self._inputs = body.inputs
+        prompt, image_sources = extract_images(body.inputs, self._tokenizer.model_info.image_placeholder, "inputs")
         request = GenerateRequest(
-            prompt=body.inputs,
+            prompt=prompt,
+            image_sources=image_sources,
             prompt_field="inputs",
             limit_field="max_new_tokens",
             truncate=parameters.truncate,
@@ -229,7 +233,7 @@ class Generate(Dialect):
     def _generated_text(self, choice: Choice) -> str:
         if not self._returns_full_text():
             return choice.processor.text
-        prompt = choice.request.params.prompt
+        prompt = self._inputs
         prompt_text = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
         return prompt_text + choice.processor.text
 

@@ -134,7 +134,8 @@ class RequestContext:
     def submit(self, requests: list[GenerateRequest]) -> None:
         """Validate and tokenize the prompts, and send the engine as many choices as there are slots for."""
         requests = [replace(request, adapter=self._adapter) for request in requests] if self._adapter else requests
-        valid = validate(requests, self.state.tokenizer, self.capacity, self.state.settings, self.should_abort)
+        with self.state.images.loaded(requests, self.should_abort) as loaded:
+            valid = validate(loaded, self.state.tokenizer, self.capacity, self.state.settings, self.should_abort)
         now = self._times.submitted = time.monotonic()
         self.choices = [self._new_choice(index, request, now) for index, request in enumerate(valid)]
         self._waiting.extend(self.choices)

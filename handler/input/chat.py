@@ -11,7 +11,8 @@ from mainstay.handler.errors import Invalid
 from mainstay.handler.input import limits
 from mainstay.handler.input.chat_template import ChatTemplate
 from mainstay.handler.input.control_tokens import ControlSpans, ControlTokens
-from mainstay.handler.input.messages import Message, template_messages
+from mainstay.handler.input.images.source import ImageSource
+from mainstay.handler.input.messages import Message, image_sources, template_messages
 from mainstay.handler.input.request import GenerateRequest
 from mainstay.handler.input.structured_output import Constraint
 from mainstay.handler.input.tokenizer import Tokenizer
@@ -44,6 +45,7 @@ class ChatPrompt(NamedTuple):
     controls: ControlSpans
     thinking: Thinking
     shared_text: str  # the start of `text` that no turn of the conversation has a part in
+    image_sources: tuple[ImageSource, ...] = ()  # one for each placeholder in `text`
 
 
 def chat_request(
@@ -82,6 +84,7 @@ def chat_request(
         prompt_field="messages",
         controls=prompt.controls,
         shared_text=prompt.shared_text,
+        image_sources=prompt.image_sources,
         add_special_tokens=False,  # the template brings its own BOS
         ignore_eos=ignore_eos,
         # A grammar for the whole output decides where it ends, and may need the marker's text.
@@ -118,7 +121,8 @@ def build_prompt(
 ) -> ChatPrompt:
     """Render a conversation. A long one is queued, since a template takes much memory and holds the GIL."""
     work = partial(render, conversation, template, tokenizer.control_tokens)
-    return tokenizer.run_queued(work, len(json.encode(conversation)), should_abort)
+    image_characters = sum(len(source.url) for source in image_sources(conversation.messages))
+    return tokenizer.run_queued(work, len(json.encode(conversation)) - image_characters, should_abort)
 
 
 def render(conversation: Conversation, template: ChatTemplate, control_tokens: ControlTokens) -> ChatPrompt:
@@ -127,7 +131,9 @@ def render(conversation: Conversation, template: ChatTemplate, control_tokens: C
     tools = control_tokens.mark([tool.for_template() for tool in conversation.tools])
     variables = {name: control_tokens.mark(value) for name, value in _template_variables(conversation).items()}
     continues = _continues_final_message(conversation, messages[-1])
-    marked_text = template.render(
+    sources = image_sources(conversation.messages)
+    template.check_images(sources)
+    marked_text, image_order = template.render(
         messages,
         tools,
         add_generation_prompt=not continues and conversation.add_generation_prompt is not False,
@@ -140,7 +146,8 @@ def render(conversation: Conversation, template: ChatTemplate, control_tokens: C
     system_messages = list(takewhile(lambda message: message["role"] == "system", messages))
     # Any other variable may hold a user's own text.
     flags = {name: value for name, value in variables.items() if isinstance(value, bool) or name == "reasoning_effort"}
-    return ChatPrompt(text, controls, thinking, template.shared_prefix(text, system_messages, tools, flags))
+    shared_text = template.shared_prefix(text, system_messages, tools, flags)
+    return ChatPrompt(text, controls, thinking, shared_text, tuple(sources[index] for index in image_order))
 
 
 def _checked_messages(conversation: Conversation) -> list[TemplateMessage]:

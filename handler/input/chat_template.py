@@ -1,15 +1,17 @@
 """The model's chat template, and what it knows of tools."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from mainstay.engine.protocol.model_info import ModelInfo
 from mainstay.handler.errors import Invalid, TemplateFailed
 from mainstay.handler.input.control_tokens import unmarked
+from mainstay.handler.input.images import parts
+from mainstay.handler.input.images.source import ImageSource
 from mainstay.handler.tools import history
 from mainstay.handler.tools.detection import ToolSupport, adapt_history, detect_reasoning, detect_tools
 from mainstay.handler.tools.formats import FORMATS
@@ -33,6 +35,13 @@ _USER = {"role": "user", "content": "Hello"}
 _NO_THINK = "/no_think"
 
 
+class Rendered(NamedTuple):
+    """What a template made of a conversation."""
+
+    text: str
+    image_order: list[int]  # for each placeholder in the text, its image's index in the request
+
+
 class ChatTemplate:
     """Renders conversations. What the template cannot render of tools is written into the messages as text."""
 
@@ -42,8 +51,8 @@ class ChatTemplate:
         self._needs_parts = False
         if _PROBE not in self._try_render(model_info.chat_template, [_USER | {"content": _PROBE}]):
             # The templates of some models that see images read only a list of parts, and drop a string silently.
-            parts = [{"role": "user", "content": [{"type": "text", "text": _PROBE}]}]
-            self._needs_parts = _PROBE in self._try_render(model_info.chat_template, parts)
+            self._needs_parts = True
+            self._needs_parts = _PROBE in self._try_render(model_info.chat_template, [_USER | {"content": _PROBE}])
         self.tool_format, self.tool_support = detect_tools(
             self._tool_template or "",
             lambda messages, tools: self._try_render(self._tool_template, messages, tools=tools),
@@ -55,6 +64,11 @@ class ChatTemplate:
         self.reasoning = REASONING_FORMATS[reasoning_format] if is_chosen else detect_reasoning(source)
         self.supports_thinking = is_chosen or self.reasoning.sign in source or bool(self.tool_format.framing)
 
+    def check_images(self, sources: Sequence[ImageSource]) -> None:
+        """Refuse images if the model takes none."""
+        if sources and not self._model_info.image_placeholder:
+            raise sources[0].refusal("cannot be shown: the model takes only text")
+
     def render(
         self,
         messages: list[TemplateMessage],
@@ -62,7 +76,7 @@ class ChatTemplate:
         add_generation_prompt: bool,
         continue_final_message: bool,
         variables: Mapping[str, Any],
-    ) -> str:
+    ) -> Rendered:
         if reserved := sorted(_RESERVED & variables.keys()):
             raise Invalid(f"`chat_template_kwargs` cannot set `{reserved[0]}`", "chat_template_kwargs")
         variables = self._with_own_names(variables)
@@ -71,9 +85,12 @@ class ChatTemplate:
         if variables.get("enable_thinking") is False and self._is_switched_by_text:
             messages = history.with_one_system_message([*messages, {"role": "system", "content": _NO_THINK}])
         if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
-            return self._render_with_tools(messages, tools, variables)
-        messages = adapt_history(messages, self.tool_format, self.tool_support)
-        return self._render(self._model_info.chat_template, messages, variables)
+            rendered = self._render_with_tools(messages, tools, variables)
+        else:
+            adapted = adapt_history(messages, self.tool_format, self.tool_support)
+            rendered = self._render(self._model_info.chat_template, adapted, variables)
+        self._check_images_shown(messages, rendered)
+        return rendered
 
     def thinking_after(self, prompt: str, prefilled: str | None) -> Thinking:
         """Return where a prompt leaves reasoning. `prefilled` is the start of the answer, if the caller gave one."""
@@ -95,12 +112,25 @@ class ChatTemplate:
             )
         except TemplateFailed:
             return ""
-        before_the_turn, probe, _ = unmarked(other).partition(_PROBE)
+        before_the_turn, probe, _ = unmarked(other.text).partition(_PROBE)
+        if other.image_order:  # from an image on, the text no longer says what the tokens are
+            before_the_turn = before_the_turn.partition(self._model_info.image_placeholder)[0]
         return commonprefix([prompt, before_the_turn]) if probe else ""  # noqa: RUF071 (these are texts, not paths)
+
+    def _check_images_shown(self, messages: list[TemplateMessage], rendered: Rendered) -> None:
+        """Refuse a prompt that lacks an image's placeholder. Those that a caller spelled have marks in them."""
+        roles = [message["role"] for message in messages for _ in parts.image_indexes(message["content"])]
+        if not roles:
+            return
+        shown = rendered.text.count(self._model_info.image_placeholder)
+        if not shown == len(rendered.image_order) == len(roles):
+            other_roles = " or ".join(f"`{role}`" for role in sorted(set(roles) - {"user"}))
+            advice = f"; move those of {other_roles} messages to a `user` message" if other_roles else ""
+            raise TemplateFailed(f"the chat template shows {shown} of the {len(roles)} images{advice}")
 
     def _render_with_tools(
         self, messages: list[TemplateMessage], tools: list[dict[str, Any]], variables: dict[str, Any]
-    ) -> str:
+    ) -> Rendered:
         """Render with all that the template supports, and with less where it fails on these tools.
 
         Several templates fail on some schemas, and Hermes's also fails without tools.
@@ -155,16 +185,16 @@ class ChatTemplate:
 
     def _try_render(self, template: str | None, messages: list[TemplateMessage], **variables: Any) -> str:
         try:
-            return self._render(template, messages, variables)
+            return self._render(template, messages, variables).text
         except TemplateFailed:
             return ""
 
-    def _render(self, template: str | None, messages: list[TemplateMessage], variables: dict[str, Any]) -> str:
+    def _render(self, template: str | None, messages: list[TemplateMessage], variables: dict[str, Any]) -> Rendered:
         if template is None:
             raise TemplateFailed("this model has no chat template; send a prompt instead of `messages`")
         variables = self._model_info.special_tokens | variables
-        if self._needs_parts:
-            messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+        image_order = [index for message in messages for index in parts.image_indexes(message["content"])]
+        messages = list(map(self._with_parts, messages))
         try:
             rendered, _ = render_jinja_template(  # type: ignore[str-unpack]
                 [messages], chat_template=template, **variables
@@ -173,4 +203,9 @@ class ChatTemplate:
             # Later lines quote the conversation, and this message is logged.
             first_line = unmarked(str(error)).partition("\n")[0]
             raise TemplateFailed(first_line.partition("Final message")[0]) from error
-        return str(rendered[0])
+        return Rendered(str(rendered[0]), image_order)
+
+    def _with_parts(self, message: TemplateMessage) -> TemplateMessage:
+        if self._needs_parts or parts.image_indexes(message["content"]):
+            return message | {"content": parts.split(message["content"])}
+        return message

@@ -66,7 +66,7 @@ class ControlTokens:
     """A tokenizer's control tokens, and the marking that tells the template's from those that a caller spelled."""
 
     def __init__(self, tokenizer: Tokenizer, model_info: ModelInfo) -> None:
-        templates = f"{model_info.chat_template} {model_info.tool_template}"
+        templates = f"{model_info.chat_template} {model_info.tool_template} {model_info.image_placeholder}"
         self._tokenizer = tokenizer
         self._added: dict[int, AddedToken] = tokenizer.get_added_tokens_decoder()
         self._ids = {token.content: id for id, token in self._added.items() if _is_control(token, templates)}

@@ -4,6 +4,7 @@ The types follow OpenAI's chat API, as templates do. A dialect with other shapes
 """
 
 from collections.abc import Iterator
+from itertools import count
 from typing import Any, Literal
 
 import msgspec
@@ -11,6 +12,9 @@ from msgspec import Struct
 
 from mainstay.handler.errors import Invalid, Unsupported
 from mainstay.handler.input import limits
+from mainstay.handler.input.images import parts
+from mainstay.handler.input.images.source import ImageSource
+from mainstay.handler.tools.cut_off import recover_arguments
 from mainstay.handler.tools.history import TemplateMessage
 
 
@@ -26,6 +30,13 @@ class ContentPart(Struct):
     type: str
     text: str | None = None
     image_url: ImageUrl | str | None = None
+
+    @property
+    def url(self) -> str | None:
+        """The URL of an image part, and None for any other."""
+        if self.type != "image_url":
+            return None
+        return self.image_url.url if isinstance(self.image_url, ImageUrl) else self.image_url
 
 
 class FunctionCall(Struct):
@@ -55,8 +66,20 @@ class Message(Struct):
     function_call: Any = None
 
 
+def image_sources(messages: list[Message]) -> list[ImageSource]:
+    """Return the images of all messages, in order."""
+    return [
+        ImageSource(part.url.strip(), f"messages[{index}].content[{position}]")
+        for index, message in enumerate(messages)
+        if isinstance(message.content, list)
+        for position, part in enumerate(message.content)
+        if part.url is not None
+    ]
+
+
 def template_messages(messages: list[Message]) -> Iterator[TemplateMessage]:
-    """Check each message, and yield it as the dict that chat templates expect."""
+    """Check each message, and yield it as the dict that chat templates expect. Its content is always one string."""
+    image_indexes = count()
     limits.at_most(limits.MAX_MESSAGES, messages, "messages", "messages")
     called_names: dict[str, str] = {}  # by the call's id
     for index, message in enumerate(messages):
@@ -65,7 +88,7 @@ def template_messages(messages: list[Message]) -> Iterator[TemplateMessage]:
             raise Unsupported(f"{field}.function_call", "use `tool_calls`")
         # Templates do not know `developer`: some drop it silently.
         role = "system" if message.role == "developer" else message.role
-        turn: TemplateMessage = {"role": role, "content": _content(field, message)}
+        turn: TemplateMessage = {"role": role, "content": _content(field, message, image_indexes)}
         if message.tool_calls:  # some templates ask only whether the key is there
             if role != "assistant":
                 raise Invalid(f"`{field}.tool_calls` needs the role `assistant`", f"{field}.tool_calls")
@@ -82,15 +105,18 @@ def template_messages(messages: list[Message]) -> Iterator[TemplateMessage]:
         yield turn
 
 
-def _content(field: str, message: Message) -> str:
+def _content(field: str, message: Message, image_indexes: Iterator[int]) -> str:
     content = message.content
     if content is None and message.role != "assistant":
         raise Invalid(f"`{field}.content` is required", f"{field}.content")
     if not isinstance(content, list):
         return content or ""
-    if any(part.type != "text" or part.text is None for part in content):
-        raise Unsupported(f"{field}.content", "each part must have the type `text`, and a `text`")
-    return "\n".join(part.text or "" for part in content)
+    if any(part.url is None and (part.type != "text" or part.text is None) for part in content):
+        rule = "each part must have the type `text` and a `text`, or the type `image_url` and an `image_url`"
+        raise Unsupported(f"{field}.content", rule)
+    if all(part.url is None for part in content):
+        return "\n".join(part.text or "" for part in content)
+    return parts.join((part.text or "") if part.url is None else next(image_indexes) for part in content)
 
 
 def _tool_calls(field: str, calls: list[MessageToolCall]) -> list[dict[str, Any]]:
@@ -101,13 +127,18 @@ def _tool_calls(field: str, calls: list[MessageToolCall]) -> list[dict[str, Any]
 def _tool_call(field: str, call: MessageToolCall) -> dict[str, Any]:
     arguments = call.function.arguments or {}
     if isinstance(arguments, str):
-        try:
-            arguments = msgspec.convert(limits.decode_json(arguments), dict[str, Any] | None) or {}
-        except msgspec.DecodeError as error:
-            field += ".function.arguments"
-            raise Invalid(f"`{field}` must be a JSON object, or one in a string: {error}", field) from error
+        arguments = _arguments(f"{field}.function.arguments", arguments)
     function = {"name": call.function.name, "arguments": arguments}
     return {"id": _call_id(call.id), "type": "function", "function": function}
+
+
+def _arguments(field: str, text: str) -> dict[str, Any]:
+    try:
+        return msgspec.convert(limits.decode_json(text), dict[str, Any] | None) or {}
+    except msgspec.DecodeError as error:
+        if text.lstrip().startswith("{"):  # as does every call of ours that was cut off or that the model botched
+            return recover_arguments(text, limits.MAX_NESTING)
+        raise Invalid(f"`{field}` must be a JSON object, or one in a string: {error}", field) from error
 
 
 def _call_id(id: str | int | None) -> str:

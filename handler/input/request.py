@@ -9,6 +9,7 @@ from PIL.Image import Image
 from mainstay.engine.protocol.adapter import Adapter
 from mainstay.engine.protocol.messages import Sampling, Scope, Submit
 from mainstay.handler.input.control_tokens import ControlSpans
+from mainstay.handler.input.images.source import ImageSource
 from mainstay.handler.input.structured_output import Constraint
 from mainstay.handler.input.tool_choice import NO_TOOLS, ToolChoice
 from mainstay.handler.tools.grammar import GrammarBuilder
@@ -25,6 +26,7 @@ class GenerateRequest:
     add_special_tokens: bool = True
     truncate: int | None = None
     images: tuple[Image, ...] = ()  # upright and in 8-bit RGB; the prompt has one placeholder for each, in this order
+    image_sources: tuple[ImageSource, ...] = ()  # what a dialect gives: `ImageLoader` makes `images` of them
 
     adapter: Adapter | None = None
 

@@ -52,3 +52,4 @@ class HandlerConfig(Struct, frozen=True):
     def adapter_names(self) -> list[str]:
         """The names from LORA_ADAPTERS. Those of registered adapters are not for every caller to know."""
         return [adapter.name for adapter in self.lora_adapters]
+    image_sources: tuple[str, ...] | None = None

@@ -9,6 +9,7 @@ from mainstay.engine.protocol.messages import Capacity
 from mainstay.engine.protocol.model_info import ModelInfo
 from mainstay.handler.api.routes import invocation_dialects
 from mainstay.handler.input.chat_template import ChatTemplate
+from mainstay.handler.input.images.loader import ImageLoader
 from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.input.validation import validate
 
@@ -36,12 +37,14 @@ class InputPipeline:
         info = structs.replace(info, **facts or {})
         self.tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()), info)
         self.chat_template = ChatTemplate(info, "auto")
+        self.images = ImageLoader()
         self.settings = SimpleNamespace(**SETTINGS | settings)
 
     def all(self, body, should_abort=lambda: False):
         context = SimpleNamespace(state=self, capacity=CAPACITY, should_abort=should_abort)
         dialect = next(dialect for dialect in invocation_dialects() if dialect.recognizes(context, body))
-        return validate(dialect(context, body).requests(), self.tokenizer, CAPACITY, self.settings, should_abort)
+        with self.images.loaded(dialect(context, body).requests(), should_abort) as requests:
+            return validate(requests, self.tokenizer, CAPACITY, self.settings, should_abort)
 
     def first(self, body):
         return self.all(body)[0]

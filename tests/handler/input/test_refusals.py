@@ -13,7 +13,7 @@ from mainstay.handler.api.openai import chat, completion
 
 USER = {"role": "user", "content": "Hi"}
 TOOL = {"type": "function", "function": {"name": "f"}}
-CUT = {"id": "1", "function": {"name": "f", "arguments": '{"port": "Br'}}
+NOT_JSON = {"id": "1", "function": {"name": "f", "arguments": "port=Brest"}}
 SHORT = {"inputs": "Hi", "parameters": {"max_new_tokens": 2}}
 
 
@@ -125,7 +125,11 @@ def test_a_body_of_the_wrong_shape_gets_a_status_even_for_a_stream(server, body,
         ({"messages": [{"role": "user"}]}, 400, "`messages[0].content` is required"),
         ({"messages": [{"role": "robot", "content": ""}]}, 400, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "`messages[0].content` is not"),
-        ({"messages": [{"role": "assistant", "tool_calls": [CUT]}]}, 400, "function.arguments` must be a JSON object"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [NOT_JSON]}]},
+            400,
+            "function.arguments` must be a JSON object",
+        ),
         ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, 400, "function_call` is not supported"),
         ({"messages": [USER], "tools": [{"type": "function"}]}, 400, "`function` - at `tools[0]`"),
         ({"messages": [USER], "tools": [TOOL, TOOL]}, 400, "`tools[1].function.name` must be unique"),
