@@ -174,7 +174,12 @@ class Settings:
         values.origins,
         "The origins that a browser may call from, with commas between them; * is any. Unset: none",
     )
-    payload_limit: int = _tgi(2_000_000, integer(1), "The largest body, in bytes")
+    payload_limit: int = _tgi(6 << 20, integer(1), "The largest body, in bytes. The default is SageMaker's own limit")
+    image_sources: tuple[str, ...] | None = _ours(
+        None,
+        values.image_sources,
+        "The hosts and s3:// buckets that images may be fetched from, with commas between them. Unset: none",
+    )
     validation_workers: int | None = _tgi(
         None, integer(1, 256), "HTTP worker processes. Unset: half the cores, at least 2 and at most 8"
     )

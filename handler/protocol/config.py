@@ -36,6 +36,7 @@ class HandlerConfig(Struct, frozen=True):
     otlp_endpoint: str | None
     otlp_service_name: str
     payload_limit: int
+    image_sources: tuple[str, ...] | None
     default_max_new_tokens: int | None
     compute_type: str | None
     log_text: bool
@@ -52,4 +53,3 @@ class HandlerConfig(Struct, frozen=True):
     def adapter_names(self) -> list[str]:
         """The names from LORA_ADAPTERS. Those of registered adapters are not for every caller to know."""
         return [adapter.name for adapter in self.lora_adapters]
-    image_sources: tuple[str, ...] | None = None
