@@ -42,7 +42,6 @@ _SAMPLER_ORDERS: tuple[object, ...] = (
 # `mirostat_tau` and `early_stopping` do, are left out: they do nothing while that one is off.
 HARMLESS: dict[str, tuple[object, ...]] = {
     # TGI
-    "adapter_id": ("",),
     "decoder_input_details": (False,),
     "details": (False,),
     "guideline": ("",),

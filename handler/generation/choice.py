@@ -1,6 +1,7 @@
 """A request's choices, and the timings that are measured from them."""
 
 from dataclasses import dataclass
+from statistics import fmean
 
 from mainstay.handler.generation.request_tracker import TrackedChoice
 from mainstay.handler.input.request import ValidChoice
@@ -21,6 +22,11 @@ class Choice:
     def outputs(self) -> list[TokenOutput]:
         """One for each token generated so far."""
         return self.processor.outputs
+
+    @property
+    def mean_logprob(self) -> float:
+        """What `best_of` ranks choices by."""
+        return fmean(output.logprob for output in self.outputs) if self.outputs else 0.0
 
     @property
     def cached_tokens(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 # What a decoder writes for bytes that are not yet, or never will be, a character.
 REPLACEMENT = "\ufffd"
-_CHARACTER_TOKENS = 4  # the most that one character can be split into
+CHARACTER_TOKENS = 4  # the most that one character can be split into
 _MAX_WINDOW_TOKENS = 64
 
 
@@ -69,19 +69,19 @@ class _Window:
 
     def _shorten(self, text: str) -> str:
         """Give up on all but the last few bytes that make no character, since they would cost more with each token."""
-        pending = min(len(text) - self._shown_characters, _CHARACTER_TOKENS - 1)
+        pending = min(len(text) - self._shown_characters, CHARACTER_TOKENS - 1)
         given_up = text[self._shown_characters : len(text) - pending]
-        self._ids = self._ids[-2 * _CHARACTER_TOKENS :]
+        self._ids = self._ids[-2 * CHARACTER_TOKENS :]
         self._context_tokens = 0
         self._shown_characters = max(len(self._decode(self._ids)) - pending, 0)
         return given_up
 
     def _first_index(self, ids: list[int]) -> int:
         """Return where in the prompt to begin. Begun inside a character, some decoders reject the good bytes too."""
-        latest = max(len(ids) - _CHARACTER_TOKENS, 0)
-        candidates = range(latest, -1, -1)[:_CHARACTER_TOKENS]
+        latest = max(len(ids) - CHARACTER_TOKENS, 0)
+        candidates = range(latest, -1, -1)[:CHARACTER_TOKENS]
         return next((index for index in candidates if self._begins_character(ids, index)), latest)
 
     def _begins_character(self, ids: list[int], index: int) -> bool:
-        texts = (self._decode(ids[index : index + count]) for count in range(1, _CHARACTER_TOKENS + 1))
+        texts = (self._decode(ids[index : index + count]) for count in range(1, CHARACTER_TOKENS + 1))
         return any(not text.startswith(REPLACEMENT) for text in texts)

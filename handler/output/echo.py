@@ -13,7 +13,7 @@ def echo_prompt(request: ValidChoice, scores: PromptScores | None, tokenizer: To
     logprobs = [0.0, *scores.logprobs] if scores else [0.0] * len(ids)
     tops = [(), *scores.top] if scores and scores.top else [()] * len(ids)
     return [
-        TokenOutput(id, text, special=False, logprob=logprob, top=top, finish_reason=None)
+        TokenOutput(id, text, special=False, logprob=logprob, top=top, finish_reason=None, decoded=text)
         for id, text, logprob, top in zip(ids, _texts(request, tokenizer), logprobs, tops, strict=True)
     ]
 

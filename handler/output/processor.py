@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from mainstay.engine.protocol.messages import Token
 from mainstay.handler.input.request import ValidChoice
 from mainstay.handler.input.tokenizer import Tokenizer
+from mainstay.handler.output.answer import AnswerFinder, Stretch
 from mainstay.handler.output.detokenizer import Detokenizer
 from mainstay.handler.output.repeated_keys import check_keys
 from mainstay.handler.output.repetition import REPEATED_TOKENS, LoopDetector, may_end_loops
@@ -26,6 +27,8 @@ class TokenOutput(NamedTuple):
     top: Sequence[tuple[int, float]]  # the likeliest ids at this position, with their logprobs
     finish_reason: FinishReason | None
     parts: Sequence[Part] = ()  # the text that can now be told to be reasoning, content or a tool call
+    decoded: str = ""  # the token's own text, with nothing held back for a stop string or cut off by one
+    parsed_characters: int = 0  # of all tokens' text so far, how much the parser is done with
 
 
 class OutputProcessor:
@@ -41,10 +44,10 @@ class OutputProcessor:
         self.stop_strings = StopStrings(params.stop, params.keep_stop, params.end_markers)
         self._request = request
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer.decode, request.prompt_ids)
+        drops_first_space = params.begins_text and not params.constraint  # a grammar counts that space
+        self._detokenizer = Detokenizer(tokenizer.decode, [] if drops_first_space else request.prompt_ids)
         self._marker_ids = set(map(tokenizer.special_id, params.parser_config.markers))  # the parser must see these
-        framing = params.parser_config.framing
-        self._is_syntax = framing.syntax_tracker(params.parser_config) if framing else None
+        self._answer_finder = AnswerFinder(params.parser_config) if params.stop else None
         self._loop_detector = LoopDetector()
         self._ends_loops = may_end_loops(end_loops, params.max_new_tokens is not None, params.ignore_eos)
         self._current_kind: PartKind | None = None
@@ -63,7 +66,8 @@ class OutputProcessor:
             return TokenOutput(token.id, text="", special=False, logprob=0.0, top=(), finish_reason="length")
         is_eos = token.id in self._request.stop_ids
         is_special = is_eos or token.id in self._tokenizer.special_ids
-        text = "" if is_eos else self._visible_text(token.id, is_special)
+        decoded = "" if is_eos else self._decode(token.id, is_special)
+        text = self._let_through(decoded)
         loop_period = self._loop_detector.add(token.id, text)
         if loop_period and not self.loop_period:
             self.loop_period = loop_period
@@ -79,20 +83,25 @@ class OutputProcessor:
         elif token.last or (loop_period and self._ends_loops and not self._may_repeat()):
             finish_reason = "length"
         if finish_reason:
+            held_back = self._held_back()
+            if self.stop_strings.matched:  # perhaps only now, in text that could have opened reasoning
+                finish_reason = "stop_sequence"
             self.finish_reason = finish_reason
-            held_back = self.stop_strings.held_back()
             text += held_back
             parts += self.parser.add(held_back)
             parts += self.parser.close(natural=finish_reason == "eos_token")
 
-        output = TokenOutput(token.id, text, is_special, token.logprob, token.top, finish_reason, parts)
+        parsed = self.parser.parsed_characters
+        output = TokenOutput(
+            token.id, text, is_special, token.logprob, token.top, finish_reason, parts, decoded, parsed
+        )
         self.outputs.append(output)
         if finish_reason:
             self._check_constraint(token.id)
         return output
 
-    def _visible_text(self, id: int, is_special: bool) -> str:
-        """Detokenize a token, and return the text that the stop strings let through."""
+    def _decode(self, id: int, is_special: bool) -> str:
+        """Return the text that a token adds. A hidden special token adds none, but may be named as a stop string."""
         params = self._request.params
         if is_special and not (params.show_special_tokens or id in self._marker_ids):
             self.stop_strings.add_hidden(self._tokenizer.decode([id]))
@@ -100,9 +109,20 @@ class OutputProcessor:
         text = self._detokenizer.add(id)
         if params.join_added_tokens and self.outputs and self.outputs[-1].id in self._tokenizer.added_texts:
             text = self._tokenizer.added_texts.get(id, text)
-        if self._is_syntax and self._is_syntax(text):
-            return self.stop_strings.add_unmatched(text)
-        return self.stop_strings.add(text)
+        return text
+
+    def _let_through(self, text: str) -> str:
+        """Return the text that the stop strings and end markers now let through."""
+        if self._answer_finder is None:
+            return self.stop_strings.add(text)
+        return self._match(self._answer_finder.add(text))
+
+    def _held_back(self) -> str:
+        undecided = self._match(self._answer_finder.close()) if self._answer_finder else ""
+        return undecided + self.stop_strings.held_back()
+
+    def _match(self, stretches: list[Stretch]) -> str:
+        return "".join(self.stop_strings.add(stretch.text, stretch.is_answer) for stretch in stretches)
 
     def _may_repeat(self) -> bool:
         """Tell whether a cycle here may be what the caller asked for."""

@@ -24,6 +24,7 @@ class Cursor:
 
     def __init__(self) -> None:
         self.ended = False
+        self.claimed = 0  # characters, from the start of the text
         self._text = ""
         self._position = 0
         self._taken: list[str] = []
@@ -86,6 +87,7 @@ class Cursor:
         """Return all that was taken since the last claim."""
         taken = "".join(self._taken)
         self._taken.clear()
+        self.claimed += len(taken)
         return taken
 
     def _ahead(self, like: str) -> str:

@@ -40,6 +40,11 @@ class OutputParser:
         read_turn = config.framing.read if config.framing else _read_turn
         self._scan = read_turn(self._cursor, self.output, config)
 
+    @property
+    def parsed_characters(self) -> int:
+        """How much of the text has been made into parts, or passed over as syntax."""
+        return self._cursor.claimed
+
     def add(self, text: str) -> list[Part]:
         self._cursor.feed(text)
         next(self._scan, None)
@@ -59,13 +64,18 @@ def read_rest_as_content(cursor: Cursor, output: ParsedOutput) -> Scan[None]:
         output.add("content", cursor.claim())
 
 
-def _read_turn(cursor: Cursor, output: ParsedOutput, config: ParserConfig) -> Scan[None]:
-    """Read any reasoning, and then text with calls in it."""
-    format = config.format
+def read_reasoning(cursor: Cursor, output: ParsedOutput, config: ParserConfig) -> Scan[None]:
+    """Read any reasoning at the start of a turn, and an answer that its format puts between tags."""
     if config.thinking != "no":
         has_reasoned = yield from config.reasoning.read(cursor, output, config.thinking)
         if has_reasoned and not config.constrained:
             yield from config.reasoning.read_tagged_answer(cursor, output)
+
+
+def _read_turn(cursor: Cursor, output: ParsedOutput, config: ParserConfig) -> Scan[None]:
+    """Read any reasoning, and then text with calls in it."""
+    format = config.format
+    yield from read_reasoning(cursor, output, config)
     if format is None or (config.constrained and not (yield from cursor.sees(format.marker))):
         yield from read_rest_as_content(cursor, output)
         return

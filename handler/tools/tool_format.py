@@ -37,7 +37,7 @@ class Framing:
     markers: tuple[str, ...]  # these also begin other roles' messages, so no caller's text may have them
     read: Callable[[Cursor, ParsedOutput, "ParserConfig"], Scan[None]]
     start_rule: Callable[["GrammarBuilder", "AllowedOutput", "ParserConfig"], str]
-    # Makes a function that takes the text of each of a turn's tokens, and tells whether it is a header's or a marker.
+    # Makes a function that takes the text of each of a turn's tokens, and tells whether it is syntax or reasoning.
     syntax_tracker: Callable[["ParserConfig"], Callable[[str], bool]]
 
 

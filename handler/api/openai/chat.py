@@ -1,5 +1,6 @@
 """OpenAI's chat dialect, `/v1/chat/completions`. The prompt and the grammar are built by `input/chat.py`."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Literal, cast
@@ -7,8 +8,10 @@ from typing import Any, Literal, cast
 from msgspec import UNSET, Raw, UnsetType, json
 
 from mainstay.handler.api.base import Reply
+from mainstay.handler.api.body import Json
 from mainstay.handler.api.openai import base
 from mainstay.handler.api.openai.base import Envelope, OpenAI, OpenAIBody, OpenAIFinishReason, Usage
+from mainstay.handler.api.openai.chat_forms import CallForms, custom_input, in_usual_forms
 from mainstay.handler.api.routes import GenerationRoute
 from mainstay.handler.errors import Invalid
 from mainstay.handler.generation.choice import Choice
@@ -16,6 +19,7 @@ from mainstay.handler.input.chat import Conversation, chat_request
 from mainstay.handler.input.messages import Message
 from mainstay.handler.input.request import GenerateRequest
 from mainstay.handler.input.tool_choice import NamedToolChoice, Tool
+from mainstay.handler.output.content_tokens import ContentToken, ContentTokens
 from mainstay.handler.output.processor import TokenOutput
 from mainstay.handler.tools.history import short_id
 from mainstay.handler.tools.output import Part, join_parts
@@ -54,6 +58,12 @@ class ChatBody(OpenAIBody):
         )
 
 
+def parse_chat(body: Json) -> tuple[ChatBody, CallForms]:
+    """Return a chat body in the usual forms, and the forms in which it wants calls back."""
+    body, call_forms = in_usual_forms(body)
+    return base.parse_body(body, ChatBody), call_forms
+
+
 class Logprob(Reply):
     """A token with its log-probability. `bytes` may be part of a character."""
 
@@ -69,7 +79,7 @@ class ChosenLogprob(Logprob):
 
 
 class ChatLogprobs(Reply):
-    """An item for each generated token."""
+    """An item for each token of the content."""
 
     content: list[ChosenLogprob]
 
@@ -81,13 +91,21 @@ class CalledFunction(Reply, kw_only=True):
     arguments: str
 
 
+class CalledCustomTool(Reply, kw_only=True):
+    """The custom tool of a tool call. In a stream, `name` comes first, and then the whole `input`."""
+
+    name: str | UnsetType = UNSET
+    input: str
+
+
 class ToolCall(Reply, kw_only=True):
     """A tool call. In a stream, `index` says which call a delta is of, and only the first has `id` and `type`."""
 
     index: int | UnsetType = UNSET
     id: str | UnsetType = UNSET
-    type: Literal["function"] | UnsetType = UNSET
-    function: CalledFunction
+    type: Literal["function", "custom"] | UnsetType = UNSET
+    function: CalledFunction | UnsetType = UNSET
+    custom: CalledCustomTool | UnsetType = UNSET
 
 
 class AssistantMessage(Reply):
@@ -98,6 +116,7 @@ class AssistantMessage(Reply):
     reasoning: str | UnsetType = UNSET
     reasoning_content: str | UnsetType = UNSET
     tool_calls: list[ToolCall] | UnsetType = UNSET
+    function_call: CalledFunction | UnsetType = UNSET  # in their place, for a request that has `functions`
 
 
 class ChatChoice(Reply):
@@ -146,11 +165,13 @@ class Chat(OpenAI):
     id_prefix = "chatcmpl"
 
     def requests(self) -> list[GenerateRequest]:
-        body = base.parse_body(self.body, ChatBody)
+        body, self._call_forms = parse_chat(self.body)
         if body.top_logprobs and not body.logprobs:
             raise Invalid("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
         self._include_reasoning = body.include_reasoning is not False
         state = self.context.state
+        self._content_tokens: dict[Choice, ContentTokens] = defaultdict(lambda: ContentTokens(state.tokenizer))
+        self._open_custom_calls: dict[Choice, int] = {}  # the index of a streamed call whose input is yet to be sent
         request = chat_request(
             body.conversation(),
             state.tokenizer,
@@ -177,7 +198,7 @@ class Chat(OpenAI):
                 index=choice.index,
                 logprobs=self._logprobs(choice, choice.outputs),
                 message=self._message(choice),
-                finish_reason=_finish_reason(choice),
+                finish_reason=self._finish_reason(choice),
                 stop_reason=base.stop_reason(choice),
             )
             for choice in self.context.choices
@@ -191,14 +212,17 @@ class Chat(OpenAI):
         return [_chunk_choice(choice, role) for choice in self.context.choices]
 
     def chunk_choices(self, choice: Choice, output: TokenOutput) -> list[ChunkChoice]:
-        added = [_chunk_choice(choice, _delta(choice, part)) for part in self._visible(output.parts)]
+        deltas = [delta for part in self._visible(output.parts) for delta in self._deltas(choice, part)]
+        if output.finish_reason:
+            deltas += self._close_custom_call(choice)
+        added = [_chunk_choice(choice, delta) for delta in deltas]
         if not added:  # every token has a chunk
             may_call_tools = choice.request.params.tool_choice.functions
             added = [_chunk_choice(choice, AssistantMessage() if may_call_tools else AssistantMessage(content=""))]
         last = added[-1]
         last.logprobs = self._logprobs(choice, [output])
         if output.finish_reason:
-            last.finish_reason = _finish_reason(choice)
+            last.finish_reason = self._finish_reason(choice)
             last.stop_reason = base.stop_reason(choice)
         return added
 
@@ -213,26 +237,66 @@ class Chat(OpenAI):
         message = AssistantMessage(role="assistant", content=joined.content)
         if joined.reasoning:
             message.reasoning = message.reasoning_content = joined.reasoning
-        if joined.calls:
-            message.tool_calls = [
-                _tool_call(choice, index, name, arguments) for index, (name, arguments) in enumerate(joined.calls)
-            ]
+        calls = [self._tool_call(choice, index, *call) for index, call in enumerate(joined.calls)]
+        if calls and self._call_forms.deprecated:
+            message.function_call = calls[0].function
+        elif calls:
+            message.tool_calls = calls
         if not joined.content and (joined.reasoning or joined.calls):
             message.content = None
         return message
 
+    def _deltas(self, choice: Choice, part: Part) -> list[AssistantMessage]:
+        if part.kind == "content":
+            return [AssistantMessage(content=part.text)]
+        if part.kind == "reasoning":
+            return [AssistantMessage(reasoning=part.text, reasoning_content=part.text)]
+        if part.kind == "arguments":
+            call = ToolCall(function=CalledFunction(arguments=part.text))
+            return [] if choice in self._open_custom_calls else [self._call_delta(call, part.call_index)]
+        closing = self._close_custom_call(choice)
+        if part.text in self._call_forms.custom_tools:
+            self._open_custom_calls[choice] = part.call_index
+        call = self._tool_call(choice, part.call_index, name=part.text, arguments="")
+        return [*closing, self._call_delta(call, part.call_index)]
+
+    def _close_custom_call(self, choice: Choice) -> list[AssistantMessage]:
+        """Return the delta with a custom tool's input, if the choice's latest call was of one."""
+        call_index = self._open_custom_calls.pop(choice, None)
+        if call_index is None:
+            return []
+        _, arguments = join_parts(choice.processor.parts).calls[call_index]
+        return [self._call_delta(ToolCall(custom=CalledCustomTool(input=custom_input(arguments))), call_index)]
+
+    def _call_delta(self, call: ToolCall, call_index: int) -> AssistantMessage:
+        if self._call_forms.deprecated:
+            return AssistantMessage(function_call=call.function)
+        call.index = call_index
+        return AssistantMessage(tool_calls=[call])
+
+    def _tool_call(self, choice: Choice, call_index: int, name: str, arguments: str) -> ToolCall:
+        id = short_id(f"{choice.tracked.submit.key} {call_index}")  # the only kind that Mistral's templates take back
+        if name in self._call_forms.custom_tools:
+            return ToolCall(id=id, type="custom", custom=CalledCustomTool(name=name, input=custom_input(arguments)))
+        return ToolCall(id=id, type="function", function=CalledFunction(name=name, arguments=arguments))
+
+    def _finish_reason(self, choice: Choice) -> OpenAIFinishReason | None:
+        reason = _finish_reason(choice)
+        return "function_call" if reason == "tool_calls" and self._call_forms.deprecated else reason
+
     def _logprobs(self, choice: Choice, outputs: list[TokenOutput]) -> ChatLogprobs | None:
         if not choice.request.params.sampling.logprobs:
             return None
-        return ChatLogprobs([self._chosen_logprob(output) for output in outputs])
+        content_tokens = self._content_tokens[choice]
+        return ChatLogprobs([self._chosen_logprob(token) for output in outputs for token in content_tokens.add(output)])
 
-    def _chosen_logprob(self, output: TokenOutput) -> ChosenLogprob:
+    def _chosen_logprob(self, token: ContentToken) -> ChosenLogprob:
         tokenizer = self.context.state.tokenizer
+        output = token.output
         top = [
             Logprob(tokenizer.token_text(id), logprob, list(tokenizer.token_bytes(id))) for id, logprob in output.top
         ]
-        id = output.id
-        chosen = ChosenLogprob(tokenizer.token_text(id), output.logprob, list(tokenizer.token_bytes(id)), top)
+        chosen = ChosenLogprob(token.data.decode(errors="replace"), output.logprob, list(token.data), top)
         # Encoded at once, since as objects a long reply's logprobs take several times the memory.
         return cast(ChosenLogprob, Raw(json.encode(chosen)))
 
@@ -252,24 +316,6 @@ def _finish_reason(choice: Choice) -> OpenAIFinishReason | None:
 
 def _chunk_choice(choice: Choice, delta: AssistantMessage) -> ChunkChoice:
     return ChunkChoice(index=choice.index, logprobs=None, delta=delta, finish_reason=None, stop_reason=None)
-
-
-def _delta(choice: Choice, part: Part) -> AssistantMessage:
-    if part.kind == "content":
-        return AssistantMessage(content=part.text)
-    if part.kind == "reasoning":
-        return AssistantMessage(reasoning=part.text, reasoning_content=part.text)
-    if part.kind == "name":
-        call = _tool_call(choice, part.call_index, name=part.text, arguments="")
-    else:
-        call = ToolCall(function=CalledFunction(arguments=part.text))
-    call.index = part.call_index
-    return AssistantMessage(tool_calls=[call])
-
-
-def _tool_call(choice: Choice, call_index: int, name: str, arguments: str) -> ToolCall:
-    id = short_id(f"{choice.tracked.submit.key} {call_index}")  # the only kind that Mistral's templates take back
-    return ToolCall(id=id, type="function", function=CalledFunction(name=name, arguments=arguments))
 
 
 ROUTES = [GenerationRoute("/v1/chat/completions", "OpenAI's chat", Chat)]

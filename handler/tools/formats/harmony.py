@@ -39,10 +39,8 @@ def _read_turn(cursor: Cursor, output: ParsedOutput, config: ParserConfig) -> Sc
     header = "" if config.thinking == "no" else (yield from _read_header(cursor, output))
     while header is not None:
         recipient = _RECIPIENT.search(header)
-        channel = _CHANNEL_NAME.search(header)
         if not (recipient and (yield from _read_call(cursor, output, recipient[1]))):
-            is_reasoning = channel and channel[1] == "analysis" and not recipient
-            kind: PartKind = "reasoning" if is_reasoning else "content"
+            kind: PartKind = "reasoning" if _is_reasoning(header) else "content"
             if kind == "content" and config.constrained:
                 yield from read_rest_as_content(cursor, output)
                 return
@@ -76,21 +74,28 @@ def _header_limit(tool_names: Iterable[str]) -> int:
 
 
 class _HeaderTracker:
-    """Follows a turn a token at a time, ahead of the parser, to tell its headers and markers from its messages."""
+    """Follows a turn a token at a time, ahead of the parser, to tell headers, markers and reasoning from answers."""
 
     def __init__(self, config: ParserConfig) -> None:
         self._limit = _header_limit(config.schemas)
         self._header = None if config.thinking == "no" else ""  # as far as it has come; None in a message's text
+        self._in_reasoning = False
 
     def __call__(self, token_text: str) -> bool:
-        """Return whether the next token is syntax."""
+        """Return whether the next token is syntax or reasoning."""
         if self._header is None and token_text != _START:
-            return token_text in _MARKERS
+            return self._in_reasoning or token_text in _MARKERS
         header = ((self._header or "") + token_text).lstrip(SPACES)
         may_be_header = any(each.startswith(header) or header.startswith(each) for each in _HEADER_BEGINNINGS)
         is_header = may_be_header and len(header) <= self._limit
         self._header = header if is_header and _MESSAGE not in header else None
+        self._in_reasoning = is_header and _is_reasoning(header)
         return is_header
+
+
+def _is_reasoning(header: str) -> bool:
+    channel = _CHANNEL_NAME.search(header)
+    return channel is not None and channel[1] == "analysis" and not _RECIPIENT.search(header)
 
 
 def _read_call(cursor: Cursor, output: ParsedOutput, recipient: str) -> Scan[bool]:

@@ -57,7 +57,7 @@ def test_chat_logprobs_are_the_model_s_own_and_their_bytes_join_to_the_text(clie
         model="any", messages=HELLO, logprobs=True, top_logprobs=20, **shaped
     ).choices
     listed = choice.logprobs.content
-    assert bytes(byte for each in listed[:-1] for byte in each.bytes).decode() == choice.message.content == "é🦊"
+    assert bytes(byte for each in listed for byte in each.bytes).decode() == choice.message.content == "é🦊"
     prompt = tokenizer.encode(tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, tokenize=False))
     best = oracle.logprobs(prompt)[-1].topk(20)
     assert [each.logprob for each in listed[0].top_logprobs] == pytest.approx(best.values.tolist(), abs=1e-3)
