@@ -1,7 +1,8 @@
 """The interface of an attention back end: `plan` once for each batch, then `forward` for each layer."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -28,6 +29,7 @@ class Span(NamedTuple):
     end: int  # which is also the length of its context
     pages: list[int]  # the sequence's page table
     use_long_rope: bool = False
+    rope_offset: int = 0  # added to its positions for RoPE alone; under M-RoPE an image has fewer than it has tokens
 
     @property
     def size(self) -> int:
@@ -80,6 +82,8 @@ class AttentionMetadata:
     """What all layers share of one batch. Each back end adds its own fields."""
 
     slots: Tensor  # where each token goes in the KV cache: page * page_tokens + offset (vLLM's slot mapping)
+    # Given a layer's queries and its causal output, this rewrites the rows of tokens that also see later ones.
+    two_way: Callable[[Tensor, Tensor, AttentionLayer], None] | None = field(default=None, kw_only=True)
 
 
 Metadata = TypeVar("Metadata", bound=AttentionMetadata)
@@ -125,7 +129,7 @@ class AttentionBackend(ABC, Generic[Metadata]):
         applied. A latent layer ignores v.
         """
         self.store(k, v, layer, metadata)
-        return self.attend(q.contiguous(), layer, metadata)
+        return self.attend_to_cache(q.contiguous(), layer, metadata)
 
     def forward_fused(
         self, qkv: Tensor, angles: Angles, norms: HeadNorms | None, layer: AttentionLayer, metadata: Metadata
@@ -136,7 +140,14 @@ class AttentionBackend(ABC, Generic[Metadata]):
         """
         keys, values = self.by_slot[layer.index]
         q = self.ops.rotate_store(qkv, angles, norms, keys, values, metadata.slots)
-        return self.attend(q, layer, metadata)
+        return self.attend_to_cache(q, layer, metadata)
+
+    def attend_to_cache(self, q: Tensor, layer: AttentionLayer, metadata: Metadata) -> Tensor:
+        """Do as `attend` does, but let the tokens of an image see each other where the model has them do so."""
+        out = self.attend(q, layer, metadata)
+        if metadata.two_way:
+            metadata.two_way(q, out, layer)
+        return out
 
     def store(self, k: Tensor, v: Tensor, layer: AttentionLayer, metadata: Metadata) -> None:
         for cached, new in zip(self.by_slot[layer.index], (k, v), strict=False):  # a latent layer caches only keys

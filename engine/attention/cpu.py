@@ -60,7 +60,8 @@ class CpuAttention(PagedAttention):
         self, qkv: Tensor, angles: Angles, norms: HeadNorms | None, layer: AttentionLayer, metadata: PagedMetadata
     ) -> Tensor:
         self._rotate_store(qkv, angles, norms, layer, metadata)
-        return self.attend(qkv, layer, metadata)  # the queries were rotated in place, and lead each token's heads
+        # The queries were rotated in place, and lead each token's heads.
+        return self.attend_to_cache(qkv, layer, metadata)
 
     def _rotate_store(
         self, qkv: Tensor, angles: Angles, norms: HeadNorms | None, layer: AttentionLayer, metadata: PagedMetadata
@@ -83,6 +84,15 @@ class CpuAttention(PagedAttention):
             angles.cos.shape[-1],
             float(eps),
         )
+
+    def read_pages(self, layer: AttentionLayer, pages: Tensor) -> tuple[Tensor, Tensor]:
+        assert not layer.latent_size
+        keys, values = (tensor.index_select(0, pages).float() for tensor in self.cache.layers[layer.index])
+        count, tokens, kv_heads, size = keys.shape
+        pair = 2 if self._format(size) is Format.BFLOAT16_PAIRS else 1
+        keys = keys.view(count, kv_heads, size // pair, tokens, pair).permute(1, 0, 3, 2, 4)
+        values = values.view(count, kv_heads, tokens // pair, size, pair).permute(1, 0, 2, 4, 3)
+        return keys.reshape(kv_heads, -1, size).contiguous(), values.reshape(kv_heads, -1, size).contiguous()
 
     def checksums(self, slots: list[int]) -> Tensor:
         # Plain arrays: once a step has flushed the caches, each of torch's operators costs as much as this kernel.

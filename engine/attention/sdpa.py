@@ -42,6 +42,7 @@ class DensePrefill:
 
     span: Span
     pages: Tensor
+    is_causal: bool = True  # if not, each token sees up to the span's end
     masks: dict[int, Tensor] = field(default_factory=dict)  # by sliding window
 
     @property
@@ -58,7 +59,8 @@ class DensePrefill:
         keys = keys[:, None, : span.end].expand(-1, q.shape[1], -1, -1)
         values = values[:, None, : span.end].expand(-1, q.shape[1], -1, -1)
         if is_fused(layer):
-            mask = self._mask(span, layer.window, like=keys) if span.start or layer.window else None
+            needs_mask = span.start or layer.window or not self.is_causal
+            mask = self._mask(span, layer.window, like=keys) if needs_mask else None
             out = sdpa(q, keys, values, mask, layer, sinks=None)
         else:
             sinks = None if layer.sinks is None else layer.sinks.view(layer.kv_heads, -1, 1)
@@ -71,6 +73,6 @@ class DensePrefill:
         if window not in self.masks:
             hidden = like.new_full((span.size, span.end + -span.end % _MASK_ALIGNMENT), -torch.inf)
             before_window = hidden.tril(span.start - window) if window else 0
-            future = hidden.triu_(span.start + 1)
+            future = hidden.triu_(span.start + 1) if self.is_causal else hidden.zero_()
             self.masks[window] = future.add_(before_window)[:, : span.end]
         return self.masks[window]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import structlog
 
+from mainstay.engine.core.image_queue import ImageQueue, Job
 from mainstay.engine.core.preparation import Grammars, Preparations, Preparer
 from mainstay.engine.core.quarantine import Quarantine
 from mainstay.engine.core.resumption import Resumption
@@ -40,6 +41,9 @@ log = structlog.get_logger(target="engine")
 
 ACTIVE_REQUESTS_SECONDS = 1.0
 STEPS_BEFORE_REGROWTH = 200  # of a token budget that was halved for lack of memory
+# A slice of an image's encoding takes as long as the last step did, within these bounds.
+SHORTEST_SLICE_SECONDS = 0.02
+LONGEST_SLICE_SECONDS = 0.25
 
 NAN_MESSAGE = "the model's logits for this request were not finite, twice; --dtype bfloat16 or float32 has more range"
 POISON_MESSAGE = "this request hung or crashed the engine each time it ran, so it and its repeats are refused for now"
@@ -88,6 +92,7 @@ class Engine:
         speculator: Speculator | None = None,
         compile_grammar: Callable[[Submit], Future[GrammarMatcher]] | None = None,
         preparers: Iterable[Preparer] = (),
+        images: ImageQueue | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.kv_cache = scheduler.kv_cache
@@ -97,6 +102,7 @@ class Engine:
         self.busy = False
         self.grammars = Grammars(compile_grammar)
         self.preparations = Preparations([self.grammars, *preparers])
+        self.images = images
         runner.on_progress = heartbeat.beat
         scheduler.newest_cohort_first = restart_state.newest_cohort_first
 
@@ -111,6 +117,7 @@ class Engine:
         self._arrivals = count()
         self._in_flight: _InFlight | None = None
         self._last_step_ended_at = clock()
+        self._last_step_seconds = 0.0
         self._active_requests_due_at = clock() + ACTIVE_REQUESTS_SECONDS
         self._full_step_tokens = scheduler.step_tokens
         self._steps_since_resize = 0
@@ -148,6 +155,8 @@ class Engine:
         self._quarantine.admit(sequence)
         self._resumption.admit(sequence)
         self._clients[client].sequences[request.ticket] = sequence
+        if self.images:
+            self.images.add(sequence)
         if not self.preparations.begin(sequence):
             self.scheduler.add(sequence)
 
@@ -162,6 +171,10 @@ class Engine:
             return f"{request.max_length} tokens cannot fit a KV pool of {cache.pages * cache.page_tokens}"
         if request.grammar and not self.grammars.compile:
             return "this engine cannot follow a grammar"
+        if request.images and not self.images:
+            return "this engine has no vision tower"
+        if not _has_room_for_its_images(request):
+            return "the images' tokens must lie within the prompt, in order"
         ids = [*request.tokens, *request.bias]
         if not 0 <= min(ids) <= max(ids) < self.runner.vocab_size:
             return f"token ids must be >= 0 and < {self.runner.vocab_size}"
@@ -174,7 +187,9 @@ class Engine:
         self.heartbeat.set(phase=Phase.PLAN)
         self._add_prepared()
         self._resumption.update(self.preparations.waiting)
-        chunks = self._schedule()
+        if self.images:
+            self._encode(self.images)
+        chunks = [] if self._is_trying_a_processor() else self._schedule()
         self.busy = bool(chunks or self._in_flight)
         if chunks:
             self._publish_load()
@@ -184,8 +199,11 @@ class Engine:
         if self._clock() >= self._active_requests_due_at:
             self._queue_active_requests()
         self._publish_load()
+        if self.images:
+            self.images.update()
+            self.busy = self.busy or self.images.job is not None
         if self._in_flight is None:
-            self.heartbeat.set(phase=Phase.IDLE, members=0, work=0)
+            self.heartbeat.set_batch(self._beside_steps(), work=0, phase=Phase.IDLE)
         return self.take_events()
 
     def take_events(self) -> dict[int, list[Event]]:
@@ -200,6 +218,34 @@ class Engine:
                 self._drop(sequence)
             else:
                 self.scheduler.add(sequence)
+
+    def _encode(self, images: ImageQueue) -> None:
+        """Run a slice of an image's encoding. Nothing else is in flight, so a failure now is its request's alone."""
+        self._starvation.record_wait_for_images(images.waiting)
+        if images.job is None:
+            return
+        self._collect_outputs()
+        work = min(images.job.image.tokens, self._full_step_tokens)
+        self.heartbeat.set_batch([_image_member(images.job)], work, Phase.IMAGE)
+        seconds = min(max(self._last_step_seconds, SHORTEST_SLICE_SECONDS), LONGEST_SLICE_SECONDS)
+        for sequence, message in images.advance(seconds):
+            self._queue_event(sequence, Failure(sequence.request.ticket, message))
+            self._drop(sequence)
+        self.heartbeat.set_batch(self._beside_steps(), work=0, phase=Phase.PLAN)
+
+    def _processing_job(self) -> Job | None:
+        """Return the job of the image processor, if that is running beside the loop."""
+        job = self.images.job if self.images else None
+        return job if job and job.encoding.is_processing else None
+
+    def _is_trying_a_processor(self) -> bool:
+        """Return whether it runs on the image of a sequence under trial, so that no step may."""
+        job = self._processing_job()
+        return job is not None and bool(job.sequence.cohort)
+
+    def _beside_steps(self) -> list[BatchMember]:
+        job = self._processing_job()
+        return [_image_member(job)] if job else []
 
     def _schedule(self) -> list[ScheduledChunk]:
         if self._speculator is None:
@@ -241,6 +287,7 @@ class Engine:
             self.kv_cache.on_abandoned(chunks)
             self._report(step, succeeded=False)
             tokens = sum(chunk.size + len(chunk.sequence.draft_tokens) for chunk in chunks)
+            tokens = min(tokens, self.scheduler.step_tokens)  # an image that cannot be divided may have exceeded it
             if tokens == 1:
                 raise
             self._resize_step(tokens // 2)
@@ -258,7 +305,7 @@ class Engine:
         self._in_flight = None
         self.heartbeat.set(phase=Phase.DEVICE)
         outputs = wait_for_outputs()
-        seconds = self._report(step, succeeded=True)
+        seconds = self._last_step_seconds = self._report(step, succeeded=True)
         self.heartbeat.set(phase=Phase.COMMIT, last_work=step.work, last_microseconds=int(seconds * 1e6))
 
         not_finite = []
@@ -344,6 +391,8 @@ class Engine:
 
     def _unschedule(self, sequence: Sequence) -> None:
         self.preparations.end(sequence)
+        if self.images:
+            self.images.remove(sequence)
         self._resumption.forget(sequence)
         self.scheduler.remove(sequence)
 
@@ -365,12 +414,13 @@ class Engine:
 
     def _publish_batch(self, step: _Step) -> None:
         """Put a step's requests on the heartbeat, with those of the step in flight: either may cause the next fault."""
-        if self._in_flight is None:
-            self.heartbeat.set_batch(step.members, step.work)
-            return
-        earlier = self._in_flight.step
-        members = {member.key: member for member in earlier.members + step.members}
-        self.heartbeat.set_batch(list(members.values()), earlier.work + step.work)
+        others = self._beside_steps()
+        work = step.work
+        if self._in_flight:
+            others += self._in_flight.step.members
+            work += self._in_flight.step.work
+        members = list({member.key: member for member in others + step.members}.values()) if others else step.members
+        self.heartbeat.set_batch(members, work)
 
     def _publish_load(self) -> None:
         self.heartbeat.set(running=len(self.scheduler.running), pages_used=self.kv_cache.pages_used)
@@ -392,3 +442,12 @@ def _batch_member(chunk: ScheduledChunk) -> BatchMember:
     return BatchMember(
         request.key, request.fingerprint, sequence.length + drafts, chunk.end + drafts, sequence.suspect_key
     )
+
+
+def _image_member(job: Job) -> BatchMember:
+    return _batch_member(ScheduledChunk(job.sequence, job.image.start, job.image.end))
+
+
+def _has_room_for_its_images(request: Submit) -> bool:
+    bounds = [0, *(bound for image in request.images for run in image.runs for bound in run), request.prompt_length]
+    return bounds == sorted(bounds) and all(image.tokens for image in request.images)

@@ -7,6 +7,8 @@ Batch slots, pages and the budget go by priority: each HTTP request's first sequ
 then the oldest first. Only short work overtakes (see `token_budget`), and it is preempted when those ahead of it can
 use its pages.
 
+A sequence goes only as far as its next image that has no features (see `image_queue`), and holds up nobody meanwhile.
+
 A step may be scheduled while the one before it is in flight. Its pages may even be handed on then: a device runs steps
 in the order of their launch, so a page's next holder comes after the last step that uses it.
 """
@@ -18,6 +20,7 @@ from operator import attrgetter
 from mainstay.engine.core import quarantine, token_budget
 from mainstay.engine.core.sequence import Priority, ScheduledChunk, Sequence
 from mainstay.engine.kv_cache.manager import CachedPrefix, KVCacheManager
+from mainstay.engine.protocol.prompt_image import two_way_image_around
 
 _PRIORITY = attrgetter("priority")
 _FIRST_SIBLING = Priority(siblings_ahead=1, submitted_at=float("-inf"))
@@ -26,8 +29,11 @@ _FIRST_SIBLING = Priority(siblings_ahead=1, submitted_at=float("-inf"))
 class Scheduler:
     """Two queues, each sorted by priority. It holds no tensor and reads no clock."""
 
-    def __init__(self, kv_cache: KVCacheManager, step_tokens: int, max_batch_size: int) -> None:
-        kv_cache.step_tokens = step_tokens
+    def __init__(
+        self, kv_cache: KVCacheManager, step_tokens: int, max_batch_size: int, two_way_tokens: int = 0
+    ) -> None:
+        """A step exceeds `step_tokens` only for an image that cannot be divided, of up to `two_way_tokens`."""
+        kv_cache.step_tokens = max(step_tokens, two_way_tokens)
         self.kv_cache = kv_cache
         self.step_tokens = step_tokens
         self.max_batch_size = max_batch_size
@@ -63,9 +69,11 @@ class Scheduler:
         if not has_preempted:
             self._admit()
         batch = self._choose_batch()
-        gaps = [sequence.length - sequence.computed for sequence in batch]
+        gaps = [sequence.reach - sequence.computed for sequence in batch]
         first_sibling = bisect_left(batch, _FIRST_SIBLING, key=_PRIORITY)
         sizes = token_budget.share(gaps, first_sibling, self.step_tokens)
+        if any(sequence.request.images for sequence in batch):
+            sizes = _with_whole_images(batch, sizes)
         return [
             ScheduledChunk(sequence, sequence.computed, sequence.computed + size)
             for sequence, size in zip(batch, sizes, strict=True)
@@ -117,7 +125,9 @@ class Scheduler:
         return len(self.running) < running_before
 
     def _tokens_after_next_step(self, sequence: Sequence) -> int:
-        return min(sequence.length, sequence.computed + self.step_tokens)
+        tokens = min(sequence.length, sequence.computed + self.step_tokens)
+        image = two_way_image_around(sequence.request.images, tokens)
+        return image.end if image and image.start <= sequence.computed else tokens
 
     def _admit(self) -> None:
         """Start waiting sequences in order. A resumed one may be ahead of some that run, and then preempts them."""
@@ -125,17 +135,21 @@ class Scheduler:
         counted = 0
         pending_tokens = 0
         prefilling: list[Sequence] = []
-        while self.waiting:
-            sequence = self.waiting[0]
+        passed = 0  # the first waiting ones, whose prefix is held up by another's image
+        while passed < len(self.waiting):
+            sequence = self.waiting[passed]
             ahead = bisect_left(self.running, sequence.priority, key=_PRIORITY)
             if sequence.in_flight or ahead >= self.max_running:
                 return
             for other in self.running[counted:ahead]:
-                pending_tokens += other.length - other.computed
+                pending_tokens += other.reach - other.computed
                 if self.kv_cache.has_pages_to_cache(other):
                     prefilling.append(other)
             counted = ahead
             prefix = self.kv_cache.find_prefix(sequence)
+            if sequence.request.images and self._waits_for_anothers_image(sequence, prefix, prefilling):
+                passed += 1
+                continue
             if (
                 pending_tokens >= self.step_tokens
                 or self.kv_cache.is_prefix_on_its_way(sequence, prefix, prefilling)
@@ -146,6 +160,10 @@ class Scheduler:
             while not self._can_start(sequence, prefix):
                 self.preempt(self.running[-1])
             self._start(sequence, prefix)
+
+    def _waits_for_anothers_image(self, sequence: Sequence, prefix: CachedPrefix, prefilling: list[Sequence]) -> bool:
+        held_up = [other for other in prefilling if other.reach < other.length]
+        return self.kv_cache.is_prefix_on_its_way(sequence, prefix, held_up)
 
     def _admit_overtakers(self) -> None:
         """Start short sequences while the head of the queue waits for the token budget or for pages."""
@@ -164,7 +182,7 @@ class Scheduler:
                 if not self._make_room_to_overtake(sequence, prefix):
                     return
                 self._start(sequence, prefix)
-            pending_tokens += gaps[index]
+            pending_tokens += min(gaps[index], sequence.reach - sequence.computed)
 
     def _gap(self, sequence: Sequence) -> int:
         """Return how many tokens a sequence has yet to compute."""
@@ -225,3 +243,20 @@ class Scheduler:
             sequence.priority = sequence.priority._replace(siblings_ahead=index)
         self.running.sort(key=_PRIORITY)
         self.waiting.sort(key=_PRIORITY)
+
+
+def _with_whole_images(batch: list[Sequence], sizes: list[int]) -> list[int]:
+    """Return the chunks' sizes, changed so that none ends inside an image whose tokens attend to each other both ways.
+
+    A chunk stops before such an image. If it begins with the image, the first in the step takes all of it instead.
+    """
+    whole_sizes = []
+    may_grow = True
+    for sequence, size in zip(batch, sizes, strict=True):
+        end = sequence.computed + size
+        if image := two_way_image_around(sequence.request.images, end):
+            grows = may_grow and image.start == sequence.computed
+            may_grow = may_grow and not grows
+            end = image.end if grows else image.start
+        whole_sizes.append(end - sequence.computed)
+    return whole_sizes

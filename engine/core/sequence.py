@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from mainstay.engine.core.ngram_proposer import NgramProposer
 from mainstay.engine.protocol.messages import Submit
+from mainstay.engine.protocol.prompt_image import PromptImage
 
 TopLogprobs = tuple[tuple[int, float], ...]  # token ids and their logprobs, best first
 
@@ -26,6 +27,13 @@ class GrammarMatcher(Protocol):
 
     @property
     def error(self) -> str: ...
+
+
+class Features(Protocol):
+    """What the vision tower has made of an image: a row for each of its tokens."""
+
+    @property
+    def nbytes(self) -> int: ...
 
 
 class KeptTail(NamedTuple):
@@ -111,6 +119,9 @@ class Sequence:
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top: list[TopLogprobs] = field(default_factory=list)
 
+    # The image queue's.
+    features: dict[bytes, Features] = field(default_factory=dict)  # by an image's digest
+
     # The speculator's.
     proposer: NgramProposer = field(default_factory=NgramProposer)
     draft_tokens: tuple[int, ...] = ()  # proposed to follow its last token, and verified in the same step
@@ -126,6 +137,19 @@ class Sequence:
         if self.in_flight is not None and self.in_flight.end >= length:
             length += 1
         return length if length < self.request.max_length else self.request.max_length - 1
+
+    @property
+    def reach(self) -> int:
+        """Return how far it can be computed now: to its length, or to its next image that has no features."""
+        for image in self.request.images:
+            if image.end > self.computed and image.digest not in self.features:
+                return max(image.start, self.computed)
+        return self.length
+
+    @property
+    def next_image(self) -> PromptImage | None:
+        """Return its first image that has tokens yet to compute."""
+        return next((image for image in self.request.images if image.end > self.computed), None)
 
     @property
     def is_running(self) -> bool:

@@ -1,8 +1,8 @@
 """Finds sequences that the scheduler should have run and did not, without trusting the scheduler's own queues.
 
 Work goes by priority, and is overtaken only behind a prefill. So a sequence has a reason to wait only while every step
-serves those ahead of it, while one of those is in prefill, while it does not fit the KV cache beside them, or while a
-cohort of suspects is being tried.
+serves those ahead of it, while one of those is in prefill or waits for an image, while it does not fit the KV cache
+beside them, or while a cohort of suspects is being tried.
 """
 
 import sys
@@ -33,6 +33,9 @@ class StarvationDetector:
         prefills = (chunk.sequence.priority for chunk in chunks if chunk.size > 1 or not chunk.samples)
         self._first_prefill = min(self._first_prefill, next(prefills, _LAST))
         self._ran_quarantined |= bool(chunks[0].sequence.cohort)
+
+    def record_wait_for_images(self, sequences: Iterable[Sequence]) -> None:
+        self._first_prefill = min([self._first_prefill, *(sequence.priority for sequence in sequences)])
 
     def find(self, sequences: Iterable[Sequence]) -> list[Sequence]:
         """End the period, and return those of the sequences that have been skipped in too many periods in a row."""

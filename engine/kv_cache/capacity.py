@@ -56,6 +56,11 @@ def step_tokens(config: EngineConfig, device: str) -> int:
     return config.step_tokens or STEP_TOKENS[device]
 
 
+def largest_step(config: EngineConfig, device: str) -> int:
+    """Return the most tokens that a sequence computes in one step. Some images cannot be divided."""
+    return max(step_tokens(config, device), config.model_config.two_way_tokens)
+
+
 def check_context(max_total_tokens: int | None, context: int) -> None:
     """Refuse a token limit that is longer than the model's context."""
     if (max_total_tokens or 0) > context:
@@ -79,7 +84,7 @@ def what_fits(
     """Return the most that `free_bytes` hold of one rank's cache. It is all zeros if no request can run."""
     context = config.model_config.context_tokens
     cache = layout.arrange([spec_of(shape, dtype) for shape in shapes], 0, page_tokens, context)
-    costs = _Costs(cache.token_bytes, cache.state_bytes, cache.windows, page_tokens, step_tokens(config, device))
+    costs = _Costs(cache.token_bytes, cache.state_bytes, cache.windows, page_tokens, largest_step(config, device))
     return _fit(config, costs, max(free_bytes, 0), device)
 
 
@@ -105,7 +110,7 @@ def size_kv_cache(
     """
     context = config.model_config.context_tokens
     check_context(config.max_total_tokens, context)
-    costs = _Costs(token_bytes, state_bytes, windows, page_tokens, step_tokens(config, device))
+    costs = _Costs(token_bytes, state_bytes, windows, page_tokens, largest_step(config, device))
     free_bytes = max(free_bytes, 0)
     fit = _fit(config, costs, free_bytes, device)
     unpadded_fit = _fit(config, costs._replace(token_bytes=unpadded_token_bytes or token_bytes), free_bytes, device)

@@ -16,6 +16,7 @@ from mainstay.engine.kv_cache.page_pool import PagePool
 from mainstay.engine.kv_cache.prefix_hash import PageHasher, Scopes, in_table, private_salt
 from mainstay.engine.kv_cache.spec import KVCacheConfig
 from mainstay.engine.kv_cache.state_slots import StateSlots, most_running
+from mainstay.engine.protocol.prompt_image import two_way_image_around
 
 
 class CachedPrefix(NamedTuple):
@@ -90,14 +91,24 @@ class KVCacheManager:
         self.kept.recover(sequence)
 
     def find_prefix(self, sequence: Sequence) -> CachedPrefix:
-        """Return its longest cached prefix: all the full layers' pages, each window's last ones, and a snapshot."""
+        """Return its longest cached prefix: all the full layers' pages, each window's last ones, and a snapshot.
+
+        It never ends inside an image whose tokens attend to each other both ways.
+        """
         self._update_rope(sequence)
+        prefix = self._with_kept_tail(sequence, self._find_full_pages(sequence, self._skippable_pages(sequence)))
+        while image := two_way_image_around(sequence.request.images, prefix.tokens):
+            prefix = self._find_full_pages(sequence, image.start // self._page_tokens)
+        return prefix
+
+    def _find_full_pages(self, sequence: Sequence, most_pages: int) -> CachedPrefix:
         if self._is_hybrid:
-            prefix = self._find_hybrid_prefix(sequence)
-        else:
-            pages = self._find(sequence, 0, range(self._skippable_pages(sequence)))
-            tokens = len(pages) * self._page_tokens
-            prefix = CachedPrefix([PageTable(0, pages)], tokens, tokens)
+            return self._find_hybrid_prefix(sequence, most_pages)
+        pages = self._find(sequence, 0, range(most_pages))
+        tokens = len(pages) * self._page_tokens
+        return CachedPrefix([PageTable(0, pages)], tokens, tokens)
+
+    def _with_kept_tail(self, sequence: Sequence, prefix: CachedPrefix) -> CachedPrefix:
         tail = sequence.prefix.kept_tail
         if tail and tail.page_index * self._page_tokens == prefix.tokens and not self.states:
             tail_pages = self.pool.find(tail.names)
@@ -275,8 +286,7 @@ class KVCacheManager:
 
     # Windows and recurrent states.
 
-    def _find_hybrid_prefix(self, sequence: Sequence) -> CachedPrefix:
-        pages = self._skippable_pages(sequence)
+    def _find_hybrid_prefix(self, sequence: Sequence, pages: int) -> CachedPrefix:
         found = {}
         for number, window in enumerate(self._windows):
             if not window:

@@ -1,7 +1,7 @@
 """Hashes pages for the prefix cache, so that a request finds only those that its scope lets it share.
 
-A page's hash covers its tokens, the hash of the page before it, and a salt if one begins there. So a salt separates
-all the pages from its own on. docs/cache.md says who shares what.
+A page's hash covers its tokens, the hash of the page before it, and each salt and image that begins there. So those
+separate all the pages from their own on. docs/cache.md says who shares what.
 """
 
 from array import array
@@ -51,7 +51,7 @@ class PageHasher:
         return hashes[page_index]
 
     def origin(self, sequence: Sequence, page_index: int) -> bytes:
-        """Return a hash of all that comes before one of its pages."""
+        """Return a hash of all that comes before one of its pages, and of the images that begin in it."""
         return self._extend(sequence, page_index, tokens=[])
 
     def tail_name(self, sequence: Sequence, page_index: int) -> bytes:
@@ -61,7 +61,22 @@ class PageHasher:
     def _extend(self, sequence: Sequence, page_index: int, tokens: list[int]) -> bytes:
         root = _LONG_ROPE_ROOT if sequence.use_long_rope else _USUAL_ROOT
         parent = self.page_hash(sequence, page_index - 1) if page_index else root + _adapter_digest(sequence.request)
+        parent = _with_images(parent, sequence.request, page_index * self._page_tokens, self._page_tokens)
         return prefix_hash(parent, sequence.prefix.salts.get(page_index, b""), tokens)
+
+
+def _with_images(parent: bytes, request: Submit, start: int, tokens: int) -> bytes:
+    """Return `parent`, hashed with the images that begin among these tokens. Any two may have the same ids."""
+    for image in request.images:
+        if start <= image.start < start + tokens:
+            parent = blake2b(parent + image.digest + image.start.to_bytes(8), digest_size=16, person=b"image").digest()
+    return parent
+
+
+def _ending(request: Submit, tokens: list[int], start: int, end: int) -> tuple[int, ...]:
+    """Return these tokens, with a number from each image's digest in the place of its first."""
+    marks = {image.start: -int.from_bytes(image.digest[:7]) for image in request.images}
+    return tuple(marks.get(position, token) for position, token in enumerate(tokens[start:end], start))
 
 
 def _adapter_digest(request: Submit) -> bytes:
@@ -110,7 +125,7 @@ class Scopes:
         if not (request.scope.anonymous and has_private_pages and has_answer):
             return
         last_hash = self._hashes(request, tokens)[-1]
-        conversation = _Conversation(last_hash, tuple(tokens[pages * self._page_tokens :]), salts)
+        conversation = _Conversation(last_hash, _ending(request, tokens, pages * self._page_tokens, len(tokens)), salts)
         self._ring.append(msgspec.json.encode(conversation))
         self._add(conversation)
 
@@ -129,7 +144,7 @@ class Scopes:
         for pages in range(len(hashes), 0, -1):
             start = pages * self._page_tokens
             for ending, salts in reversed(self._conversations.get(hashes[pages - 1], {}).items()):
-                if tuple(prompt[start : start + len(ending)]) == ending:
+                if _ending(request, prompt, start, start + len(ending)) == ending:
                     return pages, salts
         return None
 
@@ -137,5 +152,6 @@ class Scopes:
         size = self._page_tokens
         hashes = [_adapter_digest(request)]
         for start in range(0, len(tokens) - size + 1, size):
-            hashes.append(prefix_hash(hashes[-1], request.scope.tenant, tokens[start : start + size]))
+            parent = _with_images(hashes[-1], request, start, size)
+            hashes.append(prefix_hash(parent, request.scope.tenant, tokens[start : start + size]))
         return hashes[1:]

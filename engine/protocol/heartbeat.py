@@ -25,6 +25,7 @@ class Phase(IntEnum):
     COMMIT = 7
     DEVICE = 8  # waiting for a step that the device has been handed
     SPARE = 9  # started, and waiting to be promoted
+    IMAGE = 10  # encoding one, between two steps
 
 
 class BatchMember(NamedTuple):
@@ -92,8 +93,8 @@ class Heartbeat:
 
     @staticmethod
     def blank(max_batch_size: int) -> bytearray:
-        """Return memory for a heartbeat. It has room for two batches, since two steps may be in flight."""
-        return bytearray(_HEADER_BYTES + 2 * max_batch_size * _MEMBER.size + _MAX_CLEARED * _KEY.size)
+        """Return memory for a heartbeat. It has room for two steps in flight, and an image beside them."""
+        return bytearray(_HEADER_BYTES + (2 * max_batch_size + 1) * _MEMBER.size + _MAX_CLEARED * _KEY.size)
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -113,10 +114,10 @@ class Heartbeat:
             self._fields[_FIELD[name]] = value
         self.beat()
 
-    def set_batch(self, members: list[BatchMember], work: int) -> None:
+    def set_batch(self, members: list[BatchMember], work: int, phase: Phase = Phase.FORWARD) -> None:
         for index, member in enumerate(members):
             _MEMBER.pack_into(self._buffer, _HEADER_BYTES + index * _MEMBER.size, *member)
-        self.set(members=len(members), work=work, phase=Phase.FORWARD)
+        self.set(members=len(members), work=work, phase=phase)
 
     def set_gpu(self, uuid: UUID) -> None:
         self.set(gpu_high=uuid.int >> 64, gpu_low=uuid.int % 2**64)

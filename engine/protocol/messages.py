@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from mainstay.engine.protocol.adapter import Adapter
+from mainstay.engine.protocol.prompt_image import PromptImage
 
 # For llguidance, in the handler's compile and the engine's. It is enough for the largest object that a schema may have,
 # and keeps a mask to tens of milliseconds.
@@ -93,6 +94,7 @@ class Submit(Struct, tag=True, array_like=True):
     scope: Scope = Scope()
     group: int = 0  # the same for all sequences of one HTTP request, which share one request's priority; 0 is none
     adapter: Adapter | None = None
+    images: tuple[PromptImage, ...] = ()  # in the order of their tokens
     # A resumed request also has these.
     salts: dict[int, bytes] = {}  # as `Started` gave them, so that it finds its own pages again
     computed: int = 0  # how many of its tokens the last engine is known to have computed

@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from mainstay.engine.protocol.vision import VisionConfig
+
 TRANSFORMERS = "transformers"  # the `ModelConfig.model` of the transformers back end
 
 
@@ -66,6 +68,7 @@ class ModelConfig(Struct, frozen=True):
     rotary: RopeConfig
     model: str = "llama"  # the module of `engine.models` that builds it
     options: dict[str, Any] = {}  # for that module alone
+    vision: VisionConfig | None = None  # if its images are served
 
     tied_embeddings: bool = False
     fused_projections: bool = False  # the checkpoint has qkv_proj and gate_up_proj
@@ -120,6 +123,11 @@ class ModelConfig(Struct, frozen=True):
     def long_rope_after(self) -> int | None:
         """Return the length past which LongRoPE rotates a whole sequence by its long frequencies, if it is used."""
         return self.rotary.original_max_position_embeddings if self.rotary.rope_type == "longrope" else None
+
+    @property
+    def two_way_tokens(self) -> int:
+        """Return the most tokens of an image that must be computed in one step, or 0 if any image may be divided."""
+        return self.vision.family.two_way_tokens if self.vision else 0
 
     def window(self, layer: int) -> int:
         return self.windows[layer] if self.windows else 0

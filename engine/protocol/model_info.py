@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from mainstay.engine.protocol.vision import AnyFamily
+
 
 class ModelInfo(Struct, frozen=True):
     """A model's facts, read once when it is fetched."""
@@ -19,3 +21,5 @@ class ModelInfo(Struct, frozen=True):
     greedy: bool = False  # the checkpoint says `do_sample: false`
     end_markers: tuple[str, ...] = ()  # what the templates end a turn with, where that is no single token
     image_placeholder: str = ""  # the text that stands for one image in a prompt; "" if the model is served without
+    no_images_reason: str = "it has no vision tower"  # why it is, then
+    image_family: AnyFamily | None = None  # what gives an image's tokens
