@@ -4,7 +4,7 @@ import sys
 import time
 import uuid
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 
 import aiohttp
@@ -12,7 +12,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from mainstay.infra.local import frames, rules
+from mainstay.infra.local.adapters import Adapters
+from mainstay.infra.local.control import ControlPlane
 from mainstay.infra.local.errors import ApiError, Invalid, ModelError
+from mainstay.infra.local.objects import Objects
 from mainstay.infra.local.target import Target, read_to
 
 
@@ -24,6 +27,8 @@ class Runtime:
     limits: rules.Limits
     endpoint: str | None
     part_bytes: int | None
+    adapters: Adapters
+    objects: Objects
 
     def app(self) -> web.Application:
         app = web.Application(middlewares=[_handle_and_log])
@@ -32,13 +37,15 @@ class Runtime:
         app.router.add_post("/endpoints/{name}/invocations-response-stream", self._invoke_streamed)
         for owner in ("/endpoints/{name}", "/endpoints/{name}/inference-components/{component}"):
             app.router.add_post(f"{owner}/openai/v1/chat/completions", self._chat)
+        app.router.add_post("/", ControlPlane(self.adapters, self.endpoint).serve)
+        app.router.add_route("*", "/{bucket}/{key:.+}", self._s3)
         app.router.add_route("*", "/{path:.*}", _unknown)
         return app
 
     async def _invoke(self, request: web.Request) -> web.StreamResponse:
         body = await self._body(request)
         sent = rules.to_container(request.headers, rules.PLAIN)
-        async with self.target.post("/invocations", sent, body, self.limits.invocation_seconds) as reply:
+        async with self._post(request, "/invocations", sent, body, self.limits.invocation_seconds) as reply:
             return web.Response(
                 body=await self._whole(reply), headers=rules.to_caller(reply.headers, sent, streamed=False)
             )
@@ -46,7 +53,7 @@ class Runtime:
     async def _invoke_streamed(self, request: web.Request) -> web.StreamResponse:
         body = await self._body(request)
         sent = rules.to_container(request.headers, rules.STREAMED)
-        async with self.target.post("/invocations", sent, body, self.limits.stream_seconds) as reply:
+        async with self._post(request, "/invocations", sent, body, self.limits.stream_seconds) as reply:
             response = web.StreamResponse(headers=rules.to_caller(reply.headers, sent, streamed=True))
             with suppress(ConnectionError):  # the caller has left
                 await response.prepare(request)
@@ -59,7 +66,7 @@ class Runtime:
         body = await self._body(request)
         sent = rules.to_container(request.headers, rules.PLAIN)
         try:
-            async with self.target.post("/v1/chat/completions", sent, body, self.limits.stream_seconds) as reply:
+            async with self._post(request, "/v1/chat/completions", sent, body, self.limits.stream_seconds) as reply:
                 response = web.StreamResponse(headers=rules.to_caller(reply.headers, sent, streamed=False))
                 try:
                     await response.prepare(request)
@@ -72,6 +79,31 @@ class Runtime:
         except ModelError as error:
             details = {"message": error.body["Message"], "type": "server_error", "code": "model_error"}
             return web.json_response({"error": details}, status=error.original_status or error.status)
+
+    async def _s3(self, request: web.Request) -> web.StreamResponse:
+        if request.method == "PUT":
+            return await self.objects.put(request)
+        if request.method == "POST" and {"uploads", "uploadId"} & set(request.query):
+            return await self.objects.post(request)
+        return await _unknown(request)
+
+    @asynccontextmanager
+    async def _post(
+        self, request: web.Request, path: str, sent: dict[str, str], body: bytes, seconds: float
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Pass a call on to the server, with the adapter's headers if its component is one."""
+        component = request.match_info.get("component") or sent.get("X-Amzn-SageMaker-Inference-Component")
+        adapter = self.adapters.find(request.match_info["name"], component)
+        headers = sent | adapter.headers if adapter else sent
+        async with AsyncExitStack() as owner:
+            try:
+                reply = await owner.enter_async_context(self.target.post(path, headers, body, seconds))
+            except ModelError as error:
+                if not (adapter and error.original_status == 404):
+                    raise
+                await self.adapters.restore()  # the server has been started again, and the watch has not seen it yet
+                reply = await owner.enter_async_context(self.target.post(path, headers, body, seconds))
+            yield reply
 
     async def _body(self, request: web.Request) -> bytes:
         rules.check_endpoint(request.match_info["name"], self.endpoint)

@@ -6,16 +6,20 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from aiohttp import web
 
 from mainstay.infra.commands import options
 from mainstay.infra.errors import CommandError
+from mainstay.infra.local.adapters import Adapters
 from mainstay.infra.local.app import Runtime
+from mainstay.infra.local.objects import Objects
 from mainstay.infra.local.rules import NAME, Limits
 from mainstay.infra.local.target import Target
 
@@ -38,6 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--payload-bytes", "N", size, Limits.payload_bytes, "the largest request, and the largest plain reply")
     option("--invocation-seconds", "S", seconds, Limits.invocation_seconds, "the limit of a plain call")
     option("--stream-seconds", "S", seconds, Limits.stream_seconds, "the limit of a stream")
+    option(
+        "--adapter-folder", "DIR", Path, None, "where to unpack adapters for the server (default: the temporary one)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -46,18 +53,23 @@ def run(arguments: argparse.Namespace) -> int:
     except OSError as error:
         cause = os.strerror(error.errno or 0)
         raise CommandError(f"cannot listen on {HOST} port {arguments.port}: {cause}; pass another --port") from error
-    with listener:
-        asyncio.run(_serve(arguments, listener))
+    if arguments.adapter_folder:
+        arguments.adapter_folder.mkdir(parents=True, exist_ok=True)
+    with listener, tempfile.TemporaryDirectory(prefix="mainstay-", dir=arguments.adapter_folder) as folder:
+        asyncio.run(_serve(arguments, listener, Path(folder).absolute()))
     return 0
 
 
-async def _serve(arguments: argparse.Namespace, listener: socket.socket) -> None:
+async def _serve(arguments: argparse.Namespace, listener: socket.socket, folder: Path) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, partial(_on_signal, asyncio.get_running_loop(), stop))
     target = Target(arguments.target)
     limits = Limits(arguments.payload_bytes, arguments.invocation_seconds, arguments.stream_seconds)
-    app = Runtime(target, limits, arguments.endpoint_name, arguments.part_bytes).app()
+    objects = Objects(folder)
+    adapters = Adapters(target, objects, folder)
+    watching = asyncio.create_task(adapters.watch())
+    app = Runtime(target, limits, arguments.endpoint_name, arguments.part_bytes, adapters, objects).app()
     # A caller who leaves ends its call to the server, and a compressed body is passed on as it is.
     runner = web.AppRunner(app, handler_cancellation=True, auto_decompress=False, shutdown_timeout=CLOSING_SECONDS)
     await runner.setup()
@@ -69,6 +81,8 @@ async def _serve(arguments: argparse.Namespace, listener: socket.socket) -> None
         await stop.wait()
     finally:
         await runner.cleanup()
+        watching.cancel()
+        await adapters.close()
         await target.close()
 
 

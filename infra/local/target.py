@@ -45,13 +45,13 @@ class Target:
 
     @asynccontextmanager
     async def post(
-        self, path: str, headers: Mapping[str, str], body: bytes, seconds: float
+        self, path: str, headers: Mapping[str, str], body: bytes, seconds: float, method: str = "POST"
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Yield a successful reply, whose body can be read until `seconds` have passed. All else is a `ModelError`."""
         timeout = aiohttp.ClientTimeout(seconds, ceil_threshold=math.inf)
         try:
-            async with self._session.post(
-                self.url + path, headers=headers, data=body, timeout=timeout, allow_redirects=False
+            async with self._session.request(
+                method, self.url + path, headers=headers, data=body, timeout=timeout, allow_redirects=False
             ) as reply:
                 if reply.status >= 300:
                     text = await read_to(4 * MESSAGE_CHARACTERS, reply.content)
