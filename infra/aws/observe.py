@@ -214,16 +214,6 @@ def _unpackaged(aws: Aws, container: Json) -> Json:
     )
 
 
-def adapters_of(aws: Aws, name: str) -> list[str]:
-    """Return the components that are based on the endpoint's own. SageMaker deletes them with it."""
-    adapters = []
-    for component in components_on(aws, name):
-        description = describe_component(aws, component) or {}
-        if description.get("Specification", {}).get("BaseInferenceComponentName") == name:
-            adapters.append(component)
-    return adapters
-
-
 def read_scaling(aws: Aws, scalable_target: Json) -> tuple[Scaling | None, dict[str, str]]:
     """Return the registered autoscaling, if there is any, and the ARN of each policy."""
     query = dict(scalable_target)

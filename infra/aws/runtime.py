@@ -10,7 +10,7 @@ from botocore.config import Config
 from botocore.exceptions import ClientError, EventStreamError
 
 from mainstay.infra.aws import errors, observe
-from mainstay.infra.aws.session import Aws
+from mainstay.infra.aws.session import LOCAL_IDENTITY, Aws
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning.spec import Json
 
@@ -29,10 +29,8 @@ class Runtime:
         self.can_stream = True
         self.request_id: str | None = None
         self._target = {"EndpointName": name, "ContentType": "application/json"}
-        if url and urlsplit(url).hostname in _LOOPBACK:  # a rehearsal needs no account
-            identity = {"region_name": "us-east-1", "aws_access_key_id": "local", "aws_secret_access_key": "local"}
-        else:
-            identity = {"region_name": aws.region}
+        is_rehearsal = url and urlsplit(url).hostname in _LOOPBACK
+        identity = LOCAL_IDENTITY if is_rehearsal else {"region_name": aws.region}
         self._client = aws.session.client("sagemaker-runtime", endpoint_url=url, config=_NO_RETRIES, **identity)
         if not url and not component:
             component = self._inspect(aws, name)
@@ -40,12 +38,14 @@ class Runtime:
             self._target["InferenceComponentName"] = component
 
     def _inspect(self, aws: Aws, name: str) -> str | None:
-        """Set `can_stream`, and return the endpoint's inference component if it has exactly one."""
+        """Set `can_stream`, and return the endpoint's inference component: that of its own name, or its only one."""
         with suppress(ClientError):  # a caller may be allowed to invoke and nothing else
             variants = (observe.describe_endpoint(aws, name) or {}).get("ProductionVariants", [])
             self.can_stream = not any("CurrentServerlessConfig" in variant for variant in variants)
             if any("ManagedInstanceScaling" in variant for variant in variants):
                 components = observe.components_on(aws, name)
+                if name in components:
+                    return name
                 return components[0] if len(components) == 1 else None
         return None
 

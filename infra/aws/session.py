@@ -12,13 +12,22 @@ from mainstay.infra.aws import errors, unknown_fields
 from mainstay.infra.planning.names import EndpointId
 from mainstay.infra.planning.spec import Json
 
+# `mainstay local` needs no account, but boto3 signs every call.
+LOCAL_IDENTITY = {"region_name": "us-east-1", "aws_access_key_id": "local", "aws_secret_access_key": "local"}
+NO_ACCOUNT = "000000000000"
+
 
 class Aws:
-    """A boto3 session with one client for each service. Its calls keep the fields that botocore does not know."""
+    """A boto3 session with one client for each service. Its calls keep the fields that botocore does not know.
 
-    def __init__(self, profile: str | None, region: str | None) -> None:
+    With `local_url`, every call goes to that `mainstay local`.
+    """
+
+    def __init__(self, profile: str | None, region: str | None, local_url: str | None = None) -> None:
+        self.local_url = local_url
         # The AWS CLI reads AWS_REGION, so people set it; boto3 does not.
-        self.session = boto3.Session(profile_name=profile, region_name=region or os.environ.get("AWS_REGION") or None)
+        identity = {"profile_name": profile, "region_name": region or os.environ.get("AWS_REGION") or None}
+        self.session = boto3.Session(**(LOCAL_IDENTITY if local_url else identity))
         self._clients: dict[str, Any] = {}
 
     @property
@@ -29,7 +38,7 @@ class Aws:
 
     @cached_property
     def account(self) -> str:
-        return str(self.call("sts", "get_caller_identity")["Account"])
+        return NO_ACCOUNT if self.local_url else str(self.call("sts", "get_caller_identity")["Account"])
 
     def endpoint_id(self, name: str, account: str | None = None) -> EndpointId:
         return EndpointId(
@@ -40,7 +49,10 @@ class Aws:
         if service not in self._clients:
             # SageMaker throttles its control plane to a few calls a second.
             retries = {"mode": "standard", "total_max_attempts": 8 if service == "sagemaker" else 3}
-            self._clients[service] = self.session.client(service, self.region, config=Config(retries=retries))
+            config = Config(retries={"total_max_attempts": 1} if self.local_url else retries)
+            self._clients[service] = self.session.client(
+                service, self.region, endpoint_url=self.local_url, config=config
+            )
         return self._clients[service]
 
     def call(self, service: str, operation: str, **parameters: Any) -> Json:

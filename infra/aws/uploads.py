@@ -54,11 +54,14 @@ def _list_keys(aws: Aws, endpoint_id: EndpointId, bucket: str, prefix: str) -> l
 
 
 def plan(
-    aws: Aws | None, endpoint_id: EndpointId, bucket: str, files: Mapping[str, Path], archive: bool
+    aws: Aws | None, endpoint_id: EndpointId, bucket: str, files: Mapping[str, Path], archive: bool, folder: str = ""
 ) -> tuple[str, list[Step]]:
-    """Return the model's s3:// address, and the steps that upload what is not there yet."""
+    """Return the model's s3:// address, and the steps that upload what is not there yet.
+
+    `folder` is where it goes among the endpoint's uploads.
+    """
     # An archive has a prefix of its own, or SageMaker would copy it along with the folder.
-    prefix = f"{endpoint_id.upload_prefix}{fingerprint(files)}{'-archive' if archive else ''}/"
+    prefix = f"{endpoint_id.upload_prefix}{folder}{fingerprint(files)}{'-archive' if archive else ''}/"
     existing = _list_keys(aws, endpoint_id, bucket, prefix) if aws else []
     steps: list[Step] = []
     if existing is None:
@@ -100,11 +103,23 @@ def send(aws: Aws, upload: Upload) -> None:
             aws.client("s3").upload_file(str(path), upload.bucket, upload.key, dict(upload.extra), bar.update, config)
 
 
-def owned_keys(aws: Aws, endpoint_id: EndpointId, bucket: str) -> list[str]:
-    """Return the keys of this endpoint's uploads."""
+def owned(aws: Aws, endpoint_id: EndpointId, buckets: set[str], folder: str = "") -> dict[str, list[str]]:
+    """Return the keys of this endpoint's uploads, or of those in one folder, in these buckets and the default one."""
+    keys = {bucket: _owned_keys(aws, endpoint_id, bucket, folder) for bucket in sorted(buckets)}
+    if endpoint_id.bucket not in buckets:
+        try:
+            keys[endpoint_id.bucket] = _owned_keys(aws, endpoint_id, endpoint_id.bucket, folder)
+        except ClientError as error:  # whoever may not list it has not uploaded there
+            if not errors.is_denied(error):
+                raise
+    return keys
 
+
+def _owned_keys(aws: Aws, endpoint_id: EndpointId, bucket: str, folder: str) -> list[str]:
     def tagged(key: str) -> bool:
         tags = aws.call("s3", "get_object_tagging", Bucket=bucket, Key=key)["TagSet"]
         return names.is_ours(names.tag_dict(tags), endpoint_id.name)
 
-    return [key for key in _list_keys(aws, endpoint_id, bucket, endpoint_id.upload_prefix) or [] if tagged(key)]
+    return [
+        key for key in _list_keys(aws, endpoint_id, bucket, endpoint_id.upload_prefix + folder) or [] if tagged(key)
+    ]

@@ -88,9 +88,17 @@ def for_alarm(aws: Aws, step: Bake) -> str | None:
     return None
 
 
+def _serving(description: Json) -> str:
+    """Return an endpoint's config, a component's model, or an adapter's archive."""
+    specification = description.get("Specification", {})
+    if "BaseInferenceComponentName" in specification:
+        return str(specification["Container"]["ArtifactUrl"])
+    return str(description.get("EndpointConfigName") or specification["ModelName"])
+
+
 def _failure(step: Wait, description: Json) -> str | None:
     """Return how the resource falls short of what `step` waited for, or None if it does not."""
-    serving = description.get("EndpointConfigName") or description["Specification"]["ModelName"]
+    serving = _serving(description)
     if status_of(description) != "InService":
         return f"is {status_of(description)}"
     if serving != step.release:

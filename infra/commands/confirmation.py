@@ -3,7 +3,7 @@
 import argparse
 
 from mainstay.infra import console
-from mainstay.infra.aws import observe
+from mainstay.infra.aws import adapters
 from mainstay.infra.aws.session import Aws
 from mainstay.infra.planning import recreate, steps
 from mainstay.infra.planning.spec import Spec
@@ -23,8 +23,8 @@ def before_recreating(aws: Aws, state: AccountState, spec: Spec, plan: Plan, arg
         return
     downtime = "Whatever still answers stops until then."
     console.say(f"{downtime} {recreate.describe_new(old, spec)}" if whole_endpoint else downtime)
-    if old.component and (adapters := observe.adapters_of(aws, old.name)):
-        console.say(f"Its adapters are deleted with it, and are not made anew: {', '.join(adapters)}.")
+    if old.component and (lost := [adapter.name for adapter in adapters.on_endpoint(aws, old.name)]):
+        console.say(f"Its adapters are deleted with it, and are not made anew: {', '.join(lost)}.")
     for loss in recreate.losses(old, whole_endpoint):
         console.say(loss)
     if not arguments.dry_run:

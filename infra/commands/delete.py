@@ -2,16 +2,14 @@
 
 import argparse
 
-from botocore.exceptions import ClientError
-
 from mainstay.infra import console
-from mainstay.infra.aws import dependents, errors, execute, observe, secrets, uploads, waiting
+from mainstay.infra.aws import adapters, dependents, execute, observe, secrets, uploads, waiting
 from mainstay.infra.aws.session import Aws
 from mainstay.infra.commands import options
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import autoscaling, names, removal, steps
+from mainstay.infra.planning.adapters import AdapterComponent
 from mainstay.infra.planning.spec import Json, Kind
-from mainstay.infra.planning.state import AccountState
 from mainstay.infra.planning.steps import Call, Step
 
 
@@ -26,10 +24,11 @@ def run(arguments: argparse.Namespace) -> int:
     aws = Aws(arguments.profile, arguments.region)
     name = arguments.name
     state = observe.read_monitoring(aws, aws.endpoint_id(name))
-    plan = _delete_endpoint(aws, name, arguments.dry_run)
+    plan, own_adapters = _delete_endpoint(aws, name, arguments.dry_run)
     observe.look_up(aws, state, observe.release_names(aws, name))
     endpoint_stays = steps.has_call(plan, "delete_tags")
-    uploaded = _uploads(aws, state, arguments.bucket)
+    other_buckets = [arguments.bucket, *(state.endpoint_id.upload_bucket(each.artifact_url) for each in own_adapters)]
+    uploaded = uploads.owned(aws, state.endpoint_id, removal.upload_buckets(state) | set(filter(None, other_buckets)))
     secret_arns = secrets.owned_arns(aws, state.endpoint_id, state.owned.models.values())
     cleanup = removal.delete_owned(state, uploaded, secret_arns)
     if cleanup:
@@ -54,8 +53,11 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _delete_endpoint(aws: Aws, name: str, dry_run: bool) -> list[Step]:
-    """Return the steps that delete the endpoint. It is read here, since its config or model may be gone already."""
+def _delete_endpoint(aws: Aws, name: str, dry_run: bool) -> tuple[list[Step], list[AdapterComponent]]:
+    """Return the steps that delete the endpoint, and the adapters that go with it.
+
+    It is read here, since its config or model may be gone already.
+    """
     endpoint = observe.describe_endpoint(aws, name)
     if endpoint and not names.is_ours(observe.tags_of(aws, endpoint["EndpointArn"]), name):
         raise CommandError(
@@ -65,16 +67,22 @@ def _delete_endpoint(aws: Aws, name: str, dry_run: bool) -> list[Step]:
         waiting.for_earlier_run(aws, name)
         endpoint = observe.describe_endpoint(aws, name)
     if not endpoint:
-        return []
+        return [], []
     config = aws.find("sagemaker", "describe_endpoint_config", EndpointConfigName=endpoint["EndpointConfigName"])
     has_own_model = config and "ModelName" in config["ProductionVariants"][0]
     if config and has_own_model and not names.is_ours(observe.tags_of(aws, config["EndpointConfigArn"]), name):
-        return _give_back(name, endpoint, observe.tags_of(aws, endpoint["EndpointArn"]))
+        return _give_back(name, endpoint, observe.tags_of(aws, endpoint["EndpointArn"])), []
     components = [] if has_own_model else observe.components_on(aws, name)
     has_component = name in components and observe.own_component(aws, name) is not None
-    if others := [component for component in components if not (component == name and has_component)]:
+    own_adapters = [adapter for adapter in adapters.on_endpoint(aws, name) if adapter.is_managed] if components else []
+    own = {adapter.name for adapter in own_adapters} | ({name} if has_component else set())
+    if others := [component for component in components if component not in own]:
         raise CommandError(f"{name} also serves {', '.join(others)}, which Mainstay did not make: delete those first")
-    return _deregister_scaling(aws, name, endpoint, has_component) + removal.delete_endpoint(name, has_component)
+    if own_adapters and not dry_run:
+        own_adapters = [adapter for each in own_adapters if (adapter := adapters.settled(aws, each))]
+    plan = _deregister_scaling(aws, name, endpoint, has_component)
+    plan += [step for adapter in own_adapters for step in removal.delete_component(adapter.name)]
+    return plan + removal.delete_endpoint(name, has_component), own_adapters
 
 
 def _deregister_scaling(aws: Aws, name: str, endpoint: Json, has_component: bool) -> list[Step]:
@@ -99,19 +107,3 @@ def _give_back(name: str, endpoint: Json, tags: dict[str, str]) -> list[Step]:
         )
     console.say(f"{name} runs {endpoint['EndpointConfigName']}, which is not Mainstay's, so it and its scaling stay.")
     return steps.delete_tags(endpoint["EndpointArn"], [key for key in tags if key.startswith(names.PREFIX)])
-
-
-def _uploads(aws: Aws, state: AccountState, extra_bucket: str | None) -> dict[str, list[str]]:
-    """Return the keys of the endpoint's uploads, by bucket."""
-    buckets = removal.upload_buckets(state)
-    if extra_bucket:
-        buckets.add(extra_bucket)
-    keys = {bucket: uploads.owned_keys(aws, state.endpoint_id, bucket) for bucket in sorted(buckets)}
-    default_bucket = state.endpoint_id.bucket
-    if default_bucket not in buckets:
-        try:
-            keys[default_bucket] = uploads.owned_keys(aws, state.endpoint_id, default_bucket)
-        except ClientError as error:  # whoever may not list it has not uploaded there
-            if not errors.is_denied(error):
-                raise
-    return keys

@@ -4,12 +4,14 @@ import argparse
 from dataclasses import fields, replace
 
 from mainstay.infra import console
+from mainstay.infra.aws import adapters as observed_adapters
 from mainstay.infra.aws import execute, models, observe, preflight, uploads, waiting
-from mainstay.infra.aws.session import Aws
+from mainstay.infra.aws.session import NO_ACCOUNT, Aws
 from mainstay.infra.commands import checks, confirmation, secret_variables
 from mainstay.infra.commands.deploy_options import add_arguments
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import (
+    adapters,
     deployment_config,
     instances,
     migration,
@@ -31,8 +33,6 @@ from mainstay.infra.planning.steps import Plan, Step
 
 __all__ = ["add_arguments", "run"]
 
-_NO_ACCOUNT = "000000000000"
-
 
 def run(arguments: argparse.Namespace) -> int:
     name = arguments.name or arguments.from_endpoint
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     if aws:
         state = observe.read(aws, name)
     else:
-        state = AccountState(session.endpoint_id(name, _NO_ACCOUNT))
+        state = AccountState(session.endpoint_id(name, NO_ACCOUNT))
         console.say("There are no AWS credentials, so this is the plan for an empty account.")
     if arguments.dry_run and state.endpoint and state.endpoint.status in waiting.BUSY:
         console.say(f"{name} is {state.endpoint.status}. A real run waits for that to end, and plans from there.")
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     before = state.latest or source
     changes = differences(before.effective_spec if before else None, spec)
     if plan.steps:
-        notes = [*plan.notes, *_notes(source, spec, arguments)]
+        notes = [*plan.notes, *_notes(source, spec, arguments), *_adapter_notes(session, state, spec)]
         _announce(arguments, state, changes, notes)
         confirmation.before_recreating(session, state, spec, plan, arguments)
     if not arguments.dry_run:
@@ -164,6 +164,7 @@ def _wanted_spec(
         overrides.set_model(spec, uri)
     is_same_model = spec.model_source == base.model_source
     sizing.choose_timeouts_and_volume(spec, weights, arguments.startup_seconds, keep=runs_mainstay and is_same_model)
+    adapters.turn_routes_on(spec, deployed=None if is_copy else deployed)
     return spec, storage_steps
 
 
@@ -231,6 +232,14 @@ def _notes(source: Endpoint | None, spec: Spec, arguments: argparse.Namespace) -
             " hardware does, with a key of its own."
         )
     return notes
+
+
+def _adapter_notes(aws: Aws, state: AccountState, spec: Spec) -> list[str]:
+    old = state.endpoint
+    if not (old and old.component and (effect := adapters.effect_of_deploy(old.spec, spec))):
+        return []
+    listed = ", ".join(adapter.name for adapter in observed_adapters.on_endpoint(aws, old.name))
+    return [f"{effect}: {listed}."] if listed else []
 
 
 def _announce(arguments: argparse.Namespace, state: AccountState, changes: list[Json], notes: list[str]) -> None:

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=options.number(0, 100), metavar="T", help="default: greedy")
     add("--body", metavar="FILE", help="send this JSON in place of a prompt; - is standard input")
     add("--no-stream", action="store_true", help="wait for the whole answer")
-    add("--component", type=options.name, metavar="NAME", help="default: the endpoint's, if it has just one")
+    add("--component", "--adapter", type=options.name, metavar="NAME", help="default: the endpoint's base component")
     add("--endpoint-url", type=options.matching(r"https?://\S+", "a URL"), metavar="URL", help="of `mainstay local`")
 
 

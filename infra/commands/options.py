@@ -37,6 +37,9 @@ def matching(pattern: str, rule: str) -> Callable[[str], str]:
 name = matching(r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?", "up to 63 letters, digits and inner hyphens")
 
 
+loopback_url = matching(r"http://(127\.0\.0\.1|localhost):[0-9]{1,5}/?", "a URL such as http://127.0.0.1:8081")
+
+
 def bucket(text: str) -> str:
     return matching(r"[a-z0-9.-]{3,63}", "a bucket's name")(text.strip().removeprefix("s3://").rstrip("/"))
 

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import asdict
 
 from mainstay.infra import console
-from mainstay.infra.aws import observe
+from mainstay.infra.aws import adapters, observe
 from mainstay.infra.aws.session import Aws
 from mainstay.infra.commands import options
 from mainstay.infra.errors import CommandError
@@ -27,6 +27,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"there is no endpoint {name} in {aws.region}")
     observe.look_up(aws, state, observe.release_names(aws, name)[:RELEASES_SHOWN])
     facts = _facts(state, state.endpoint)
+    listed = adapters.on_endpoint(aws, name) if state.endpoint.component else []
+    facts["adapters"] = {adapter.name: adapter.status for adapter in listed}
     if arguments.json:
         console.show_json(facts)
     else:
@@ -85,6 +87,7 @@ def _rows(facts: Json) -> list[tuple[str, str | None]]:
         ("Endpoint", f"{facts['endpoint']} in {facts['region']}{'' if facts['managed'] else ', not made by Mainstay'}"),
         ("Status", facts["status"]),
         ("Component", copies if facts["kind"] == "scale-to-zero" else None),
+        *listed("Adapters", [f"{name}: {status}" for name, status in facts["adapters"].items()]),
         ("Last failure", facts["failure"]),
         ("Release", facts["release"]),
         ("Going out", facts["pending_release"]),

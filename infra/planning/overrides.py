@@ -159,6 +159,8 @@ def _apply_hosting(spec: Spec, overrides: Overrides) -> None:
 def _change_kind(spec: Spec, kind: Kind) -> None:
     # Each kind scales on metrics of its own, so only the limit carries over.
     most = spec.scaling.most if spec.scaling and "serverless" not in (kind, spec.kind) else None
+    if spec.kind == "scale-to-zero":  # deploy set it for the component
+        spec.environment.pop(variables.ADAPTER_ROUTES, None)
     spec.kind = kind
     spec.scaling = Scaling(least=1, most=most) if most else None
     spec.count = max(spec.count, 1) if kind == "instances" else 1

@@ -28,6 +28,11 @@ def delete_dashboard(state: AccountState) -> list[Step]:
     return [call("cloudwatch", "delete_dashboards", DashboardNames=[state.endpoint_id.dashboard])]
 
 
+def delete_objects(uploads: Mapping[str, list[str]]) -> list[Step]:
+    """Return the steps that delete these keys, which are given by bucket."""
+    return [call("s3", "delete_object", Bucket=bucket, Key=key) for bucket, keys in uploads.items() for key in keys]
+
+
 def upload_buckets(state: AccountState) -> set[str]:
     """Return the buckets that the releases' uploads went to."""
     uris = (Spec(model=model).data_uri for model in state.owned.models.values())
@@ -37,8 +42,7 @@ def upload_buckets(state: AccountState) -> set[str]:
 def delete_owned(state: AccountState, uploads: Mapping[str, list[str]], secret_arns: list[str]) -> list[Step]:
     """Return the steps that delete all but the endpoint. Models go last: a second run finds the rest through them."""
     steps = delete_alarms(sorted(state.owned.alarms)) + delete_dashboard(state)
-    for bucket, keys in uploads.items():
-        steps += [call("s3", "delete_object", Bucket=bucket, Key=key) for key in keys]
+    steps += delete_objects(uploads)
     for arn in reversed(secret_arns):  # newest first: a second run looks from the first secret up to a gap
         steps.append(call(secrets.SERVICE, "delete_secret", SecretId=arn, ForceDeleteWithoutRecovery=True))
     for name in sorted(state.owned.configs):

@@ -13,6 +13,7 @@ HIDDEN = "<hidden>"
 MOUNT = "/opt/ml/model"
 [METRICS_ENDPOINT] = arguments.variables("cloudwatch_endpoint")
 [METRICS_RELEASE] = arguments.variables("cloudwatch_release")
+[ADAPTER_ROUTES] = arguments.variables("adapter_routes")
 [INVOCATION_SECONDS] = arguments.variables("invocation_seconds")
 
 # The names of one setting; the first that is set wins.

@@ -18,6 +18,7 @@ from moto.core.responses import ActionResult
 from moto.ecr.responses import ECRResponse
 from moto.iam.responses import IamResponse
 from moto.logs.models import logs_backends
+from moto.s3.models import s3_backends
 from moto.sagemaker.exceptions import ValidationError
 from moto.sagemaker.models import FakeEndpointConfig
 from moto.sagemaker.responses import SageMakerResponse
@@ -247,20 +248,43 @@ class Gaps:
         name = InferenceComponentName
         self._idle(EndpointName)
         refuse(name in self.components, "Cannot create already existing inference component")
-        self.backend.describe_model(Specification["ModelName"])
-        reason = self._begin(f"/aws/sagemaker/InferenceComponents/{name}")
+        if base := Specification.get("BaseInferenceComponentName"):
+            refuse(base not in self.components or ("component", base) in self._pending, "The base is not in service")
+            refuse("ComputeResourceRequirements" in Specification, "An adapter uses its base's resources")
+            self._require_archive(Specification)
+        else:
+            self.backend.describe_model(Specification["ModelName"])
+        reason = self._begin(f"/aws/sagemaker/InferenceComponents/{base or name}")
         self.components[name] = {
             "InferenceComponentName": name,
             "InferenceComponentArn": f"arn:aws:sagemaker:{REGION}:{ACCOUNT}:inference-component/{name}",
             "EndpointName": EndpointName,
             "Specification": Specification,
-            "RuntimeConfig": copies(rest["RuntimeConfig"]["CopyCount"]),
+            "RuntimeConfig": {} if base else copies(rest["RuntimeConfig"]["CopyCount"]),
             "InferenceComponentStatus": "Failed" if reason else "InService",
             "FailureReason": reason,
             "LastModifiedTime": datetime.now(UTC),
             "Tags": rest.get("Tags", []),
         }
         self._busy(("component", name), {"InferenceComponentStatus": "Creating"}, lambda: None)
+
+    def _require_archive(self, specification):
+        bucket, _, key = specification["Container"]["ArtifactUrl"].removeprefix("s3://").partition("/")
+        refuse(not s3_backends[ACCOUNT]["aws"].get_object(bucket, key), "The artifact does not exist")
+
+    def _update_adapter(self, name, specification):
+        refuse(self.components[name]["InferenceComponentStatus"] == "Failed", "Cannot update failed component")
+        self._require_archive(specification)
+        reason = self._begin("")
+        updated = {} if reason else {"Specification": self.components[name]["Specification"] | specification}
+        busy = {"InferenceComponentStatus": "Updating"}
+        self._busy(("component", name), busy, lambda: self.components[name].update(updated, FailureReason=reason))
+
+    def _remove(self, name):
+        """A base takes its adapters with it."""
+        for other, component in list(self.components.items()):
+            if name in (other, component["Specification"].get("BaseInferenceComponentName")):
+                del self.components[other]
 
     def on_describe_inference_component(self, InferenceComponentName):
         busy = self._look(("component", InferenceComponentName))
@@ -274,6 +298,9 @@ class Gaps:
     def on_update_inference_component(self, InferenceComponentName, Specification, DeploymentConfig=None, **rest):
         name = InferenceComponentName
         refuse(("component", name) in self._pending, "Cannot update in-progress inference component")
+        if "BaseInferenceComponentName" in self.components[name]["Specification"]:
+            self._update_adapter(name, Specification)
+            return
         count = rest.get("RuntimeConfig", {}).get(
             "CopyCount", self.components[name]["RuntimeConfig"]["DesiredCopyCount"]
         )
@@ -294,4 +321,4 @@ class Gaps:
     def on_delete_inference_component(self, InferenceComponentName):
         name = InferenceComponentName
         refuse(("component", name) in self._pending, "Cannot delete in-progress inference component")
-        self._busy(("component", name), {"InferenceComponentStatus": "Deleting"}, lambda: self.components.pop(name))
+        self._busy(("component", name), {"InferenceComponentStatus": "Deleting"}, lambda: self._remove(name))

@@ -339,7 +339,7 @@ def test_mistakes_are_refused_before_anything_is_made(cloud, tmp_path):
         (("--bucket", "typo"), "there is no bucket typo"),
         (("--env", "HF_MODEL_ID=other/model"), "both name the model"),
         (("--env", "QUANTIZE=awq"), "pass --unset QUANTIZE"),
-        (("--env", "LORA_ADAPTERS=a/b"), "pass --unset LORA_ADAPTERS"),
+        (("--env", "LORA_ADAPTERS=a=b@c@d"), "pass --unset LORA_ADAPTERS"),
         (("--env", "NOT_EXPORTED_ANYWHERE"), "is not set in this shell"),
         (("--env", "A=" + "é" * 513), "1024 bytes"),
         (("--tag", "mainstay:endpoint=other"), "reserved"),
