@@ -6,22 +6,20 @@ from flask import Flask, Response, request
 from werkzeug.exceptions import HTTPException
 
 from mainstay.handler.api.body import json_response
-from mainstay.handler.api.respond import generate
+from mainstay.handler.api.invocations import INVOCATIONS, chosen_route
+from mainstay.handler.api.respond import answer, generate
 from mainstay.handler.api.routes import PATH_VARIABLE, GenerationRoute, Route, route_table
 from mainstay.handler.errors import ErrorReply, RequestError
 from mainstay.handler.http import auth
+from mainstay.handler.observability.timing import CUSTOM_ATTRIBUTES
 from mainstay.handler.worker_state import WorkerState
 
 
 def create_app(state: WorkerState) -> Flask:
     app = Flask(__name__, static_folder=None)
     for route in route_table():
-        if isinstance(route, GenerationRoute):
-            method = "POST"
-            view = partial(generate, state, route.dialect)  # it checks the key itself, to refuse in its dialect
-        else:
-            method = route.method
-            view = partial(_serve, state, route)
+        method = route.method if isinstance(route, Route) else "POST"
+        view = partial(_invoke, state) if route is INVOCATIONS else partial(_serve, state, route)
         rule = PATH_VARIABLE.sub(r"<path:\1>", route.path)
         app.add_url_rule(rule, f"{method} {route.path}", view, methods=[method])
     app.register_error_handler(RequestError, _request_error)
@@ -30,10 +28,20 @@ def create_app(state: WorkerState) -> Flask:
     return app
 
 
-def _serve(state: WorkerState, route: Route, /, **variables: str) -> Response:
-    if route.needs_key:
-        auth.require_key(state.settings.api_key)
-    return route.view(state, **variables)
+def _serve(state: WorkerState, route: Route | GenerationRoute, /, **variables: str) -> Response:
+    """Serve a route. Either kind checks the key itself, to refuse in its dialect."""
+    if isinstance(route, GenerationRoute):
+        return generate(state, route.dialect)
+    return answer(state, route, **variables)
+
+
+def _invoke(state: WorkerState) -> Response:
+    try:
+        route = chosen_route(request.headers.get(CUSTOM_ATTRIBUTES, ""))
+    except RequestError:
+        auth.require_key(state.settings.api_key)  # the refusal lists the routes
+        raise
+    return _serve(state, route)
 
 
 def _request_error(error: RequestError) -> Response:

@@ -44,6 +44,8 @@ class Dialect(ABC):
     end_of_stream: ClassVar[bytes] = b""  # sent last, after an error too
     refuses_inside_stream: ClassVar[bool] = False  # an invalid parameter gives status 200 and an error event
 
+    request_id_header: ClassVar[str] = "x-request-id"  # where its clients look; `x-request-id` is sent in any case
+
     span_name: str  # the request's name in the log and in traces
 
     def __init__(self, context: RequestContext, body: Json) -> None:
@@ -75,6 +77,11 @@ class Dialect(ABC):
     @abstractmethod
     def events(self, choice: Choice, output: TokenOutput) -> list[Any]:
         """Return the stream's events for one token. For the request's last token, `context.stopped` is true."""
+
+    def failure_events(self, error: RequestError, timings: Timings) -> list[Struct]:
+        """Return the events that end a stream which has failed, perhaps before its first token."""
+        error_reply, _ = self.error(error, timings)
+        return [error_reply]
 
     def frame(self, event: Struct) -> bytes:
         """Return the bytes that carry one event, or one error, in a stream."""

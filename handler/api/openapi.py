@@ -12,6 +12,11 @@ from mainstay.handler.api.routes import PATH_VARIABLE, GenerationRoute, Route, i
 from mainstay.handler.errors import ErrorReply
 from mainstay.handler.worker_state import WorkerState
 
+_KEY_SCHEMES = {
+    "key": {"type": "http", "scheme": "bearer"},
+    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
+
 
 class _Operation(NamedTuple):
     """A route of either kind, with all the types that it may take and give."""
@@ -45,7 +50,7 @@ def _operation(route: Route | GenerationRoute) -> _Operation:
             route.needs_key,
             bodies=_distinct([route.body_type]),
             replies=_distinct([route.reply_type]),
-            errors=[ErrorReply],
+            errors=_distinct([route.dialect and route.dialect.error_reply_type, ErrorReply]),
             streams={},
             takes_query=route.takes_query,
         )
@@ -88,7 +93,7 @@ def _describe_operation(operation: _Operation, schemas: dict[Any, Json], has_key
     if parameters := _parameters(operation, schemas):
         description["parameters"] = parameters
     if has_key and operation.needs_key:
-        description["security"] = [{"key": []}]
+        description["security"] = [{name: []} for name in _KEY_SCHEMES]
     return description
 
 
@@ -117,7 +122,7 @@ def _describe(state: WorkerState) -> Response:
             "openapi": "3.1.0",
             "info": {"title": "Mainstay", "version": VERSION},
             "paths": paths,
-            "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+            "components": {"schemas": components, "securitySchemes": _KEY_SCHEMES},
         }
     )
 

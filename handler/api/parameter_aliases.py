@@ -15,7 +15,7 @@ from mainstay.handler.errors import Invalid, SchemaError, Unsupported
 
 # Names for one thing. A dialect reads it under the first that is a field of its own.
 _SYNONYMS = (
-    ("max_tokens", "max_new_tokens", "max_completion_tokens", "n_predict"),
+    ("max_tokens", "max_new_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"),
     ("min_tokens", "min_new_tokens"),
     ("stop", "stop_sequences"),
     ("stop_token_ids", "eos_token_id"),

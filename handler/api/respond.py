@@ -1,5 +1,6 @@
-"""Carries a generation request from its HTTP body to its HTTP reply. All that goes on the wire is the dialect's."""
+"""Carries a request from its HTTP body to its HTTP reply. All that goes on the wire is the dialect's."""
 
+import secrets
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from wsgiref.types import StartResponse, WSGIEnvironment
@@ -11,10 +12,10 @@ from msgspec import Struct
 
 from mainstay.handler.api.base import Dialect
 from mainstay.handler.api.body import Json, json_response, read_body
-from mainstay.handler.api.routes import GenerationRoute, invocation_dialects, prompt_keys
+from mainstay.handler.api.routes import Route, invocation_dialects, prompt_keys
 from mainstay.handler.errors import Dropped, Invalid, RequestError, SchemaError
 from mainstay.handler.generation.choice import Choice
-from mainstay.handler.generation.context import RequestContext
+from mainstay.handler.generation.context import RequestContext, callers_request_id
 from mainstay.handler.http.auth import require_key
 from mainstay.handler.http.connection import Connection
 from mainstay.handler.observability.timing import CUSTOM_ATTRIBUTES
@@ -23,15 +24,13 @@ from mainstay.handler.worker_state import WorkerState
 
 log = structlog.get_logger(target="handler")
 
-ROUTES = [GenerationRoute("/invocations", "SageMaker's route: any of the bodies", dialect=None)]
-
 
 def generate(state: WorkerState, dialect_class: type[Dialect] | None) -> Response:
     """Serve one generation request. With no `dialect_class`, the body chooses one."""
     context = RequestContext(
         state,
         route=request.path,
-        headers={name.lower(): value for name, value in request.headers},
+        headers=_request_headers(),
         address=request.remote_addr or "",
         is_disconnected=request.environ["gunicorn.socket"].is_disconnected,
     )
@@ -52,7 +51,30 @@ def generate(state: WorkerState, dialect_class: type[Dialect] | None) -> Respons
         context.end(error)
         response = _error_response(dialect, error, error_reply)
         response.headers[CUSTOM_ATTRIBUTES] = f"request_id={context.id}"
-    response.headers["x-request-id"] = context.id
+    return _with_request_id(response, context.id, dialect_class or Dialect)
+
+
+def answer(state: WorkerState, route: Route, /, **variables: str) -> Response:
+    """Serve one request that generates nothing."""
+    try:
+        if route.needs_key:
+            require_key(state.settings.api_key)
+        response = route.view(state, **variables)
+    except RequestError as error:
+        response = json_response(*(route.dialect or Dialect).error(error))
+    if route.dialect is None:
+        return response
+    request_id = callers_request_id(_request_headers()) or secrets.token_hex(8)
+    return _with_request_id(response, request_id, route.dialect)
+
+
+def _request_headers() -> dict[str, str]:
+    return {name.lower(): value for name, value in request.headers}
+
+
+def _with_request_id(response: Response, request_id: str, dialect_class: type[Dialect]) -> Response:
+    response.headers["x-request-id"] = request_id
+    response.headers[dialect_class.request_id_header] = request_id
     return response
 
 
@@ -97,9 +119,9 @@ class _StreamResponse(Response):
         except Exception as caught:  # left to gunicorn, it would only cut the body short
             error = _as_request_error(self._context, caught)
             self._context.stop()  # which makes the timings final
-            error_reply, error.status = self._dialect.error(error, self._context.timings())
+            _, error.status = self._dialect.error(error)
             self._context.end(error)
-            self._unsent.append(self._dialect.frame(error_reply))
+            self._unsent += map(self._dialect.frame, self._dialect.failure_events(error, self._context.timings()))
         return [*self._unsent, self._dialect.end_of_stream]
 
     def add(self, choice: Choice, output: TokenOutput) -> None:

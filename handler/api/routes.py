@@ -34,13 +34,15 @@ class Route:
     body_type: Any = None
     reply_type: Any = None  # `str` for plain text
     needs_key: bool = True
+    invocable: bool = False  # `route=` on `/invocations` reaches it; only for routes that tokenize and change nothing
+    dialect: type[Dialect] | None = None  # whose errors and request id it has, if not TGI's
     takes_query: bool = False  # the body's fields may come in the query string instead
     is_on: Callable[[HandlerConfig], bool] = lambda settings: True  # if not, `view` refuses, and it is not described
 
 
 @dataclass(frozen=True)
 class GenerationRoute:
-    """A POST route that generates text, in one dialect."""
+    """A POST route that generates text, in one dialect. `route=` on `/invocations` reaches each."""
 
     path: str
     summary: str

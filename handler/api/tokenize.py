@@ -43,6 +43,14 @@ def _chat_tokenize(state: WorkerState) -> Response:
 
 
 ROUTES = [
-    Route("POST", "/tokenize", "The tokens of `inputs`", _tokenize, GenerateBody, list[TokenSpan]),
-    Route("POST", "/chat_tokenize", "A chat body's prompt and its tokens", _chat_tokenize, ChatBody, ChatTokens),
+    Route("POST", "/tokenize", "The tokens of `inputs`", _tokenize, GenerateBody, list[TokenSpan], invocable=True),
+    Route(
+        "POST",
+        "/chat_tokenize",
+        "A chat body's prompt and its tokens",
+        _chat_tokenize,
+        ChatBody,
+        ChatTokens,
+        invocable=True,
+    ),
 ]

@@ -18,11 +18,13 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any, Protocol
 
+from msgspec import structs
+
 from mainstay.engine.protocol.adapter import Adapter
 from mainstay.engine.protocol.messages import Capacity, Token
 from mainstay.handler.adapters import choosing
 from mainstay.handler.errors import STILL_LOADING, Dropped, Overloaded, RequestError, Unavailable
-from mainstay.handler.generation import deadlines
+from mainstay.handler.generation import deadlines, reasoning_budget
 from mainstay.handler.generation.choice import Choice, Timestamps, measure, one_per_prompt
 from mainstay.handler.generation.report import RequestReport
 from mainstay.handler.generation.request_tracker import TrackedChoice
@@ -74,8 +76,7 @@ class RequestContext:
         self.state = state
         self.headers = headers  # the request's, with names in lower case
         self.key = secrets.randbits(63) + 1  # callers may reuse an id, and the engine must tell requests apart
-        callers_id = headers.get("x-request-id") or headers.get("x-amzn-sagemaker-inference-id", "")
-        self.id = callers_id if _SAFE_ID.fullmatch(callers_id) else f"{self.key:016x}"
+        self.id = callers_request_id(headers) or f"{self.key:016x}"
         self.choices: list[Choice] = []
         self.model = state.settings.model_id  # what the reply calls the model: this, or its adapter's name
 
@@ -151,6 +152,7 @@ class RequestContext:
         settings = self.state.settings
         scope = cache_scope.scope(self._caller, request, self.key, settings.single_tenant)
         submit = request.to_submit(key=self.key + index, now=now, scope=scope, group=self.key)
+        submit.max_length = reasoning_budget.first_max_length(request)
         tracked = TrackedChoice(self.id, submit, deliver=lambda item: self._deliver(choice, item))
         processor = OutputProcessor(request, self.state.tokenizer, settings.end_loops)
         choice = Choice(index, request, processor, tracked)
@@ -200,9 +202,12 @@ class RequestContext:
             if isinstance(item, RequestError):
                 raise item
             self._times.first_token = self._times.first_token or now
-            output = choice.processor.add(item)
+            paused = reasoning_budget.is_pause(choice.request, item)
+            output = choice.processor.add(structs.replace(item, last=False) if paused else item)
             if output.finish_reason:
                 self._finish_choice(choice)
+            elif paused:
+                self.state.engine.extend(choice.tracked, *reasoning_budget.continuation(choice, self.state.tokenizer))
             if self._listener:
                 self._listener.add(choice, output)
         if self._listener:
@@ -302,6 +307,11 @@ class RequestContext:
         characters = sum(len(prompt) for prompt in prompts if isinstance(prompt, str))
         timings = self.timings() if self.stopped else None
         return timing.headers(self.id, self.state.compute_type(self.capacity), characters, timings)
+
+
+def callers_request_id(headers: Mapping[str, str]) -> str | None:
+    given = headers.get("x-request-id") or headers.get("x-amzn-sagemaker-inference-id", "")
+    return given if _SAFE_ID.fullmatch(given) else None
 
 
 def _unavailable(status: Status) -> Unavailable:

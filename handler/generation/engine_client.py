@@ -42,6 +42,10 @@ class EngineClient:
         with self._lock:
             self._tracker.open(tracked)
 
+    def extend(self, tracked: TrackedChoice, forced_ids: list[int], max_length: int) -> None:
+        with self._lock:
+            self._tracker.extend(tracked, forced_ids, max_length)
+
     def close(self, tracked: TrackedChoice) -> None:
         with self._lock:
             self._tracker.close(tracked)

@@ -72,6 +72,18 @@ class RequestTracker:
         self._open[tracked] = None
         self._submit(tracked)
 
+    def extend(self, tracked: TrackedChoice, forced_ids: list[int], max_length: int) -> None:
+        """Reopen a request that has reached its length, with a greater one. `forced_ids` count as its next tokens."""
+        request = tracked.submit
+        request.max_length = max_length
+        for id in forced_ids:
+            token = Token(ticket=0, position=len(request.tokens), id=id)
+            self._accept_token(tracked, token)
+            if token.last:
+                return
+        request.computed = 0  # no failure is to blame for what is computed again
+        self.open(tracked)
+
     def close(self, tracked: TrackedChoice) -> None:
         self._open.pop(tracked, None)
         self._cancel(tracked)

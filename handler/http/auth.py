@@ -18,10 +18,15 @@ def require_key(key: str | None) -> None:
     if key is None:
         return
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    is_bearer = _is_key(token, key) and scheme.lower() == "bearer"
+    if not (is_bearer or _is_key(request.headers.get("x-api-key", ""), key)):
+        raise Unauthorized("This server needs the header `Authorization: Bearer KEY` or `x-api-key`, with its API_KEY")
+
+
+def _is_key(given: str, key: str) -> bool:
     # Digests have one length, so not even the key's can be timed. WSGI hands over a header's bytes as Latin-1.
-    matches = compare_digest(sha256(token.encode("latin-1").strip()).digest(), sha256(key.encode()).digest())
-    if not (matches and scheme.lower() == "bearer"):
-        raise Unauthorized("This server needs the header `Authorization: Bearer KEY`, with its API_KEY")
+    matches = compare_digest(sha256(given.encode("latin-1").strip()).digest(), sha256(key.encode()).digest())
+    return matches and bool(given)
 
 
 def allow_origins(app: Flask, origins: tuple[str, ...] | None) -> None:

@@ -14,6 +14,7 @@ from mainstay.handler.input.request import ValidChoice
 from mainstay.handler.protocol.config import HandlerConfig
 
 SESSION_HEADER = "x-amzn-sagemaker-session-id"
+_CREDENTIAL_HEADERS = ("authorization", "x-api-key")
 # A client can write these too. So they count whole and beside the address, and can only narrow what it shares.
 _PROXY_HEADERS = ("x-forwarded-for", "forwarded", "x-real-ip")
 
@@ -29,7 +30,7 @@ class Caller(NamedTuple):
 
 
 def identify(route: str, headers: Mapping[str, str], address: str, settings: HandlerConfig) -> Caller:
-    credential = headers.get("authorization", "")
+    credential = "\n".join(headers.get(name, "") for name in _CREDENTIAL_HEADERS)
     session = headers.get(SESSION_HEADER, "")
     if session == "NEW_SESSION":  # which asks for an id, and is none
         session = ""

@@ -45,8 +45,10 @@ class GenerateRequest:
 
     # When the output ends.
     max_new_tokens: int | None = None
+    limit_is_ceiling: bool = False  # `max_new_tokens` is lowered to the room that the context has, and not refused
     default_new_tokens: int | None = None  # used, as far as there is room, where the caller set no limit
     min_new_tokens: int = 0
+    reasoning_budget: int | None = None  # after this many tokens, reasoning is closed and the answer begins
     ignore_eos: bool = False
     stop: tuple[str, ...] = ()
     stop_ids: frozenset[int] = frozenset()
@@ -99,6 +101,10 @@ class ValidChoice:
         """The seed to report, which greedy decoding has none of."""
         return self.sampling.seed if self.sampling.temperature else None
 
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt_ids) + self.max_new_tokens
+
     def to_submit(self, key: int, now: float, scope: Scope, group: int) -> Submit:
         """Return the message for the engine. The request tracker sets its ticket."""
         prompt_length = len(self.prompt_ids)
@@ -108,7 +114,7 @@ class ValidChoice:
             fingerprint=self.fingerprint,
             tokens=list(self.prompt_ids),
             prompt_length=prompt_length,
-            max_length=prompt_length + self.max_new_tokens,
+            max_length=self.max_length,
             stop_ids=self.stop_ids,
             sampling=self.sampling,
             score_prompt=self.params.score_prompt,

@@ -106,7 +106,8 @@ def _tokens_per_choice(request: GenerateRequest, choices: int) -> int:
         f"must be <= {limit} for {choices} answers with {top_tokens} top tokens,"
         f" since a reply holds up to {limits.MAX_REPLY_TOKENS} tokens, counting the top tokens"
     )
-    require((request.max_new_tokens or 1) <= limit, request.limit_field, rule, request.max_new_tokens)
+    asked = 1 if request.limit_is_ceiling else request.max_new_tokens or 1
+    require(asked <= limit, request.limit_field, rule, request.max_new_tokens)
     return limit
 
 
@@ -148,7 +149,7 @@ def _prompt_ids(request: GenerateRequest, tokenizer: Tokenizer, should_abort: Ca
 
 def _max_new_tokens(request: GenerateRequest, prompt_tokens: int, capacity: Capacity) -> int:
     room = capacity.max_total_tokens - prompt_tokens
-    if request.max_new_tokens is not None and request.max_new_tokens > room:
+    if request.max_new_tokens is not None and request.max_new_tokens > room and not request.limit_is_ceiling:
         message = (
             f"`inputs` tokens + `max_new_tokens` must be <= {capacity.max_total_tokens}."
             f" Given: {prompt_tokens} `inputs` tokens and {request.max_new_tokens} `max_new_tokens`"
@@ -157,7 +158,7 @@ def _max_new_tokens(request: GenerateRequest, prompt_tokens: int, capacity: Capa
     if prompt_tokens > capacity.max_input_tokens:
         message = f"`inputs` must have less than {capacity.max_input_tokens} tokens. Given: {prompt_tokens}"
         raise TooLong(message, capacity.max_input_tokens, prompt_tokens, new_tokens=None)
-    return request.max_new_tokens or min(request.default_new_tokens or room, room)
+    return min(request.max_new_tokens or request.default_new_tokens or room, room)
 
 
 def _eos_ids(request: GenerateRequest, tokenizer: Tokenizer) -> frozenset[int]:

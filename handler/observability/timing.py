@@ -57,4 +57,4 @@ def headers(request_id: str, compute_type: str, characters: int, timings: Timing
 
 
 _ZERO = Timings(**dict.fromkeys(Timings.__struct_fields__, 0))
-HEADER_NAMES = ["x-request-id", *headers(request_id="", compute_type="", characters=0, timings=_ZERO)]
+HEADER_NAMES = ["x-request-id", "request-id", *headers(request_id="", compute_type="", characters=0, timings=_ZERO)]

@@ -72,6 +72,13 @@ class ContentTokens:
             tokens += self._runs.popleft().cut_to_content()
         return tokens
 
+    def flush(self) -> list[ContentToken]:
+        """Return the tokens of all content so far, when a call or reasoning follows it."""
+        tokens = []
+        while self._runs and self._runs[0].start < self._content_end:
+            tokens += self._runs.popleft().cut_to_content()
+        return tokens
+
     def _is_settled(self, run: _Run) -> bool:
         return run.end <= self._content_end and run.is_whole
 

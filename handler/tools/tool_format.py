@@ -35,6 +35,7 @@ class Framing:
     """A turn in which reasoning, content and calls are all messages with headers, so that no part is bare text."""
 
     markers: tuple[str, ...]  # these also begin other roles' messages, so no caller's text may have them
+    reasoning_end: str  # what ends a message of reasoning, and begins the next message
     read: Callable[[Cursor, ParsedOutput, "ParserConfig"], Scan[None]]
     start_rule: Callable[["GrammarBuilder", "AllowedOutput", "ParserConfig"], str]
     # Makes a function that takes the text of each of a turn's tokens, and tells whether it is syntax or reasoning.

@@ -21,6 +21,7 @@ from mainstay.handler.input.request import GenerateRequest
 from mainstay.handler.input.validation import require
 from mainstay.handler.observability.timing import Timings
 from mainstay.handler.output.processor import TokenOutput
+from mainstay.handler.worker_state import WorkerState
 
 OpenAIFinishReason = Literal["stop", "length", "tool_calls", "function_call"]
 
@@ -113,30 +114,14 @@ class OpenAI(Dialect):
     def wants_stream(self) -> bool:
         return parameter_aliases.wants_stream(self.body)
 
-    def with_parameters(self, request: GenerateRequest, body: OpenAIBody, top_logprobs: int | None) -> GenerateRequest:
-        """Return the request with the body's shared parameters. `top_logprobs` is None for no logprobs at all."""
+    def with_choices(self, request: GenerateRequest, body: OpenAIBody) -> GenerateRequest:
+        """Return the request with its number of samples, and note how they are to be streamed."""
         samples = self.samples(body)
         if body.stream_options:
             if not self.stream:
                 raise Invalid("`stream_options` needs `stream` to be true", "stream_options")
             self._stream_options = body.stream_options
-        require((body.top_k or 0) >= -1, "top_k", "must be positive, or 0 or -1 for no limit", body.top_k)
-        truncate = body.truncate_prompt_tokens
-        if truncate == -1:  # as many as fit
-            capacity = self.context.capacity
-            room = capacity.max_total_tokens - (request.max_new_tokens or 1)
-            truncate = max(min(room, capacity.max_input_tokens), 1)
-        request = body.apply_to(request)
-        return replace(
-            request,
-            stop=tuple(filter(None, request.stop)),  # clients send "" for none
-            truncate_field="truncate_prompt_tokens",
-            truncate=truncate,
-            sampling=self._sampling(body, top_logprobs),
-            samples=samples,
-            seed=None if body.seed == -1 else body.seed,
-            keep_stop=bool(body.include_stop_str_in_output),
-        )
+        return replace(request, samples=samples)
 
     def samples(self, body: OpenAIBody) -> int:
         """Return how many choices to generate for each prompt."""
@@ -144,35 +129,6 @@ class OpenAI(Dialect):
         if body.best_of not in (None, 1, samples):
             raise Unsupported("best_of", f"leave it out or send {samples}")
         return samples
-
-    def _sampling(self, body: OpenAIBody, top_logprobs: int | None) -> Sampling:
-        """Take each value from the request, or else from the checkpoint, or else as OpenAI does."""
-        model_info = self.context.state.tokenizer.model_info
-        follows_checkpoint = self.context.state.settings.checkpoint_sampling
-        checkpoint = model_info.sampling if follows_checkpoint else {}
-        all_unset = {body.do_sample, body.temperature, body.top_k, body.top_p, body.min_p, body.typical_p} == {None}
-        greedy = body.do_sample is False or (all_unset and follows_checkpoint and model_info.greedy)
-
-        def resolve(name: str, default: float) -> float:
-            value: float | None = getattr(body, name)
-            return checkpoint.get(name, default) if value is None else value
-
-        top_p = resolve("top_p", 1.0)
-        require(0 <= top_p <= 1, "top_p", "must be >= 0.0 and <= 1.0", top_p)
-        keeps_only_the_best = top_p == 0
-        return sampling_from(
-            temperature=0.0 if greedy else resolve("temperature", 1.0),
-            top_k=1 if keeps_only_the_best else max(int(resolve("top_k", 0)), 0),
-            top_p=1.0 if keeps_only_the_best else top_p,
-            min_p=resolve("min_p", 0.0),
-            repetition_penalty=resolve("repetition_penalty", 1.0),
-            typical_p=resolve("typical_p", 1.0),
-            presence_penalty=body.presence_penalty,
-            frequency_penalty=body.frequency_penalty,
-            logprobs=top_logprobs is not None,
-            top_tokens=top_logprobs,
-            raw_logprobs=True,
-        )
 
     def opening_choices(self) -> list[Any]:
         """Return what a stream has before its first token. Each item becomes the only choice of a chunk."""
@@ -231,6 +187,58 @@ class OpenAI(Dialect):
             code=status,
         )
         return OpenAIErrorReply(details, error.error_type, timings), status
+
+
+def apply_parameters(
+    context: RequestContext, request: GenerateRequest, body: OpenAIBody, top_logprobs: int | None
+) -> GenerateRequest:
+    """Return the request with a body's sampling, stops and truncation. `top_logprobs` is None for no logprobs."""
+    require((body.top_k or 0) >= -1, "top_k", "must be positive, or 0 or -1 for no limit", body.top_k)
+    truncate = body.truncate_prompt_tokens
+    if truncate == -1:  # as many as fit
+        capacity = context.capacity
+        room = capacity.max_total_tokens - (request.max_new_tokens or 1)
+        truncate = max(min(room, capacity.max_input_tokens), 1)
+    request = body.apply_to(request)
+    return replace(
+        request,
+        stop=tuple(filter(None, request.stop)),  # clients send "" for none
+        truncate_field="truncate_prompt_tokens",
+        truncate=truncate,
+        sampling=_sampling(context.state, body, top_logprobs),
+        seed=None if body.seed == -1 else body.seed,
+        keep_stop=bool(body.include_stop_str_in_output),
+    )
+
+
+def _sampling(state: WorkerState, body: OpenAIBody, top_logprobs: int | None) -> Sampling:
+    """Take each value from the request, or else from the checkpoint, or else as OpenAI does."""
+    model_info = state.tokenizer.model_info
+    follows_checkpoint = state.settings.checkpoint_sampling
+    checkpoint = model_info.sampling if follows_checkpoint else {}
+    all_unset = {body.do_sample, body.temperature, body.top_k, body.top_p, body.min_p, body.typical_p} == {None}
+    greedy = body.do_sample is False or (all_unset and follows_checkpoint and model_info.greedy)
+
+    def resolve(name: str, default: float) -> float:
+        value: float | None = getattr(body, name)
+        return checkpoint.get(name, default) if value is None else value
+
+    top_p = resolve("top_p", 1.0)
+    require(0 <= top_p <= 1, "top_p", "must be >= 0.0 and <= 1.0", top_p)
+    keeps_only_the_best = top_p == 0
+    return sampling_from(
+        temperature=0.0 if greedy else resolve("temperature", 1.0),
+        top_k=1 if keeps_only_the_best else max(int(resolve("top_k", 0)), 0),
+        top_p=1.0 if keeps_only_the_best else top_p,
+        min_p=resolve("min_p", 0.0),
+        repetition_penalty=resolve("repetition_penalty", 1.0),
+        typical_p=resolve("typical_p", 1.0),
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        logprobs=top_logprobs is not None,
+        top_tokens=top_logprobs,
+        raw_logprobs=True,
+    )
 
 
 def finish_reason(choice: Choice) -> OpenAIFinishReason | None:

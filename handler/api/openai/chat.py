@@ -15,9 +15,11 @@ from mainstay.handler.api.openai.chat_forms import CallForms, custom_input, in_u
 from mainstay.handler.api.routes import GenerationRoute
 from mainstay.handler.errors import Invalid
 from mainstay.handler.generation.choice import Choice
+from mainstay.handler.generation.context import RequestContext
 from mainstay.handler.input.chat import Conversation, chat_request
 from mainstay.handler.input.messages import Message
 from mainstay.handler.input.request import GenerateRequest
+from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.input.tool_choice import NamedToolChoice, Tool
 from mainstay.handler.output.content_tokens import ContentToken, ContentTokens
 from mainstay.handler.output.processor import TokenOutput
@@ -172,25 +174,7 @@ class Chat(OpenAI):
         state = self.context.state
         self._content_tokens: dict[Choice, ContentTokens] = defaultdict(lambda: ContentTokens(state.tokenizer))
         self._open_custom_calls: dict[Choice, int] = {}  # the index of a streamed call whose input is yet to be sent
-        request = chat_request(
-            body.conversation(),
-            state.tokenizer,
-            state.chat_template,
-            self.context.should_abort,
-            constraint=body.constraint(),
-            ignore_eos=body.ignores_eos,
-        )
-        limit_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-        request = replace(
-            request,
-            limit_field=limit_field,
-            top_field="top_logprobs",
-            add_special_tokens=bool(body.add_special_tokens),
-            max_new_tokens=getattr(body, limit_field),
-            default_new_tokens=state.settings.default_max_new_tokens,
-        )
-        top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
-        return [self.with_parameters(request, body, top_logprobs)]
+        return [self.with_choices(turn_request(self.context, body), body)]
 
     def reply(self) -> ChatCompletion:
         choices = [
@@ -275,33 +259,61 @@ class Chat(OpenAI):
         return AssistantMessage(tool_calls=[call])
 
     def _tool_call(self, choice: Choice, call_index: int, name: str, arguments: str) -> ToolCall:
-        id = short_id(f"{choice.tracked.submit.key} {call_index}")  # the only kind that Mistral's templates take back
+        id = call_id(choice, call_index)
         if name in self._call_forms.custom_tools:
             return ToolCall(id=id, type="custom", custom=CalledCustomTool(name=name, input=custom_input(arguments)))
         return ToolCall(id=id, type="function", function=CalledFunction(name=name, arguments=arguments))
 
     def _finish_reason(self, choice: Choice) -> OpenAIFinishReason | None:
-        reason = _finish_reason(choice)
+        reason = turn_finish_reason(choice)
         return "function_call" if reason == "tool_calls" and self._call_forms.deprecated else reason
 
     def _logprobs(self, choice: Choice, outputs: list[TokenOutput]) -> ChatLogprobs | None:
         if not choice.request.params.sampling.logprobs:
             return None
         content_tokens = self._content_tokens[choice]
-        return ChatLogprobs([self._chosen_logprob(token) for output in outputs for token in content_tokens.add(output)])
-
-    def _chosen_logprob(self, token: ContentToken) -> ChosenLogprob:
-        tokenizer = self.context.state.tokenizer
-        output = token.output
-        top = [
-            Logprob(tokenizer.token_text(id), logprob, list(tokenizer.token_bytes(id))) for id, logprob in output.top
-        ]
-        chosen = ChosenLogprob(token.data.decode(errors="replace"), output.logprob, list(token.data), top)
-        # Encoded at once, since as objects a long reply's logprobs take several times the memory.
-        return cast(ChosenLogprob, Raw(json.encode(chosen)))
+        tokens = [token for output in outputs for token in content_tokens.add(output)]
+        return ChatLogprobs([chosen_logprob(self.context.state.tokenizer, token) for token in tokens])
 
 
-def _finish_reason(choice: Choice) -> OpenAIFinishReason | None:
+def turn_request(context: RequestContext, body: ChatBody) -> GenerateRequest:
+    """Return a chat body's request. Responses and Messages rewrite their bodies as chat bodies, and call this too."""
+    state = context.state
+    request = chat_request(
+        body.conversation(),
+        state.tokenizer,
+        state.chat_template,
+        context.should_abort,
+        constraint=body.constraint(),
+        ignore_eos=body.ignores_eos,
+    )
+    limit_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+    request = replace(
+        request,
+        limit_field=limit_field,
+        top_field="top_logprobs",
+        add_special_tokens=bool(body.add_special_tokens),
+        max_new_tokens=getattr(body, limit_field),
+        default_new_tokens=state.settings.default_max_new_tokens,
+    )
+    top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
+    return base.apply_parameters(context, request, body, top_logprobs)
+
+
+def call_id(choice: Choice, call_index: int) -> str:
+    return short_id(f"{choice.tracked.submit.key} {call_index}")  # the only kind that Mistral's templates take back
+
+
+def chosen_logprob(tokenizer: Tokenizer, token: ContentToken) -> ChosenLogprob:
+    output = token.output
+    top = [Logprob(tokenizer.token_text(id), logprob, list(tokenizer.token_bytes(id))) for id, logprob in output.top]
+    chosen = ChosenLogprob(token.data.decode(errors="replace"), output.logprob, list(token.data), top)
+    # Encoded at once, since as objects a long reply's logprobs take several times the memory.
+    return cast(ChosenLogprob, Raw(json.encode(chosen)))
+
+
+def turn_finish_reason(choice: Choice) -> OpenAIFinishReason | None:
+    """Return why a turn ended. A call that is cut off, or a forced one that is missing, counts as `length`."""
     tool_choice = choice.request.params.tool_choice
     parsed = choice.processor.parser.output
     call_cut_off = parsed.calls_completed < parsed.calls_begun

@@ -78,7 +78,7 @@ def in_usual_forms(body: Json) -> tuple[Json, CallForms]:
     customs = {index: tool.custom for index, tool in enumerate(offers.tools or []) if tool.custom}
     if customs:
         body["tools"] = [
-            _as_function(customs[index], f"tools[{index}].custom") if index in customs else tool
+            as_function(customs[index], f"tools[{index}].custom") if index in customs else tool
             for index, tool in enumerate(body["tools"])
         ]
         body["tool_choice"] = _naming_functions(body.get("tool_choice"))
@@ -92,7 +92,8 @@ def custom_input(arguments: str) -> str:
     return text
 
 
-def _as_function(custom: Custom, field: str) -> Json:
+def as_function(custom: Custom, field: str) -> Json:
+    """Return a custom tool as a tool whose function takes one string."""
     text: Json = {"type": "string"}
     if grammar := custom.format and custom.format.grammar:
         if grammar.syntax == "lark":

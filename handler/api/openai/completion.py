@@ -89,7 +89,8 @@ class Completions(OpenAI):
         )
         if self._ranks_choices:
             top_logprobs = top_logprobs or 0
-        request = self.with_parameters(request.constrained_by(body.constraint()), body, top_logprobs)
+        request = base.apply_parameters(self.context, request.constrained_by(body.constraint()), body, top_logprobs)
+        request = self.with_choices(request, body)
         return [self._for_prompt(request, prompt) for prompt in prompts]
 
     def samples(self, body: OpenAIBody) -> int:

@@ -179,6 +179,12 @@ HARMONY = ToolFormat(
     ),
     between=(_END, _ASSISTANT),
     rewrites=(history.with_one_system_message, _with_one_text_before_a_call, history.with_one_call_per_turn),
-    framing=Framing(markers=_MARKERS, read=_read_turn, start_rule=_start_rule, syntax_tracker=_HeaderTracker),
+    framing=Framing(
+        markers=_MARKERS,
+        reasoning_end=_END + _ASSISTANT,
+        read=_read_turn,
+        start_rule=_start_rule,
+        syntax_tracker=_HeaderTracker,
+    ),
     efforts={"none": "low", "minimal": "low", "xhigh": "high", "max": "high"},
 )

@@ -12,18 +12,19 @@ from mainstay.handler.output.processor import OutputProcessor
 from tests.handler.input_pipeline import CAPACITY
 
 
-def reply_and_events(pipeline, body, *answers):
+def reply_and_events(pipeline, body, *answers, dialect=None):
     """Return the unstreamed reply and the stream's events. An answer is a text or ids, and its last token is the limit.
 
-    The nth token of an answer has the logprob -n.
+    The nth token of an answer has the logprob -n. With no `dialect`, the body chooses one.
     """
-    return [msgspec.json.decode(msgspec.json.encode(_run(pipeline, body, answers, each))) for each in (False, True)]
+    results = [_run(pipeline, body, answers, stream, dialect) for stream in (False, True)]
+    return msgspec.json.decode(msgspec.json.encode(results))
 
 
-def _run(pipeline, body, answers, stream):
+def _run(pipeline, body, answers, stream, dialect_class):
     context = SimpleNamespace(state=pipeline, capacity=CAPACITY, should_abort=lambda: False, stopped=False)
     vars(context).update(key=1, model="any", headers={}, timings=lambda: measure(context.choices, Timestamps(0), 0))
-    dialect_class = next(each for each in invocation_dialects() if each.recognizes(context, body))
+    dialect_class = dialect_class or next(each for each in invocation_dialects() if each.recognizes(context, body))
     dialect = dialect_class(context, body | {"stream": stream})
     valid = validate(dialect.requests(), pipeline.tokenizer, CAPACITY, pipeline.settings, context.should_abort)
     tracked = SimpleNamespace(submit=SimpleNamespace(key=1), started=None, resumes=0, recomputed_tokens=0)
@@ -36,7 +37,8 @@ def _run(pipeline, body, answers, stream):
         ids = pipeline.tokenizer.encode(answer, add_special_tokens=False) if isinstance(answer, str) else answer
         for position, id in enumerate(ids):
             output = choice.processor.add(Token(0, position, id, float(-position), last=position == len(ids) - 1))
-            events += dialect.events(choice, output) if stream else []
+            for event in dialect.events(choice, output) if stream else []:
+                events.append(msgspec.Raw(dialect.frame(event).partition(b"data: ")[2]))
             if output.finish_reason:
                 break
     return events if stream else dialect.reply()
