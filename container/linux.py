@@ -46,9 +46,14 @@ def descriptor_path(descriptor: int) -> Path:
     return Path("/proc/self/fd").resolve() / str(descriptor)
 
 
+def show_descriptors() -> None:
+    """Let this user's processes open what we have open. A Python that was given capabilities starts with it hidden."""
+    _prctl(_PR_SET_DUMPABLE, 1)
+
+
 def memory_file(name: str, owner: ExitStack) -> Path:
     """Make an empty memfd that lasts until `owner` closes. It is in no folder, so no full disk or cleaner harms it."""
-    _prctl(_PR_SET_DUMPABLE, 1)  # a Python that was given capabilities starts with its descriptors hidden
+    show_descriptors()
     descriptor = create_memfd(name)
     owner.callback(os.close, descriptor)
     return descriptor_path(descriptor)

@@ -80,6 +80,12 @@ class Settings:
         values.one_of("auto", "native", "transformers"),
         "Whose model code runs: native, transformers, or auto (native where the model's type has it)",
     )
+    language_model_only: bool = _ours(False, switch, "Serve a model that sees for text alone, without its vision tower")
+    mm_processor_kwargs: str = _ours(
+        "{}",
+        values.json_object,
+        'Settings of the image processor to change, such as {"max_pixels": 1048576}: see vision.md',
+    )
     hostname: str = _tgi("0.0.0.0", values.address, "The IP address to listen on")
     port: int = _tgi(
         8080, integer(0, 65535), "The port to listen on; 0 takes a free one", overriding=["SAGEMAKER_BIND_TO_PORT"]

@@ -1,9 +1,11 @@
 """Parsers for the text of one setting. Each raises `ValueError` with the rule that was broken."""
 
 import ipaddress
+import json
 import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 # What SageMaker gives an inference component in place of an empty variable.
 EMPTY_PLACEHOLDER = "__MAEVE_EMPTY_STRING_PLACEHOLDER__"
@@ -98,6 +100,13 @@ def image_sources(text: str) -> tuple[str, ...]:
     if not matches or not all(match and int(match["port"] or 0) < 1 << 16 for match in matches):
         raise ValueError("hosts or buckets such as example.com, *.example.com or s3://bucket/folder, with commas")
     return entries
+
+
+def json_object(text: str) -> str:
+    with suppress(ValueError, RecursionError):
+        if isinstance(json.loads(text), dict):
+            return text
+    raise ValueError("a JSON object")
 
 
 def label(text: str) -> str:

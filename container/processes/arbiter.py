@@ -67,6 +67,7 @@ def run(shared_files: SharedFiles, launch: Launch, encoded_files: str) -> None:
     cloudwatch.configure(settings.cloudwatch_endpoint, settings.cloudwatch_release, settings.log_level)
     resolved = {"validation_workers": launch.workers, "adapter_routes": settings.has_adapter_routes}
     config = msgspec.convert(asdict(settings) | resolved, HandlerConfig)
+    linux.show_descriptors()  # engines read a request's images from its worker
     gc.freeze()  # or each full collection would walk all that was imported, and unshare its pages
     supervisor_monitor = SupervisorMonitor(launch, log_writer)
     for [worker_files] in forking.fork_requests(heartbeat, each_turn=supervisor_monitor.check):

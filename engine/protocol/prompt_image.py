@@ -8,6 +8,8 @@ from msgspec import Struct
 
 PIXEL_BYTES = 3  # red, green and blue
 
+Runs = tuple[tuple[int, int], ...]  # the start and the end of each run of tokens
+
 
 class PromptImage(Struct, frozen=True, array_like=True):
     """One image, and the tokens of the prompt that its features replace."""
@@ -17,7 +19,8 @@ class PromptImage(Struct, frozen=True, array_like=True):
     offset: int  # of its pixels in that file
     width: int
     height: int
-    runs: tuple[tuple[int, int], ...]  # the start and end of each run of its tokens; markers may stand between them
+    runs: Runs  # of its tokens; markers may stand between them
+    is_resized: bool = False  # the handler has done the image processor's first step, which made it smaller
     columns: int = 0  # under M-RoPE its tokens are one run, which stands for a grid this wide
     two_way: bool = False  # its tokens are one run and attend to each other, so they are computed in one step
 
@@ -34,9 +37,9 @@ class PromptImage(Struct, frozen=True, array_like=True):
         return sum(end - start for start, end in self.runs)
 
 
-def start_digest(width: int, height: int) -> Any:
+def start_digest(width: int, height: int, is_resized: bool) -> Any:
     """Return the hash that gives an image's digest once it has been fed the pixels."""
-    return sha256(f"{width}x{height}:".encode())
+    return sha256(f"{width}x{height},{is_resized}:".encode())
 
 
 def two_way_image_around(images: Iterable[PromptImage], tokens: int) -> PromptImage | None:

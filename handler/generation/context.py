@@ -273,6 +273,9 @@ class RequestContext:
         """Stop the request and report it. Call it after making the reply, so that a failure there logs no `Success`."""
         self.stop()
         self._adapter_hold.close()
+        for choice in self.choices:
+            if choice.request.pixels:
+                choice.request.pixels.close()
         seconds = time.monotonic() - self._times.arrived
         if self.choices:
             self._report.ended(self.choices, self.timings(), self.capacity, error, seconds)

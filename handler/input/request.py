@@ -9,6 +9,7 @@ from PIL.Image import Image
 from mainstay.engine.protocol.adapter import Adapter
 from mainstay.engine.protocol.messages import Sampling, Scope, Submit
 from mainstay.handler.input.control_tokens import ControlSpans
+from mainstay.handler.input.images.pixel_file import PixelFile
 from mainstay.handler.input.images.source import ImageSource
 from mainstay.handler.input.structured_output import Constraint
 from mainstay.handler.input.tool_choice import NO_TOOLS, ToolChoice
@@ -94,6 +95,7 @@ class ValidChoice:
     stop_ids: frozenset[int]  # the caller's and the model's
     fingerprint: int  # the same for a caller's retry of the request
     shared_tokens: int = 0  # how many of `prompt_ids` are the leading system message and tools
+    pixels: PixelFile | None = None  # the prompt's images; `params` no longer has them
     accepts: Callable[[str], bool] | None = None  # whether a text fits the grammar, where a stop can cut it short
 
     @property
@@ -125,4 +127,5 @@ class ValidChoice:
             scope=scope,
             group=group,
             adapter=self.params.adapter,
+            images=self.pixels.images if self.pixels else (),
         )

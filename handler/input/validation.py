@@ -9,8 +9,11 @@ from hashlib import blake2b
 import msgspec
 
 from mainstay.engine.protocol.messages import Capacity
+from mainstay.engine.protocol.prompt_image import PromptImage
 from mainstay.handler.errors import Invalid, TooLong
 from mainstay.handler.input import limits
+from mainstay.handler.input.images import expansion
+from mainstay.handler.input.images.pixel_file import PixelFile
 from mainstay.handler.input.request import GenerateRequest, ValidChoice
 from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.protocol.config import HandlerConfig
@@ -44,6 +47,11 @@ def validate(
     if params.grammar:  # the costliest check, so the last
         return _with_compiled_grammar(valid, tokenizer, settings, should_abort)
     return valid
+
+
+def count_tokens(request: GenerateRequest, tokenizer: Tokenizer, should_abort: Callable[[], bool]) -> int:
+    """Return the length of a prompt with its images' tokens, however long it is. The images must be loaded."""
+    return len(_prompt_ids(expansion.expand(request, tokenizer).request, tokenizer, should_abort))
 
 
 def require(holds: bool, field: str, rule: str, value: object) -> None:
@@ -119,18 +127,33 @@ def _samples(
     should_abort: Callable[[], bool],
 ) -> Iterator[ValidChoice]:
     """Tokenize one prompt, and yield a valid request for each of its samples."""
-    prompt_ids = _prompt_ids(request, tokenizer, should_abort)
+    family = tokenizer.model_info.image_family
+    expanded = expansion.expand(request, tokenizer)
+    _check_image_tokens(expanded, capacity)
+    expansion.check_truncation(expanded, tokenizer, should_abort)
+    prompt_ids = _prompt_ids(expanded.request, tokenizer, should_abort)
+    runs = expansion.find_runs(expanded, prompt_ids, family)
     max_new_tokens = min(_max_new_tokens(request, len(prompt_ids), capacity), token_limit)
     rule = f"must be >= 0 and <= the {max_new_tokens} tokens that may be generated"
     require(0 <= request.min_new_tokens <= max_new_tokens, "min_tokens", rule, request.min_new_tokens)
     stop_ids = _eos_ids(request, tokenizer) | request.stop_ids
-    fingerprint = _fingerprint(request, prompt_ids, max_new_tokens)
+    pixels = PixelFile(request.images, expanded.layouts, runs, family) if family and runs else None
+    request = replace(request, images=()) if pixels else request
+    fingerprint = _fingerprint(request, prompt_ids, max_new_tokens, pixels.images if pixels else ())
     top_k = min(request.sampling.top_k, tokenizer.vocab_size)
     shared_tokens = _shared_tokens(request, prompt_ids, tokenizer, should_abort)
     for sample in range(request.samples):
         seed = secrets.randbits(63) if request.seed is None else (request.seed + sample) % 2**64
         sampling = msgspec.structs.replace(request.sampling, seed=seed, top_k=top_k)
-        yield ValidChoice(request, prompt_ids, max_new_tokens, sampling, stop_ids, fingerprint, shared_tokens)
+        yield ValidChoice(request, prompt_ids, max_new_tokens, sampling, stop_ids, fingerprint, shared_tokens, pixels)
+
+
+def _check_image_tokens(expanded: expansion.Expanded, capacity: Capacity) -> None:
+    """Refuse images that alone are too long, before their text is tokenized."""
+    limit = capacity.max_input_tokens
+    if expanded.image_tokens > limit:
+        message = f"`inputs` must have less than {limit} tokens. Given: {expanded.image_tokens} in its images alone"
+        raise TooLong(message, limit, expanded.image_tokens, new_tokens=None)
 
 
 def _prompt_ids(request: GenerateRequest, tokenizer: Tokenizer, should_abort: Callable[[], bool]) -> list[int]:
@@ -167,7 +190,9 @@ def _eos_ids(request: GenerateRequest, tokenizer: Tokenizer) -> frozenset[int]:
     return frozenset() if request.ignore_eos else tokenizer.model_info.eos_ids
 
 
-def _fingerprint(request: GenerateRequest, prompt_ids: list[int], max_new_tokens: int) -> int:
+def _fingerprint(
+    request: GenerateRequest, prompt_ids: list[int], max_new_tokens: int, images: tuple[PromptImage, ...]
+) -> int:
     """Return a hash that is the same for every repeat of a request. So a seed that we draw is left out."""
     identity = [
         prompt_ids,
@@ -179,6 +204,7 @@ def _fingerprint(request: GenerateRequest, prompt_ids: list[int], max_new_tokens
         request.grammar,
         request.bias,
         request.adapter and request.adapter.digest,
+        [image.digest for image in images],
     ]
     return int.from_bytes(blake2b(msgspec.json.encode(identity), digest_size=8).digest())
 

@@ -5,6 +5,11 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from msgspec import Struct
 
+Resampling = int  # one of PIL's filters
+LANCZOS = 1
+BILINEAR = 2
+BICUBIC = 3
+
 
 class NotServed(Exception):
     """A model's images cannot be served. The message says why."""
@@ -32,6 +37,7 @@ class ImageLayout(NamedTuple):
 
     text: str  # which takes the place of the family's marker
     tokens: int  # how many of the text's tokens are the image token, each of which takes one row of features
+    size: tuple[int, int]  # the width and height to which the processor first resizes it
     columns: int = 0  # under M-RoPE, the width of the grid that those form
 
 
@@ -41,9 +47,11 @@ class Family(Struct, frozen=True, tag=True):
     PROCESSORS: ClassVar[dict[str, str]]  # the name of transformers' image processor, by model type
     TOWER: ClassVar[tuple[str, ...]]  # the children of transformers' base model that turn pixels into features
     ADJUSTABLE: ClassVar[tuple[str, ...]] = ()  # the processor's settings that --mm-processor-kwargs may change
+    HAS_DENSE_MASK: ClassVar[bool] = False  # the tower makes an attention mask for each pair of patches
 
     image_id: int
     image_token: str
+    resample: Resampling
 
     @classmethod
     def read(cls, saved: Saved) -> Self:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
-from mainstay.engine.protocol.vision.base import Family, ImageLayout, Saved
+from mainstay.engine.protocol.vision.base import BILINEAR, Family, ImageLayout, Saved
 
 
 class Gemma3(Family, frozen=True):
@@ -24,6 +24,7 @@ class Gemma3(Family, frozen=True):
         return cls(
             image_id=config.image_token_id,
             image_token=saved.token(config.image_token_id),
+            resample=saved.setting("resample", BILINEAR),
             opening=saved.token(config.boi_token_id),
             closing=saved.token(config.eoi_token_id),
             tokens=config.mm_tokens_per_image,
@@ -40,7 +41,8 @@ class Gemma3(Family, frozen=True):
         return self.tokens
 
     def layout(self, width: int, height: int) -> ImageLayout:
-        return ImageLayout(f"\n\n{self.opening}{self.image_token * self.tokens}{self.closing}\n\n", self.tokens)
+        text = f"\n\n{self.opening}{self.image_token * self.tokens}{self.closing}\n\n"
+        return ImageLayout(text, self.tokens, (self.side, self.side))
 
     def largest_size(self) -> tuple[int, int]:
         return self.side, self.side

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
-from mainstay.engine.protocol.vision.base import Family, ImageLayout, NotServed, Saved
+from mainstay.engine.protocol.vision.base import BICUBIC, Family, ImageLayout, NotServed, Saved
 
 _BUDGETS = (70, 140, 280, 560, 1120)
 
@@ -15,6 +15,7 @@ class Gemma4(Family, frozen=True):
     PROCESSORS: ClassVar = {"gemma4": "Gemma4ImageProcessorPil"}
     TOWER = ("vision_tower", "embed_vision")
     ADJUSTABLE = ("max_soft_tokens",)
+    HAS_DENSE_MASK = True
 
     opening: str
     closing: str
@@ -32,6 +33,7 @@ class Gemma4(Family, frozen=True):
         return cls(
             image_id=config.image_token_id,
             image_token=saved.token(config.image_token_id),
+            resample=saved.setting("resample", BICUBIC),
             opening=saved.token(config.boi_token_id),
             closing=saved.token(config.eoi_token_id),
             patch_size=config.vision_config.patch_size,
@@ -50,10 +52,12 @@ class Gemma4(Family, frozen=True):
     def layout(self, width: int, height: int) -> ImageLayout:
         cell = self.patch_size * self.pool_size
         scale = math.sqrt(self.max_tokens * cell**2 / (width * height))
-        tokens = math.floor(scale * width / cell) * math.floor(scale * height / cell)
-        if not tokens:  # a strip, which gets one row
-            tokens = min(max(width, height) // min(width, height), self.max_tokens)
-        return ImageLayout(self.opening + self.image_token * tokens + self.closing, tokens)
+        columns, rows = (math.floor(scale * side / cell) for side in (width, height))
+        if not columns * rows:  # a strip, which gets a single row or column
+            length = min(max(width, height) // min(width, height), self.max_tokens)
+            columns, rows = (length, 1) if width > height else (1, length)
+        text = self.opening + self.image_token * (columns * rows) + self.closing
+        return ImageLayout(text, columns * rows, (columns * cell, rows * cell))
 
     def largest_size(self) -> tuple[int, int]:
         side = math.isqrt(self.max_tokens) * self.patch_size * self.pool_size

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
-from mainstay.engine.protocol.vision.base import Family, ImageLayout, Saved
+from mainstay.engine.protocol.vision.base import LANCZOS, Family, ImageLayout, Saved
 
 _BORDER = "<fake_token_around_image>"
 _WHOLE = "<global-img>"
@@ -32,6 +32,7 @@ class Idefics3(Family, frozen=True):
         return cls(
             image_id=config.image_token_id,
             image_token=saved.token(config.image_token_id),
+            resample=saved.setting("resample", LANCZOS),
             patch_size=patch_size,
             crop_side=crop_side,
             crop_tokens=(crop_side // patch_size // config.scale_factor) ** 2,
@@ -42,32 +43,31 @@ class Idefics3(Family, frozen=True):
     def layout(self, width: int, height: int) -> ImageLayout:
         crop = self.image_token * self.crop_tokens
         whole = _BORDER + _WHOLE + crop + _BORDER
-        columns, rows = self._crops(width, height) if self.splits else (1, 1)
+        size = self._resized(width, height)
+        columns, rows = self._crops(*size) if self.splits else (1, 1)
         if columns * rows == 1:
-            return ImageLayout(whole, self.crop_tokens)
+            return ImageLayout(whole, self.crop_tokens, size)
         lines = [
             "".join(f"{_BORDER}<row_{row}_col_{column}>{crop}" for column in range(1, columns + 1))
             for row in range(1, rows + 1)
         ]
-        return ImageLayout("\n".join([*lines, "", whole]), (columns * rows + 1) * self.crop_tokens)
+        return ImageLayout("\n".join([*lines, "", whole]), (columns * rows + 1) * self.crop_tokens, size)
+
+    def _resized(self, width: int, height: int) -> tuple[int, int]:
+        """Return the size with the longest side as the processor has it, and the other rounded to an even number."""
+        sides = _scaled(width, height, self.longest_side)
+        width, height = (side if side == self.longest_side else max(side + side % 2, 1) for side in sides)
+        if self.longest_side > _MAX_SIDE:
+            width, height = (max(side, 1) for side in _scaled(width, height, _MAX_SIDE))
+        return width, height
 
     def _crops(self, width: int, height: int) -> tuple[int, int]:
-        """Return the columns and rows. Each of the processor's three scalings rounds, so all are repeated here."""
-        is_wide = width >= height
-
-        def short_side(long_side: int, sides: tuple[int, int]) -> int:
-            long, short = sides
-            return int(long_side / (long / short) if is_wide else long_side * (short / long))
-
-        short = short_side(self.longest_side, (max(width, height), min(width, height)))
-        sides = self.longest_side, max(short + short % 2, 1)
-        if self.longest_side > _MAX_SIDE:
-            sides = _MAX_SIDE, max(short_side(_MAX_SIDE, sides), 1)
-        along = math.ceil(sides[0] / self.crop_side)
-        across = math.ceil(short_side(along * self.crop_side, sides) / self.crop_side)
-        if not across:
+        """Return the columns and rows of a resized image, which is first stretched to whole crops."""
+        longest_side = math.ceil(max(width, height) / self.crop_side) * self.crop_side
+        columns, rows = (math.ceil(side / self.crop_side) for side in _scaled(width, height, longest_side))
+        if not columns * rows:
             raise ValueError(f"one side may be at most {self.longest_side // 2} times the other")
-        return (along, across) if is_wide else (across, along)
+        return columns, rows
 
     def largest_size(self) -> tuple[int, int]:
         return self.longest_side, self.longest_side
@@ -82,3 +82,9 @@ class Idefics3(Family, frozen=True):
     def features(self, net: Any, inputs: dict[str, Any]) -> Iterator[list[Any]]:
         for crop in inputs["pixel_values"].split(1, dim=1):  # all are of one size, so none is padded
             yield [net.get_image_features(crop).pooler_output[0]]
+
+
+def _scaled(width: int, height: int, longest_side: int) -> tuple[int, int]:
+    """Return a size of this shape with that longest side. It rounds down, from the same floats as the processor's."""
+    ratio = width / height
+    return (longest_side, int(longest_side / ratio)) if width >= height else (int(longest_side * ratio), longest_side)

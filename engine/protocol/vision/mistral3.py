@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
-from mainstay.engine.protocol.vision.base import Family, ImageLayout, NotServed, Saved
+from mainstay.engine.protocol.vision.base import BICUBIC, Family, ImageLayout, NotServed, Saved
 
 _ROW_END = "[IMG_BREAK]"
 _IMAGE_END = "[IMG_END]"
@@ -16,6 +16,7 @@ class Mistral3(Family, frozen=True):
     PROCESSORS: ClassVar = {"mistral3": "PixtralImageProcessorPil"}
     TOWER = ("vision_tower", "multi_modal_projector")
     ADJUSTABLE = ("size",)
+    HAS_DENSE_MASK = True
 
     patch_size: int
     merge_size: int
@@ -31,6 +32,7 @@ class Mistral3(Family, frozen=True):
         return cls(
             image_id=config.image_token_id,
             image_token=saved.token(config.image_token_id),
+            resample=saved.setting("resample", BICUBIC),
             patch_size=config.vision_config.patch_size,
             merge_size=config.spatial_merge_size,
             longest_side=saved.setting("size", {"longest_edge": 1024})["longest_edge"],
@@ -42,7 +44,8 @@ class Mistral3(Family, frozen=True):
         columns, rows = (math.ceil(math.floor(side / shrinking) / cell) for side in (width, height))
         if not columns * rows:
             raise ValueError(f"one side may be at most {self.longest_side} times the other")
-        return ImageLayout(_ROW_END.join([self.image_token * columns] * rows) + _IMAGE_END, columns * rows)
+        text = _ROW_END.join([self.image_token * columns] * rows) + _IMAGE_END
+        return ImageLayout(text, columns * rows, (columns * cell, rows * cell))
 
     def largest_size(self) -> tuple[int, int]:
         return self.longest_side, self.longest_side

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
-from mainstay.engine.protocol.vision.base import Family, ImageLayout, Saved
+from mainstay.engine.protocol.vision.base import BICUBIC, Family, ImageLayout, Saved
 
 _MAX_ASPECT_RATIO = 200
 
@@ -32,6 +32,7 @@ class Qwen(Family, frozen=True):
         return cls(
             image_id=config.image_token_id,
             image_token=saved.token(config.image_token_id),
+            resample=saved.setting("resample", BICUBIC),
             opening=saved.token(config.vision_start_token_id),
             closing=saved.token(config.vision_end_token_id),
             patch_size=config.vision_config.patch_size,
@@ -56,7 +57,8 @@ class Qwen(Family, frozen=True):
         elif pixels < self.min_pixels:
             growth = math.sqrt(self.min_pixels / (width * height))
             columns, rows = (math.ceil(side * growth / cell) for side in (width, height))
-        return ImageLayout(self.image_token * (columns * rows), columns * rows, columns)
+        tokens = columns * rows
+        return ImageLayout(self.image_token * tokens, tokens, (columns * cell, rows * cell), columns)
 
     def largest_size(self) -> tuple[int, int]:
         cell = self.patch_size * self.merge_size

@@ -1,6 +1,7 @@
 """Gets and decodes a request's images, such that a worker's memory stays bounded and its streams go on."""
 
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from PIL.Image import Image
 
+from mainstay.handler.errors import Overloaded
 from mainstay.handler.input.images import decoding, limits
 from mainstay.handler.input.images.budget import Budget
 from mainstay.handler.input.images.source import ImageSource, inline_bytes
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 # Requests with no more pixels than this have a budget of their own, so that they never wait for a large one.
 SMALL_REQUEST_PIXELS = 16_000_000
+MAX_CALLS_WITHOUT_A_SLOT = 16
 _FIRST_LANE_SIZE = 1_000_000
 _REMOTE = re.compile(r"(?i:https?)://|s3://")
 
@@ -34,6 +37,7 @@ class ImageLoader:
         self._fetched_bytes = Budget(4 * limits.MAX_FETCHED_BYTES)
         self._small_pixels = Budget(4 * SMALL_REQUEST_PIXELS)
         self._large_pixels = Budget(limits.MAX_REQUEST_PIXELS)
+        self._calls_without_a_slot = threading.Semaphore(MAX_CALLS_WITHOUT_A_SLOT)
 
     @contextmanager
     def loaded(
@@ -52,6 +56,16 @@ class ImageLoader:
                 replace(request, images=tuple(next(images) for _ in request.image_sources), image_sources=())
                 for request in requests
             ]
+
+    @contextmanager
+    def loaded_without_a_slot(self, requests: list[GenerateRequest]) -> Iterator[list[GenerateRequest]]:
+        """Do the same for a route that only counts tokens. Nothing else keeps its calls from holding every thread."""
+        with ExitStack() as held:
+            if any(request.image_sources for request in requests):
+                if not self._calls_without_a_slot.acquire(blocking=False):
+                    raise Overloaded("Too many prompts with images are being tokenized")
+                held.callback(self._calls_without_a_slot.release)
+            yield held.enter_context(self.loaded(requests, should_abort=lambda: False))
 
     def _files(self, sources: list[ImageSource], held: ExitStack, should_abort: Callable[[], bool]) -> list[bytes]:
         remote = [source for source in sources if not source.is_inline]
