@@ -46,6 +46,7 @@ class ChatPrompt(NamedTuple):
     thinking: Thinking
     shared_text: str  # the start of `text` that no turn of the conversation has a part in
     image_sources: tuple[ImageSource, ...] = ()  # one for each placeholder in `text`
+    continues: bool = False  # the model goes on with the last message
 
 
 def chat_request(
@@ -86,6 +87,7 @@ def chat_request(
         shared_text=prompt.shared_text,
         image_sources=prompt.image_sources,
         add_special_tokens=False,  # the template brings its own BOS
+        begins_text=not prompt.continues,
         ignore_eos=ignore_eos,
         # A grammar for the whole output decides where it ends, and may need the marker's text.
         end_markers=() if fully_constrained or ignore_eos else tokenizer.model_info.end_markers,
@@ -147,7 +149,7 @@ def render(conversation: Conversation, template: ChatTemplate, control_tokens: C
     # Any other variable may hold a user's own text.
     flags = {name: value for name, value in variables.items() if isinstance(value, bool) or name == "reasoning_effort"}
     shared_text = template.shared_prefix(text, system_messages, tools, flags)
-    return ChatPrompt(text, controls, thinking, shared_text, tuple(sources[index] for index in image_order))
+    return ChatPrompt(text, controls, thinking, shared_text, tuple(sources[index] for index in image_order), continues)
 
 
 def _checked_messages(conversation: Conversation) -> list[TemplateMessage]:

@@ -16,10 +16,10 @@ from mainstay.handler.input.validation import validate
 CAPACITY = Capacity("cpu", "cpu", "float32", "native", 32, 1024, 512, 32767, 32768)
 SETTINGS = {
     "max_concurrent_requests": 128,
-    "max_stop_sequences": 4,
+    "max_stop_sequences": 128,
     "max_top_n_tokens": 5,
     "max_best_of": 2,
-    "max_client_batch_size": 4,
+    "max_client_batch_size": 1024,
     "disable_grammar_support": False,
     "default_max_new_tokens": None,
     "checkpoint_sampling": True,
