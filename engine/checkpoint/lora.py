@@ -46,6 +46,8 @@ _ROLES = {
     ".weight": "weight",
     ".bias": "bias",
 }
+# Once a table has been resized, peft saves one of `modules_to_save` under these names too, and computes with neither.
+_SPARE_COPY = re.compile(r"\.(modules_to_save|original_module)(?=\.(weight|bias)$)")
 # How a text model's paths begin when it is wrapped with a vision tower, and how they begin when it is alone.
 _WRAPPED_PATHS = {
     "language_model.": "",
@@ -137,6 +139,8 @@ def saved_modules(config: LoraConfig, shapes: Shapes, max_rank: int | None = Non
         raise AdapterError("the adapter has no tensors")
     tensors: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for name in sorted(shapes):
+        if _SPARE_COPY.search(name) and _SPARE_COPY.sub("", name) in shapes:
+            continue
         ending = next((ending for ending in _ROLES if name.endswith(ending)), "")
         path = name.removeprefix(_PREFIX).removesuffix(ending)
         if not ending or ".lora_" in path or not path.isprintable():

@@ -5,7 +5,7 @@ scheduled and launched while the step before is still in flight, so the device n
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import count
@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import structlog
 
+from mainstay.engine.core.adapter_slots import AdapterSlots
 from mainstay.engine.core.image_queue import ImageQueue, Job
-from mainstay.engine.core.preparation import Grammars, Preparations, Preparer
+from mainstay.engine.core.preparation import Grammars, Preparations
 from mainstay.engine.core.quarantine import Quarantine
 from mainstay.engine.core.resumption import Resumption
 from mainstay.engine.core.runner import Runner, SampledToken, StepOutput
@@ -91,7 +92,7 @@ class Engine:
         overlap: bool = False,
         speculator: Speculator | None = None,
         compile_grammar: Callable[[Submit], Future[GrammarMatcher]] | None = None,
-        preparers: Iterable[Preparer] = (),
+        adapter_slots: AdapterSlots | None = None,
         images: ImageQueue | None = None,
     ) -> None:
         self.scheduler = scheduler
@@ -101,13 +102,14 @@ class Engine:
         self.on_step: Callable[[StepReport], None] = lambda report: None
         self.busy = False
         self.grammars = Grammars(compile_grammar)
-        self.preparations = Preparations([self.grammars, *preparers])
+        self.preparations = Preparations(filter(None, (self.grammars, adapter_slots)))
         self.images = images
         runner.on_progress = heartbeat.beat
         scheduler.newest_cohort_first = restart_state.newest_cohort_first
 
         self._clock = clock
         self._overlap = overlap
+        self._serves_adapters = adapter_slots is not None
         self._speculator = speculator
         self._quarantine = Quarantine(restart_state, on_cleared=heartbeat.add_cleared)
         self._resumption = Resumption(heartbeat, clock, on_all_arrived=self.kv_cache.kept.release_reserved)
@@ -171,6 +173,8 @@ class Engine:
             return f"{request.max_length} tokens cannot fit a KV pool of {cache.pages * cache.page_tokens}"
         if request.grammar and not self.grammars.compile:
             return "this engine cannot follow a grammar"
+        if request.adapter and not self._serves_adapters:
+            return "this engine serves no adapters"
         if request.images and not self.images:
             return "this engine has no vision tower"
         if not _has_room_for_its_images(request):

@@ -122,6 +122,9 @@ class Sequence:
     # The image queue's.
     features: dict[bytes, Features] = field(default_factory=dict)  # by an image's digest
 
+    # The adapter slots'.
+    adapter_slot: int | None = None
+
     # The speculator's.
     proposer: NgramProposer = field(default_factory=NgramProposer)
     draft_tokens: tuple[int, ...] = ()  # proposed to follow its last token, and verified in the same step

@@ -12,6 +12,7 @@ from mainstay.engine.attention.paged import PagedAttention
 from mainstay.engine.attention.registry import BACK_ENDS
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.kernels import experts_check, selfcheck
+from mainstay.engine.kernels.lora import LORA
 from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, quantized_in
 from mainstay.engine.layers.experts import GROUPED_MATMUL
 from mainstay.engine.protocol.config import EngineConfig
@@ -109,6 +110,8 @@ def _fused_candidates(worker: Worker) -> list[str]:
         names.append(QUANTIZED_MATMUL)
     if experts_check.is_candidate(worker.model):
         names.append(GROUPED_MATMUL)
+    if worker.adapters:
+        names.append(LORA)
     return names
 
 

@@ -3,7 +3,7 @@
 That also compiles the kernel in each variant that the model calls for, so no step waits for a compiler.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -16,7 +16,8 @@ from mainstay.engine.attention.base import AttentionBackend, AttentionLayer, Spa
 from mainstay.engine.attention.reference import ReferenceAttention
 from mainstay.engine.attention.registry import BACK_ENDS
 from mainstay.engine.device.hardware import Hardware, dtype_name
-from mainstay.engine.kernels import experts_check
+from mainstay.engine.kernels import experts_check, lora_check
+from mainstay.engine.kernels.lora import LORA
 from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, QuantizedMatmul, quantized_in
 from mainstay.engine.kernels.recurrent_check import RecurrentTrial
 from mainstay.engine.kv_cache import storage
@@ -26,6 +27,7 @@ from mainstay.engine.layers.norm import residual_dtype
 from mainstay.engine.layers.ops import PLAIN, HeadNorms, Operators, split_and_rotate, with_fused
 from mainstay.engine.layers.recurrent import RecurrentOperators
 from mainstay.engine.layers.rotary import Angles, RotaryEmbedding
+from mainstay.engine.lora.slots import DeviceSlots, triton_kernel
 from mainstay.engine.models.base import Model
 from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig
 
@@ -42,7 +44,7 @@ _OPERATOR_TOKENS = 3
 _EPS = 1e-2
 
 
-def passes(kernel: str, model: Model, fused_kernels: tuple[str, ...]) -> bool:
+def passes(kernel: str, model: Model, fused_kernels: tuple[str, ...], adapters: DeviceSlots | None = None) -> bool:
     """Return whether a kernel agrees with its reference. If it does not, log why."""
     hardware = model.hardware
     allowed = tolerance(BACK_ENDS[kernel].cache_dtype(hardware) if kernel in BACK_ENDS else hardware.activations)
@@ -51,6 +53,8 @@ def passes(kernel: str, model: Model, fused_kernels: tuple[str, ...]) -> bool:
             error = error_of_matmuls(quantized_in(model.matmuls()))
         elif kernel == GROUPED_MATMUL:  # a rank may hold no expert, if there are fewer than ranks
             error = experts_check.error(model) if experts_check.is_candidate(model) else 0.0
+        elif kernel == LORA and adapters:
+            error = error_of_lora(hardware, adapters.layer_sizes(), adapters.limits.max_rank)
         else:
             error = error_of(kernel, model.config, hardware, fused_kernels)
         if error <= allowed:
@@ -109,6 +113,12 @@ def error_of_matmuls(matmuls: list[QuantizedMatmul]) -> float:
         fused = replace(matmul, fused=True)
         errors += [distance(fused(x[:rows]), expected[:rows]) for rows in _MATMUL_ROWS]
     return max(errors)
+
+
+def error_of_lora(hardware: Hardware, layer_sizes: Iterable[tuple[int, tuple[int, ...]]], max_rank: int) -> float:
+    """Return the error of the LoRA kernel, on linear layers with these inputs and parts."""
+    results = (lora_check.results(triton_kernel(), hardware, *sizes, max_rank) for sizes in layer_sizes)
+    return max(distance(actual, expected) for actual, expected in results)
 
 
 def with_new_cache(

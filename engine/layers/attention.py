@@ -49,7 +49,7 @@ class Attention(Module):
         )
 
     def __call__(self, hidden: Tensor, angles: Angles, batch: ForwardBatch) -> Tensor:
-        qkv = self.qkv_proj(hidden).view(len(hidden), -1, self.layer.head_size)
+        qkv = self.qkv_proj(hidden, batch).view(len(hidden), -1, self.layer.head_size)
         back_end, metadata = batch.attention_of(self.layer)
         attended = back_end.forward_fused(qkv, angles, self.qk_norm, self.layer, metadata)
         return self.o_proj(attended, batch)

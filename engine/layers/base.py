@@ -1,8 +1,8 @@
 """What all layers share: the batch that they are called with, and how their weights are loaded."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Protocol
 
 from torch import Tensor
 
@@ -13,6 +13,18 @@ from mainstay.engine.kernels.matmul import Packer
 from mainstay.engine.layers.ops import Operators
 from mainstay.engine.layers.recurrent import RecurrentStates
 from mainstay.engine.loader.safetensors import CheckpointReader
+
+
+class BatchAdapters(Protocol):
+    """Applies to each row of a batch its own LoRA adapter, if it has one."""
+
+    def adapt_product(self, linear: "Module", x: Tensor, out: Tensor) -> None:
+        """Change a linear layer's result in place."""
+
+    def adapt_embedding(self, table: "Module", ids: Tensor, embedded: Tensor) -> Tensor: ...
+
+    def of_outputs(self) -> "BatchAdapters":
+        """Return the adapters of the rows at `output_indices`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +41,11 @@ class ForwardBatch:
     on_layer: Callable[[], None]  # to call after each layer, as a sign of progress
     states: RecurrentStates | None = None  # if the model has recurrent layers
     fused_kernels: tuple[str, ...] = ()  # the Triton kernels that have passed their self-check
+    adapters: BatchAdapters | None = None  # if any row has one
+
+    def of_outputs(self) -> "ForwardBatch":
+        """Return the batch for layers that are given only the rows at `output_indices`."""
+        return replace(self, adapters=self.adapters.of_outputs()) if self.adapters else self
 
 
 class Module:

@@ -8,8 +8,8 @@ from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.kernels.matmul import Packer, tensors_of
 from mainstay.engine.layers import ops
-from mainstay.engine.layers.base import ForwardBatch, Module
-from mainstay.engine.layers.linear import Linear
+from mainstay.engine.layers.base import BatchAdapters, ForwardBatch, Module
+from mainstay.engine.layers.linear import Linear, SavedPart
 from mainstay.engine.loader.safetensors import CheckpointReader
 from mainstay.engine.protocol.model_config import ModelConfig
 from mainstay.engine.quantization.weight import Codes, Weight, fuse
@@ -22,6 +22,7 @@ class VocabParallelEmbedding(Module):
     """Looks up the batch's tokens. Each rank gives zeros for the ids of the others, and the results are summed."""
 
     weight: Weight
+    path = EMBEDDING
 
     def __init__(self, config: ModelConfig, rank: TensorParallelRank, scale: float = 1.0) -> None:
         self.scale = scale
@@ -30,11 +31,11 @@ class VocabParallelEmbedding(Module):
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
         if self._rank.world_size == 1:
-            return self._look_up(batch.input_ids)
+            return self._look_up(batch.input_ids, batch)
         rows = batch.input_ids - self._rank.rank * len(self.weight)
         own_rows = rows.clamp(0, len(self.weight) - 1)
         is_foreign = own_rows != rows
-        embedded = self._look_up(own_rows).masked_fill_(is_foreign[:, None], 0)
+        embedded = self._look_up(own_rows, batch).masked_fill_(is_foreign[:, None], 0)
         return batch.group.all_reduce(embedded)
 
     def read(self, checkpoint: CheckpointReader) -> None:
@@ -52,14 +53,26 @@ class VocabParallelEmbedding(Module):
     def own_tensors(self) -> dict[str, Tensor]:
         return tensors_of(self.weight)
 
-    def _look_up(self, rows: Tensor) -> Tensor:
-        embedded = self.weight[rows] if isinstance(self.weight, Tensor) else self.weight.dequantize(rows)
-        embedded = embedded.to(self._activations)
-        return embedded if self.scale == 1 else embedded * self.scale
+    def saved_part(self) -> SavedPart:
+        """Return this rank's part as peft sees it, with the vocabulary as the inputs."""
+        config = self._config
+        ids = _own_ids(config, self._rank)
+        return SavedPart(self.path, config.hidden_size, config.vocab_size, torch.arange(config.hidden_size), ids)
+
+    def unscaled(self, rows: Tensor) -> Tensor:
+        return self.weight[rows] if isinstance(self.weight, Tensor) else self.weight.dequantize(rows)
+
+    def _look_up(self, rows: Tensor, batch: ForwardBatch) -> Tensor:
+        embedded = self.unscaled(rows).to(self._activations)
+        if self.scale != 1:
+            embedded = embedded * self.scale
+        return batch.adapters.adapt_embedding(self, batch.input_ids, embedded) if batch.adapters else embedded
 
 
 class ParallelLMHead(Linear):
     """Gives the logits of this rank's part of the vocabulary."""
+
+    path = LM_HEAD
 
     def __init__(
         self, config: ModelConfig, rank: TensorParallelRank, embedding: VocabParallelEmbedding, soft_cap: float = 0.0
@@ -70,8 +83,8 @@ class ParallelLMHead(Linear):
         self._rank = rank
         self._embedding = embedding
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        logits = self.matmul(hidden)
+    def __call__(self, hidden: Tensor, adapters: BatchAdapters | None = None) -> Tensor:
+        logits = self.product(hidden, adapters)
         return ops.soft_capped(logits.float(), self.soft_cap) if self.soft_cap else logits
 
     def read(self, checkpoint: CheckpointReader) -> None:
@@ -83,6 +96,17 @@ class ParallelLMHead(Linear):
         """Pack the head. The embedding must be on the device already, so that a tied head shares its GPU memory."""
         self.weights = self.weights or [self._embedding.weight]
         super().to_device(hardware, pack)
+
+    def saved_parts(self) -> list[SavedPart]:
+        config = self._config
+        ids = _own_ids(config, self._rank)
+        return [SavedPart(self.path, config.vocab_size, config.hidden_size, ids, torch.arange(config.hidden_size))]
+
+
+def _own_ids(config: ModelConfig, rank: TensorParallelRank) -> Tensor:
+    """Return the token id of each row that `_read_table` gives."""
+    padded_rows = -(-config.vocab_size // rank.world_size)
+    return (rank.shard(config.vocab_size).start + torch.arange(padded_rows)).clamp(max=config.vocab_size - 1)
 
 
 def _read_table(checkpoint: CheckpointReader, name: str, config: ModelConfig, rank: TensorParallelRank) -> Weight:

@@ -8,7 +8,7 @@ from torch import Tensor
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.kernels.matmul import Matmul, Packer
-from mainstay.engine.layers.base import ForwardBatch, Module
+from mainstay.engine.layers.base import BatchAdapters, ForwardBatch, Module
 from mainstay.engine.loader.safetensors import WHOLE, CheckpointReader
 from mainstay.engine.quantization.weight import Weight, fuse
 
@@ -21,11 +21,25 @@ class Projection(NamedTuple):
     shard: slice
     picked: Tensor | slice = WHOLE  # the units of that part that it keeps, in their order
 
+    def units(self) -> Tensor:
+        return torch.arange(self.size)[self.shard][self.picked]
+
+
+class SavedPart(NamedTuple):
+    """Which rows and columns of one of the checkpoint's matrices a layer holds. An adapter is cut alike."""
+
+    path: str
+    outputs: int
+    inputs: int
+    rows: Tensor
+    columns: Tensor
+
 
 class Linear(Module):
     """A matrix multiplication, with an optional bias."""
 
     matmul: Matmul  # set by `to_device`
+    has_row_for_each_token = True  # if not, nobody knows whose adapter a row needs
 
     def __init__(self) -> None:
         # These two are in host memory between `read` and `to_device`.
@@ -39,6 +53,17 @@ class Linear(Module):
 
     def own_tensors(self) -> dict[str, Tensor]:
         return self.matmul.tensors()
+
+    def saved_parts(self) -> list[SavedPart]:
+        """Return the matrices whose outputs lie side by side in this layer, if adapters may change them."""
+        return []
+
+    def product(self, x: Tensor, adapters: BatchAdapters | None) -> Tensor:
+        """Return the matmul's result, with each row's adapter applied."""
+        out = self.matmul(x)
+        if adapters:
+            adapters.adapt_product(self, x, out)
+        return out
 
 
 class ColumnParallelLinear(Linear):
@@ -65,8 +90,16 @@ class ColumnParallelLinear(Linear):
         self.weights = fuse(matrices)
         self.bias = torch.cat(biases) if biases else None
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return self.matmul(hidden)
+    def saved_parts(self) -> list[SavedPart]:
+        columns = torch.arange(self._inputs)
+        if not self._fused_name:
+            return [SavedPart(each.name, each.size, self._inputs, each.units(), columns) for each in self.projections]
+        saved = _within_fused(self._fused_name, self.projections)
+        rows = torch.cat([projection.units() for projection in saved])
+        return [SavedPart(self._fused_name, saved[0].size, self._inputs, rows, columns)]
+
+    def __call__(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+        return self.product(hidden, batch.adapters)
 
 
 class RowParallelLinear(Linear):
@@ -88,8 +121,12 @@ class RowParallelLinear(Linear):
         self.weights = fuse([matrix[WHOLE, picked]])
         self.bias = bias if self._adds_bias else None
 
+    def saved_parts(self) -> list[SavedPart]:
+        saved = self.projection
+        return [SavedPart(saved.name, self._outputs, saved.size, torch.arange(self._outputs), saved.units())]
+
     def __call__(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
-        return batch.group.all_reduce(self.matmul(hidden))
+        return batch.group.all_reduce(self.product(hidden, batch.adapters))
 
 
 def _within_fused(fused_name: str, projections: list[Projection]) -> list[Projection]:

@@ -33,7 +33,7 @@ class GatedMLP(Module):
         )
 
     def __call__(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
-        gate_up = self.gate_up_proj(hidden)
+        gate_up = self.gate_up_proj(hidden, batch)
         activated = batch.ops.gated(gate_up, self.gelu)
         return self.down_proj(activated, batch)
 

@@ -9,7 +9,8 @@ from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.kernels.matmul import Matmul
 from mainstay.engine.kv_cache.spec import CacheSpec, spec_of
-from mainstay.engine.layers.base import ForwardBatch, Module
+from mainstay.engine.layers.base import BatchAdapters, ForwardBatch, Module
+from mainstay.engine.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from mainstay.engine.layers.linear import Linear
 from mainstay.engine.loader.safetensors import CheckpointReader
 from mainstay.engine.protocol.model_config import ModelConfig
@@ -25,6 +26,8 @@ class Model(Module, ABC):
     rank: TensorParallelRank
     hardware: Hardware  # set once the weights are on the device
     layers: Sequence[Module]  # those of its children that a load's progress counts
+    embedding: VocabParallelEmbedding  # only adapters need these two
+    lm_head: ParallelLMHead
 
     @abstractmethod
     def forward(self, batch: ForwardBatch) -> Tensor:
@@ -33,6 +36,10 @@ class Model(Module, ABC):
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits of this rank's part of the vocabulary."""
+
+    def adapted_logits(self, hidden: Tensor, adapters: BatchAdapters) -> Tensor:
+        """Return `logits` for rows of which some have an adapter."""
+        return self.lm_head(hidden, adapters)
 
     def cache_specs(self, dtype: str) -> list[CacheSpec]:
         """Return what each layer keeps in the KV cache."""

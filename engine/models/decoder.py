@@ -102,6 +102,7 @@ class Decoder(Model):
                 # All keys and values are stored now, so the rest is needed only for the tokens that give logits.
                 hidden = hidden[batch.output_indices]
                 residual = residual[batch.output_indices]
+                batch = batch.of_outputs()
                 if not len(hidden):
                     return hidden
             hidden = layer.feed_forward(hidden, residual, batch)

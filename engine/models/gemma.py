@@ -48,10 +48,10 @@ class GemmaMLP(GatedMLP):
     def __call__(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         if hidden.dtype != torch.float16:
             return super().__call__(hidden, batch)
-        activated = ops.gated(self.gate_up_proj(hidden).float(), self.gelu)
+        activated = ops.gated(self.gate_up_proj(hidden, batch).float(), self.gelu)
         # Each token is scaled into range for the product, which has no bias. So the weights stay in 16 bits or fewer.
         scale = activated.abs().amax(-1, keepdim=True).clamp_(min=1)
-        scaled_output = self.down_proj.matmul(activated.div_(scale).half())
+        scaled_output = self.down_proj.product(activated.div_(scale).half(), batch.adapters)
         return batch.group.all_reduce(scaled_output.float().mul_(scale))
 
 

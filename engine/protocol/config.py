@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from mainstay.engine.protocol.adapter import Adapter
 from mainstay.engine.protocol.messages import Capacity
 from mainstay.engine.protocol.model_config import GgufLayout, ModelConfig, Quantization
 
@@ -55,10 +56,16 @@ class EngineConfig(Struct, frozen=True):
     max_loras: int = 0  # 0 serves no adapters
     max_lora_rank: int = 256
     lora_bytes: int | None = None  # the most that adapters take of each rank's device
+    start_adapters: dict[str, Adapter] = {}  # by name; the first engine tries each, and a bad one ends the start
     keep_memory: bool = True
     spare_engine: bool | None = None
     gguf: GgufLayout | None = None
     identities: dict[str, FileIdentity] = {}  # of the weight files, as they were at the first start
+
+    @property
+    def asked_tokens(self) -> int:
+        """Return the least that the KV cache must hold, by the limits that were given."""
+        return max(self.pool_tokens or 0, self.max_total_tokens or 0, (self.max_input_tokens or 0) + 1)
 
 
 class Suspect(Struct, frozen=True):

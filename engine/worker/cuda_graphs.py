@@ -20,6 +20,15 @@ def batch_sizes(asked: Sequence[int] | None, max_batch_size: int) -> tuple[int, 
     return tuple(sorted({min(size, max_batch_size) for size in sizes}))
 
 
+def fewer(sizes: Sequence[int]) -> list[int]:
+    """Return the batch sizes that get a second graph, for adapters. Each lengthens a start, so they about double."""
+    kept = [sizes[-1]]
+    for size in reversed(sizes):
+        if 2 * size <= kept[0]:
+            kept.insert(0, size)
+    return kept
+
+
 def capturer(forward: Callable[[ForwardBatch], Tensor], hardware: Hardware) -> Capture:
     """Return what captures `forward`. Off a GPU a replay is a plain call, which is how the tests reach this path."""
     if not hardware.is_gpu:

@@ -152,12 +152,15 @@ class ModelRunner:
             offset = index_of_position_0[sequence]
             places.append(slice((offset + start) * tables, (offset + end + len(sequence.draft_tokens)) * tables))
         more_spans = self._more_spans(in_order, spans) if tables > 1 else ()
-        return Batch(tokens, spans, output_indices, pending_indices, pending_rows, more_spans), places
+        batch = Batch(tokens, spans, output_indices, pending_indices, pending_rows, more_spans)
+        if any(chunk.sequence.adapter_slot is not None for chunk in chunks):
+            batch = batch._replace(adapter_slots=[sequence.adapter_slot for sequence in _owners(in_order)])
+        return batch, places
 
     def _more_spans(self, chunks: list[ScheduledChunk], spans: list[Span]) -> list[list[Span]]:
         """Return the chunks' spans for each page table but the first."""
         config = self.worker.cache_config
-        owners = [sequence for sequence, _, _ in chunks for _ in range(1 + len(sequence.draft_tokens))]
+        owners = _owners(chunks)
         return [
             [
                 layer_groups.shortened(span, sequence.tables[table].pages, window, config.page_tokens)
@@ -273,6 +276,11 @@ class ModelRunner:
 
 def _decodes_first(chunk: ScheduledChunk) -> tuple[bool, int]:
     return chunk.size > 1, chunk.end
+
+
+def _owners(chunks: list[ScheduledChunk]) -> list[Sequence]:
+    """Return the sequence of each of the chunks' spans."""
+    return [sequence for sequence, _, _ in chunks for _ in range(1 + len(sequence.draft_tokens))]
 
 
 def _pairs_in_window(chunk: ScheduledChunk, window: int) -> int:

@@ -43,7 +43,6 @@ def _what_it_would_harm(config: EngineConfig, cost_tokens: int, room_tokens: int
     # A cache whose size is given loses nothing, as long as it still fits.
     if not config.pool_tokens and cost_tokens >= MAX_SHARE_OF_CACHE * room_tokens:
         return f"it would cost {cost_tokens} of the KV cache's {room_tokens} tokens; --spare-engine true accepts that"
-    asked_tokens = max(config.pool_tokens or 0, config.max_total_tokens or 0, (config.max_input_tokens or 0) + 1)
-    if asked_tokens > room_tokens - cost_tokens:
-        return f"it would leave the KV cache less than the {asked_tokens} tokens that were asked for"
+    if config.asked_tokens > room_tokens - cost_tokens:
+        return f"it would leave the KV cache less than the {config.asked_tokens} tokens that were asked for"
     return None

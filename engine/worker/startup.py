@@ -1,6 +1,7 @@
 """Starts an engine in a process that the standby has forked: `start_engine` on rank 0, `run_follower` on the others."""
 
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import NoReturn
@@ -9,7 +10,9 @@ import structlog
 import torch
 from msgspec import structs
 
+from mainstay.engine.core.adapter_slots import AdapterSlots
 from mainstay.engine.core.engine import Engine
+from mainstay.engine.core.resumption import ARRIVAL_SECONDS
 from mainstay.engine.core.scheduler import Scheduler
 from mainstay.engine.core.speculation import FREE_STEP_TOKENS, Speculator
 from mainstay.engine.device import hardware as devices
@@ -26,6 +29,8 @@ from mainstay.engine.kv_cache.journal import Journal
 from mainstay.engine.kv_cache.kept_pages import KeptCache
 from mainstay.engine.kv_cache.manager import KVCacheManager
 from mainstay.engine.loader import load
+from mainstay.engine.lora import memory as adapter_memory
+from mainstay.engine.lora.slots import AdapterLimits
 from mainstay.engine.models.base import Model
 from mainstay.engine.protocol.config import EngineConfig, RestartState
 from mainstay.engine.protocol.errors import StartError
@@ -97,8 +102,13 @@ def start_engine(
         warm_up.on_empty_cache(runner, heartbeat, _overlaps(config, worker), prompt_tokens)
     stopwatch.end("warm_up")
 
+    adapter_slots = _adapter_slots(worker, config, capacity)
+    if is_first and adapter_slots and config.start_adapters:
+        warm_up.under_adapters(runner, heartbeat, adapter_slots, config.start_adapters)
+        stopwatch.end("adapters")
+
     if is_first:
-        heartbeat.set(once_ms=stopwatch.milliseconds["checks_ms"])
+        heartbeat.set(once_ms=stopwatch.milliseconds["checks_ms"] + stopwatch.milliseconds.get("adapters_ms", 0))
     log.info(
         "Spare engine started" if wait_for_promotion else "Engine started",
         weights_were_prepared=preloaded is not None,
@@ -111,7 +121,11 @@ def start_engine(
         restart_state = wait_for_promotion()
         if is_gpu:
             memory_profile.cap_promoted(worker, config, capacity)
-    return _build_engine(runner, config, context, restart_state, heartbeat, capacity, grammar_compiler), capacity
+    if adapter_slots and not is_first:
+        resumed_by = time.monotonic() + ARRIVAL_SECONDS
+        adapter_slots.expects_resumes = lambda: time.monotonic() < resumed_by
+    engine = _build_engine(runner, config, context, restart_state, heartbeat, capacity, grammar_compiler, adapter_slots)
+    return engine, capacity
 
 
 def run_follower(
@@ -161,7 +175,8 @@ def _build_worker(
     stopwatch.end("weights")
     heartbeat.set(phase=Phase.WARMING)
     allocate_kept = keeper.cache_buffer if keeper else storage.allocate
-    return Worker(model, group, config.max_batch_size, heartbeat.beat, allocate_kept), keeper
+    limits = AdapterLimits(config.max_loras, config.max_lora_rank, config.vocab_size) if config.max_loras else None
+    return Worker(model, group, config.max_batch_size, heartbeat.beat, allocate_kept, limits), keeper
 
 
 def _choose_capacity(worker: Worker, config: EngineConfig, context: RankContext, keeps_memory: bool) -> Capacity:
@@ -181,6 +196,11 @@ def _choose_capacity(worker: Worker, config: EngineConfig, context: RankContext,
         state_bytes *= config.shards
         free_bytes = config.memory_bytes - load.host_bytes(config, hardware.dtype.itemsize)
         spare_bytes = 0
+    adapter_bytes = 0
+    if worker.adapters and hardware.is_gpu:
+        cache_bytes = free_bytes - sizing.LEAST_STATE_SLOTS * state_bytes
+        adapter_bytes = adapter_memory.reserved_bytes(config, worker.adapters.unit_bytes, cache_bytes, token_bytes)
+        free_bytes -= adapter_bytes
     room_tokens = (free_bytes - sizing.LEAST_STATE_SLOTS * state_bytes) // max(token_bytes, 1)
     cost_tokens = spare_bytes // max(token_bytes, 1) + cache.page_tokens  # the cache is rounded down to whole pages
     has_spare = spare.is_wanted(config, hardware, keeps_memory, cost_tokens, room_tokens)
@@ -202,7 +222,12 @@ def _choose_capacity(worker: Worker, config: EngineConfig, context: RankContext,
         graph_rows=worker_config.graph_rows,
     )
     return structs.replace(
-        capacity, degraded=failed_kernels, keeps_memory=keeps_memory, has_spare=has_spare, spare_bytes=spare_bytes
+        capacity,
+        degraded=failed_kernels,
+        keeps_memory=keeps_memory,
+        has_spare=has_spare,
+        spare_bytes=spare_bytes,
+        adapter_bytes=adapter_bytes,
     )
 
 
@@ -241,6 +266,13 @@ def _overlaps(config: EngineConfig, worker: Worker) -> bool:
     return worker.model.hardware.is_gpu if config.overlap is None else config.overlap
 
 
+def _adapter_slots(worker: Worker, config: EngineConfig, capacity: Capacity) -> AdapterSlots | None:
+    if not worker.adapters:
+        return None
+    memory_bytes = capacity.adapter_bytes if worker.model.hardware.is_gpu else config.lora_bytes or sys.maxsize
+    return AdapterSlots(worker, config.max_loras, memory_bytes)
+
+
 def _build_engine(
     runner: ModelRunner,
     config: EngineConfig,
@@ -249,6 +281,7 @@ def _build_engine(
     heartbeat: Heartbeat,
     capacity: Capacity,
     grammar_compiler: GrammarCompiler | None,
+    adapter_slots: AdapterSlots | None,
 ) -> Engine:
     """Take over the KV cache. The engine before this one must have been reaped."""
     cache_config = runner.worker.cache_config
@@ -272,4 +305,5 @@ def _build_engine(
         overlap=_overlaps(config, runner.worker),
         speculator=speculator,
         compile_grammar=grammar_compiler,
+        adapter_slots=adapter_slots,
     )

@@ -3,9 +3,12 @@
 import time
 from dataclasses import replace
 
+from mainstay.engine.core.adapter_slots import AdapterSlots
 from mainstay.engine.core.engine import Engine
 from mainstay.engine.core.scheduler import Scheduler
+from mainstay.engine.core.server import PREPARING_TURN_SECONDS
 from mainstay.engine.kv_cache.manager import KVCacheManager
+from mainstay.engine.protocol.adapter import Adapter
 from mainstay.engine.protocol.config import RestartState
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.heartbeat import Heartbeat
@@ -28,11 +31,28 @@ def on_empty_cache(runner: ModelRunner, heartbeat: Heartbeat, overlap: bool, pro
     _run(KVCacheManager(runner.worker.cache_config), runner, heartbeat, overlap, prompt_tokens)
 
 
+def under_adapters(
+    runner: ModelRunner, heartbeat: Heartbeat, slots: AdapterSlots, adapters: dict[str, Adapter]
+) -> None:
+    """Run a request of one token under each adapter. This overwrites pages too."""
+    for name, adapter in adapters.items():
+        kv_cache = KVCacheManager(runner.worker.cache_config)
+        refusal = f"the adapter {name!r} in LORA_ADAPTERS cannot be served"
+        _run(kv_cache, runner, heartbeat, overlap=False, prompt_tokens=1, slots=slots, adapter=adapter, refusal=refusal)
+
+
 def _run(
-    kv_cache: KVCacheManager, runner: ModelRunner, heartbeat: Heartbeat, overlap: bool, prompt_tokens: int
+    kv_cache: KVCacheManager,
+    runner: ModelRunner,
+    heartbeat: Heartbeat,
+    overlap: bool,
+    prompt_tokens: int,
+    slots: AdapterSlots | None = None,
+    adapter: Adapter | None = None,
+    refusal: str = "the model failed its first request",
 ) -> None:
     scheduler = Scheduler(kv_cache, step_tokens=prompt_tokens, max_batch_size=1)
-    engine = Engine(scheduler, runner, heartbeat, RestartState(), time.monotonic, overlap)
+    engine = Engine(scheduler, runner, heartbeat, RestartState(), time.monotonic, overlap, adapter_slots=slots)
     request = Submit(
         ticket=1,
         key=0,
@@ -41,11 +61,14 @@ def _run(
         prompt_length=prompt_tokens,
         max_length=prompt_tokens + 1,
         sampling=Sampling(temperature=1.0, top_p=0.9, logprobs=True),
+        adapter=adapter,
     )
     engine.connect(_CLIENT)
     engine.submit(_CLIENT, request)
-    while scheduler.waiting or scheduler.running:
+    while scheduler.waiting or scheduler.running or engine.preparations.waiting:
+        if engine.preparations.waiting:
+            time.sleep(PREPARING_TURN_SECONDS)
         for event in engine.step().get(_CLIENT, []):
             if isinstance(event, Failure):
-                raise StartError(f"the model failed its first request: {event.message}")
+                raise StartError(f"{refusal}: {event.message}")
     heartbeat.set(resumed=False)  # a slow warm-up has outlasted the wait for resumed requests

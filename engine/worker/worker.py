@@ -12,6 +12,7 @@ from mainstay.engine.attention.base import AttentionBackend, AttentionLayer, Att
 from mainstay.engine.attention.cpu import CpuAttention
 from mainstay.engine.attention.paged import PagedAttention, PagedMetadata
 from mainstay.engine.attention.registry import BACK_ENDS
+from mainstay.engine.core.adapter_slots import LoadResult
 from mainstay.engine.device.hardware import dtype_name
 from mainstay.engine.device.transfers import upload
 from mainstay.engine.distributed.collectives import TensorParallelGroup
@@ -23,10 +24,13 @@ from mainstay.engine.kv_cache.checksums import MODULUS
 from mainstay.engine.kv_cache.spec import KVCacheConfig, RecurrentStateSpec
 from mainstay.engine.kv_cache.states import StateCache, row_of
 from mainstay.engine.layers import recurrent
-from mainstay.engine.layers.base import ForwardBatch
+from mainstay.engine.layers.base import BatchAdapters, ForwardBatch
 from mainstay.engine.layers.ops import with_fused
 from mainstay.engine.layers.recurrent import RecurrentStates, StateMetadata
+from mainstay.engine.lora.batch import EagerAdapters, GraphAdapters, RowSlots
+from mainstay.engine.lora.slots import AdapterLimits, DeviceSlots
 from mainstay.engine.models.base import Model
+from mainstay.engine.protocol.adapter import Adapter
 from mainstay.engine.worker import cpu_graphs, cuda_graphs, layer_groups, state_runs
 from mainstay.engine.worker.decode_graphs import Capture, DecodeGraphs, DecodeInputs, Replay
 from mainstay.engine.worker.layer_groups import LayerGroup
@@ -62,6 +66,7 @@ class Batch(NamedTuple):
     more_spans: Sequence[list[Span]] = ()  # the same spans, for each further page table
     runs: Sequence[Run] = ()  # if the model has recurrent layers
     snapshots: Sequence[int] = ()  # those of the runs' targets that need a checksum
+    adapter_slots: RowSlots = ()  # of each span, if any has an adapter
 
 
 class Worker:
@@ -78,9 +83,11 @@ class Worker:
         max_batch_size: int,
         beat: Callable[[], None],
         allocate_kept: Callable[[KVCacheConfig, torch.device], Tensor] = storage.allocate,
+        adapter_limits: AdapterLimits | None = None,
     ) -> None:
         self.model = model
         self.group = group
+        self.adapters = DeviceSlots(model, group, adapter_limits) if adapter_limits else None
         # The last step's tokens. The model runner writes them on rank 0.
         self.sampled = torch.zeros(max_batch_size, dtype=torch.int32, device=model.hardware.device)
         self._beat = beat
@@ -98,6 +105,10 @@ class Worker:
         self._graphs: DecodeGraphs | None = None
         self._more_graph_inputs: list[DecodeInputs] = []  # for each further group of layers
         self._graph_runs: GraphRuns | None = None
+        # Steps with adapters have graphs of their own, so that the others launch nothing for them.
+        self._adapter_graphs: DecodeGraphs | None = None
+        self._graph_adapters: GraphAdapters | None = None
+        self._output_slots: RowSlots = ()
         self._hidden = torch.empty(0)
 
     @torch.inference_mode()
@@ -122,6 +133,8 @@ class Worker:
         if config.is_kept and hardware.device.type == "cpu":
             self._huge_pages = [CacheHugePages(group.back_end.cache.tensors()) for group in groups]
             self._huge_pages.append(CacheHugePages(list(self.states.layers.values()) if self.states else []))
+        if self.adapters:
+            self.adapters.choose_kernel(config.fused_kernels)
         if config.graph_rows:
             self._capture_graphs(config.graph_rows, cuda_graphs.capturer(self.model.forward, hardware), config)
         elif isinstance(self.attention, CpuAttention) and (capture := cpu_graphs.capturer(self.model, self._beat)):
@@ -133,6 +146,8 @@ class Worker:
         self._graphs = None
         self._more_graph_inputs = []
         self._graph_runs = None
+        self._adapter_graphs = None
+        self._graph_adapters = None
         self._hidden = torch.empty(0)
         self.layer_groups = []
         self.states = None
@@ -173,7 +188,12 @@ class Worker:
     @torch.inference_mode()
     def logits(self, start: int, stop: int) -> Tensor:
         """Return the whole vocabulary's logits, for this range of the last batch's `output_indices`."""
-        logits = self.group.all_gather(self.model.logits(self._hidden[start:stop]))
+        hidden = self._hidden[start:stop]
+        if self.adapters and self._output_slots:
+            own_logits = self.model.adapted_logits(hidden, EagerAdapters(self.adapters, self._output_slots[start:stop]))
+        else:
+            own_logits = self.model.logits(hidden)
+        logits = self.group.all_gather(own_logits)
         self._on_layer()
         return logits
 
@@ -182,6 +202,21 @@ class Worker:
         """Fill these pages of the pool with zeros."""
         for group in self.layer_groups:
             group.back_end.cache.clear(group.own_pages(pages))
+
+    def load_adapter(self, adapter: Adapter, slot: int, room_bytes: int) -> None:
+        """Start loading an adapter, on another thread."""
+        assert self.adapters
+        self.adapters.load(adapter, slot, room_bytes)
+
+    @torch.inference_mode()
+    def finish_adapter(self) -> LoadResult | None:
+        assert self.adapters
+        return self.adapters.finish()
+
+    @torch.inference_mode()
+    def unload_adapter(self, slot: int) -> None:
+        assert self.adapters
+        self.adapters.unload(slot)
 
     def free_bytes(self, fraction: float) -> int:
         """Return the free GPU memory of the rank that has least."""
@@ -206,7 +241,7 @@ class Worker:
 
     def passes_self_check(self, kernel: str, fused_kernels: tuple[str, ...]) -> bool:
         """Return whether a fused kernel or an attention back end agrees with its reference, on every rank."""
-        passes_here = selfcheck.passes(kernel, self.model, fused_kernels)
+        passes_here = selfcheck.passes(kernel, self.model, fused_kernels, self.adapters)
         self._beat()
         return bool(self.group.all_reduce_min(passes_here))
 
@@ -268,13 +303,17 @@ class Worker:
         spans_of_groups = self._spans_of_groups(batch)
         input_ids = self._input_ids(batch)
         output_indices = upload(batch.output_indices, device)
-        if self._graphs and self._graphs.can_run(spans):
-            size = self._graphs.padded_size(len(spans))
+        adapters = self._adapters_of(batch)
+        graphs = self._adapter_graphs if adapters else self._graphs
+        if graphs and graphs.can_run(spans):
+            size = graphs.padded_size(len(spans))
+            if adapters and self._graph_adapters:
+                self._graph_adapters.fill(adapters, input_ids)
             for inputs, own_spans in zip(self._more_graph_inputs, spans_of_groups[1:], strict=True):
                 inputs.fill(own_spans, size)
             if self._graph_runs:
                 self._graph_runs.fill(batch.runs, size)
-            self._hidden = self._graphs.run(input_ids, spans_of_groups[0])[output_indices]
+            self._hidden = graphs.run(input_ids, spans_of_groups[0])[output_indices]
             return
         positions = upload([position for span in spans for position in range(span.start, span.end)], device)
         use_long_rope = None
@@ -283,8 +322,18 @@ class Worker:
         metadata = [group.back_end.plan(own) for group, own in zip(self.layer_groups, spans_of_groups, strict=True)]
         state_metadata = state_runs.plan(batch.runs, device) if self.states else None
         self._hidden = self.model.forward(
-            self._forward_batch(input_ids, positions, use_long_rope, metadata, state_metadata, output_indices)
+            self._forward_batch(input_ids, positions, use_long_rope, metadata, state_metadata, adapters, output_indices)
         )
+
+    def _adapters_of(self, batch: Batch) -> EagerAdapters | None:
+        """Return the adapters of a batch's tokens, and note those of its outputs for `logits`."""
+        if not (self.adapters and batch.adapter_slots):
+            self._output_slots = ()
+            return None
+        spans = zip(batch.spans, batch.adapter_slots, strict=True)
+        token_slots = [slot for span, slot in spans for _ in range(span.size)]
+        self._output_slots = [token_slots[index] for index in batch.output_indices]
+        return EagerAdapters(self.adapters, token_slots, self._output_slots)
 
     def _input_ids(self, batch: Batch) -> Tensor:
         device = self.model.hardware.device
@@ -302,6 +351,7 @@ class Worker:
         use_long_rope: Tensor | None,
         metadata: Sequence[AttentionMetadata],
         state_metadata: StateMetadata | None,
+        adapters: BatchAdapters | None,
         output_indices: Tensor | None = None,
     ) -> ForwardBatch:
         """Return the model's input. `metadata` has each group of layers' own."""
@@ -325,6 +375,7 @@ class Worker:
             on_layer=self._on_layer,
             states=states,
             fused_kernels=self._fused_kernels,
+            adapters=adapters,
         )
 
     def _capture_graphs(self, batch_sizes: Sequence[int], capture: Capture, config: WorkerConfig) -> None:
@@ -339,14 +390,23 @@ class Worker:
             self._more_graph_inputs.append(DecodeInputs(group.back_end, largest, context))
         self._graph_runs = GraphRuns(largest, self.model.hardware.device) if self.states else None
 
-        def capture_one(input_ids: Tensor, positions: Tensor, use_long_rope: Tensor, first: PagedMetadata) -> Replay:
+        def capture_one(
+            adapters: BatchAdapters | None, ids: Tensor, positions: Tensor, use_long_rope: Tensor, first: PagedMetadata
+        ) -> Replay:
             assert first.decodes
             size, width = first.decodes.page_table.shape
             metadata = [first, *(inputs.metadata(size, width) for inputs in self._more_graph_inputs)]
             state_metadata = self._graph_runs.metadata(size) if self._graph_runs else None
-            return capture(self._forward_batch(input_ids, positions, use_long_rope, metadata, state_metadata))
+            return capture(self._forward_batch(ids, positions, use_long_rope, metadata, state_metadata, adapters))
 
-        self._graphs = DecodeGraphs(batch_sizes, self.attention, config.longest_context, capture_one, self._beat)
+        graphs = partial(
+            DecodeGraphs, attention=self.attention, longest_context=config.longest_context, beat=self._beat
+        )
+        self._graphs = graphs(batch_sizes, capture=partial(capture_one, None))
+        if self.adapters and self.adapters.kernel:
+            self._graph_adapters = GraphAdapters(self.adapters, largest)
+            sizes = cuda_graphs.fewer(batch_sizes) if config.graph_rows else batch_sizes
+            self._adapter_graphs = graphs(sizes, capture=partial(capture_one, self._graph_adapters))
 
 
 def kv_cache_config(model: Model, config: WorkerConfig) -> KVCacheConfig:

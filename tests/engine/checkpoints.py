@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mainstay.engine.checkpoint import hf_config, quantization_config
+from mainstay.engine.core.adapter_slots import AdapterSlots
 from mainstay.engine.core.engine import Engine
 from mainstay.engine.core.scheduler import Scheduler
 from mainstay.engine.core.speculation import Speculator
@@ -16,6 +17,7 @@ from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.kernels import matmul
 from mainstay.engine.kv_cache.manager import KVCacheManager
 from mainstay.engine.loader import readers, weights
+from mainstay.engine.lora.slots import AdapterLimits
 from mainstay.engine.models import families
 from mainstay.engine.models.transformers.fit import fit
 from mainstay.engine.protocol.config import RestartState
@@ -102,22 +104,50 @@ def fill_worker(worker, value):
         tensor.fill_(value)
 
 
-def real_engine(model, pages=64, page_tokens=32, step_tokens=256, back_end=None, overlap=False, speculate=0, **kernels):
+class PatientLoader:
+    """Waits for each load, so that a test's steps are the same on every machine."""
+
+    def __init__(self, worker):
+        self.load_adapter = worker.load_adapter
+        self.unload_adapter = worker.unload_adapter
+        self._finish = worker.finish_adapter
+
+    def finish_adapter(self):
+        while not (result := self._finish()):
+            time.sleep(0.002)
+        return result
+
+
+def real_engine(
+    model,
+    pages=64,
+    page_tokens=32,
+    step_tokens=256,
+    back_end=None,
+    overlap=False,
+    speculate=0,
+    loras=0,
+    vocab_size=None,
+    **kernels,
+):
     """`kernels` are further fields of `WorkerConfig`, among them `state_slots`, which is by default twice `pages`."""
     back_end = back_end or ("native" if model.hardware.has_native and page_tokens == 32 else "in-place")
-    worker = Worker(model, TensorParallelGroup(), 64, lambda: None)
+    vocab_size = vocab_size or model.config.vocab_size
+    limits = AdapterLimits(loras, 128, vocab_size) if loras else None
+    worker = Worker(model, TensorParallelGroup(), 64, lambda: None, adapter_limits=limits)
     worker.open(WorkerConfig(back_end, page_tokens, pages, **{"longest_context": pages * page_tokens} | kernels))
     fill_worker(worker, torch.nan)  # so that reading a slot that was never written cannot go unseen
     kv_cache = KVCacheManager(worker.cache_config, long_rope_after=model.config.long_rope_after)
     scheduler = Scheduler(kv_cache, step_tokens, 64)
     engine = Engine(
         scheduler,
-        ModelRunner(worker, model.config.vocab_size),
+        ModelRunner(worker, vocab_size),
         Heartbeat(Heartbeat.blank(64)),
         RestartState(),
         time.monotonic,
         overlap=overlap,
         speculator=Speculator(scheduler, speculate, 16) if speculate else None,
+        adapter_slots=AdapterSlots(PatientLoader(worker), loras, 1 << 30) if loras else None,
     )
     engine.connect(0)
     return engine

@@ -207,6 +207,7 @@ def fake_engine(
     memory=None,
     prefix_caching=True,
     layers=PLAIN,
+    adapter_slots=None,
 ):
     memory = memory or FakeMemory(pages, page_tokens, layers)
     runner = FakeRunner(page_tokens, memory, layers)
@@ -223,6 +224,7 @@ def fake_engine(
         clock,
         overlap=overlap,
         speculator=Speculator(scheduler, speculate, 12) if speculate else None,
+        adapter_slots=adapter_slots,
     )
 
 
@@ -246,6 +248,8 @@ def run(engine, *requests):
     """Each request's events."""
     engine.receive(0, list(requests))
     events = drain(engine)
+    while engine.preparations.waiting:
+        events += drain(engine)
     return [[event for event in events if getattr(event, "ticket", None) == request.ticket] for request in requests]
 
 

@@ -6,6 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import IntEnum
 from functools import cache
 from importlib.util import find_spec
@@ -30,6 +31,7 @@ class Code(IntEnum):
     ROUTE = 9
     GROUPED_LINEAR = 10
     COMBINE = 11
+    LORA = 12
 
 
 class Format(IntEnum):
@@ -125,21 +127,23 @@ class Tape:
         return torch.from_numpy(lent)
 
 
-_tapes: list[Tape] = []
+_tape: ContextVar[Tape | None] = ContextVar("tape", default=None)  # so that other threads' calls are not recorded
 
 
 @contextmanager
 def recording(layers_in_a_piece: int) -> Iterator[Tape]:
     """Record the kernel calls that are made inside, and run none of them."""
-    _tapes.append(Tape(layers_in_a_piece))
+    tape = Tape(layers_in_a_piece)
+    token = _tape.set(tape)
     try:
-        yield _tapes[-1]
+        yield tape
     finally:
-        _tapes.pop()
+        _tape.reset(token)
 
 
 def empty(rows: int, columns: int) -> Tensor:
-    return _tapes[-1].empty(rows, columns) if _tapes else torch.empty(rows, columns)
+    tape = _tape.get()
+    return tape.empty(rows, columns) if tape else torch.empty(rows, columns)
 
 
 def call(code: Code, *fields: Tensor | float | None) -> None:
@@ -147,7 +151,7 @@ def call(code: Code, *fields: Tensor | float | None) -> None:
     layout = "q" + "".join(["d" if type(field) is float else "q" for field in fields])
     values = [field.data_ptr() if type(field) is Tensor else 0 if field is None else field for field in fields]
     instruction = struct.pack(layout, code, *values).ljust(_INSTRUCTION_BYTES, b"\0")
-    if _tapes:
-        _tapes[-1].pieces[-1] += instruction
+    if tape := _tape.get():
+        tape.pieces[-1] += instruction
     else:
         build().run(instruction)

@@ -19,7 +19,7 @@ arena = Arena()
 
 
 class PackedWeight(NamedTuple):
-    """The last fields of the kernel's `Linear` struct, in their order. From `group` on they are its `Encoding`."""
+    """The weight's fields of the kernel's `Linear` struct, in order. From `group` on they are its `Encoding`."""
 
     panels: Tensor
     format: Format
@@ -63,6 +63,14 @@ class CpuMatmul:
         for first, part in self._parts:
             own_out = out[:, first:] if first else out
             library.call(Code.LINEAR, x, rows, inputs, own_out, self._outputs, *part)
+        return out
+
+    def row_squares(self, inputs: int) -> Tensor:
+        """Return the sum of each output's squared weights."""
+        ones = torch.ones(1, inputs)
+        out = torch.empty(self._outputs)
+        for first, part in self._parts:
+            library.call(Code.LINEAR, ones, 1, inputs, out[first:], self._outputs, *part._replace(bias=None), True)
         return out
 
     def tensors(self) -> dict[str, Tensor]:

@@ -13,10 +13,10 @@ from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.kernels.matmul import Packer
 from mainstay.engine.layers import ops
-from mainstay.engine.layers.base import ForwardBatch, Module
+from mainstay.engine.layers.base import BatchAdapters, ForwardBatch, Module
 from mainstay.engine.layers.embedding import EMBEDDING, LM_HEAD, ParallelLMHead, VocabParallelEmbedding
 from mainstay.engine.layers.experts import Experts, GroupedLinear
-from mainstay.engine.layers.linear import Linear
+from mainstay.engine.layers.linear import Linear, SavedPart
 from mainstay.engine.loader.nested import Renamed
 from mainstay.engine.loader.safetensors import WHOLE, CheckpointReader
 from mainstay.engine.models.transformers import calls, skeleton
@@ -52,6 +52,7 @@ class HostedLinear(Linear):
         self._rows = cut.parts if cut and not self._is_summed else (WHOLE,)
         self._columns = cut.parts[0] if cut and self._is_summed else WHOLE
         self._has_bias = module.bias is not None and (rank.rank == 0 or not self._is_summed)
+        self.has_row_for_each_token = "experts" not in path.split(".")  # the warm-up finds the other exceptions
 
     def read(self, checkpoint: CheckpointReader) -> None:
         self.weights = fuse([self._read_rows(checkpoint, rows) for rows in self._rows])
@@ -63,10 +64,18 @@ class HostedLinear(Linear):
         super().to_device(hardware, pack)
         self._activations = hardware.activations
 
+    def saved_parts(self) -> list[SavedPart]:
+        rows = torch.cat([torch.arange(self._outputs)[rows] for rows in self._rows])
+        return [SavedPart(self._path, self._outputs, self._inputs, rows, torch.arange(self._inputs)[self._columns])]
+
     def __call__(self, x: Tensor) -> Tensor:
-        out = self.matmul(x.reshape(-1, x.shape[-1]).to(self._activations))
+        rows = x.reshape(-1, x.shape[-1]).to(self._activations)
+        step = calls.current.get()
+        if step is None or rows.shape[0] != step.batch.input_ids.shape[0]:
+            self.has_row_for_each_token = False
+        out = self.product(rows, step.batch.adapters if self.has_row_for_each_token else None)
         if self._is_summed:
-            out = calls.current.get().batch.group.all_reduce(out)
+            out = step.batch.group.all_reduce(out)
         return out.view(*x.shape[:-1], out.shape[-1])
 
     def _read_rows(self, checkpoint: CheckpointReader, rows: slice) -> Tensor | Codes:
@@ -88,8 +97,9 @@ class HostedEmbedding(VocabParallelEmbedding):
         super().read(Renamed(checkpoint, {EMBEDDING: self.path}))
 
     def look_up(self, ids: Tensor) -> Tensor:
-        batch = replace(calls.current.get().batch, input_ids=ids.flatten())
-        return self(batch).view(*ids.shape, -1)
+        batch = calls.current.get().batch
+        adapters = batch.adapters if ids.numel() == batch.input_ids.shape[0] else None
+        return self(replace(batch, input_ids=ids.flatten(), adapters=adapters)).view(*ids.shape, -1)
 
 
 class HostedHead(ParallelLMHead):
@@ -106,6 +116,7 @@ class HostedHead(ParallelLMHead):
     ) -> None:
         rows, width = module.weight.shape
         super().__init__(structs.replace(config, vocab_size=rows, hidden_size=width), rank, embedding)
+        self.path = path
         self._names = {LM_HEAD: path, EMBEDDING: embedding.path}
         self._has_bias = module.bias is not None
         self._layout = layout
@@ -119,8 +130,8 @@ class HostedHead(ParallelLMHead):
             padded_rows = -(-rows // self._rank.world_size)
             self.bias = nn.functional.pad(bias, (0, padded_rows - len(bias)))
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        logits = self.matmul(hidden)
+    def __call__(self, hidden: Tensor, adapters: BatchAdapters | None = None) -> Tensor:
+        logits = self.product(hidden, adapters)
         if self._layout.logit_scale != 1:
             logits = logits.float() * self._layout.logit_scale
         return ops.soft_capped(logits.float(), self._layout.logit_cap) if self._layout.logit_cap else logits

@@ -41,6 +41,9 @@ class Layer(Module):
 class TransformersModel(Model):
     """A `Model` for a config that `fit` has completed."""
 
+    embedding: HostedEmbedding
+    lm_head: HostedHead
+
     def __init__(self, config: ModelConfig, rank: TensorParallelRank) -> None:
         options = msgspec.convert(config.options, Options)
         self.config = tensor_parallel.local(config, rank.world_size)

@@ -13,6 +13,7 @@ struct Linear {
     const float* bias;     // padded to whole panels
     const int32_t* order;  // each column's input, or -1 for padding
     Encoding encoding;     // of a quantized format
+    long squares;          // multiply one row of ones by the weights' squares instead
 };
 
 constexpr long ROWS_AT_ONCE = 288;  // their block of x stays in the L2 cache
@@ -49,8 +50,20 @@ struct Block {
     long bytes;
     Sums sums;
 
+    template <class Reader> void add_squares(Reader reader) const {
+        Floats low = load(sums.from), high = load(sums.from + LANES);
+        reader.each([&](long input, Floats first, Floats second) INLINED {
+            if (!x[input]) return;  // padding
+            low = accumulate<Reader>(first, first, low);
+            high = accumulate<Reader>(second, second, high);
+        });
+        write(sums.to, low);
+        write(sums.to + LANES, high);
+    }
+
     // The next block is prefetched meanwhile, a share of it by each tile.
     template <class Reader> INLINE void multiply(Reader reader) const {
+        if (op.squares) return add_squares(reader);
         constexpr long APART = INPUTS_IN<typename Reader::Element> == 2 ? PAIRED_STRIDE : STRIDE;
         long tiles = ceiling(rows, TILE_ROWS), share = bytes / tiles;
         long step = ceiling(share, reader.depth), least = rows / tiles, longer = rows % tiles;
@@ -76,7 +89,7 @@ struct Block {
         long step = HAS_CODEBOOK<FORMAT> ? PANEL * encoding.index_bits / 8 : PANEL * 2;  // half of a row of words
         Quantized<FORMAT> reader{encoding, scales, (const uint32_t*)(weights + sections.high_codes), (const uint32_t*)codes, depth,
                                  {codes + NEAR_BYTES, step}};
-        if (rows <= ROWS_READ_PACKED) return tile<ROWS_READ_PACKED>(rows, x, reader, sums);
+        if (rows <= ROWS_READ_PACKED && !op.squares) return tile<ROWS_READ_PACKED>(rows, x, reader, sums);
         alignas(64) float wide[DEPTH * PANEL];
         reader.each([&](long input, Floats first, Floats second) INLINED {
             write(wide + input * PANEL, first);

@@ -4,12 +4,14 @@
 #include "experts.h"
 #include "filter.h"
 #include "linear.h"
+#include "lora.h"
 #include "operators.h"
 #include "recurrent.h"
 
 // As engine/kernels/cpu/library.py numbers them. Every field of an operation takes 8 bytes.
 enum Code : long {
-    LINEAR, ATTENTION, ADD_NORM, GATED, ROTATE_STORE, FILTER, CHECKSUM, CAUSAL_CONV, SCAN, ROUTE, GROUPED_LINEAR, COMBINE
+    LINEAR, ATTENTION, ADD_NORM, GATED, ROTATE_STORE, FILTER, CHECKSUM, CAUSAL_CONV, SCAN, ROUTE, GROUPED_LINEAR, COMBINE,
+    LORA
 };
 
 struct Instruction {
@@ -27,6 +29,7 @@ struct Instruction {
         Route route;
         GroupedLinear grouped_linear;
         Combine combine;
+        Lora lora;
         long fields[31];
     };
 };
@@ -51,6 +54,7 @@ extern "C" __attribute__((visibility("default"))) void run_program(const Instruc
             case ROUTE: run(next->route); break;
             case GROUPED_LINEAR: run(next->grouped_linear); break;
             case COMBINE: run(next->combine); break;
+            case LORA: run(next->lora); break;
         }
     }
 }

@@ -1,0 +1,23 @@
+"""Decides how much of a GPU is set aside for adapters, which the KV cache would have had."""
+
+from mainstay.engine.protocol.config import EngineConfig
+
+# Most servers that may be given an adapter never are, so the share is small.
+SHARE_OF_CACHE = 0.05
+# But one adapter of this rank on every layer should fit, unless that takes more than this share.
+ORDINARY_RANK = 64
+MAX_SHARE_OF_CACHE = 0.25
+_ROUNDING_TOKENS = 512
+
+
+def reserved_bytes(config: EngineConfig, unit_bytes: int, free_bytes: int, token_bytes: int) -> int:
+    """Return the adapters' part of `free_bytes`. One of rank 1 on every layer takes `unit_bytes`."""
+    if config.lora_bytes is not None:
+        return config.lora_bytes
+    ordinary_bytes = min(ORDINARY_RANK, config.max_lora_rank) * unit_bytes
+    wanted_bytes = min(max(SHARE_OF_CACHE * free_bytes, ordinary_bytes), MAX_SHARE_OF_CACHE * free_bytes)
+    # A limit that was asked for, and that fits without adapters, comes first. The cache is rounded to whole pages.
+    unasked_bytes = free_bytes - config.asked_tokens * token_bytes
+    if unasked_bytes >= 0:
+        wanted_bytes = min(wanted_bytes, unasked_bytes - _ROUNDING_TOKENS * token_bytes)
+    return max(int(wanted_bytes), 0)
