@@ -41,6 +41,10 @@ def _distinct(types: Iterable[Any]) -> list[Any]:
     return list(dict.fromkeys(filter(None, types)))
 
 
+def _alternatives(types: Any) -> list[Any]:
+    return _distinct(types if isinstance(types, tuple) else [types])
+
+
 def _operation(route: Route | GenerationRoute) -> _Operation:
     if isinstance(route, Route):
         return _Operation(
@@ -48,8 +52,8 @@ def _operation(route: Route | GenerationRoute) -> _Operation:
             route.path,
             route.summary,
             route.needs_key,
-            bodies=_distinct([route.body_type]),
-            replies=_distinct([route.reply_type]),
+            bodies=_alternatives(route.body_type),
+            replies=_alternatives(route.reply_type),
             errors=_distinct([route.dialect and route.dialect.error_reply_type, ErrorReply]),
             streams={},
             takes_query=route.takes_query,

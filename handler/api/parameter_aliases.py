@@ -56,6 +56,7 @@ HARMLESS: dict[str, tuple[object, ...]] = {
     "functions": ([],),
     "logprobs": (False,),
     "modalities": (["text"],),
+    "moderation": (),
     "n": (1,),
     "reasoning_effort": (),
     "suffix": ("",),

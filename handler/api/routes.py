@@ -31,7 +31,7 @@ class Route:
     path: str
     summary: str
     view: Callable[..., Response]
-    body_type: Any = None
+    body_type: Any = None  # this and the next may be a tuple of alternatives
     reply_type: Any = None  # `str` for plain text
     needs_key: bool = True
     invocable: bool = False  # `route=` on `/invocations` reaches it; only for routes that tokenize and change nothing

@@ -6,6 +6,7 @@ from flask import Response, request
 
 from mainstay.handler.api.base import Reply
 from mainstay.handler.api.body import json_response
+from mainstay.handler.api.openai.chat import Chat
 from mainstay.handler.api.routes import Route
 from mainstay.handler.errors import NotFound
 from mainstay.handler.worker_state import WorkerState
@@ -90,6 +91,6 @@ def _anthropic_model(state: WorkerState, name: str) -> AnthropicModel:
 
 
 ROUTES = [
-    Route("GET", "/v1/models", "The models that are served", _list_models, reply_type=Models),
-    Route("GET", "/v1/models/{id}", "One of them", _get_model, reply_type=Model),
+    Route("GET", "/v1/models", "The models", _list_models, reply_type=(Models, AnthropicModels)),
+    Route("GET", "/v1/models/{id}", "One model", _get_model, reply_type=(Model, AnthropicModel), dialect=Chat),
 ]

@@ -24,6 +24,7 @@ WITH_BODIES = [
     "/v1/completions",
     "/tokenize",
     "/chat_tokenize",
+    "/detokenize",
 ]
 
 
