@@ -6,7 +6,7 @@ Here an answer that fails or has another length than was asked for is an error, 
 from functools import partial
 
 from bench.server import Client
-from mainstay.infra.bench.apis import OpenAi
+from mainstay.infra.bench.apis import Api, OpenAi
 from mainstay.infra.bench.generator import Generator
 from mainstay.infra.bench.targets import Url
 from mainstay.infra.bench.trace import Trace
@@ -28,7 +28,11 @@ def complete(client: Client, prompt: list[int], tokens: int, **options: object) 
 
 
 def run(client: Client, workload: Workload, **options: object) -> list[Trace]:
-    return list(map(_checked, Generator(Url(client.url), OpenAi(extra=options)).run(workload)))
+    return run_on(client, OpenAi(extra=options), workload)
+
+
+def run_on(client: Client, api: Api, workload: Workload) -> list[Trace]:
+    return list(map(_checked, Generator(Url(client.url), api).run(workload)))
 
 
 def _checked(trace: Trace) -> Trace:

@@ -39,6 +39,7 @@ def test_an_endpoint_that_scales_to_zero_and_the_deletion_of_both(account):
     needs = account.gaps.components["idle"]["Specification"]["ComputeResourceRequirements"]
     assert needs["MinMemoryRequiredInMb"] == 8192
     assert account.environment("idle")["A"] == "1"
+    assert account.environment("idle")["MAINSTAY_ADAPTER_ROUTES"] == "true"  # which the first deploy left alone
     account.ok("deploy", "idle", "--memory-mb", "2000")
     account.ok("rollback", "idle", "--to", "idle-951c8bb174")
     assert account.gaps.components["idle"]["Specification"]["ComputeResourceRequirements"] == needs
