@@ -49,7 +49,7 @@ def test_a_constraint_at_the_limits_harms_no_process(server, largest):
         ({"seed": 2**64}, "`seed` must fit in 64 bits"),
         ({"watermark": True}, "`watermark` is not supported"),
         ({"grammar": {"type": "regex", "value": "([a-c"}}, "grammar is not valid: in `grammar`, "),
-        ({"adapter_id": "x"}, "`adapter_id` is not supported"),
+        ({"adapter_id": "x"}, "`parameters.adapter_id` names no adapter"),
     ],
     ids=lambda each: str(each)[:30],
 )
