@@ -24,12 +24,12 @@ def make(model_id: str, out: Path) -> None:
     from mainstay.container.config.arguments import model_source
     from mainstay.container.config.settings import Settings
     from mainstay.container.quantize import autoawq, command, output
-    from mainstay.engine.checkpoint import hf_config, resolve
+    from mainstay.engine.checkpoint import hf_config, resolve, weight_files
     from mainstay.engine.models import families
 
     settings = Settings(model_id=model_id)
     source = resolve.locate(model_source(settings))
-    resolve.fetch_weight_files(source)
+    weight_files.fetch(source)
     group = command.group_size(families.describe(hf_config.read_config(source.folder)), None)
     with output.whole_or_absent(out) as staging:
         net = AutoModelForCausalLM.from_pretrained(source.folder, dtype="auto")

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from mainstay import VERSION
 from mainstay.container.config import secrets, values
-from mainstay.container.config.settings import UNSUPPORTED, WITHOUT_EFFECT, Settings, Spec
-from mainstay.engine.checkpoint.source import ModelSource
+from mainstay.container.config.settings import WITHOUT_EFFECT, Settings, Spec
+from mainstay.engine.checkpoint.source import ConfigOverrides, ModelSource
 from mainstay.engine.protocol.errors import StartError
 
 SPECS: dict[str, Spec] = {field.name: field.metadata["spec"] for field in fields(Settings)}
@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         flags = [flag(name), *map(flag, spec.older), *_SHORT_FLAGS.get(name, [])]
         help = f"{spec.help}{default_note} [{', '.join(variables(name))}]"
         parser.add_argument(*flags, metavar="VALUE", help=help, **optional_value)
-    for name in (*UNSUPPORTED, *WITHOUT_EFFECT, "ENV"):
+    for name in (*WITHOUT_EFFECT, "ENV"):
         parser.add_argument(
             flag(name), *_SHORT_FLAGS.get(name, []), dest=name, nargs="?", const="true", help=argparse.SUPPRESS
         )
@@ -82,6 +82,21 @@ def model_source(settings: Settings) -> ModelSource:
         cache_dir=settings.huggingface_hub_cache,
         weights_dir=settings.weights_cache_override,
         read_token=lambda: hub_token(os.environ),
+        base_model=settings.base_model,
+        base_pin=settings.base_pin,
+        merge_adapter=settings.merge_adapter,
+        ignores_inner_adapters=bool(settings.lora_adapters),
+    )
+
+
+def config_overrides(settings: Settings) -> ConfigOverrides:
+    """Return the settings that take the place of the checkpoint's own."""
+    return ConfigOverrides(
+        chat_template=settings.chat_template,
+        tokenizer_config_path=settings.tokenizer_config_path,
+        rope_scaling=settings.rope_scaling,
+        rope_factor=settings.rope_factor,
+        max_total_tokens=settings.max_total_tokens,
     )
 
 
@@ -89,10 +104,6 @@ def parse(arguments: list[str], environment: Mapping[str, str], mounted_model: s
     """Return the settings, and the names of those that were given but have no effect."""
     flags = _parse_flags(arguments)
     environment = values.set_variables(environment)
-    for name in UNSUPPORTED:
-        if name in flags or name in environment:
-            source = flag(name) if name in flags else name
-            raise StartError(f"{source} is not supported, and to ignore it would change what is served: remove it")
     parsed: dict[str, Any] = {"model_id": mounted_model}
     for name, spec in SPECS.items():
         source, text = _find_setting(name, flags, environment)

@@ -61,10 +61,22 @@ class Settings:
     model_id: str = _tgi(
         "",
         str,
-        "A Hub id, a folder, a GGUF file, or an s3:// prefix, file or tar archive. Unset: /opt/ml/model",
+        "A Hub id, a folder, a GGUF file or a tar archive, or the same in s3://. It may hold a LoRA adapter."
+        " Unset: /opt/ml/model",
         overriding=["HF_MODEL_ID"],
     )
     revision: str | None = _tgi(None, str, "The Hub branch, tag or commit", overriding=["HF_MODEL_REVISION"])
+    base_model: str | None = _ours(
+        None, str, "The base of a model that is an adapter. A Hub id may end in @REVISION. Unset: the adapter's own"
+    )
+    base_pin: str | None = _ours(
+        None, str, "OWNER/NAME@COMMIT: the commit to load if that is the base. `deploy` sets it"
+    )
+    merge_adapter: bool | None = _ours(
+        None,
+        switch,
+        "Whether an adapter that lies beside the weights is to be merged into them. Unset: if they do not have it yet",
+    )
     huggingface_hub_cache: str | None = _tgi(None, str, "Where downloads are kept. Unset: the Hub library's cache")
     weights_cache_override: str | None = _tgi(None, str, "A folder that holds the Hub model's safetensors files")
     dtype: str | None = _tgi(None, values.dtype, "float16, bfloat16 or float32. Unset: the fastest on this hardware")
@@ -85,6 +97,16 @@ class Settings:
         "{}",
         values.json_object,
         'Settings of the image processor to change, such as {"max_pixels": 1048576}: see vision.md',
+    )
+    chat_template: str | None = _ours(None, str, "A Jinja file, or its text, to use in place of the model's templates")
+    tokenizer_config_path: str | None = _tgi(
+        None, str, "A tokenizer_config.json whose `chat_template`, `bos_token` and `eos_token` chats are rendered with"
+    )
+    rope_scaling: str | None = _tgi(
+        None, values.one_of("linear", "dynamic"), "linear or dynamic, in place of the model's own RoPE scaling"
+    )
+    rope_factor: float | None = _tgi(
+        None, number(1, 1024), "The factor of that scaling, and of the context. Given alone, the scaling is linear"
     )
     hostname: str = _tgi("0.0.0.0", values.address, "The IP address to listen on")
     port: int = _tgi(
@@ -251,14 +273,7 @@ class Settings:
         return bool(self.lora_adapters) or self.has_adapter_routes
 
 
-# TGI's other settings. To ignore one of these would change answers or security, so it stops the start.
-UNSUPPORTED = (
-    "ROPE_SCALING",
-    "ROPE_FACTOR",
-    "TOKENIZER_CONFIG_PATH",
-)
-
-# These are accepted, and named once in the log.
+# TGI's other settings. These are accepted, and named once in the log.
 WITHOUT_EFFECT = (
     "ATTENTION",
     "ENABLE_PREFILL_LOGPROBS",

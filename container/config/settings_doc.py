@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from mainstay.container.config.arguments import SPECS, default_text, flag, variables
-from mainstay.container.config.settings import UNSUPPORTED, WITHOUT_EFFECT
+from mainstay.container.config.settings import WITHOUT_EFFECT
 
 _PAGE = """\
 # Settings
@@ -24,10 +24,6 @@ The Hub token comes from `HF_TOKEN`, `HF_API_TOKEN` or `HUGGING_FACE_HUB_TOKEN`.
 cache. A `HOSTNAME` variable that is not an IP address, as Docker sets it, is passed over. Only Triton's compiled
 kernels go under `TMPDIR`. [The image](image.md#run) has defaults of its own for the port and the cache.
 
-## TGI settings that stop the start
-
-To ignore these would change what is served, or to whom: {unsupported}.
-
 ## TGI settings without effect
 
 These are accepted as flags or variables and named once in the log, as is any unknown `MAINSTAY_` variable:
@@ -44,7 +40,7 @@ def page() -> str:
     for name, spec in SPECS.items():
         shown = f"`{default.lower()}`" if (default := default_text(name)) else ""
         rows.append(f"| `{flag(name)}` | {_listed(variables(name))} | {shown} | {spec.help} |")
-    return _PAGE.format(rows="\n".join(rows), unsupported=_listed(UNSUPPORTED), without_effect=_listed(WITHOUT_EFFECT))
+    return _PAGE.format(rows="\n".join(rows), without_effect=_listed(WITHOUT_EFFECT))
 
 
 if __name__ == "__main__":

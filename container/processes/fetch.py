@@ -6,13 +6,12 @@ It runs once, so that no engine imports transformers. The standby then reads the
 from msgspec import structs
 
 from mainstay.container import linux
-from mainstay.container.config.arguments import model_source
+from mainstay.container.config.arguments import config_overrides, model_source
 from mainstay.container.processes.launch import Launch
-from mainstay.engine.checkpoint import description, identity, resolve, weight_blocks
+from mainstay.engine.checkpoint import description, identity, resolve
 from mainstay.engine.device import gpus
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.kv_cache import capacity
-from mainstay.engine.loader import readers
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
 from mainstay.handler.protocol.shared_files import SharedFiles, write
@@ -26,7 +25,7 @@ def run(shared_files: SharedFiles, launch: Launch) -> None:
         raise StartError("--spare-engine true needs --standby and --keep-memory to be true as well")
     gpu_count = gpus.count()
     location = resolve.locate(model_source(settings))
-    model = description.read(location, settings.quantize, settings.model_impl)
+    model = description.read(location, settings.quantize, settings.model_impl, config_overrides(settings))
     shards = tensor_parallel.count_ranks(model.model_config, settings.asked_shards, gpu_count)
     capacity.check_context(settings.max_total_tokens, model.model_config.context_tokens)
     model_config = model.model_config
@@ -35,15 +34,14 @@ def run(shared_files: SharedFiles, launch: Launch) -> None:
 
         model_config = fit(model_config, shards)
 
-    weight_files = description.fetch_weights(location)
+    model = description.fetch_weights(location, model._replace(model_config=model_config))
+    model_config = model.model_config
     quantization = model.quantization
-    model_config = weight_blocks.with_block_bytes(model_config, weight_files, quantization)
-    if model_config.is_native and not model.gguf:  # a GGUF header has already said which layers are quantized
-        quantization = readers.with_layer_share(weight_files, quantization, model_config)
 
     engine_config = EngineConfig(
         model_config=model_config,
-        weight_files=weight_files,
+        weight_files=list(model.weight_files),
+        merged_adapter=model.adapter,
         vocab_size=model.info.vocab_size,
         max_batch_size=settings.max_batch_size or settings.max_concurrent_requests,
         memory_bytes=linux.usable_memory_bytes(),
@@ -72,7 +70,7 @@ def run(shared_files: SharedFiles, launch: Launch) -> None:
         keep_memory=settings.keep_memory,
         spare_engine=settings.spare_engine if settings.standby else False,
         gguf=model.gguf,
-        identities={file: identity.record(file) for file in weight_files},
+        identities={file: identity.record(file) for file in model.files},
     )
     model.tokenizer.save(str(shared_files.tokenizer))
     info = structs.replace(

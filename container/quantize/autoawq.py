@@ -117,7 +117,7 @@ def save(model: Any, original: Path, out: Path, group_size: int) -> None:
     except SafetensorError as error:
         raise StartError(f"the weights could not be written: {error}") from error
     for file in model_files.small_files(original):
-        if file.name != model_files.INDEX:
+        if file.name not in model_files.INDEXES:
             copy = out / model_files.own_name(file)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)

@@ -10,7 +10,7 @@ from mainstay.container.config import values
 from mainstay.container.config.arguments import model_source
 from mainstay.container.config.settings import Settings
 from mainstay.container.quantize import output
-from mainstay.engine.checkpoint import resolve
+from mainstay.engine.checkpoint import model_files, resolve, weight_files
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.model_config import ModelConfig
 
@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
         "mainstay quantize", description="Make a 4-bit AWQ checkpoint.", allow_abbrev=False
     )
     add = parser.add_argument
-    add("model", metavar="MODEL", help="A Hub id, a folder, or an s3:// prefix or tar archive")
+    add("model", metavar="MODEL", help="A Hub id, a folder, a tar archive, or an s3:// prefix or archive")
     add("out", metavar="OUT", type=Path, help="A new or empty folder")
     add("--calibration", metavar="FILE", type=Path, required=True, help="UTF-8 text like what the model will see")
     add("--samples", metavar="N", type=_count(1), default=128, help="The most samples to take from it. Default: 128")
@@ -66,6 +66,8 @@ def _quantize(arguments: argparse.Namespace) -> None:
 
         settings = Settings(model_id=arguments.model, revision=arguments.revision)
         source = resolve.locate(model_source(settings))
+        for folder in source.folders:  # transformers would add even an adapter that is merged already
+            model_files.refuse_adapter(folder, "`mainstay quantize`")
         config = hf_config.read_config(source.folder)
         autoawq.check(source.folder, config)
         model_config = families.describe(config)
@@ -73,7 +75,7 @@ def _quantize(arguments: argparse.Namespace) -> None:
         tokenizer = hf_config.read_tokenizer(source, config)[0]
         ids = tokenizer.encode(text, add_special_tokens=False).ids
         calibration = samples(ids, arguments.samples, min(arguments.sample_tokens, model_config.context_tokens))
-        resolve.fetch_weight_files(source)
+        weight_files.fetch(source)
         output.check_room(staging, model_config)
         print(
             f"Groups of {group}, calibrated on {len(calibration)} samples of {len(calibration[0])} tokens",

@@ -57,7 +57,7 @@ class RealEngineHost:
         self._shared_files = launch.shared_files
         self._config = config
         self._kernel_cache = kernel_cache
-        weight_descriptors = identity.hold(config.weight_files)  # so that a heal finds them even if they are deleted
+        weight_descriptors = identity.hold(config.identities)  # so that a heal finds them even if they are deleted
         self._stores = [RankStores.create() for _ in range(config.shards)]  # the kept memory lasts as long as these
         store_descriptors = [descriptor for stores in self._stores for store in stores for descriptor in store]
         inherit = [launch.log_pipe, launch.engine_listener, *weight_descriptors, *store_descriptors]

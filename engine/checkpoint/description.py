@@ -1,18 +1,29 @@
 """Describes a model from its config, tokenizer and weight headers. `serve` and `deploy` share it."""
 
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import structlog
 from msgspec import structs
-from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
-from mainstay.engine.checkpoint import footprint, hf_config, quantization_config, resolve
-from mainstay.engine.checkpoint.source import ModelLocation
+from mainstay.engine.checkpoint import (
+    footprint,
+    hf_config,
+    merge_plan,
+    quantization_config,
+    template_overrides,
+    tensor_headers,
+    weight_blocks,
+    weight_files,
+)
+from mainstay.engine.checkpoint.source import ConfigOverrides, ModelLocation
 from mainstay.engine.models import families
+from mainstay.engine.protocol.adapter import CONFIG_FILE, MergedAdapter
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.model_config import TRANSFORMERS, GgufLayout, ModelConfig, Quantization
 from mainstay.engine.protocol.model_info import ModelInfo
+
+log = structlog.get_logger(target="fetch")
 
 
 class ModelDescription(NamedTuple):
@@ -24,29 +35,64 @@ class ModelDescription(NamedTuple):
     saved_dtype: str | None
     quantization: Quantization | None  # as it will be served
     gguf: GgufLayout | None = None
+    adapter: MergedAdapter | None = None
+    weight_files: tuple[str, ...] = ()  # the model's own, once they are fetched
+
+    @property
+    def files(self) -> list[str]:
+        """Return every file that a load reads."""
+        return [*self.weight_files, *([self.adapter.file] if self.adapter else [])]
 
 
-def read(location: ModelLocation, quantize: str | None, model_impl: str = "auto") -> ModelDescription:
-    """Describe the model, or refuse it. Only a GGUF model's weights are fetched for this."""
+def read(
+    location: ModelLocation, quantize: str | None, model_impl: str = "auto", overrides: ConfigOverrides | None = None
+) -> ModelDescription:
+    """Describe the model, or refuse it. Only a GGUF model's weights, or an adapter's, are fetched for this."""
+    overrides = overrides or ConfigOverrides()
     if location.gguf and model_impl == TRANSFORMERS:
         raise StartError("--model-impl is transformers, but a GGUF file is served only by native models")
     if location.gguf:
-        return _read_gguf(location, quantize)
-    config = hf_config.read_config(location.folder)
+        model = _read_gguf(location, quantize, overrides)
+    else:
+        model = _read_hf(location, quantize, model_impl, overrides)
+    return model._replace(info=template_overrides.apply(model.info, model.tokenizer, overrides))
+
+
+def _read_hf(
+    location: ModelLocation, quantize: str | None, model_impl: str, overrides: ConfigOverrides
+) -> ModelDescription:
+    config = hf_config.read_config(location.folder, overrides)
     model_config = families.describe(config, model_impl)
+    adapter = None
+    if location.adapter:
+        adapter = MergedAdapter(
+            config_json=(location.adapter.folder / CONFIG_FILE).read_bytes(),
+            file=weight_files.fetch_adapter(location.adapter),
+            is_base_tied=model_config.tied_embeddings,
+            has_inputs_first=config.model_type in merge_plan.TYPES_WITH_INPUTS_FIRST,
+        )
+        if vocabulary := merge_plan.SavedAdapter.read(adapter.config_json, adapter.file).vocabulary:
+            _resize_vocabulary(config, vocabulary)
+            model_config = structs.replace(families.describe(config, model_impl), tied_embeddings=False)
     quantization = quantization_config.choose(quantize, quantization_config.read(location.folder))
     tokenizer, info = hf_config.read_tokenizer(location, config)
-    return ModelDescription(model_config, info, tokenizer, hf_config.saved_dtype(config), quantization)
+    return ModelDescription(model_config, info, tokenizer, hf_config.saved_dtype(config), quantization, adapter=adapter)
 
 
-def _read_gguf(location: ModelLocation, quantize: str | None) -> ModelDescription:
+def _resize_vocabulary(config: Any, tokens: int) -> None:
+    for each in (config, config.get_text_config()):
+        if hasattr(each, "vocab_size"):
+            each.vocab_size = tokens
+
+
+def _read_gguf(location: ModelLocation, quantize: str | None, overrides: ConfigOverrides) -> ModelDescription:
     # Their libraries would slow every other start.
     from mainstay.engine.checkpoint.gguf import config as gguf_config
     from mainstay.engine.checkpoint.gguf import header as gguf_header
     from mainstay.engine.checkpoint.gguf import tokenizer as gguf_tokenizer
 
-    header = gguf_header.read(resolve.fetch_weight_files(location))
-    model_config = gguf_config.describe(header)
+    header = gguf_header.read(weight_files.fetch(location))
+    model_config = gguf_config.describe(header, overrides)
     tokenizer, info = gguf_tokenizer.read(header.metadata, model_config.vocab_size)
     info = structs.replace(info, sha=location.sha, pipeline_tag=location.pipeline_tag)
     layout = gguf_config.layout(header, model_config)
@@ -54,14 +100,25 @@ def _read_gguf(location: ModelLocation, quantize: str | None) -> ModelDescriptio
     return ModelDescription(model_config, info, tokenizer, gguf_config.saved_dtype(header), quantization, layout)
 
 
-def fetch_weights(location: ModelLocation) -> list[str]:
-    """Fetch the weight files and return their paths. One that is truncated, or is no safetensors, is refused."""
-    files = resolve.fetch_weight_files(location)
-    if location.gguf:  # `read` has checked these
-        return files
-    for file in files:
-        try:
-            safe_open(file, "numpy")
-        except (SafetensorError, OSError) as error:
-            raise StartError(f"{Path(file).name} is not a whole safetensors file: {error}") from error
-    return files
+def fetch_weights(location: ModelLocation, model: ModelDescription) -> ModelDescription:
+    """Fetch the weight files, and return the description with their paths and with the sizes that their headers show.
+
+    A file that is cut or unsafe is refused, and so is an adapter that does not fit the weights.
+    """
+    files = weight_files.fetch(location)
+    model = model._replace(weight_files=tuple(files))
+    if location.gguf:  # `read` has checked and sized these
+        return model
+    quantization = model.quantization
+    headers = tensor_headers.headers_of(tensor_headers.read(files))
+    if model.adapter:
+        headers = merge_plan.merged_headers(model.adapter, headers, quantization)
+        if quantization and not quantization.at_load:
+            log.warning(
+                "The base is quantized, but the matrices that the adapter changes are held unquantized",
+                to_keep_them_quantized="serve the base, and list the adapter in LORA_ADAPTERS",
+            )
+    return model._replace(
+        model_config=weight_blocks.with_block_bytes(model.model_config, headers, quantization),
+        quantization=footprint.with_layer_share(quantization, headers, model.model_config),
+    )

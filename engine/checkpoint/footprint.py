@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterable
 from math import gcd, prod
 
+from msgspec import structs
+
 from mainstay.engine.checkpoint import saved_matrices
 from mainstay.engine.checkpoint.saved_matrices import Headers
 from mainstay.engine.checkpoint.saved_sizes import Sizes, sizes_of
-from mainstay.engine.protocol.model_config import GgufLayout, GgufTensor, Group, Quantization
+from mainstay.engine.protocol.model_config import GgufLayout, GgufTensor, Group, ModelConfig, Quantization
 
 # How many inputs share a scale in memory.
 MIN_GROUP = 16  # a tensor core's depth
@@ -43,6 +45,7 @@ GGUF_BITS = {
 # The modules that look up or score tokens, and the others that --quantize leaves alone.
 _TABLE = re.compile(r"(^|\.)(\w*embed\w*|wte|wpe|lm_head|output)\.weight$")
 _KEPT_PLAIN = re.compile(r"\.(router(\.\w+)?|gate|shared_expert_gate|kv_b_proj|\w*conv\w*)\.weight$|bias$")
+_NATIVE_MATRIX = re.compile(r"(language_model\.)?model(\.language_model)?\.layers\.\d+\.\w+\.\w+_proj\.weight")
 
 
 def bytes_per_weight(bits: float, group: Group, inputs: int) -> float:
@@ -64,6 +67,16 @@ def tensor_bytes(headers: Headers, quantization: Quantization | None, value_byte
     for name, (shape, bits, group) in quantized.items():
         sizes[name] = round(prod(shape) * bytes_per_weight(bits, group, shape[-1]))
     return sizes
+
+
+def with_layer_share(quantization: Quantization | None, headers: Headers, config: ModelConfig) -> Quantization | None:
+    """Return `quantization` with the share of a native model's layers' weights that really is quantized."""
+    if not quantization or quantization.at_load or not config.is_native:
+        return quantization
+    plain_names = saved_matrices.plain_names(headers, saved_matrices.find(headers, quantization))
+    plain_weights = sum(prod(headers[name][1]) for name in plain_names if _NATIVE_MATRIX.fullmatch(name))
+    all_weights = config.layers * config.layer_weights
+    return structs.replace(quantization, layer_share=max(1 - plain_weights / all_weights, 0))
 
 
 def _split(headers: Headers, quantization: Quantization | None) -> tuple[list[str], dict[str, Sizes]]:

@@ -44,7 +44,7 @@ def locate_repository(source: ModelSource) -> ModelLocation:
         paths = [file.rfilename for file in info.siblings or []]
     else:  # the Hub is out of reach, and the snapshot came from the cache
         paths = model_files.paths_below(folder)
-        has_weights = any(model_files.matches(path, [ANY_WEIGHTS, model_files.GGUF]) for path in paths)
+        has_weights = any(model_files.matches(path, [*model_files.WEIGHTS, model_files.GGUF]) for path in paths)
         if wanted_gguf or not has_weights:
             paths = _cached_listing(source) or paths
         elif INDEX not in paths:  # nothing says that a shard is missing, and the library would retry for minutes
@@ -56,6 +56,7 @@ def locate_repository(source: ModelSource) -> ModelLocation:
         pipeline_tag=info.pipeline_tag if info else None,  # offline, TGI treats it as unknown too
         gguf=gguf_in_repository(repository, paths, wanted_gguf),
         weights_dir=source.weights_dir,
+        paths=paths or model_files.paths_below(folder),
     )
     return location._replace(fetch=partial(_download, source)) if may_fetch else location
 

@@ -77,12 +77,12 @@ def read(folder: Path) -> Quantization | None:
 
 def saved_config(folder: Path) -> Fields:
     """Return config.json's quantization_config, merged over an exporter's own file. Nulls are left out."""
-    saved = _find_in_config(_read_json(folder / "config.json"))
+    saved = _find_in_config(read_json(folder / "config.json"))
     if not isinstance(saved, dict):
         raise StartError("the model's quantization_config cannot be read: it is not an object")
     for name, method in _OLD_FILES.items():
         if (folder / name).is_file() and saved.get("quant_method", method) == method:
-            saved = {"quant_method": method} | _read_json(folder / name) | saved
+            saved = {"quant_method": method} | read_json(folder / name) | saved
     if _is_modelopt(saved) or not saved:
         saved = _modelopt_config(folder, saved)
     if saved.get("load_in_4bit") or saved.get("load_in_8bit"):
@@ -100,7 +100,7 @@ def _modelopt_config(folder: Path, saved: Fields) -> Fields:
     """Merge config.json's fields over those of ModelOpt's own file. Either may have them under `quantization`."""
     own_file = folder / _MODELOPT_FILE
     merged: Fields = {}
-    for fields in (_read_json(own_file) if own_file.is_file() else {}, saved):
+    for fields in (read_json(own_file) if own_file.is_file() else {}, saved):
         nested = fields.get("quantization")
         merged |= nested if isinstance(nested, dict) else fields
     return merged and merged | {"quant_method": "modelopt"}
@@ -114,7 +114,7 @@ def _find_in_config(config: Fields) -> Any:
     return {}
 
 
-def _read_json(file: Path) -> Fields:
+def read_json(file: Path) -> Fields:
     try:
         return msgspec.convert(json.loads(file.read_bytes()), Fields)
     except (OSError, ValueError, msgspec.ValidationError) as error:

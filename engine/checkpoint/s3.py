@@ -1,13 +1,9 @@
 """Copies a model from an S3 prefix or archive into the cache, where a later start finds it unless it has changed."""
 
-import fcntl
-import shutil
-import tarfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from hashlib import blake2b
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import boto3
@@ -19,13 +15,12 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 from s3transfer.exceptions import S3DownloadFailedError
 from s3transfer.utils import S3_RETRYABLE_DOWNLOAD_ERRORS
 
-from mainstay.engine.checkpoint import model_files
+from mainstay.engine.checkpoint import archives, model_files
 from mainstay.engine.checkpoint.progress import Meter
 from mainstay.engine.protocol.errors import StartError
 
 _CONNECTIONS = 32
 _ATTEMPTS = 5  # in a row that bring nothing
-_UNPACKED = [*model_files.SMALL, model_files.ANY_WEIGHTS, model_files.GGUF]
 
 
 class _S3Object(NamedTuple):
@@ -82,6 +77,7 @@ class LocalCopy:
                 paths, self.gguf = model_files.select(uri, listing, named_gguf)
                 self._objects = {name: listing[path] for name, path in paths.items()}
         self.folder = cache / f"s3--{self._version_hash()}" / "files"
+        self.paths = list(self._objects)  # in the folder, once they are fetched
 
     def fetch(self, patterns: list[str]) -> None:
         """Download the objects that match and are not in the folder yet."""
@@ -91,7 +87,7 @@ class LocalCopy:
             if not missing:
                 return
             size_bytes = sum(self._objects[name].size_bytes for name in missing)
-            with self._scratch() as scratch, Meter(total=size_bytes, unit="B") as progress:
+            with archives.scratch_beside(self.folder) as scratch, Meter(total=size_bytes, unit="B") as progress:
                 for name in missing:
                     key, etag, _ = self._objects[name]
                     self._client.download_file(
@@ -112,10 +108,10 @@ class LocalCopy:
         with self._as_start_errors():
             if self.folder.is_dir():
                 return
-            with self._scratch() as scratch:
+            with archives.scratch_beside(self.folder) as scratch:
                 get = partial(self._client.get_object, Bucket=self._bucket, Key=archive.key, IfMatch=archive.etag)
                 with Meter.wrapattr(_ResumingStream(get), "read", total=archive.size_bytes, unit="B") as stream:
-                    extract(stream, scratch)
+                    archives.extract(stream, scratch)
                 if not self.folder.is_dir():  # another server may have held the lock
                     scratch.rename(self.folder)
 
@@ -131,27 +127,19 @@ class LocalCopy:
     def _version_hash(self) -> str:
         versions = [self._bucket, *sorted((key, etag) for key, etag, _ in self._objects.values())]
         if self.is_archive:  # it is unpacked only once, so a copy that kept fewer files will not do
-            versions += _UNPACKED
-        return blake2b(repr(versions).encode(), digest_size=12).hexdigest()
-
-    @contextmanager
-    def _scratch(self) -> Iterator[Path]:
-        """Yield a folder that is locked against other servers on this cache, and emptied of any killed download."""
-        scratch = self.folder.with_name("partial")
-        scratch.parent.mkdir(parents=True, exist_ok=True)
-        with scratch.with_name("lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            shutil.rmtree(scratch, ignore_errors=True)
-            scratch.mkdir()
-            try:
-                yield scratch
-            finally:
-                shutil.rmtree(scratch, ignore_errors=True)
+            versions += archives.UNPACKED
+        return archives.version_hash(versions)
 
     @contextmanager
     def _as_start_errors(self) -> Iterator[None]:
         """Turn a failure of S3, the archive or the disk into one line that names its remedy."""
         model = f"the model {self._uri!r}"
+        with archives.as_start_errors(model), self._as_s3_errors(model):
+            yield
+
+    @staticmethod
+    @contextmanager
+    def _as_s3_errors(model: str) -> Iterator[None]:
         changed = f"{model} changed while it was being fetched: start again once its upload has ended"
         try:
             yield
@@ -170,23 +158,6 @@ class LocalCopy:
         except (BotoCoreError, Boto3Error, ValueError, urllib3.exceptions.SSLError) as error:
             # botocore lets a TLS failure in the middle of a body through as it is.
             raise StartError(f"{model} could not be fetched from S3: {_one_line(error)}") from error
-        except tarfile.TarError as error:
-            raise StartError(f"{model} is not a whole tar archive: {error}") from error
-        except OSError as error:
-            advice = "set HUGGINGFACE_HUB_CACHE to a folder that is writable and has room"
-            raise StartError(f"{model} could not be saved: {error}; {advice}") from error
-
-
-def extract(stream: Any, folder: Path) -> None:
-    """Unpack a tar archive as it is read: only plain files that serving needs, and only inside `folder`."""
-    with tarfile.open(fileobj=stream, mode="r|*", bufsize=1 << 16) as members:
-        for member in members:
-            path = PurePosixPath(member.name.lstrip("/"))
-            needed = model_files.matches(model_files.own_name(path), _UNPACKED)
-            if needed and member.isfile() and ".." not in path.parts and (content := members.extractfile(member)):
-                (folder / path).parent.mkdir(parents=True, exist_ok=True)
-                with (folder / path).open("wb") as file:
-                    shutil.copyfileobj(content, file)
 
 
 def _one_line(error: Exception) -> str:

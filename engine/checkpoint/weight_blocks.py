@@ -4,7 +4,6 @@ import re
 from collections import Counter
 
 from msgspec import structs
-from safetensors import safe_open
 
 from mainstay.engine.checkpoint import footprint
 from mainstay.engine.checkpoint.saved_matrices import Headers
@@ -29,11 +28,11 @@ _BLOCKS = {
 }
 
 
-def with_block_bytes(config: ModelConfig, files: list[str], quantization: Quantization | None) -> ModelConfig:
+def with_block_bytes(config: ModelConfig, saved: Headers, quantization: Quantization | None) -> ModelConfig:
     """Return the config with its `block_bytes`. A native model's follow from its sizes."""
     if config.is_native:
         return config
-    headers = {name: header for name, header in _read_headers(files).items() if _is_loaded(name, config)}
+    headers = {name: header for name, header in saved.items() if _is_loaded(name, config)}
     quantized = footprint.tensor_bytes(headers, quantization, value_bytes=0)
     quantized_bytes: Counter[str] = Counter()
     values: Counter[str] = Counter()
@@ -44,16 +43,6 @@ def with_block_bytes(config: ModelConfig, files: list[str], quantization: Quanti
     return structs.replace(
         config, block_bytes={each: WeightBytes(quantized_bytes[each], values[each]) for each in values}
     )
-
-
-def _read_headers(files: list[str]) -> Headers:
-    headers = {}
-    for file in files:
-        with safe_open(file, "numpy") as tensors:
-            for name in tensors.keys():  # noqa: SIM118
-                saved = tensors.get_slice(name)
-                headers[name] = (saved.get_dtype(), saved.get_shape())
-    return headers
 
 
 def _is_loaded(name: str, config: ModelConfig) -> bool:

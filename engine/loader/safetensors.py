@@ -1,6 +1,5 @@
 """Reads a checkpoint's tensors one at a time, and refuses any that is missing, unexpected or of the wrong shape."""
 
-import json
 import re
 from collections.abc import Sequence
 from math import prod
@@ -9,10 +8,11 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from mainstay.engine.checkpoint import tensor_headers
 from mainstay.engine.device.hardware import dtype_name
+from mainstay.engine.loader.pickles import PickleFiles
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.quantization.weight import Codes
 
@@ -65,30 +65,15 @@ class CheckpointReader(Protocol):
 
 
 class SafetensorsReader:
-    """The `CheckpointReader` of unquantized safetensors files."""
+    """The `CheckpointReader` of unquantized safetensors files, or of pickles."""
 
     def __init__(self, files: list[str]) -> None:
         # Headers are parsed once, since a model with experts has tens of thousands of tensors.
-        self.headers: dict[str, tuple[str, list[int]]] = {}  # each tensor's dtype and shape, as saved
-        self._files: dict[str, str] = {}  # by the tensor's name
-        self._offsets: dict[str, int] = {}  # in that file
+        self._saved = tensor_headers.read(files)
+        self.headers = tensor_headers.headers_of(self._saved)  # each tensor's dtype and shape, as saved
+        self._files = {name: tensor.file for name, tensor in self._saved.items()}
+        self._pickles = PickleFiles()
         self._taken: set[str] = set()
-        for file in files:
-            try:
-                safe_open(file, "pt")  # which checks the header against the file
-                self._read_header(file)
-            except (SafetensorError, OSError, ValueError) as error:
-                raise StartError(f"{Path(file).name} is not a whole safetensors file: {error}") from error
-
-    def _read_header(self, file: str) -> None:
-        with Path(file).open("rb") as stream:
-            header_bytes = int.from_bytes(stream.read(8), "little")
-            header = json.loads(stream.read(header_bytes))
-        header.pop("__metadata__", None)
-        for name, entry in sorted(header.items()):
-            self.headers[name] = entry["dtype"], entry["shape"]
-            self._files[name] = file
-            self._offsets[name] = 8 + header_bytes + entry["data_offsets"][0]
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -144,18 +129,21 @@ class SafetensorsReader:
             held = saved_dtype if dtype is None else dtype_name(dtype)
             raise StartError(f"{name} holds {held}, but config.json calls for {' or '.join(map(dtype_name, dtypes))}")
         self._taken.add(name)
+        tensor = self._saved[name]
+        if tensor.offset is None:
+            return self._pickles.view(tensor)[part if shape else ...].clone(memory_format=torch.contiguous_format)
         # Mapped each time and copied, so that no mapping outlives its use: it would count as our memory, and
         # would crash the engine if the file were replaced.
-        saved = self._map(name, prod(shape) * dtype.itemsize).view(*shape, dtype.itemsize)
+        saved = self._map(tensor.file, tensor.offset, prod(shape) * dtype.itemsize).view(*shape, dtype.itemsize)
         copied = saved[part if shape else ...].clone(memory_format=torch.contiguous_format)
         return copied.view(dtype).squeeze(-1)
 
-    def _map(self, name: str, size: int) -> Tensor:
-        file = self._files[name]
+    @staticmethod
+    def _map(file: str, offset: int, size: int) -> Tensor:
         if not size:
             return torch.empty(0, dtype=torch.uint8)
         try:
-            return torch.from_numpy(np.memmap(file, np.uint8, "c", self._offsets[name], size))
+            return torch.from_numpy(np.memmap(file, np.uint8, "c", offset, size))
         except OSError as error:
             raise StartError(f"{Path(file).name} cannot be read: {error}") from error
         except ValueError as error:  # it has become shorter

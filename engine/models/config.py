@@ -11,7 +11,7 @@ from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
 HfConfig = Any  # a `transformers.PreTrainedConfig`, whose attributes differ from family to family
 
 _IS_GELU = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope")  # a dynamic one is rewritten as the last
 _SIZES = (
     "hidden_size",
     "intermediate_size",
@@ -75,6 +75,12 @@ def windows_by_layer_type(config: HfConfig) -> tuple[int, ...]:
 
 def window_in_every_layer(config: HfConfig) -> tuple[int, ...]:
     return (config.sliding_window or 0,) * int(config.num_hidden_layers)
+
+
+def global_rope(config: HfConfig) -> dict[str, Any]:
+    """Return the RoPE parameters of the layers that attend to the whole context. A model without RoPE has none."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return parameters.get("full_attention", parameters) or {}
 
 
 def rope_config(config: HfConfig, saved: dict[str, Any], rotated_fraction: float = 1.0) -> RopeConfig:

@@ -1,4 +1,4 @@
-"""How a request names its LoRA adapter to the engine."""
+"""How the engine is told of a LoRA adapter: one that a request names, or one that is part of the model."""
 
 from collections.abc import Iterable, Mapping
 from hashlib import sha256
@@ -7,6 +7,15 @@ from msgspec import Struct
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # of which peft reads the first that is there
+
+
+class MergedAdapter(Struct, frozen=True):
+    """The adapter that the model id names, which is merged into the weights as they are read."""
+
+    config_json: bytes
+    file: str  # of its weights
+    is_base_tied: bool  # the base has one table for its embedding and its LM head
+    has_inputs_first: bool  # the base saves its layers' matrices transposed
 
 
 class Adapter(Struct, frozen=True, array_like=True):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from mainstay.engine.protocol.adapter import Adapter
+from mainstay.engine.protocol.adapter import Adapter, MergedAdapter
 from mainstay.engine.protocol.messages import Capacity
 from mainstay.engine.protocol.model_config import GgufLayout, ModelConfig, Quantization
 
@@ -60,7 +60,8 @@ class EngineConfig(Struct, frozen=True):
     keep_memory: bool = True
     spare_engine: bool | None = None
     gguf: GgufLayout | None = None
-    identities: dict[str, FileIdentity] = {}  # of the weight files, as they were at the first start
+    merged_adapter: MergedAdapter | None = None
+    identities: dict[str, FileIdentity] = {}  # of the weight files and the adapter's, as they were at the first start
 
     @property
     def asked_tokens(self) -> int:

@@ -85,6 +85,12 @@ class QuantizingReader(SafetensorsReader):
     ) -> Tensor | Codes:
         if not quantize_at_load:
             return super().matrix(module, outputs, inputs, rows, columns)
+        return self.quantize(self, f"{module}.weight", outputs, inputs, rows, columns)
+
+    def quantize(
+        self, reader: SafetensorsReader, name: str, outputs: int, inputs: int, rows: slice, columns: slice
+    ) -> Codes:
+        """Return part of a matrix that `reader` has, quantized."""
         # Whole blocks or whole rows are quantized, so that no scale depends on how the ranks divide them.
         start, stop, _ = columns.indices(inputs)
         if self._by_blocks:
@@ -92,9 +98,7 @@ class QuantizingReader(SafetensorsReader):
         else:
             covering = slice(0, inputs)
         within = slice(start - covering.start, stop - covering.start)
-
-        name = f"{module}.weight"
-        return self._quantized(name, self.take(name, outputs, inputs, part=(rows, covering)), within)
+        return self._quantized(name, reader.take(name, outputs, inputs, part=(rows, covering)), within)
 
     def expert(self, name: str, index: int, experts: int, outputs: int, inputs: int, transposed: bool) -> Codes:
         weight = super().expert(name, index, experts, outputs, inputs, transposed)

@@ -1,8 +1,6 @@
 """Reads a safetensors checkpoint that was saved quantized."""
 
-import re
 from collections.abc import Callable, Sequence
-from math import prod
 
 import torch
 from torch import Tensor
@@ -29,7 +27,6 @@ _READERS: dict[Format, FormatReader] = {
     Format.BITSANDBYTES_4: bitsandbytes.read_4_bits,
     Format.BITSANDBYTES_8: bitsandbytes.read_8_bits,
 }
-_LAYER_MATRIX = re.compile(r"(language_model\.)?model(\.language_model)?\.layers\.\d+\.\w+\.\w+_proj\.weight")
 
 
 class QuantizedReader(SafetensorsReader):
@@ -101,11 +98,6 @@ class QuantizedReader(SafetensorsReader):
         if transposed and matrix.format is not Format.BYTES:
             raise StartError(f"{name} has its inputs first, which is supported for MXFP4, FP8 and int8 experts only")
         return self._read(self._part(name, outputs, inputs)._replace(stack=InStack(index, experts, transposed)))
-
-    def plain_layer_weights(self) -> int:
-        """Return how many weights of a native model's layers' matrices were left unquantized."""
-        names = filter(_LAYER_MATRIX.fullmatch, self.headers)
-        return sum(prod(self.shape(name)) for name in names if name not in self._matrices)
 
     def check_all_taken(self) -> None:
         # AutoGPTQ saved a bias of zeros for every module that has none. Only such a bias stays marked as taken.

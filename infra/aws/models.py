@@ -1,268 +1,169 @@
-"""Reads a model with the server's own code, from a folder, S3 or the Hub, without downloading its weights.
+"""Reads a model with the server's own code, from this machine, S3 or the Hub, and lists the files to upload of it."""
 
-A remote model is read from a stand-in: a temporary folder with its small files, and sparse files for its weights.
-"""
-
+import atexit
 import os
 import re
-import tarfile
+import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
 
-import huggingface_hub
-from botocore.exceptions import ClientError
-from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-from mainstay.container.config import arguments
-from mainstay.container.config.arguments import model_source
+from mainstay.container.config.arguments import config_overrides, model_source
 from mainstay.container.config.settings import Settings
-from mainstay.engine.checkpoint import hub, model_files, resolve, s3, weight_blocks
+from mainstay.engine.checkpoint import fine_tune, model_files, resolve, weight_files
 from mainstay.engine.checkpoint.source import ModelLocation, ModelSource
-from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.adapter import CONFIG_FILE
 from mainstay.infra import console
-from mainstay.infra.aws import errors
+from mainstay.infra.aws import stand_ins
 from mainstay.infra.aws.session import Aws
+from mainstay.infra.aws.stand_ins import OutOfSight, StandIns
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import variables
-from mainstay.infra.planning.instances import GIB, MIB
 from mainstay.infra.planning.sizing import ModelSize
 from mainstay.infra.planning.spec import Spec
 
-_LFS_POINTER_BYTES = 128
-# Twice what a GGUF header takes with the largest vocabulary that is served.
-_HEAD_BYTES = 32 * MIB
-# An archive has no index, so all of it must be downloaded to see any of it.
-_LARGEST_ARCHIVE_BYTES = 2 * GIB
-_UNCHECKED = "--skip-checks deploys it unchecked"
 
-# Gives a file by its name: all of it, or with a number only that many of its first bytes.
-Reader = Callable[[str, int | None], bytes]
+class LocalModel(NamedTuple):
+    """A model on this machine."""
 
-
-def _read(source: ModelLocation, settings: Settings) -> ModelSize:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it would warn that there is no torch
-    from mainstay.engine.checkpoint import description  # transformers takes seconds to import
-
-    model = description.read(source, settings.quantize, settings.model_impl)
-    files = description.fetch_weights(source)
-    config = weight_blocks.with_block_bytes(model.model_config, files, model.quantization)
-    return ModelSize(sum(Path(file).stat().st_size for file in files), config, model.quantization)
+    files: dict[str, Path]  # those that the server needs, by their paths in the upload
+    weights: ModelSize
+    has_base: bool = False  # it is an adapter, and its base is among the files
 
 
 def local_path(model: str | None) -> Path | None:
-    """Return the folder or GGUF file that `--model` names, unless it is on the Hub or in S3."""
+    """Return the folder, archive or GGUF file that `--model` names, unless it is on the Hub or in S3."""
     if not model or model.startswith("s3://"):
         return None
     path = Path(model).expanduser()
-    if path.is_dir() or (path.is_file() and path.match(model_files.GGUF)):
+    if path.is_dir() or (path.is_file() and (path.match(model_files.GGUF) or path.name.endswith(model_files.ARCHIVES))):
         return path
     if path.exists():
-        raise CommandError(f"--model {model} is a file, and no .gguf; name the folder that holds its config.json")
+        raise CommandError(
+            f"--model {model} is a file, but no .gguf or tar archive; name the folder that holds its config.json"
+        )
     if re.match(r"[./~]", model):
         raise CommandError(f"--model {model}: there is no such folder")
     return None
 
 
-def in_folder(path: Path, settings: Settings, checked: bool) -> tuple[dict[str, Path], ModelSize]:
-    """Return the files that the server needs of a folder or a GGUF file, by name, and what is known of the weights.
+def in_folder(
+    path: Path, settings: Settings, checked: bool, aws: Aws | None = None, spec: Spec | None = None
+) -> LocalModel:
+    """Read a model of this machine. `aws` and `spec` serve to read the base of an adapter, where that is elsewhere.
 
-    Folders often hold the weights twice, and a trainer's state besides.
+    Only what the server needs is uploaded: folders often hold the weights twice, and a trainer's state besides.
     """
-    settings = replace(settings, model_id=str(path))
-    source = resolve.locate(model_source(settings))
-    if not source.gguf:  # even unchecked, since the upload would leave an adapter's weights behind
-        model_files.require_config(source.folder)
-    weights = _read(source, settings) if checked else ModelSize()
-    files = [Path(file) for file in resolve.fetch_weight_files(source)]
-    if not source.gguf:
-        if strays := [file for file in files if file.parent != source.folder]:
-            raise CommandError(f"the shard {strays[0]} is not beside its {model_files.INDEX}: move it there")
-        files = model_files.small_files(source.folder) + files
-    by_name = {model_files.own_name(file): file for file in files}
-    return by_name, weights._replace(size_bytes=sum(file.stat().st_size for file in files))
+    source = model_source(settings)._replace(model_id=str(path), cache_dir=_unpacking_folder())
+    found = resolve.find(source)
+    parts = fine_tune.split(found, source)
+    if parts.base and (base_path := _base_on_this_machine(parts.base.model_id, found.folder)):
+        base = parts.base._replace(model_id=str(base_path))
+        parts = fine_tune.Parts(fine_tune.join(parts._replace(base=base), resolve.find), parts.adapter)
 
-
-def split_uri(uri: str) -> tuple[str, str]:
-    bucket, _, key = uri.partition("://")[2].partition("/")
-    return bucket, key
+    named_paths = config_overrides(settings).paths
+    named_files = {name: found.folder / name for name in map(variables.in_mount, named_paths) if name}
+    weights = ModelSize()
+    if checked:
+        with stand_ins.opened(aws, spec or Spec(), named_paths) as remote_models:
+            try:
+                location = fine_tune.join(parts, remote_models.find)
+                weights = _read(location, settings, lambda name: named_files[name].read_bytes())
+            except OutOfSight as reason:
+                console.say(str(reason))
+            else:
+                weights = _with_base_pin(weights, parts, location)
+    files = _files_to_upload(parts) | {name: file for name, file in named_files.items() if file.is_file()}
+    if parts.base:  # the container fetches that, so the upload's size would say too little
+        return LocalModel(files, weights._replace(container_fetches=True))
+    size_bytes = sum(file.stat().st_size for file in files.values())
+    return LocalModel(files, weights._replace(size_bytes=size_bytes), has_base=parts.adapter is not None)
 
 
 def remote(aws: Aws | None, spec: Spec, settings: Settings) -> ModelSize:
     """Read the model that the container would load. Without `aws`, only the Hub can be asked."""
-    model = settings.model_id
-    uri = model
-    subpath = ""
-    mounted = (model + "/").startswith(variables.MOUNT + "/")
-    if mounted:
-        if not spec.data_uri:
-            raise CommandError(f"the model is to be in {model}, but nothing is put there: pass --model")
-        subpath = model.removeprefix(variables.MOUNT).strip("/")
-        uri = spec.data_uri + subpath if spec.data_uri.endswith("/") else spec.data_uri
-    elif not model.startswith(("s3://", "/")):
-        return _on_hub(spec, settings)._replace(container_fetches=True)
-    if not (aws and uri.startswith("s3://")):
-        console.say(f"{uri} cannot be read from here, so whether the model fits is not checked.")
-        return ModelSize()
-    try:
-        is_archive = uri.endswith(model_files.ARCHIVES)
-        weights = _in_archive(aws, uri, subpath, settings) if is_archive else _in_s3(aws, uri, mounted, settings)
-    except ClientError as error:
-        raise CommandError(f"{uri} cannot be read ({errors.message(error)}); {_UNCHECKED}") from error
-    return weights._replace(container_fetches=not mounted)
-
-
-@contextmanager
-def _stand_in(model: str) -> Iterator[Path]:
-    """Yield an empty folder. A refusal that names it is made to name the model."""
-    with tempfile.TemporaryDirectory(prefix="mainstay-") as scratch:
-        folder = Path(scratch).resolve()
+    source = model_source(settings)._replace(sees_server_paths=False)
+    with stand_ins.opened(aws, spec, config_overrides(settings).paths) as models:
         try:
-            yield folder
-        except StartError as error:
-            raise StartError(str(error).replace(str(folder), model.rstrip("/"))) from error
+            return _read_remote(models, source, settings)
+        except OutOfSight as reason:
+            console.say(str(reason))
+            return ModelSize(reason.size_bytes, container_fetches=variables.in_mount(source.model_id) is None)
 
 
-def _read_listed(
-    model: str, sizes: Mapping[str, int], gguf: Sequence[str], read: Reader, settings: Settings
-) -> ModelSize:
-    """Read a model whose files have these names and sizes."""
-
-    def fetch(patterns: list[str]) -> None:
-        for name, size in sizes.items():
-            file = folder / name
-            if not model_files.matches(name, patterns) or ".." in PurePosixPath(name).parts or file.exists():
-                continue
-            file.parent.mkdir(parents=True, exist_ok=True)
-            if model_files.matches(name, model_files.SMALL):
-                file.write_bytes(read(name, None))
-            else:
-                file.write_bytes(_header(name, read) if size else b"")
-                os.truncate(file, size)
-
-    with _stand_in(model) as folder:
-        if not gguf:
-            fetch(model_files.SMALL)
-        return _read(ModelLocation(folder, fetch=fetch, gguf=gguf), settings)
+def _read_remote(models: StandIns, source: ModelSource, settings: Settings) -> ModelSize:
+    found = models.find(source)
+    parts = fine_tune.split(found, source)
+    location = fine_tune.join(parts, models.find)
+    weights = _with_base_pin(_read(location, settings, models.read_mounted), parts, location)
+    is_all_copied = any(location.folder.is_relative_to(folder) for folder in models.copied_bytes)
+    size_bytes = sum(models.copied_bytes.values()) + (0 if is_all_copied else weights.size_bytes or 0)
+    sources = [source, parts.base] if parts.base else [source]
+    fetches = any(variables.in_mount(each.model_id) is None for each in sources)
+    return weights._replace(size_bytes=size_bytes, container_fetches=fetches, commit=found.sha)
 
 
-def _header(name: str, read: Reader) -> bytes:
-    """Return the start of a weight file, as far as it describes the tensors."""
-    if model_files.matches(name, [model_files.GGUF]):
-        return read(name, _HEAD_BYTES)
-    start = read(name, _LFS_POINTER_BYTES)
-    end = 8 + int.from_bytes(start[:8], "little")  # of safetensors' header, which follows its length
-    return read(name, end) if len(start) < end <= _HEAD_BYTES else start
+def _read(location: ModelLocation, settings: Settings, read_mounted: Callable[[str], bytes]) -> ModelSize:
+    """Describe a model as the server would. `read_mounted` gives a file by its path in SageMaker's model folder."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it would warn that there is no torch
+    from mainstay.engine.checkpoint import description  # transformers takes seconds to import
+
+    def read_file(path: str) -> bytes | None:
+        if name := variables.in_mount(path):
+            return read_mounted(name)
+        if Path(path).expanduser().exists():
+            raise CommandError(
+                f"{path} is a file of this machine, which the container will not have: put it into the model's folder,"
+                f" and name it as {variables.MOUNT}/{Path(path).name}"
+            )
+        console.say(f"{path} cannot be read from here, so it is not checked. It must be in the image.")
+        return None
+
+    overrides = config_overrides(settings)._replace(read_file=read_file)
+    model = description.fetch_weights(
+        location, description.read(location, settings.quantize, settings.model_impl, overrides)
+    )
+    return ModelSize(sum(Path(file).stat().st_size for file in model.files), model.model_config, model.quantization)
 
 
-def _in_archive(aws: Aws, uri: str, subpath: str, settings: Settings) -> ModelSize:
-    """Read a model from a tar archive in S3. `subpath` is the path in it that the container is told to load."""
-    bucket, key = split_uri(uri)
-    size = aws.call("s3", "head_object", Bucket=bucket, Key=key)["ContentLength"]
-    if size > _LARGEST_ARCHIVE_BYTES:
-        console.say(
-            f"{uri} is an archive of more than {_LARGEST_ARCHIVE_BYTES // GIB} GiB, so its model is not checked before"
-            " the container starts. A folder or an S3 prefix would be."
-        )
-        return ModelSize(size)
-    console.say(f"{uri} is an archive, so all {size // MIB} MiB of it are read to check it.")
-    with _stand_in(uri) as folder:
-        try:
-            s3.extract(aws.call("s3", "get_object", Bucket=bucket, Key=key)["Body"], folder)
-        except tarfile.TarError as error:
-            raise CommandError(f"{uri} is not a whole tar archive: {error}") from error
-        if not (folder / subpath).exists():
-            raise CommandError(f"{uri} holds no model in {subpath}")
-        weights = _read(resolve.locate(ModelSource(str(folder / subpath))), settings)
-    return weights._replace(size_bytes=size)
+def _with_base_pin(weights: ModelSize, parts: fine_tune.Parts, location: ModelLocation) -> ModelSize:
+    """Note the commit of an adapter's base, if that is on the Hub."""
+    return (
+        weights._replace(base_pin=f"{parts.base.model_id}@{location.sha}") if parts.base and location.sha else weights
+    )
 
 
-def _in_s3(aws: Aws, uri: str, mounted: bool, settings: Settings) -> ModelSize:
-    bucket, key = split_uri(uri)
-    prefix, named_gguf = model_files.split_key(key)
-    entries = aws.paginate("s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix)
-    sizes: Mapping[str, int] = {entry["Key"].removeprefix(prefix): entry["Size"] for entry in entries}
-    copies_all = mounted and not named_gguf
-    if copies_all and (markers := [name for name in sizes if name.endswith("/") or not name]):
-        raise CommandError(
-            f"SageMaker fails on the empty folder object s3://{bucket}/{prefix}{markers[0]}: delete that one"
-        )
-    paths, gguf = model_files.select(uri, sizes, named_gguf)
-    if mounted and named_gguf and len(gguf) > 1:
-        raise CommandError(
-            f"{uri} is one part of a model, and SageMaker would copy no other: name a prefix that has all"
-        )
-
-    def read(name: str, max_bytes: int | None) -> bytes:
-        part = {"Range": f"bytes=0-{max_bytes - 1}"} if max_bytes else {}
-        return bytes(aws.call("s3", "get_object", Bucket=bucket, Key=prefix + paths[name], **part)["Body"].read())
-
-    weights = _read_listed(uri, {name: sizes[path] for name, path in paths.items()}, gguf, read, settings)
-    return weights._replace(size_bytes=sum(sizes.values())) if copies_all else weights
+def _unpacking_folder() -> str:
+    """Return a folder for archives that lasts until the upload has ended."""
+    folder = tempfile.mkdtemp(prefix="mainstay-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
-def _on_hub(spec: Spec, settings: Settings) -> ModelSize:
-    if spec.model.get("EnableNetworkIsolation"):
-        raise CommandError(
-            f"the container has no network, so it cannot fetch {settings.model_id}: pass a folder or s3:// as --model"
-        )
-    model, _, gguf_choice = settings.model_id.partition(":")
-    # With the container's token and not the user's, so that what passes here will pass there.
-    token = arguments.hub_token(spec.environment) or False
-
-    def read(name: str, max_bytes: int | None) -> bytes:
-        with _hub_explained(model, settings.revision):
-            if not max_bytes:
-                return Path(huggingface_hub.hf_hub_download(model, name, revision=info.sha, token=token)).read_bytes()
-            return _head(huggingface_hub.hf_hub_url(model, name, revision=info.sha), token, max_bytes)
-
-    def size_of(name: str) -> int:
-        with _hub_explained(model, settings.revision):
-            url = huggingface_hub.hf_hub_url(model, name, revision=info.sha)
-            return huggingface_hub.get_hf_file_metadata(url, token=token).size or 0
-
-    with _hub_explained(model, settings.revision):
-        info = huggingface_hub.model_info(
-            model, revision=settings.revision, token=token, timeout=30, files_metadata=True
-        )
-        if info.gated:  # a copy in this machine's cache would hide a refusal
-            huggingface_hub.auth_check(model, token=token)
-    sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or []}
-    gguf = hub.gguf_in_repository(model, sizes, gguf_choice)
-    if any(sibling.size is None for sibling in info.siblings or []):  # as a mirror may do
-        sizes |= {name: size_of(name) for name in sizes if name in gguf or name.endswith(".safetensors")}
-    return _read_listed(model, sizes, gguf, read, settings)._replace(commit=info.sha)
+def _base_on_this_machine(name: str, model_folder: Path) -> Path | None:
+    if (subpath := variables.in_mount(name)) is not None:
+        return model_folder / subpath
+    path = Path(name).expanduser()
+    return path if path.exists() else None
 
 
-def _head(url: str, token: str | bool, max_bytes: int) -> bytes:
-    """Return a file's first bytes, also from a server that sends it all."""
-    headers = build_hf_headers(token=token) | {"Range": f"bytes=0-{max_bytes - 1}"}
-    with huggingface_hub.get_session().stream("GET", url, headers=headers, timeout=30) as reply:
-        huggingface_hub.hf_raise_for_status(reply)
-        return next(reply.iter_bytes(max_bytes), b"")
+def _files_to_upload(parts: fine_tune.Parts) -> dict[str, Path]:
+    """Return the files by their paths in the upload. A base goes into the subfolder that declares it to be one."""
+    model_own = _files_of_model(parts.model) if parts.model else {}
+    if not (adapter := parts.adapter):
+        return model_own
+    of_the_base = ("config.json", *model_files.INDEXES)
+    adapter_own = [file for file in model_files.small_files(adapter.folder) if file.name not in of_the_base]
+    adapter_own.append(Path(weight_files.fetch_adapter(adapter)))
+    in_subfolder = {f"{model_files.BASE_FOLDERS[0]}/{name}": file for name, file in model_own.items()}
+    return {model_files.own_name(file): file for file in adapter_own} | in_subfolder
 
 
-@contextmanager
-def _hub_explained(model: str, revision: str | None) -> Iterator[None]:
-    try:
-        yield
-    except hub_errors.HFValidationError:
-        raise CommandError(
-            f"the model {model!r} is not a folder, an s3:// address or a Hub id such as owner/name"
-        ) from None
-    except hub_errors.GatedRepoError:
-        raise CommandError(f"{model} is gated: accept its terms on the Hub, and pass --env HF_TOKEN") from None
-    except hub_errors.RevisionNotFoundError:
-        raise CommandError(f"{model} has no revision {revision!r}") from None
-    except hub_errors.RepositoryNotFoundError:
-        raise CommandError(
-            f"{model} is not a folder and is not on the Hub; if it is private, pass --env HF_TOKEN"
-        ) from None
-    except Exception as error:  # the network, the disk, or the Hub itself
-        cause = " ".join(str(error).split())
-        raise CommandError(
-            f"{model} is not a folder and could not be read on the Hub ({cause}); {_UNCHECKED}"
-        ) from error
+def _files_of_model(model: ModelLocation) -> dict[str, Path]:
+    files = [Path(file) for file in weight_files.fetch(model)]
+    if not model.gguf:
+        if strays := [file for file in files if file.parent != model.folder]:
+            raise CommandError(f"the shard {strays[0]} is not beside its {model_files.INDEX}: move it there")
+        files = [file for file in model_files.small_files(model.folder) if file.name != CONFIG_FILE] + files
+    return {model_files.own_name(file): file for file in files}

@@ -10,7 +10,6 @@ from structlog.testing import capture_logs
 
 from mainstay.container.config.arguments import SPECS, flag
 from mainstay.container.config.arguments import variables as variables_of
-from mainstay.container.config.settings import UNSUPPORTED
 from mainstay.engine.protocol.errors import StartError
 from mainstay.infra import console
 from mainstay.infra.aws import models
@@ -35,15 +34,18 @@ def model(
 ) -> tuple[dict[str, Path], ModelSize]:
     """Return the files to upload, if any, and what is known of the weights. `base` is what the endpoint was.
 
-    A Hub model is pinned, in `spec`, to the commit that was checked.
+    A Hub model, and an adapter's base on the Hub, is pinned, in `spec`, to the commit that was checked.
     """
     _unpin_if_asked(base, spec, arguments)
+    _unpin_base_if_asked(base, spec, arguments)
     folder = models.local_path(arguments.model)
     files: dict[str, Path] = {}
     with _server_errors_explained(spec.environment):
         server_settings, _ = variables.server_settings(spec.environment)
         if folder:
-            files, weights = models.in_folder(folder, server_settings, checked=not arguments.skip_checks)
+            files, weights, has_base = models.in_folder(folder, server_settings, not arguments.skip_checks, aws, spec)
+            if has_base:  # the container will find it beside the adapter
+                spec.environment.pop(variables.BASE_MODEL, None)
         else:
             overrides.check_data(spec, endpoint_id)
             weights = ModelSize() if arguments.skip_checks else models.remote(aws, spec, server_settings)
@@ -51,8 +53,11 @@ def model(
         if weights.config:
             console.say(fit.check(weights.config, weights.quantization, spec.machine, server_settings))
     # An endpoint that has no pin yet is not given new containers for that alone.
-    if weights.commit and (arguments.model or spec.release_content != base.release_content):
-        hub_revision.pin(spec.environment, weights.commit)
+    if arguments.model or spec.release_content != base.release_content:
+        if weights.commit:
+            hub_revision.pin(spec.environment, weights.commit)
+        if weights.base_pin:
+            spec.environment[variables.BASE_PIN] = weights.base_pin
     return files, weights
 
 
@@ -65,6 +70,17 @@ def _unpin_if_asked(base: Spec, spec: Spec, arguments: argparse.Namespace) -> No
         hub_revision.forget(spec.environment, keep=new_variables)
     elif arguments.model and not arguments.skip_checks:
         hub_revision.forget(spec.environment, keep=[hub_revision.FOLLOWED])
+
+
+def _unpin_base_if_asked(base: Spec, spec: Spec, arguments: argparse.Namespace) -> None:
+    """Remove the pin of an adapter's base where this run asks for another adapter or base, or for the latest."""
+    new_variables = dict(arguments.env)
+    names_another = {*new_variables, *arguments.unset} & {variables.BASE_MODEL, *variables.REVISION}
+    is_asked = (
+        spec.model_source != base.model_source or names_another or (arguments.model and not arguments.skip_checks)
+    )
+    if is_asked and variables.BASE_PIN not in new_variables:
+        spec.environment.pop(variables.BASE_PIN, None)
 
 
 @contextmanager
@@ -87,5 +103,5 @@ def _named_in(message: str, environment: Environment) -> list[str]:
     """Return the variables that are set and that the message names, by their own names or by their flags."""
     words = set(re.findall(r"[\w-]+", message))
     of_flags = {name for setting in SPECS if flag(setting) in words for name in variables_of(setting)}
-    known = {*UNSUPPORTED, *(name for setting in SPECS for name in variables_of(setting))}
+    known = {name for setting in SPECS for name in variables_of(setting)}
     return [name for name in environment if name in of_flags or name in known & words]

@@ -38,6 +38,7 @@ class ModelSize(NamedTuple):
     quantization: Quantization | None = None
     container_fetches: bool = False  # else SageMaker has put them on the disk before the start
     commit: str | None = None  # of a model on the Hub
+    base_pin: str | None = None  # OWNER/NAME@COMMIT, where the model is an adapter whose base is on the Hub
 
 
 def choose_ami(spec: Spec, image: Image, chosen: str | None, keep: bool) -> None:

@@ -1,5 +1,6 @@
 """The container's variables as deploy sees them: which are secret, and what the server and SageMaker make of them."""
 
+import posixpath
 import re
 from collections.abc import Mapping
 
@@ -19,6 +20,8 @@ MOUNT = "/opt/ml/model"
 # The names of one setting; the first that is set wins.
 MODEL = tuple(arguments.variables("model_id"))
 REVISION = tuple(arguments.variables("revision"))
+[BASE_MODEL] = arguments.variables("base_model")
+[BASE_PIN] = arguments.variables("base_pin")
 HUB_TOKEN = arguments.HUB_TOKEN_VARIABLES
 
 _SECRET_NAME = re.compile(
@@ -45,6 +48,12 @@ def value_of(environment: Environment, *names: str) -> str:
     """Return the value of the first of the names that is set, or an empty string."""
     name = first_set(environment, *names)
     return environment[name].strip() if name else ""
+
+
+def in_mount(path: str) -> str | None:
+    """Return a path of the container relative to the folder that SageMaker puts the model in, if it lies there."""
+    normal = posixpath.normpath(path)
+    return normal.removeprefix(MOUNT).strip("/") if f"{normal}/".startswith(f"{MOUNT}/") else None
 
 
 def server_settings(environment: Environment) -> tuple[Settings, list[str]]:

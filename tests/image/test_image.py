@@ -128,7 +128,7 @@ def test_tgi_s_call_reuses_its_cache(image, data, arguments, variables, layout, 
         (["serve"], {}, "no model was named"),
         (["serve"], {"HF_MODEL_ID": "/opt/ml/model"}, "has no config.json"),
         (["serve"], {"HF_MODEL_ID": MODEL}, "could not be fetched from the Hub"),
-        (["--model-id", MODEL], {"ROPE_SCALING": "linear"}, "ROPE_SCALING is not supported"),
+        (["--model-id", MODEL], {"ROPE_SCALING": "yarn"}, "ROPE_SCALING must be one of"),
     ],
     ids=str,
 )

@@ -5,8 +5,10 @@ from typing import Any
 from msgspec import structs
 from transformers import AutoConfig
 
+from mainstay.engine.checkpoint import rope_scaling
 from mainstay.engine.checkpoint.gguf import windows
 from mainstay.engine.checkpoint.gguf.header import Header
+from mainstay.engine.checkpoint.source import ConfigOverrides
 from mainstay.engine.models import families
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.model_config import GgufLayout, ModelConfig
@@ -27,7 +29,7 @@ _WINDOW_NOT_IN_CONFIG = ("llama", "qwen2", "qwen3")
 Fields = dict[str, Any]
 
 
-def describe(header: Header) -> ModelConfig:
+def describe(header: Header, overrides: ConfigOverrides | None = None) -> ModelConfig:
     """Return the config of a GGUF model, or refuse one that is not served."""
     architecture = header.metadata.get("general.architecture")
     tensors = header.tensors
@@ -44,7 +46,9 @@ def describe(header: Header) -> ModelConfig:
         raise StartError("the GGUF file holds a model that makes embeddings; only those that generate are supported")
     try:
         fields = _fields(architecture, metadata) | {"vocab_size": tensors["token_embd.weight"].shape[0]}
-        config = families.describe(AutoConfig.for_model(MODEL_TYPES[architecture], **fields))
+        hf_config = AutoConfig.for_model(MODEL_TYPES[architecture], **fields)
+        rope_scaling.apply(hf_config, overrides or ConfigOverrides())
+        config = families.describe(hf_config)
         if architecture in _WINDOW_NOT_IN_CONFIG:
             config = windows.with_window(architecture, metadata, config)
     except StartError:

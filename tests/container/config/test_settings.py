@@ -1,7 +1,7 @@
 import pytest
 
 from mainstay.container.config.arguments import SPECS, drop_placeholders, hub_token, parse, variables
-from mainstay.container.config.settings import UNSUPPORTED, WITHOUT_EFFECT
+from mainstay.container.config.settings import WITHOUT_EFFECT
 from mainstay.container.supervisor.resources import count_workers
 from mainstay.engine.protocol.errors import StartError
 
@@ -90,7 +90,7 @@ def test_the_mounted_model_is_served_unless_another_is_named():
     assert parse([], {"HF_MODEL_ID": "a/b"}, "/opt/ml/model")[0].model_id == "a/b"
 
 
-def test_every_variable_of_tgi_s_launcher_is_honoured_or_listed_or_refused():
+def test_every_variable_of_tgi_s_launcher_is_honoured_or_listed():
     launcher = """
         API_KEY CORS_ALLOW_ORIGIN CUDA_GRAPHS CUDA_MEMORY_FRACTION DISABLE_CUSTOM_KERNELS DISABLE_GRAMMAR_SUPPORT DTYPE
         ENABLE_PREFILL_LOGPROBS GRACEFUL_TERMINATION_TIMEOUT HOSTNAME HUGGINGFACE_HUB_CACHE JSON_OUTPUT KV_CACHE_DTYPE
@@ -101,7 +101,7 @@ def test_every_variable_of_tgi_s_launcher_is_honoured_or_listed_or_refused():
         SHARDED SHARD_UDS_PATH SPECULATE TOKENIZER_CONFIG_PATH TRUST_REMOTE_CODE USAGE_STATS VALIDATION_WORKERS
         WAITING_SERVED_RATIO WATERMARK_DELTA WATERMARK_GAMMA WEIGHTS_CACHE_OVERRIDE
     """
-    known = [*UNSUPPORTED, *WITHOUT_EFFECT, *(each for name in SPECS for each in variables(name))]
+    known = [*WITHOUT_EFFECT, *(each for name in SPECS for each in variables(name))]
     assert [name for name in launcher.split() if known.count(name) != 1] == []
 
 

@@ -23,7 +23,7 @@ from botocore.response import StreamingBody
 from bench.server import Server
 from mainstay.container.config.arguments import model_source
 from mainstay.container.config.settings import Settings
-from mainstay.engine.checkpoint import resolve
+from mainstay.engine.checkpoint import resolve, weight_files
 from mainstay.engine.protocol.errors import StartError
 from tests.infra.conftest import moto_url, no_aws  # noqa: F401
 
@@ -48,7 +48,7 @@ def lay(folder, files):
 IMPORTS = """
 from mainstay.container.config.arguments import model_source
 from mainstay.container.config.settings import Settings
-from mainstay.engine.checkpoint import resolve
+from mainstay.engine.checkpoint import resolve, weight_files
 """
 
 
@@ -59,7 +59,7 @@ def contents(folder):
 def fetch(model_id, **settings):
     settings = Settings(model_id=str(model_id), **settings)
     location = resolve.locate(model_source(settings))
-    return location.folder, [os.path.basename(file) for file in resolve.fetch_weight_files(location)]  # noqa: PTH119
+    return location.folder, [os.path.basename(file) for file in weight_files.fetch(location)]  # noqa: PTH119
 
 
 @pytest.mark.parametrize("inner", ["", "my model/", "a/b/", f"models--a--b/snapshots/{COMMIT}/"])
@@ -81,9 +81,9 @@ def test_shards_with_no_index(tmp_path):
     ("files", "message"),
     [
         ({}, "has no config.json$"),
-        ({"model.tar.gz": ""}, "only the archive 'model.tar.gz': unpack it"),
+        ({"model.tar.gz": "", "older.tgz": ""}, "only the archive 'model.tar.gz': name the file"),
         (under("a/", MODEL) | under("b/", MODEL), "holds 2 models, such as 'a', 'b'"),
-        ({"config.json": "", "pytorch_model.bin": ""}, "has no model.safetensors; .* never from a pickle"),
+        ({"config.json": "", "optimizer.bin": "", "training_args.bin": ""}, "has no model.safetensors and no pytorch_"),
         ({"config.json": "", SHARDS[0]: "", **INDEXED}, f"has no {SHARDS[1]}"),
     ],
 )
@@ -105,7 +105,7 @@ def fetched_with(env, model_id="a/b", **settings):
     """In a process of its own, since the Hub's library reads its variables once."""
     script = (
         IMPORTS + f"settings = Settings({model_id!r}, **{settings})\n"
-        "print(*resolve.fetch_weight_files(resolve.locate(model_source(settings))))"
+        "print(*weight_files.fetch(resolve.locate(model_source(settings))))"
     )
     return subprocess.check_output([sys.executable, "-c", script], env=env, text=True, timeout=300)
 
@@ -239,7 +239,7 @@ def test_a_gated_model_gets_one_line_that_says_what_to_do(tmp_path, name):
 
         do_HEAD = do_GET
 
-    script = IMPORTS + "resolve.fetch_weight_files(resolve.locate(model_source(Settings('a/b'))))"
+    script = IMPORTS + "weight_files.fetch(resolve.locate(model_source(Settings('a/b'))))"
     with ThreadingHTTPServer(("127.0.0.1", 0), Gate) as gate:
         threading.Thread(target=gate.serve_forever, daemon=True).start()
         env = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{gate.server_port}"}

@@ -87,20 +87,12 @@ def test_the_older_spelling_of_rotary_settings_is_read(tmp_path):
         ({"model_type": "bloom"}, "'bloom' is not supported: it uses ALiBi"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' is not supported"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "'dynamic' is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 0.5, "rope_theta": 1e4}}, "factor of at least 1"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, changes, message):
     edit_config(save_tiny(tmp_path), **changes)
     with pytest.raises(StartError, match=message):
-        load(tmp_path)
-
-
-@pytest.mark.parametrize("files", [["adapter_config.json", "adapter_model.safetensors"], ["adapter_config.json"]])
-def test_weights_beside_an_adapter_are_not_served_without_it(tmp_path, files):
-    for name in files:
-        (save_tiny(tmp_path) / name).write_text("{}")
-    with pytest.raises(StartError, match=r"holds a LoRA adapter, .* or remove adapter_config\.json"):
         load(tmp_path)
 
 

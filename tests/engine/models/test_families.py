@@ -229,7 +229,6 @@ def test_a_family_split_over_two_ranks_matches_transformers(folders, family):
         ("config.json", {"model_type": "mamba"}, "'mamba' is not supported: its recurrent layers"),
         ("config.json", {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "code .* is never run"),
         ("config.json", {"model_type": "gemma3_text", "use_bidirectional_attention": True}, "both directions"),
-        ("adapter_config.json", {}, "a LoRA adapter, which is not supported"),
     ],
 )
 def test_what_is_no_such_family_is_refused_in_a_line(tmp_path, name, saved, message):

@@ -158,7 +158,7 @@ def test_all_of_it_is_split_and_deploy_knows_its_size(family, world_size):
     assert sizes(guessed) == sizes(traced)
     for quantize in (None, "eetq"):
         quantization = quantization_config.choose(quantize, None)
-        sized = weight_blocks.with_block_bytes(estimated, [str(family.folder / "model.safetensors")], quantization)
+        sized = weight_blocks.with_block_bytes(estimated, source(family.folder).headers, quantization)
         saved = read(fitted, source(family.folder, quantize), TensorParallelRank(0, world_size))
         model = on_device(saved, A_GPU)
         tensors = {id(tensor): tensor for tensor in model.named_tensors().values()}

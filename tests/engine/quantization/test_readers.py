@@ -9,7 +9,6 @@ import torch
 from mainstay.engine.checkpoint import footprint, quantization_config
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
-from mainstay.engine.loader import readers
 from mainstay.engine.models import families
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.quantization.weight import fuse
@@ -151,7 +150,7 @@ def test_a_damaged_module_is_named(tmp_path, writer, name, change, message):
 def test_the_memory_that_is_reckoned_is_what_is_held(tmp_path, writer, ranks):
     folder, _ = save_pair(tmp_path, writer)
     shape = config_of(folder)
-    form = readers.with_layer_share([str(folder / "model.safetensors")], quantization_config.read(folder), shape)
+    form = footprint.with_layer_share(quantization_config.read(folder), source(folder).headers, shape)
     parts = [part for matrix in matrices(folder, TensorParallelRank(0, ranks)) for part in matrix.weights]
     reckoned = tensor_parallel.weight_bytes(tensor_parallel.local(shape, ranks), 4, 0, form)
     assert reckoned == sum(map(held_bytes, parts))

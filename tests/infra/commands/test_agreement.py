@@ -16,7 +16,7 @@ from mainstay.container.config import arguments
 from mainstay.container.processes import fetch
 from mainstay.engine.kv_cache import capacity
 from mainstay.engine.protocol.errors import StartError
-from mainstay.infra.aws import models
+from mainstay.infra.aws import stand_ins
 from tests.engine.checkpoint.test_sources import lay, under
 from tests.engine.checkpoints import save_tiny
 from tests.engine.gguf_files import save_gguf
@@ -39,7 +39,9 @@ REFUSED = {
     "CUDA_GRAPHS must be batch sizes": {"env": {"CUDA_GRAPHS": "true"}},
     "CORS_ALLOW_ORIGIN must be origins": {"env": {"CORS_ALLOW_ORIGIN": "example.com"}},
     "QUANTIZE must be one of": {"env": {"QUANTIZE": "exl2"}},
-    "ROPE_SCALING is not supported": {"env": {"ROPE_SCALING": "dynamic"}},
+    "ROPE_SCALING must be one of": {"env": {"ROPE_SCALING": "yarn"}},
+    "template with an error in line 1": {"env": {"MAINSTAY_CHAT_TEMPLATE": "{% for %}"}},
+    "has no adapter to merge": {"env": {"MAINSTAY_BASE_MODEL": "a/b"}},
     "their values differ": {"env": {"MAX_INPUT_TOKENS": "10", "MAX_INPUT_LENGTH": "11"}},
     "--sharded is false": {"env": {"SHARDED": "false", "NUM_SHARD": "2"}},
     "rules out": {"env": {"DISABLE_CUSTOM_KERNELS": "1", "MAINSTAY_ATTENTION_BACKEND": "triton"}},
@@ -50,7 +52,7 @@ REFUSED = {
     "already quantized as awq": {"env": {"QUANTIZE": "eetq"}, "config": {"quantization_config": AWQ}},
     "'t5' is not supported": {"config": {"model_type": "t5"}},
     "'relu' is not supported": {"config": {"hidden_act": "relu"}},
-    "'dynamic' is not supported": {"config": {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}},
+    "factor of at least 1": {"config": {"rope_scaling": {"rope_type": "dynamic", "factor": 0.5}}},
     "both directions": {"config": {"model_type": "gemma2", "use_bidirectional_attention": True}},
     "num_hidden_layers must be a positive": {"config": {"num_hidden_layers": 0}},
     "cannot be shared evenly": {"config": {"num_key_value_heads": 3}},
@@ -61,7 +63,8 @@ REFUSED = {
     "config.json cannot be read": {"files": {"config.json": "{"}},
     "holds a LoRA adapter": {"files": ADAPTER},
     "has no tokenizer.json": {"files": {"tokenizer.json": None}},
-    "has no model.safetensors": {"files": {"model.safetensors": None, "pytorch_model.bin": "w"}},
+    "has no model.safetensors": {"files": {"model.safetensors": None, "optimizer.bin": "w"}},
+    "not a whole file of torch.save": {"files": {"model.safetensors": None, "pytorch_model.bin": "w"}},
     "is not a list of shards": {"files": {"model.safetensors.index.json": "[]"}},
     "has no model-1.safetensors": {"files": {"model.safetensors": None, "model.safetensors.index.json": INDEX}},
     "tokenizer cannot be read": {"files": {"tokenizer.json": "{}"}},
@@ -182,7 +185,7 @@ def test_the_additional_templates_are_uploaded(cloud, tmp_path):
     prefix = cloud.model()["PrimaryContainer"]["ModelDataSource"]["S3DataSource"]["S3Uri"]
     assert prefix + TOOL_TEMPLATE in cloud.objects()
     cloud.ok("deploy", "small", "--image", CPU_IMAGE, "--model", cloud.folder, "--role", "serving", "--serverless")
-    bucket, key = models.split_uri(cloud.model("small")["PrimaryContainer"]["ModelDataUrl"])
+    bucket, key = stand_ins.split_uri(cloud.model("small")["PrimaryContainer"]["ModelDataUrl"])
     cloud.s3.download_file(bucket, key, tmp_path / "model.tar.gz")
     with tarfile.open(tmp_path / "model.tar.gz") as packed:
         assert TOOL_TEMPLATE in packed.getnames()

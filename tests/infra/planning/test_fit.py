@@ -28,7 +28,7 @@ def verdict_on(config, instance, environment):
     try:
         with tempfile.TemporaryDirectory() as folder:
             settings, _ = variables.server_settings(environment)
-            _, weights = models.in_folder(checkpoint(Path(folder), config), settings, checked=True)
+            _, weights, _ = models.in_folder(checkpoint(Path(folder), config), settings, checked=True)
         return fit.check(weights.config, weights.quantization, machine(f"ml.{instance}"), settings)
     except (CommandError, StartError) as refusal:
         return str(refusal)
@@ -121,7 +121,9 @@ def test_what_fits(config, instance, environment, verdict):
 
 
 def test_kv_heads_are_repeated_over_more_shards(tmp_path):
-    _, weights = models.in_folder(checkpoint(tmp_path, LLAMA_8B | {"num_key_value_heads": 2}), Settings(), checked=True)
+    _, weights, _ = models.in_folder(
+        checkpoint(tmp_path, LLAMA_8B | {"num_key_value_heads": 2}), Settings(), checked=True
+    )
     found = fit.estimate(weights.config, None, machine("ml.g5.48xlarge"), Settings(), 8)
     assert found.pool_tokens == (found.usable_bytes - found.weight_bytes) // (2 * 32 * 128 * 2) // 32 * 32
 
