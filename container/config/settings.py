@@ -169,7 +169,7 @@ class Settings:
     lora_memory_mib: int | None = _ours(
         None,
         integer(1),
-        "The memory of each device for LoRA adapters. Unset: on a GPU, a tenth of the KV cache's; on a CPU, any",
+        "The memory of each device for LoRA adapters. Unset: on a GPU, about 5% of the KV cache's; on a CPU, any",
     )
     prefix_caching: bool = _tgi(
         True, switch, "Reuse the KV pages of prefixes that were seen before", older=["USE_PREFIX_CACHING"]
