@@ -11,6 +11,7 @@ from mainstay.infra.errors import CommandError
 COMMANDS = {
     "deploy": "create a SageMaker endpoint, or update it",
     "rollback": "return an endpoint to the release before",
+    "adapter": "add, list or remove the LoRA adapters of an endpoint",
     "invoke": "send a prompt to an endpoint, and show the answer and its timings",
     "status": "show an endpoint's state, release, scaling and alarms",
     "logs": "print an endpoint's log",
@@ -20,7 +21,7 @@ COMMANDS = {
     "bench": "put load on a server or an endpoint, and measure its speed",
 }
 _MODULES = {"local": "mainstay.infra.local.command", "bench": "mainstay.infra.bench.command"}
-_CHANGE_THE_ACCOUNT = ("deploy", "rollback", "delete")
+_CHANGE_THE_ACCOUNT = ("deploy", "rollback", "adapter", "delete")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from mainstay.container.config.arguments import config_overrides, model_source
 from mainstay.container.config.settings import Settings
-from mainstay.engine.checkpoint import fine_tune, model_files, resolve, weight_files
+from mainstay.engine.checkpoint import adapter_files, fine_tune, model_files, resolve, weight_files
 from mainstay.engine.checkpoint.source import ModelLocation, ModelSource
 from mainstay.engine.protocol.adapter import CONFIG_FILE
 from mainstay.infra import console
@@ -75,6 +75,7 @@ def in_folder(
             else:
                 weights = _with_base_pin(weights, parts, location)
     files = _files_to_upload(parts) | {name: file for name, file in named_files.items() if file.is_file()}
+    files |= _files_of_adapters(found.folder, source, settings)
     if parts.base:  # the container fetches that, so the upload's size would say too little
         return LocalModel(files, weights._replace(container_fetches=True))
     size_bytes = sum(file.stat().st_size for file in files.values())
@@ -158,6 +159,20 @@ def _files_to_upload(parts: fine_tune.Parts) -> dict[str, Path]:
     adapter_own.append(Path(weight_files.fetch_adapter(adapter)))
     in_subfolder = {f"{model_files.BASE_FOLDERS[0]}/{name}": file for name, file in model_own.items()}
     return {model_files.own_name(file): file for file in adapter_own} | in_subfolder
+
+
+def _files_of_adapters(folder: Path, source: ModelSource, settings: Settings) -> dict[str, Path]:
+    """Return the files of the adapters that LORA_ADAPTERS names in the model's folder, by their paths in the upload."""
+    files = {}
+    for subpath in filter(None, (variables.in_mount(entry.source) for entry in settings.lora_adapters)):
+        path = folder / subpath
+        if not path.exists():
+            raise CommandError(f"LORA_ADAPTERS names {variables.MOUNT}/{subpath}, but there is no {path}")
+        saved = adapter_files.fetch(source._replace(model_id=str(path)), settings.max_lora_rank)
+        files |= (
+            {subpath: path} if path.is_file() else {f"{subpath}/{name}": file for name, file in saved.files.items()}
+        )
+    return files
 
 
 def _files_of_model(model: ModelLocation) -> dict[str, Path]:

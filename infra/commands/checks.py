@@ -10,6 +10,7 @@ from structlog.testing import capture_logs
 
 from mainstay.container.config.arguments import SPECS, flag
 from mainstay.container.config.arguments import variables as variables_of
+from mainstay.container.config.settings import Settings
 from mainstay.engine.protocol.errors import StartError
 from mainstay.infra import console
 from mainstay.infra.aws import models
@@ -42,6 +43,7 @@ def model(
     files: dict[str, Path] = {}
     with _server_errors_explained(spec.environment):
         server_settings, _ = variables.server_settings(spec.environment)
+        _refuse_adapters_of_this_machine(server_settings)
         if folder:
             files, weights, has_base = models.in_folder(folder, server_settings, not arguments.skip_checks, aws, spec)
             if has_base:  # the container will find it beside the adapter
@@ -59,6 +61,15 @@ def model(
         if weights.base_pin:
             spec.environment[variables.BASE_PIN] = weights.base_pin
     return files, weights
+
+
+def _refuse_adapters_of_this_machine(server_settings: Settings) -> None:
+    for entry in server_settings.lora_adapters:
+        if variables.in_mount(entry.source) is None and Path(entry.source).expanduser().exists():
+            raise CommandError(
+                f"LORA_ADAPTERS names {entry.source}, which is on this machine and not in the container: put it into"
+                f" the model's folder, as {entry.name}={variables.MOUNT}/{Path(entry.source).name}, or into S3"
+            )
 
 
 def _unpin_if_asked(base: Spec, spec: Spec, arguments: argparse.Namespace) -> None:
