@@ -97,6 +97,8 @@ def config_overrides(settings: Settings) -> ConfigOverrides:
         rope_scaling=settings.rope_scaling,
         rope_factor=settings.rope_factor,
         max_total_tokens=settings.max_total_tokens,
+        language_model_only=settings.language_model_only,
+        mm_processor_kwargs=settings.mm_processor_kwargs,
     )
 
 

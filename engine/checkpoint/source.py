@@ -34,6 +34,8 @@ class ConfigOverrides(NamedTuple):
     rope_scaling: str | None = None
     rope_factor: float | None = None
     max_total_tokens: int | None = None
+    language_model_only: bool = False
+    mm_processor_kwargs: str = "{}"  # a JSON object
     read_file: Callable[[str], bytes | None] = _read_file  # `deploy`'s gives None for a file that it cannot see
 
     @property

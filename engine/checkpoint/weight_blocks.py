@@ -9,7 +9,7 @@ from mainstay.engine.checkpoint import footprint
 from mainstay.engine.checkpoint.saved_matrices import Headers
 from mainstay.engine.protocol.model_config import ModelConfig, Quantization, WeightBytes
 
-# Towers and draft layers, which are not loaded.
+# Draft layers, which are not loaded, and towers, of which `vision` sizes the one that may be.
 _UNLOADED = re.compile(
     r"(^|\.)(mtp[._]|\w*(vision|visual|audio|image)\w*\.|multi_modal_projector\.|connector\.)|att\w*\.(masked_)?bias$"
 )

@@ -69,7 +69,20 @@ def _local_shape(
 def weight_bytes(
     config: ModelConfig, value_bytes: int, vocabulary_tables: int = 2, quantization: Quantization | None = None
 ) -> int:
-    """Return the memory that a model's weights take. The `vocabulary_tables` are the embedding and the LM head."""
+    """Return the memory that a model's weights take. The `vocabulary_tables` are the embedding and the LM head.
+
+    For one rank's config it is that of rank 0, which alone holds a vision tower.
+    """
+    return _text_bytes(config, value_bytes, vocabulary_tables, quantization) + _tower_bytes(config, value_bytes)
+
+
+def _tower_bytes(config: ModelConfig, value_bytes: int) -> int:
+    return config.vision.weights * value_bytes if config.vision else 0
+
+
+def _text_bytes(
+    config: ModelConfig, value_bytes: int, vocabulary_tables: int, quantization: Quantization | None
+) -> int:
     if not config.is_native:
         blocks = list(config.block_bytes.values())
         if vocabulary_tables == 2 and "lm_head" not in config.block_bytes:
@@ -98,7 +111,8 @@ def weight_bytes(
 
 def host_bytes(config: ModelConfig, world_size: int, value_bytes: int, quantization: Quantization | None) -> int:
     """Return what all ranks' weights take together on a CPU. There even a tied LM head is a packed copy."""
-    return world_size * weight_bytes(local(config, world_size), value_bytes, quantization=quantization)
+    text_bytes = _text_bytes(local(config, world_size), value_bytes, vocabulary_tables=2, quantization=quantization)
+    return world_size * text_bytes + _tower_bytes(config, value_bytes)
 
 
 def can_split(config: ModelConfig, world_size: int) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -27,12 +27,19 @@ class BatchAdapters(Protocol):
         """Return the adapters of the rows at `output_indices`."""
 
 
+class ImageRows(NamedTuple):
+    """The tokens of a batch that stand for images. They are known by their rows, since a model may sample their id."""
+
+    rows: Tensor
+    features: Tensor  # for each row: its embedding, and then anything that is added after the first layers
+
+
 @dataclass(frozen=True, slots=True)
 class ForwardBatch:
     """The input of one forward pass. All sequences' tokens lie end to end, and only attention knows whose they are."""
 
     input_ids: Tensor
-    positions: Tensor
+    positions: Tensor  # [3, tokens] if it has an image under M-RoPE
     use_long_rope: Tensor | None  # nonzero for each token that takes LongRoPE's long frequencies; None if none can
     output_indices: Tensor | None  # the tokens whose final hidden states are wanted; None is all
     attention_of: Callable[[AttentionLayer], PlannedAttention]
@@ -42,6 +49,14 @@ class ForwardBatch:
     states: RecurrentStates | None = None  # if the model has recurrent layers
     fused_kernels: tuple[str, ...] = ()  # the Triton kernels that have passed their self-check
     adapters: BatchAdapters | None = None  # if any row has one
+    images: ImageRows | None = None
+
+    def with_images(self, embedded: Tensor) -> Tensor:
+        """Return the tokens' embeddings, with the features of images in their places."""
+        if self.images is None:
+            return embedded
+        rows, features = self.images
+        return embedded.index_copy(0, rows, features[:, : embedded.shape[1]].to(embedded.dtype))
 
     def of_outputs(self) -> "ForwardBatch":
         """Return the batch for layers that are given only the rows at `output_indices`."""

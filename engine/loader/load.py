@@ -42,7 +42,7 @@ def preload(
     """
     ranks = [TensorParallelRank(rank, config.shards) for rank in range(config.shards)]
     on_gpu = config.gpus > 0
-    weights.model_module(config.model_config)  # or an engine that loads for itself would wait for transformers
+    weights.import_code(config.model_config)  # or an engine that loads for itself would wait for transformers
     if on_gpu and config.custom_kernels:
         _import_triton()
     value_bytes = 2 if on_gpu and config.saved_dtype in ("float16", "bfloat16") else 4

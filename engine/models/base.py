@@ -14,6 +14,7 @@ from mainstay.engine.layers.embedding import ParallelLMHead, VocabParallelEmbedd
 from mainstay.engine.layers.linear import Linear
 from mainstay.engine.loader.safetensors import CheckpointReader
 from mainstay.engine.protocol.model_config import ModelConfig
+from mainstay.engine.vision.base import VisionTower
 
 
 class Model(Module, ABC):
@@ -28,6 +29,7 @@ class Model(Module, ABC):
     layers: Sequence[Module]  # those of its children that a load's progress counts
     embedding: VocabParallelEmbedding  # only adapters need these two
     lm_head: ParallelLMHead
+    tower: VisionTower | None = None  # on rank 0, if images are served; the loader adds it
 
     @abstractmethod
     def forward(self, batch: ForwardBatch) -> Tensor:

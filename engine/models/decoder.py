@@ -86,7 +86,7 @@ class Decoder(Model):
 
     def embed(self, batch: ForwardBatch) -> LayerInputs:
         """Look up the tokens, and work out RoPE's angles once for all layers."""
-        hidden = self.embedding(batch)
+        hidden = batch.with_images(self.embedding(batch))
         residual = torch.zeros_like(hidden, dtype=residual_dtype(self.config, self.hardware))
         angles = {
             rotary: rotary.angles(batch.positions, batch.use_long_rope, hidden.dtype) for rotary in self._rotaries

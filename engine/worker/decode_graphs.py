@@ -43,7 +43,7 @@ class DecodeInputs:
         attention = self._attention
         padding = Span(start=0, end=1, pages=[attention.cache.padding_page])
         spans = spans + [padding] * (size - len(spans))
-        positions = [span.start for span in spans]
+        positions = [span.start + span.rope_offset for span in spans]
         use_long_rope = [span.use_long_rope for span in spans]
         slots = attention.slots_of(spans)
         context_lengths = [span.end for span in spans]

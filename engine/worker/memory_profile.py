@@ -10,6 +10,7 @@ from mainstay.engine.kv_cache.capacity import longest_context
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.messages import Capacity, Sampling, Submit
+from mainstay.engine.worker import image_memory
 from mainstay.engine.worker.model_runner import HEAD_ROWS, ModelRunner
 from mainstay.engine.worker.worker import Worker, WorkerConfig, kv_cache_config
 
@@ -33,7 +34,7 @@ _SHORT_CONTEXT_TOKENS = 1024
 class MemoryProfile(NamedTuple):
     """What a GPU has room for, on the rank that has least."""
 
-    cache_bytes: int  # what the worst step and the CUDA graphs leave free
+    cache_bytes: int  # what the worst step, the largest image and the CUDA graphs leave free
     spare_bytes: int  # what a spare engine would take of that
 
 
@@ -82,6 +83,7 @@ def measure(worker: Worker, config: EngineConfig, worker_config: WorkerConfig, s
         pool_tokens = free_bytes // cache.token_bytes
         context = longest_context(pool_tokens, context, cache.page_tokens, cache.windows, step_tokens)
     context = max(context, 2)
+    image_bytes = image_memory.measure(worker, config, step_tokens, context)
     try:
         with as_memory_error():
             worker.open(worker_config._replace(longest_context=context))
@@ -93,7 +95,7 @@ def measure(worker: Worker, config: EngineConfig, worker_config: WorkerConfig, s
             f" {step_tokens} tokens in {config.max_batch_size} requests: lower --max-batch-prefill-tokens or"
             " --max-batch-size, or use more GPUs (--num-shard) or larger ones"
         ) from error
-    left_bytes = worker.free_bytes(config.cuda_memory_fraction) - MARGIN_BYTES
+    left_bytes = worker.free_bytes(config.cuda_memory_fraction) - image_bytes - MARGIN_BYTES
     worker.close()
     return MemoryProfile(left_bytes, spare_bytes)
 

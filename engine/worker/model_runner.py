@@ -23,7 +23,7 @@ from mainstay.engine.kv_cache.states import row_of
 from mainstay.engine.protocol.model_config import AttentionShape
 from mainstay.engine.sampling import sampler
 from mainstay.engine.sampling.sampler import SamplerOutput
-from mainstay.engine.worker import layer_groups
+from mainstay.engine.worker import image_inputs, layer_groups
 from mainstay.engine.worker.state_runs import Run
 from mainstay.engine.worker.worker import Batch, Worker
 
@@ -133,11 +133,14 @@ class ModelRunner:
                 pending_indices.append(len(tokens))
                 pending_rows.append(self._sampled_rows[sequence])
                 tokens.append(0)
-            spans.append(Span(start, end, pages, sequence.use_long_rope))
+            images = sequence.request.images
+            rope_offset = image_inputs.rope_offset(images, start) if images else 0
+            spans.append(Span(start, end, pages, sequence.use_long_rope, rope_offset))
             # Each draft is a decode of its own, so that a graph can run it. A layer stores all keys before it reads.
             for position, draft_token in enumerate(sequence.draft_tokens, end):
                 tokens.append(draft_token)
-                spans.append(Span(position, position + 1, pages, sequence.use_long_rope))
+                rope_offset = image_inputs.rope_offset(images, position)
+                spans.append(Span(position, position + 1, pages, sequence.use_long_rope, rope_offset))
 
         output_indices: list[int] = []
         for chunk in chunks:
@@ -155,6 +158,9 @@ class ModelRunner:
         batch = Batch(tokens, spans, output_indices, pending_indices, pending_rows, more_spans)
         if any(chunk.sequence.adapter_slot is not None for chunk in chunks):
             batch = batch._replace(adapter_slots=[sequence.adapter_slot for sequence in _owners(in_order)])
+        if any(chunk.sequence.request.images for chunk in chunks):
+            plan, self.worker.features[:] = image_inputs.plan(in_order)
+            batch = batch._replace(images=plan)
         return batch, places
 
     def _more_spans(self, chunks: list[ScheduledChunk], spans: list[Span]) -> list[list[Span]]:

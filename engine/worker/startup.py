@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 import structlog
@@ -12,6 +13,7 @@ from msgspec import structs
 
 from mainstay.engine.core.adapter_slots import AdapterSlots
 from mainstay.engine.core.engine import Engine
+from mainstay.engine.core.image_queue import ImageQueue
 from mainstay.engine.core.resumption import ARRIVAL_SECONDS
 from mainstay.engine.core.scheduler import Scheduler
 from mainstay.engine.core.speculation import FREE_STEP_TOKENS, Speculator
@@ -37,6 +39,7 @@ from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
 from mainstay.engine.protocol.messages import Capacity
 from mainstay.engine.sampling.grammar import GrammarCompiler
+from mainstay.engine.vision.encoding import TowerEncoding
 from mainstay.engine.worker import memory_profile, spare, warm_up
 from mainstay.engine.worker.model_runner import ModelRunner
 from mainstay.engine.worker.worker import Worker, WorkerConfig, kv_cache_config
@@ -188,7 +191,7 @@ def _choose_capacity(worker: Worker, config: EngineConfig, context: RankContext,
     unpadded_token_bytes = cache.unpadded_token_bytes
     state_bytes = cache.state_bytes
     if hardware.is_gpu:
-        step_tokens = sizing.step_tokens(config, "cuda")
+        step_tokens = sizing.largest_step(config, "cuda")
         free_bytes, spare_bytes = memory_profile.measure(worker, config, worker_config, step_tokens)
     else:  # all ranks share the host's memory
         token_bytes *= config.shards
@@ -292,7 +295,9 @@ def _build_engine(
         )
         kept = KeptCache(journal, runner.read_checksums, runner.read_state_checksums)
     kv_cache = KVCacheManager(cache_config, config.prefix_caching, config.model_config.long_rope_after, kept)
-    scheduler = Scheduler(kv_cache, capacity.step_tokens, config.max_batch_size)
+    scheduler = Scheduler(kv_cache, capacity.step_tokens, config.max_batch_size, config.model_config.two_way_tokens)
+    model = runner.worker.model
+    images = ImageQueue(partial(TowerEncoding, model.tower, model.hardware, heartbeat.beat)) if model.tower else None
     speculator = (
         Speculator(scheduler, config.speculate, FREE_STEP_TOKENS[capacity.device]) if config.speculate else None
     )
@@ -306,4 +311,5 @@ def _build_engine(
         speculator=speculator,
         compile_grammar=grammar_compiler,
         adapter_slots=adapter_slots,
+        images=images,
     )

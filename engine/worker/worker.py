@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from mainstay.engine.attention.base import AttentionBackend, AttentionLayer, Att
 from mainstay.engine.attention.cpu import CpuAttention
 from mainstay.engine.attention.paged import PagedAttention, PagedMetadata
 from mainstay.engine.attention.registry import BACK_ENDS
+from mainstay.engine.attention.two_way import TwoWayAttention
 from mainstay.engine.core.adapter_slots import LoadResult
 from mainstay.engine.device.hardware import dtype_name
 from mainstay.engine.device.transfers import upload
@@ -31,8 +33,9 @@ from mainstay.engine.lora.batch import EagerAdapters, GraphAdapters, RowSlots
 from mainstay.engine.lora.slots import AdapterLimits, DeviceSlots
 from mainstay.engine.models.base import Model
 from mainstay.engine.protocol.adapter import Adapter
-from mainstay.engine.worker import cpu_graphs, cuda_graphs, layer_groups, state_runs
+from mainstay.engine.worker import cpu_graphs, cuda_graphs, image_inputs, layer_groups, state_runs
 from mainstay.engine.worker.decode_graphs import Capture, DecodeGraphs, DecodeInputs, Replay
+from mainstay.engine.worker.image_inputs import ImagePlan
 from mainstay.engine.worker.layer_groups import LayerGroup
 from mainstay.engine.worker.state_runs import GraphRuns, Run
 
@@ -67,6 +70,7 @@ class Batch(NamedTuple):
     runs: Sequence[Run] = ()  # if the model has recurrent layers
     snapshots: Sequence[int] = ()  # those of the runs' targets that need a checksum
     adapter_slots: RowSlots = ()  # of each span, if any has an adapter
+    images: ImagePlan | None = None  # if any of the tokens stands for one
 
 
 class Worker:
@@ -90,6 +94,8 @@ class Worker:
         self.adapters = DeviceSlots(model, group, adapter_limits) if adapter_limits else None
         # The last step's tokens. The model runner writes them on rank 0.
         self.sampled = torch.zeros(max_batch_size, dtype=torch.int32, device=model.hardware.device)
+        # The features of the next batch's images, in the order of its rows. The same holds for these.
+        self.features: list[Tensor] = []
         self._beat = beat
         self._allocate_kept = allocate_kept
         self._is_kept = False
@@ -305,7 +311,7 @@ class Worker:
         output_indices = upload(batch.output_indices, device)
         adapters = self._adapters_of(batch)
         graphs = self._adapter_graphs if adapters else self._graphs
-        if graphs and graphs.can_run(spans):
+        if graphs and graphs.can_run(spans) and not batch.images:
             size = graphs.padded_size(len(spans))
             if adapters and self._graph_adapters:
                 self._graph_adapters.fill(adapters, input_ids)
@@ -315,15 +321,28 @@ class Worker:
                 self._graph_runs.fill(batch.runs, size)
             self._hidden = graphs.run(input_ids, spans_of_groups[0])[output_indices]
             return
-        positions = upload([position for span in spans for position in range(span.start, span.end)], device)
+        positions = upload(image_inputs.rope_positions(spans, batch.images), device)
         use_long_rope = None
         if any(span.use_long_rope for span in spans):
             use_long_rope = upload([span.use_long_rope for span in spans for _ in range(span.size)], device)
         metadata = [group.back_end.plan(own) for group, own in zip(self.layer_groups, spans_of_groups, strict=True)]
         state_metadata = state_runs.plan(batch.runs, device) if self.states else None
-        self._hidden = self.model.forward(
-            self._forward_batch(input_ids, positions, use_long_rope, metadata, state_metadata, adapters, output_indices)
+        inputs = self._forward_batch(
+            input_ids, positions, use_long_rope, metadata, state_metadata, adapters, output_indices
         )
+        if batch.images:
+            self._plan_two_way(batch.images, spans_of_groups, metadata)
+            images = image_inputs.rows_on_device(batch.images, self.features, self.model.hardware, self.group)
+            self.features.clear()
+            inputs = replace(inputs, images=images)
+        self._hidden = self.model.forward(inputs)
+
+    def _plan_two_way(self, images: ImagePlan, spans: list[list[Span]], metadata: list[AttentionMetadata]) -> None:
+        """Add to each group of layers' metadata the images whose tokens attend to each other both ways."""
+        vision = self.model.config.vision
+        if vision and images.blocks:
+            for group, own_spans, own in zip(self.layer_groups, spans, metadata, strict=True):
+                own.two_way = TwoWayAttention(images.blocks, own_spans, group.back_end, vision.family.is_two_way)
 
     def _adapters_of(self, batch: Batch) -> EagerAdapters | None:
         """Return the adapters of a batch's tokens, and note those of its outputs for `logits`."""

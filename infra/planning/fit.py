@@ -44,6 +44,8 @@ def estimate(
     else:  # all ranks share the host's memory
         usable = machine.memory_bytes - CPU_PROCESSES_BYTES
         weights = tensor_parallel.host_bytes(config, shards, value_bytes, quantization)
+    if config.vision:
+        usable -= config.vision.activations * (value_bytes if machine.gpus else 4)
     free_bytes = (usable - weights) // (1 if machine.gpus else shards)
     cache = capacity.what_fits(
         rank_config.cache_shapes,

@@ -2,6 +2,7 @@
 
 import copy
 import time
+from functools import partial
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -9,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from mainstay.engine.checkpoint import hf_config, quantization_config
 from mainstay.engine.core.adapter_slots import AdapterSlots
 from mainstay.engine.core.engine import Engine
+from mainstay.engine.core.image_queue import ImageQueue
 from mainstay.engine.core.scheduler import Scheduler
 from mainstay.engine.core.speculation import Speculator
 from mainstay.engine.device.hardware import Hardware
@@ -22,6 +24,7 @@ from mainstay.engine.models import families
 from mainstay.engine.models.transformers.fit import fit
 from mainstay.engine.protocol.config import RestartState
 from mainstay.engine.protocol.heartbeat import Heartbeat
+from mainstay.engine.vision.encoding import TowerEncoding
 from mainstay.engine.worker.model_runner import ModelRunner
 from mainstay.engine.worker.worker import Worker, WorkerConfig
 
@@ -138,7 +141,7 @@ def real_engine(
     worker.open(WorkerConfig(back_end, page_tokens, pages, **{"longest_context": pages * page_tokens} | kernels))
     fill_worker(worker, torch.nan)  # so that reading a slot that was never written cannot go unseen
     kv_cache = KVCacheManager(worker.cache_config, long_rope_after=model.config.long_rope_after)
-    scheduler = Scheduler(kv_cache, step_tokens, 64)
+    scheduler = Scheduler(kv_cache, step_tokens, 64, model.config.two_way_tokens)
     engine = Engine(
         scheduler,
         ModelRunner(worker, vocab_size),
@@ -148,6 +151,7 @@ def real_engine(
         overlap=overlap,
         speculator=Speculator(scheduler, speculate, 16) if speculate else None,
         adapter_slots=AdapterSlots(PatientLoader(worker), loras, 1 << 30) if loras else None,
+        images=ImageQueue(partial(TowerEncoding, model.tower, model.hardware, lambda: None)) if model.tower else None,
     )
     engine.connect(0)
     return engine

@@ -65,7 +65,7 @@ def sent_to(calls: Calls) -> Iterator[None]:
 
 
 def forward(net: Net, input_ids: Tensor, positions: Tensor) -> Any:
-    return net(input_ids=input_ids.long()[None], position_ids=positions.long()[None], use_cache=False)
+    return net(input_ids=input_ids.long()[None], position_ids=positions.long().unsqueeze(-2), use_cache=False)
 
 
 def attention(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any) -> tuple[Tensor, None]:

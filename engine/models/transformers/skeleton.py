@@ -36,10 +36,13 @@ def _with_plain_output(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: _PLAIN_OUTPUT.get(name, value) for name, value in fields.items()}
 
 
-def build(config_json: str, attention: str, experts: str) -> Net:
-    """Return the model with its saved tensors on the meta device. Those that follow from the config are computed."""
+def build(config_json: str, attention: str, experts: str, with_towers: bool = False) -> Net:
+    """Return the model with its saved tensors on the meta device. Those that follow from the config are computed.
+
+    Without `with_towers`, it may be the text model alone.
+    """
     config = parse(config_json)
-    is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not with_towers
     auto_class: Any = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
     with torch.device("meta"):
         net = auto_class.from_config(

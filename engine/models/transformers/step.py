@@ -42,7 +42,7 @@ class Step:
         back_end, metadata = self.batch.attention_of(layer)
         self.batch.on_layer()
         if index <= self._last_written:  # it shares an earlier layer's keys and values
-            return back_end.attend(call.q.contiguous(), layer, metadata)
+            return back_end.attend_to_cache(call.q.contiguous(), layer, metadata)
         self._last_written = index
         return back_end.forward(call.q, call.k, call.v, layer, metadata)
 
