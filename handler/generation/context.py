@@ -4,7 +4,8 @@
 
 Three threads have a part. The engine client's thread puts tokens in the inbox. The request's own thread processes
 tokens until every choice has had one, since a first token's events may hold a whole echoed prompt. Then it sleeps, and
-the worker's dispatcher processes the rest. Those two work under one lock, and only the request's thread calls `end`.
+the worker's dispatcher processes the rest. Only a check against a schema goes back to the request's thread, since it
+may take long. Those two work under one lock, and only the request's thread calls `end`.
 """
 
 import re
@@ -34,6 +35,7 @@ from mainstay.handler.input.validation import validate
 from mainstay.handler.observability import timing
 from mainstay.handler.observability.timing import Timings
 from mainstay.handler.output.processor import OutputProcessor, TokenOutput
+from mainstay.handler.output.schema_check import check_output
 from mainstay.handler.protocol.shared_files import Status
 from mainstay.handler.worker_state import WorkerState
 
@@ -92,6 +94,7 @@ class RequestContext:
         self._waiting: deque[Choice] = deque()  # the choices that have no slot yet
 
         self._inbox: deque[tuple[Choice, Token | RequestError]] = deque()
+        self._unchecked: deque[tuple[Choice, TokenOutput]] = deque()  # last tokens, held until their output is valid
         self._listener: StreamListener | None = None
         self._lock = threading.Lock()
         self._wakeups: SimpleQueue[None] = SimpleQueue()  # for the request's own thread
@@ -175,6 +178,8 @@ class RequestContext:
         while not self.stopped:
             self._wakeups.get()
             self._process_inbox()
+            while self._unchecked and not self.stopped:
+                self._check_and_pass_on(*self._unchecked.popleft())
         self.state.dispatcher.periodic.remove(self._poll)
         with self._lock:  # the dispatcher may still be writing the last token
             if self._failure:
@@ -204,16 +209,41 @@ class RequestContext:
             self._times.first_token = self._times.first_token or now
             paused = reasoning_budget.is_pause(choice.request, item)
             output = choice.processor.add(structs.replace(item, last=False) if paused else item)
-            if output.finish_reason:
-                self._finish_choice(choice)
-            elif paused:
+            if paused and not output.finish_reason:
                 self.state.engine.extend(choice.tracked, *reasoning_budget.continuation(choice, self.state.tokenizer))
-            if self._listener:
-                self._listener.add(choice, output)
+            if choice.processor.needs_check:
+                self.state.engine.close(choice.tracked)
+                self._unchecked.append((choice, output))
+                self._wakeups.put(None)
+            else:
+                self._pass_on(choice, output)
         if self._listener:
             self._listener.flush()
         if not self._on_dispatcher:
             self._on_dispatcher = all(choice.outputs or choice.processor.finish_reason for choice in self.choices)
+
+    def _pass_on(self, choice: Choice, output: TokenOutput) -> None:
+        if output.finish_reason:
+            self._finish_choice(choice)
+        if self._listener:
+            self._listener.add(choice, output)
+
+    def _check_and_pass_on(self, choice: Choice, last: TokenOutput) -> None:
+        """Check a finished output against its schemas, without the lock, for which the dispatcher would wait."""
+        miss = None
+        try:
+            check_output(choice.request.schemas, choice.processor.parts, self.should_abort)
+        except Exception as error:
+            miss = error
+
+        def conclude() -> None:
+            if miss:
+                raise miss
+            self._pass_on(choice, last)
+            if self._listener:
+                self._listener.flush()
+
+        self._run_locked(conclude)
 
     def _finish_choice(self, choice: Choice) -> None:
         """Pass the choice's slot on to one that waits, or release it. With the last slot, the request stops."""

@@ -1,4 +1,4 @@
-"""Builds the prompt and the grammar for a conversation. Any dialect that has messages maps its body to this."""
+"""Builds the prompt and the parser's config for a conversation. Any dialect that has messages maps its body to this."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,8 +16,7 @@ from mainstay.handler.input.messages import Message, image_sources, template_mes
 from mainstay.handler.input.request import GenerateRequest
 from mainstay.handler.input.structured_output import Constraint
 from mainstay.handler.input.tokenizer import Tokenizer
-from mainstay.handler.input.tool_choice import NamedToolChoice, Tool, ToolChoice, resolve_tool_choice
-from mainstay.handler.tools.grammar import AllowedOutput, turn_grammar
+from mainstay.handler.input.tool_choice import NamedToolChoice, Tool, resolve_tool_choice
 from mainstay.handler.tools.history import TemplateMessage
 from mainstay.handler.tools.parser import ParserConfig
 from mainstay.handler.tools.reasoning import Thinking
@@ -91,8 +90,6 @@ def chat_request(
         ignore_eos=ignore_eos,
         # A grammar for the whole output decides where it ends, and may need the marker's text.
         end_markers=() if fully_constrained or ignore_eos else tokenizer.model_info.end_markers,
-        grammar=_grammar(tool_choice, constraint, parser_config, tokenizer),
-        grammar_field=constraint.field if constraint else "tools",
         constraint=constraint,
         tool_choice=tool_choice,
         parser_config=parser_config,
@@ -104,15 +101,6 @@ def _spells_opening(constraint: Constraint | None, template: ChatTemplate) -> bo
     if constraint is None or constraint.schema is not None or template.tool_format.framing:
         return False
     return template.reasoning.opening in constraint.unescaped
-
-
-def _grammar(tool_choice: ToolChoice, constraint: Constraint | None, config: ParserConfig, tokenizer: Tokenizer) -> str:
-    """Return the grammar of the turn, or "" if the output is free."""
-    enforced = tool_choice.enforced_schemas
-    if not (enforced or constraint):
-        return ""
-    schemas = {name: enforced.get(name, {}) for name in tool_choice.schemas}
-    return turn_grammar(AllowedOutput(schemas, tool_choice.forced, constraint), config, tokenizer.special_id)
 
 
 def build_prompt(

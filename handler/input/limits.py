@@ -28,6 +28,7 @@ MAX_SCHEMA_PROPERTIES = 5000
 MAX_REFERENCE_DEPTH = 1000
 # Its time to compile one can grow with the square of this.
 MAX_REGEX_CHARACTERS = 10_000
+MAX_UNROLLED_PATTERNS = 200_000  # the atoms in one schema's patterns, each as often as it must occur
 
 # JSON's plain strings and escapes up to the first lone surrogate, or the first number that only Python calls JSON.
 _STRING_BODY = r'(?:[^"\\]++|\\ud[89ab]\w\w\\ud[c-f]|\\(?!ud[89a-f]).)*+'

@@ -1,6 +1,6 @@
 """One typed request for every dialect. Only validation turns a `GenerateRequest` into a `ValidChoice`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -11,9 +11,9 @@ from mainstay.engine.protocol.messages import Sampling, Scope, Submit
 from mainstay.handler.input.control_tokens import ControlSpans
 from mainstay.handler.input.images.pixel_file import PixelFile
 from mainstay.handler.input.images.source import ImageSource
+from mainstay.handler.input.schemas.schema import Schema
 from mainstay.handler.input.structured_output import Constraint
 from mainstay.handler.input.tool_choice import NO_TOOLS, ToolChoice
-from mainstay.handler.tools.grammar import GrammarBuilder
 from mainstay.handler.tools.parser import ParserConfig
 
 
@@ -36,7 +36,6 @@ class GenerateRequest:
     limit_field: str = "max_tokens"
     truncate_field: str = "truncate"
     top_field: str = "top_n_tokens"
-    grammar_field: str = ""
 
     # Sampling.
     samples: int = 1  # OpenAI's `n`, TGI's `best_of`
@@ -65,7 +64,7 @@ class GenerateRequest:
     prompt_only: bool = False  # the one token that the engine must generate is not wanted
 
     # Structured output, tool calls and reasoning.
-    grammar: str = ""
+    grammar: str = ""  # validation writes it, from the next three
     constraint: Constraint | None = None  # what `grammar` holds the content to
     tool_choice: ToolChoice = NO_TOOLS
     parser_config: ParserConfig = field(default_factory=ParserConfig)
@@ -77,11 +76,7 @@ class GenerateRequest:
 
     def constrained_by(self, constraint: Constraint | None) -> Self:
         """Return the request with its whole output held to a constraint. For a conversation, see `chat_request`."""
-        if constraint is None:
-            return self
-        builder = GrammarBuilder(special_id=lambda text: None)
-        grammar = builder.build(builder.content(constraint))
-        return replace(self, grammar=grammar, grammar_field=constraint.field, constraint=constraint)
+        return replace(self, constraint=constraint)
 
 
 @dataclass(frozen=True)
@@ -97,6 +92,7 @@ class ValidChoice:
     shared_tokens: int = 0  # how many of `prompt_ids` are the leading system message and tools
     pixels: PixelFile | None = None  # the prompt's images; `params` no longer has them
     accepts: Callable[[str], bool] | None = None  # whether a text fits the grammar, where a stop can cut it short
+    schemas: Mapping[str, Schema] = field(default_factory=dict)  # what the output is checked against at its end
 
     @property
     def seed(self) -> int | None:

@@ -1,9 +1,8 @@
-"""Structured output (guided decoding): turns a JSON schema, a regex or a choice into a rule of llguidance's Lark."""
+"""Structured output (guided decoding): a request's JSON schema, regex or choice, as a rule of llguidance's Lark."""
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -11,7 +10,7 @@ from llguidance import regex_to_lark
 from msgspec import Struct
 
 from mainstay.handler.errors import Invalid, Unsupported
-from mainstay.handler.input import limits, schema_numbers
+from mainstay.handler.input import limits
 
 Schema = dict[str, Any] | str
 
@@ -20,9 +19,6 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator
 # Without `\u`, a key has one spelling. With it, `"\u0061"` would pass for another key than `"a"` and evade its schema.
 _ONE_SPELLING = {"json_allowed_escapes": 'nrbtf\\"'}
 _ANY_OBJECT = {"type": "object"}
-_VALUE_KEYWORDS = ("const", "enum", "default", "examples")  # these hold data, and no schemas
-_MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")  # these hold schemas by name
-_MAX_TAGS = 64  # of one option, so that the work stays linear in the schema's size
 _VERBOSE = re.compile(r"(?<!\\)\(\?[imsuUR]*x[imsuUR-]*[:)]")
 
 
@@ -30,7 +26,7 @@ class Constraint(NamedTuple):
     """What the output must match, as a grammar rule."""
 
     field: str  # where the caller gave it
-    rule: str
+    rule: str  # empty for a schema, until validation has fitted that to a grammar
     one_lexeme: bool = False  # the lexer follows any number of alternatives, and the parser only some thousands
     schema: Mapping[str, Any] | None = None
 
@@ -80,23 +76,11 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def json_rule(field: str, schema: Mapping[str, Any]) -> str:
-    """Check a JSON schema, and return the Lark rule for the values that fit it."""
-    _check_size(field, schema)
-    layout = _LAYOUT | _ONE_SPELLING if any(map(_tells_keys_apart, _objects(schema))) else _LAYOUT
-    schema_numbers.check_divisors(field, _objects(schema))
-    adapted = _adapted_for_llguidance(field, schema)
-    adapted["x-guidance"] = layout
-    return f"%json {json.dumps(adapted, ensure_ascii=False)}"
-
-
-def largest_min_properties(schema: Mapping[str, Any]) -> int:
-    bounds = (node.get("minProperties") for node in _objects(schema))
-    return max((int(bound) for bound in bounds if isinstance(bound, int | float)), default=0)
-
-
-def _objects(schema: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    return (node for level in limits.levels(schema) for node in level if isinstance(node, dict))
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """Return the Lark rule for the values that fit a schema, which has only what llguidance takes."""
+    objects = (node for level in limits.levels(schema) for node in level if isinstance(node, dict))
+    layout = _LAYOUT | _ONE_SPELLING if any(map(_tells_keys_apart, objects)) else _LAYOUT
+    return f"%json {json.dumps({**schema, 'x-guidance': layout}, ensure_ascii=False)}"
 
 
 def _tells_keys_apart(node: Mapping[str, Any]) -> bool:
@@ -121,7 +105,7 @@ def from_format(field: str, spec: ResponseFormat | str | None) -> list[Constrain
             schema = spec.json_schema.schema
         elif isinstance(schema, dict) and "schema" in schema:
             schema = schema["schema"]
-        if schema is None:
+        if schema is None and not spec.json_schema:  # with only a name, OpenAI takes any object
             raise Invalid(f"`{field}` of the type `json_schema` needs `json_schema.schema`", field)
     return [_schema_constraint(field, _ANY_OBJECT if schema is None else schema)]
 
@@ -154,99 +138,10 @@ def from_structured(prefix: str, spec: StructuredOutputs | None) -> list[Constra
 
 def at_most_one(constraints: list[Constraint]) -> Constraint | None:
     """Return the one constraint, or refuse several. Some libraries send one schema under two names."""
-    if len({constraint.rule for constraint in constraints}) > 1:
+    if any((each.rule, each.schema) != (constraints[0].rule, constraints[0].schema) for each in constraints):
         fields = ", ".join(f"`{constraint.field}`" for constraint in constraints)
         raise Invalid(f"only one constraint may be given. Given: {fields}")
     return constraints[0] if constraints else None
-
-
-def _adapted_for_llguidance(field: str, schema: Mapping[str, Any]) -> Any:
-    """Return a copy of a schema with numbers that llguidance reads exactly, and with `anyOf` for each tagged union.
-
-    llguidance takes a `oneOf` only if it sees that the options exclude each other, and it looks behind no `$ref`.
-    pydantic writes every tagged union that way. Where the tags do differ, `anyOf` means the same.
-    """
-
-    @cache
-    def tags_behind(reference: str) -> dict[str, list[object]]:
-        match = re.fullmatch(r"#/(\$defs|definitions)/([^/~%]+)", reference)
-        definitions = schema.get(match[1]) if match else None
-        return _tags(definitions.get(match[2])) if match and isinstance(definitions, dict) else {}
-
-    def adapt(node: Any, refs_are_from_root: bool) -> Any:
-        if isinstance(node, list):
-            return [adapt(item, refs_are_from_root) for item in node]
-        if not isinstance(node, Mapping):
-            return node
-        if "$id" in node and node is not schema:  # references start anew here
-            refs_are_from_root = False
-        copy = {}
-        for key, value in node.items():
-            if key in _VALUE_KEYWORDS:
-                copy[key] = value
-            elif key in _MAP_KEYWORDS and isinstance(value, dict):
-                copy[key] = {name: adapt(child, refs_are_from_root) for name, child in value.items()}
-            else:
-                copy[key] = adapt(value, refs_are_from_root)
-        schema_numbers.check_constants(field, copy)
-        copy |= schema_numbers.rounded_bounds(field, copy)
-        if refs_are_from_root and _is_tagged_union(copy, tags_behind):
-            copy["anyOf"] = copy.pop("oneOf")
-            del copy["discriminator"]  # llguidance takes no key that it does not know beside a recursive option
-        return copy
-
-    return adapt(schema, refs_are_from_root=True)
-
-
-def _is_tagged_union(node: Mapping[str, Any], tags_behind: Callable[[str], dict[str, list[object]]]) -> bool:
-    """Tell whether each option of a `oneOf` is a reference, to an object with a tag that no other option has."""
-    match node:
-        case {"oneOf": [*options], "discriminator": {"propertyName": str(name)}} if "anyOf" not in node:
-            references = (option.get("$ref") if isinstance(option, dict) else None for option in options)
-            tags = [tags_behind(ref).get(name, []) if isinstance(ref, str) else [] for ref in references]
-            return all(tags) and len(set().union(*tags)) == sum(map(len, tags))
-    return False
-
-
-def _tags(option: object) -> dict[str, list[object]]:
-    """Return the properties that an object must have with one of a few values, and those values."""
-    match option:
-        case {"type": "object", "required": [*required], "properties": dict(properties)}:
-            return {name: _tag_values(properties.get(name)) for name in required if isinstance(name, str)}
-    return {}
-
-
-def _tag_values(schema: object) -> list[object]:
-    match schema:
-        case {"const": str(value) | int(value)}:
-            return [value]
-        case {"enum": [*values]} if len(values) <= _MAX_TAGS and all(isinstance(tag, str | int) for tag in values):
-            return values
-    return []
-
-
-def _check_size(field: str, schema: Mapping[str, Any]) -> None:
-    """Refuse a schema that is over any of the limits."""
-    limits.at_most(limits.MAX_SCHEMA_CHARACTERS, json.dumps(schema, ensure_ascii=False), field, "characters of schema")
-    reference_depths: dict[str, int] = {}
-    all_properties: list[str] = []
-    for depth, level in enumerate(limits.levels(schema), 1):
-        if depth > limits.MAX_SCHEMA_NESTING:
-            raise Invalid(f"`{field}` is nested more than {limits.MAX_SCHEMA_NESTING} deep", field)
-        nodes = [node for node in level if isinstance(node, dict)]
-        reference_depths |= {node["$ref"]: depth for node in nodes if isinstance(node.get("$ref"), str)}
-        for node in nodes:
-            if isinstance(properties := node.get("properties"), dict):
-                limits.at_most(limits.MAX_OBJECT_PROPERTIES, properties, field, "properties in one object")
-                all_properties += properties
-            for pattern in (node.get("pattern"), *node):  # a key may be one of `patternProperties`
-                if isinstance(pattern, str):
-                    _check_regex(field, pattern)
-    limits.at_most(limits.MAX_SCHEMA_PROPERTIES, all_properties, field, "properties in all")
-    # A chain meets each reference once at most, so the sum of their depths bounds the longest.
-    if (total := sum(reference_depths.values())) > limits.MAX_REFERENCE_DEPTH:
-        rule = f"the depths of its distinct `$ref`s must add up to {limits.MAX_REFERENCE_DEPTH} or less"
-        raise Invalid(f"`{field}` is too large: {rule}. Given: {total}", field)
 
 
 def _check_regex(field: str, pattern: str) -> None:
@@ -262,7 +157,7 @@ def _schema_constraint(field: str, source: object) -> Constraint:
         raise Invalid(f"`{field}` is not a JSON schema: {error}", field) from error
     if not isinstance(schema, dict):
         raise Invalid(f"`{field}` must be a JSON schema, which is an object. Given: {type(schema).__name__}", field)
-    return Constraint(field, json_rule(field, schema), schema=schema)
+    return Constraint(field, "", schema=schema)
 
 
 def _regex_constraint(field: str, pattern: str) -> Constraint:

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from itertools import accumulate, takewhile
+from typing import NamedTuple
 
 import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -13,13 +14,12 @@ from msgspec import Struct, json
 
 from mainstay.engine.protocol.messages import MAX_PARSER_ROW_ITEMS
 from mainstay.engine.protocol.model_info import ModelInfo
-from mainstay.handler.errors import BadConstraint, Overloaded
+from mainstay.handler.errors import Overloaded
 from mainstay.handler.input.control_tokens import ControlSpans, ControlTokens, Span, any_of
 from mainstay.handler.input.lanes import Lanes, Result
 
 # Tokenizing takes some hundred bytes a character, so texts longer than this are queued.
 LARGE_CHARACTERS = 100_000
-LARGE_GRAMMAR_CHARACTERS = 10_000
 CHARACTERS_A_TOKEN = 4
 # `/tokenize` takes no concurrency slot, so nothing else keeps its calls from holding every thread while they wait.
 MAX_LARGE_TOKENIZE_CALLS = 16
@@ -38,6 +38,13 @@ class TokenSpan(Struct, gc=False):
     stop: int = 0
 
 
+class CompiledGrammar(NamedTuple):
+    """Why a grammar did not compile, or else a test of whether it accepts a whole text."""
+
+    error: str
+    accepts: Callable[[str], bool]
+
+
 class Tokenizer:
     """Encodes, decodes and compiles grammars for all the threads of a worker, and queues the large jobs."""
 
@@ -54,7 +61,6 @@ class Tokenizer:
         self._added_ids = {text: id for id, text in self.added_texts.items()}
         self._backend = backend
         self._text_lanes = Lanes(LARGE_CHARACTERS)
-        self._grammar_lanes = Lanes(LARGE_GRAMMAR_CHARACTERS)
         self._small_tokenize_calls = threading.Semaphore(MAX_SMALL_TOKENIZE_CALLS)
         self._large_tokenize_calls = threading.Semaphore(MAX_LARGE_TOKENIZE_CALLS)
 
@@ -136,21 +142,28 @@ class Tokenizer:
         """Tell whether a text has in it one of the tokens that a grammar can name only by id."""
         return bool(self._any_special_token.search(text))
 
-    def compile_grammar(self, grammar: str, field: str, should_abort: Callable[[], bool]) -> Callable[[str], bool]:
-        """Compile a grammar as the engine will, or refuse it. Return a test of whether it accepts a whole text."""
+    @property
+    def follows_grammars(self) -> bool:
+        return self._llguidance is not None
+
+    @cached_property
+    def textless_ids(self) -> frozenset[int]:
+        """The tokens that a grammar can name only by id, other than those that end it."""
+        ids = {id for text in self._added_ids if (id := self.special_id(text)) is not None}
+        return frozenset(ids - self.grammar_end_ids)
+
+    def compile_grammar(self, grammar: str) -> CompiledGrammar:
+        """Compile a grammar as the engine will. That can take long, so the caller queues a large one."""
         tokenizer = self._llguidance
-        if not tokenizer:
-            raise BadConstraint(field, "no constraint can be followed with this model's tokenizer")
-        matcher = self._grammar_lanes.run(partial(_compile, tokenizer, grammar), len(grammar), should_abort)
-        if error := matcher.get_error():
-            raise BadConstraint(field, _grammar_error_cause(error))
+        assert tokenizer, "see `follows_grammars`"
+        matcher = _compile(tokenizer, grammar)
 
         def accepts(text: str) -> bool:
             copy = matcher.deep_copy()
             tokens = tokenizer.tokenize_bytes(text.encode(), parse_special=True)
             return all(map(copy.consume_token, tokens)) and copy.is_accepting()
 
-        return accepts
+        return CompiledGrammar(_grammar_error_cause(matcher.get_error()), accepts)
 
     @cached_property
     def _any_special_token(self) -> re.Pattern[str]:

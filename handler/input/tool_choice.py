@@ -12,7 +12,7 @@ from mainstay.handler.errors import Invalid
 
 
 class Function(Struct):
-    """A function that the model may call. With `strict`, a grammar holds its arguments to the schema."""
+    """A function that the model may call. With `strict`, its arguments are held to the schema or it is refused."""
 
     name: str
     description: str | None = None
@@ -68,6 +68,7 @@ class ToolChoice(NamedTuple):
 
     mode: Literal["none", "auto", "required", "named"]
     functions: Sequence[Function] = ()
+    is_narrowed: bool = False  # the prompt shows other functions too
 
     @property
     def forced(self) -> bool:
@@ -78,9 +79,9 @@ class ToolChoice(NamedTuple):
         return {function.name: function.schema for function in self.functions}
 
     @property
-    def enforced_schemas(self) -> dict[str, dict[str, Any]]:
-        """The schemas that the grammar holds calls to, by the function's name."""
-        return {function.name: function.schema for function in self.functions if function.strict or self.forced}
+    def strict_names(self) -> set[str]:
+        """The functions whose calls must be held to their schemas. The others' are held where that can be done."""
+        return {function.name for function in self.functions if function.strict or self.forced}
 
 
 NO_TOOLS = ToolChoice("none")
@@ -110,7 +111,7 @@ def _narrowed(functions: dict[str, Function], allowed: AllowedTools) -> ToolChoi
     if not names and allowed.mode == "required":
         raise Invalid("`tool_choice` asks for a call, but allows no tool", "tool_choice")
     chosen = [function for name, function in functions.items() if name in names]
-    return ToolChoice(allowed.mode, chosen) if chosen else NO_TOOLS
+    return ToolChoice(allowed.mode, chosen, is_narrowed=len(chosen) < len(functions)) if chosen else NO_TOOLS
 
 
 def _functions_by_name(tools: list[Tool]) -> dict[str, Function]:
@@ -122,6 +123,7 @@ def _functions_by_name(tools: list[Tool]) -> dict[str, Function]:
             rule = "must be unique, not empty, and without spaces or brackets"
             raise Invalid(f"`{field}.name` {rule}", f"{field}.name")
         if tool.function.schema.get("type", "object") != "object":
-            raise Invalid(f"`{field}.parameters` must be a schema of the type `object`", f"{field}.parameters")
+            rule = f"must be a schema of the type `object`, and that of the tool `{name}` is not"
+            raise Invalid(f"`{field}.parameters` {rule}", f"{field}.parameters")
         functions[name] = tool.function
     return functions

@@ -1,6 +1,5 @@
 """Validates and tokenizes a request of any dialect. Errors name the field, the rule and the value, in TGI's words."""
 
-import json
 import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -15,14 +14,11 @@ from mainstay.handler.input import limits
 from mainstay.handler.input.images import expansion
 from mainstay.handler.input.images.pixel_file import PixelFile
 from mainstay.handler.input.request import GenerateRequest, ValidChoice
+from mainstay.handler.input.request_grammar import Grammar, request_grammar
 from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.protocol.config import HandlerConfig
 
 OPENAI_TOP_TOKENS = 20
-
-# Where a grammar leaves only one text, llguidance forces the tokenizer's own tokens for it. If that text spells a
-# special token, it forces a token that the grammar does not allow. With this, the model spells the text as it likes.
-_NO_FORCING = '%llguidance {"no_forcing": true}'
 
 
 def validate(
@@ -44,9 +40,9 @@ def validate(
     for request in requests:
         valid += _samples(request, token_limit, tokenizer, capacity, should_abort)
     _check_totals(params, valid)
-    if params.grammar:  # the costliest check, so the last
-        return _with_compiled_grammar(valid, tokenizer, settings, should_abort)
-    return valid
+    # The costliest check, so the last.
+    grammar = request_grammar(params, tokenizer, settings.disable_grammar_support, should_abort)
+    return _held_to(grammar, valid, tokenizer) if grammar else valid
 
 
 def count_tokens(request: GenerateRequest, tokenizer: Tokenizer, should_abort: Callable[[], bool]) -> int:
@@ -185,8 +181,6 @@ def _max_new_tokens(request: GenerateRequest, prompt_tokens: int, capacity: Capa
 
 
 def _eos_ids(request: GenerateRequest, tokenizer: Tokenizer) -> frozenset[int]:
-    if request.grammar:  # at its end a grammar allows nothing else, so these cannot be ignored
-        return tokenizer.grammar_end_ids
     return frozenset() if request.ignore_eos else tokenizer.model_info.eos_ids
 
 
@@ -201,12 +195,15 @@ def _fingerprint(
         request.seed,
         request.score_prompt,
         request.ignore_eos,
-        request.grammar,
         request.bias,
         request.adapter and request.adapter.digest,
         [image.digest for image in images],
     ]
-    return int.from_bytes(blake2b(msgspec.json.encode(identity), digest_size=8).digest())
+    return _hash(identity)
+
+
+def _hash(value: object) -> int:
+    return int.from_bytes(blake2b(msgspec.json.encode(value), digest_size=8).digest())
 
 
 def _shared_tokens(
@@ -240,28 +237,18 @@ def _check_totals(params: GenerateRequest, valid: list[ValidChoice]) -> None:
         require(logprobs <= limit, params.prompt_field, rule, logprobs)
 
 
-def _with_compiled_grammar(
-    valid: list[ValidChoice], tokenizer: Tokenizer, settings: HandlerConfig, should_abort: Callable[[], bool]
-) -> list[ValidChoice]:
+def _held_to(grammar: Grammar, valid: list[ValidChoice], tokenizer: Tokenizer) -> list[ValidChoice]:
     params = valid[0].params
-    if settings.disable_grammar_support:
-        raise Invalid("grammar is not supported, since DISABLE_GRAMMAR_SUPPORT is set", params.grammar_field)
-    if _may_spell_special_token(params, tokenizer):
-        grammar = f"{_NO_FORCING}\n{params.grammar}"
-        valid = [replace(request, params=replace(request.params, grammar=grammar)) for request in valid]
-        params = valid[0].params
-    accepts = tokenizer.compile_grammar(params.grammar, params.grammar_field, should_abort)
     can_be_cut_short = params.constraint and (params.stop or params.stop_ids)
-    return [replace(request, accepts=accepts) for request in valid] if can_be_cut_short else valid
-
-
-def _may_spell_special_token(params: GenerateRequest, tokenizer: Tokenizer) -> bool:
-    """Tell whether the caller's part of a grammar may have a special token's text. A regex can spell it in any way."""
-    constraint = params.constraint
-    if constraint and constraint.is_regex:
-        return True
-    text = json.dumps(params.tool_choice.enforced_schemas, ensure_ascii=False)
-    if constraint:
-        text += constraint.unescaped
-    has_regex = '"pattern' in text  # `pattern` or `patternProperties`
-    return has_regex or tokenizer.spells_special_token(text)
+    grammar_hash = _hash(grammar.text)
+    return [
+        replace(
+            choice,
+            params=replace(choice.params, grammar=grammar.text),
+            stop_ids=tokenizer.grammar_end_ids | params.stop_ids,  # at its end a grammar allows nothing else
+            fingerprint=choice.fingerprint ^ grammar_hash,
+            accepts=grammar.accepts if can_be_cut_short else None,
+            schemas=grammar.schemas,
+        )
+        for choice in valid
+    ]

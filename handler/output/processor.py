@@ -8,7 +8,6 @@ from mainstay.handler.input.request import ValidChoice
 from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.output.answer import AnswerFinder, Stretch
 from mainstay.handler.output.detokenizer import Detokenizer
-from mainstay.handler.output.repeated_keys import check_keys
 from mainstay.handler.output.repetition import REPEATED_TOKENS, LoopDetector, may_end_loops
 from mainstay.handler.output.stop import StopStrings
 from mainstay.handler.tools.output import Part, PartKind
@@ -59,6 +58,15 @@ class OutputProcessor:
     @property
     def parts(self) -> Iterator[Part]:
         return (part for output in self.outputs for part in output.parts)
+
+    @property
+    def needs_check(self) -> bool:
+        """Whether the output has ended as a whole one, and has something that a schema applies to."""
+        parsed = self.parser.output
+        params = self._request.params
+        if self.finish_reason in (None, "length") or self.cut_short or parsed.calls_completed < parsed.calls_begun:
+            return False
+        return bool(self._request.schemas and (parsed.calls_completed or params.constraint))
 
     def add(self, token: Token) -> TokenOutput:
         if self._request.params.prompt_only:
@@ -137,12 +145,10 @@ class OutputProcessor:
         return not (self._current_kind == "content" and grammar_is_for_calls_only)
 
     def _check_constraint(self, last_id: int) -> None:
-        """Look for what a grammar cannot prevent: a stop inside the output, and a key that is written twice."""
+        """Look for a stop inside the output, which a grammar cannot prevent."""
         request = self._request
         if self.finish_reason == "length" or not request.params.grammar:
             return
         at_stop_token = self.finish_reason == "eos_token" and last_id not in self._tokenizer.grammar_end_ids
         if (self.stop_strings.matched or at_stop_token) and request.accepts and not request.accepts(self.text):
             self.cut_short = True
-        else:
-            check_keys(request.params, self.parts)

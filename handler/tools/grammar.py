@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from mainstay.handler.input.structured_output import Constraint, json_rule, literal
+from mainstay.handler.tools.any_order import ANY_ORDER, any_order_rule
 from mainstay.handler.tools.parser import ParserConfig
 from mainstay.handler.tools.tool_format import Placeholder, ToolFormat
 
-Schemas = Mapping[str, Mapping[str, Any]]  # of each tool's arguments, by its name
+Schemas = Mapping[str, Mapping[str, Any]]  # of each tool's arguments as llguidance takes them, by its name
 
 
 class AllowedOutput(NamedTuple):
@@ -33,6 +34,7 @@ class GrammarBuilder:
         self._special_ids = {marker: id for marker in markers if (id := special_id(marker)) is not None}
         self._any_special = re.compile(f"({'|'.join(map(re.escape, self._special_ids)) or '(?!)'})")
         self._rules = ["TEXT: /(?s:.*)/"]
+        self._json_rules: dict[str, str] = {}  # their names, by their definitions
 
     def build(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
@@ -41,6 +43,23 @@ class GrammarBuilder:
         name = f"rule_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {definition}")
         return name
+
+    def parametric_rule(self, define: Callable[[str], str]) -> str:
+        """Add a rule that has a 64-bit parameter. `define` is given its name, with which it may refer to itself."""
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}::_ : {define(name)}")
+        return name
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        """Add a rule for the values that fit a schema, unless there is one."""
+        definition = json_rule(schema)
+        if definition not in self._json_rules:
+            self._json_rules[definition] = self.rule(definition)
+        return self._json_rules[definition]
+
+    def arguments(self, schema: Mapping[str, Any]) -> str:
+        schema = {**schema, "type": "object"}
+        return any_order_rule(self, schema) if schema.pop(ANY_ORDER, False) else self.json(schema)
 
     def lexeme(self, definition: str) -> str:
         name = f"LEXEME_{len(self._rules)}"
@@ -71,7 +90,7 @@ class GrammarBuilder:
 
     def _call(self, format: ToolFormat, name: str, schema: Mapping[str, Any]) -> str:
         rules: dict[str | Placeholder, str] = {
-            Placeholder.ARGUMENTS: self.rule(json_rule("tools", {**schema, "type": "object"})),
+            Placeholder.ARGUMENTS: self.arguments(schema),
             Placeholder.NUMBER: "/[0-9]{1,5}/",
         }
         layout = zip(format.call, format.spell(name, ""), strict=True)
@@ -106,6 +125,8 @@ def _answer_rule(builder: GrammarBuilder, allowed: AllowedOutput, config: Parser
     if format.opening:
         text_and_opening = " | ".join(map(builder.up_to, format.openings))
         return builder.rule(f"(({text_and_opening}) {calls})* TEXT")
-    beginnings = " | ".join(map(literal, ("{", format.marker, config.reasoning.opening)))
+    first = (format.before or format.call)[0]
+    call_beginning = first if isinstance(first, str) else "{"
+    beginnings = " | ".join(map(literal, (call_beginning, format.marker, config.reasoning.opening)))
     prose = builder.lexeme(f"TEXT & ~(/\\s*/ ({beginnings}) TEXT)")
     return builder.rule(f"{prose} | {marker}? {calls}")

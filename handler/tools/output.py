@@ -2,8 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+
+from mainstay.handler.input.limits import decode_json
 from mainstay.handler.tools.cursor import SPACES
 
 PartKind = Literal["reasoning", "content", "name", "arguments"]
@@ -44,16 +48,18 @@ class ParsedOutput:
     def __init__(self, schemas: Mapping[str, Mapping[str, Any]], one_call: bool) -> None:
         self.schemas = schemas  # of each tool's arguments, by its name
         self.calls_begun = 0
-        self.calls_completed = 0
+        self.calls_completed = 0  # the arguments of these parse
         self.natural_end = False  # the model ended the text, and no limit or stop string did
         self._one_call = one_call
+        self._has_ended_a_call = False
+        self._arguments: list[str] = []  # of the last call that was begun
         self._parts: list[tuple[PartKind, list[str], int]] = []
         self._held_spaces: list[str] = []
 
     @property
     def at_call_limit(self) -> bool:
-        """Whether the only call that is allowed is complete. All that follows it is dropped."""
-        return self._one_call and self.calls_completed > 0
+        """Whether the only call that is allowed has ended. All that follows it is dropped."""
+        return self._one_call and self._has_ended_a_call
 
     def add(self, kind: PartKind, text: str) -> None:
         if not text or self.at_call_limit:
@@ -80,13 +86,20 @@ class ParsedOutput:
         self.release_spaces(keep=False)
         if not self.at_call_limit:
             self.calls_begun += 1
+            self._arguments.clear()
             self.add("name", name)
 
     def add_arguments(self, text: str) -> None:
+        self._arguments.append(text)
         self.add("arguments", text)
 
     def end_call(self) -> None:
-        if not self.at_call_limit:
+        """End a call. If its arguments do not parse, it counts as one that was cut off."""
+        if self.at_call_limit:
+            return
+        self._has_ended_a_call = True
+        with suppress(msgspec.DecodeError):
+            decode_json("".join(self._arguments))
             self.calls_completed += 1
 
     def drain(self) -> list[Part]:

@@ -1,16 +1,19 @@
-"""Parses tool calls whose arguments are JSON. They are passed on as they are written."""
+"""Parses tool calls whose arguments are JSON. They are passed on as written, but for slips that have one meaning."""
 
+import json
+import string
 from collections.abc import Callable
 
 import msgspec
 
-from mainstay.handler.tools.cursor import Cursor, Scan
+from mainstay.handler.tools.cursor import SPACES, Cursor, Scan
 from mainstay.handler.tools.output import ParsedOutput
 
 # Outside its strings, no JSON has these. They begin the markers and fences that stand around calls.
 _NOT_JSON = ("<", "`", "[TOOL_CALLS]")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _IGNORED_KEYS = ("id", "type")
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 def read_tagged(opening: str, closing: str, cursor: Cursor, output: ParsedOutput) -> Scan[None]:
@@ -124,33 +127,64 @@ def _read_value(cursor: Cursor) -> Scan[str | None]:
 
 
 def _scan_value(cursor: Cursor, emit: Callable[[str], None]) -> Scan[bool]:
-    """Emit one JSON value, following only strings and brackets. Return False if the end or a marker cuts it off."""
+    """Emit one JSON value, following only strings and brackets. Return False if the end or a marker cuts it off.
+
+    Python's quotes and words become JSON's, and a comma before a closing bracket is dropped.
+    """
     if not (yield from cursor.sees('"', "{", "[")):
         emit((yield from cursor.take_until(",}]<")))
         return True
     depth = 0
-    in_string = False
     while ahead := (yield from cursor.peek()):
-        if in_string and ahead == "\\":
-            emit(cursor.take(1))
-            yield from cursor.peek()
-            emit(cursor.take(1))
-        elif ahead == '"':
-            in_string = not in_string
-            emit(cursor.take(1))
-        elif in_string:
-            emit(cursor.take_run('"\\'))
+        if ahead in "\"'":
+            if not (yield from _scan_string(cursor, emit)):
+                return False
         elif (yield from cursor.sees(*_NOT_JSON)):
             return False
+        elif ahead == ",":
+            separator = [cursor.take(1)]
+            while space := (yield from cursor.accept(*SPACES)):
+                separator.append(space)
+            emit("".join(separator[1:] if (yield from cursor.sees("}", "]")) else separator))
+        elif word := (yield from cursor.accept(*_PYTHON_WORDS)):
+            emit(_PYTHON_WORDS[word])
         else:
             if ahead in "{[":
                 depth += 1
             elif ahead in "}]":
                 depth -= 1
             emit(cursor.take(1))
-        if not (depth or in_string):
+        if not depth:
             return True
     return False
+
+
+def _scan_string(cursor: Cursor, emit: Callable[[str], None]) -> Scan[bool]:
+    """Emit the string that comes next, with its raw line breaks and the like escaped. Return whether it ended."""
+    quote = cursor.take(1)
+    emit('"')
+    while (yield from cursor.peek()):
+        if (yield from cursor.accept(quote)):
+            emit('"')
+            return True
+        if (yield from cursor.accept("\\")):
+            emit((yield from _read_escape(cursor)))
+        else:
+            emit(json.dumps(cursor.take_run(quote + "\\"), ensure_ascii=False)[1:-1])
+    return False
+
+
+def _read_escape(cursor: Cursor) -> Scan[str]:
+    """Read what follows a backslash. One that begins no escape, as in a regex or a Windows path, is plain text."""
+    if character := (yield from cursor.accept(*'"\\/bfnrt')):
+        return "\\" + character
+    if (yield from cursor.accept("'")):
+        return "'"
+    code = yield from cursor.accept("u")
+    while 0 < len(code) < len("u0000") and (digit := (yield from cursor.accept(*string.hexdigits))):
+        code += digit
+    may_be_escape = len(code) == len("u0000") or not (yield from cursor.peek())
+    return ("\\" if may_be_escape else "\\\\") + code
 
 
 def _decoded(text: str | None) -> object:

@@ -22,7 +22,7 @@ def chain(links):
     return {"$ref": "#/$defs/0", "$defs": defs | {str(links): {"type": "null"}}}
 
 
-@pytest.mark.parametrize("largest", [{"guided_json": chain(199)}, {"guided_regex": "a?" * 5000}], ids=["refs", "regex"])
+@pytest.mark.parametrize("largest", [{"guided_json": chain(900)}, {"guided_regex": "a?" * 5000}], ids=["refs", "regex"])
 def test_a_constraint_at_the_limits_harms_no_process(server, largest):
     before = server.status()["restarts"]
     assert server.call("/v1/completions", {"prompt": "a", "max_tokens": 2} | largest).status in (200, 400)
@@ -100,7 +100,6 @@ def test_a_body_of_the_wrong_shape_gets_a_status_even_for_a_stream(server, body,
         ({"prompt": ["a"] * 1025}, 400, "takes up to 1024 prompts"),
         ({"messages": [USER], "best_of": 2}, 400, "`best_of` is not supported"),
         ({"prompt": "a", "guided_grammar": "root ::= x"}, 400, "`guided_grammar` is not supported"),
-        ({"prompt": "a", "guided_json": chain(1000)}, 400, "the depths of its distinct `$ref`s must add up to 1000"),
         ({"prompt": "a", "guided_json": '{"items": ' * 124 + "{}" + "}" * 124}, 400, "nested more than 120 deep"),
         ({"prompt": "a", "guided_regex": "a?" * 100_000}, 400, "patterns of up to 10000 characters"),
         ({"prompt": "a", "guided_json": {"items": [{"pattern": "a?" * 6000}]}}, 400, "Given: 12000"),
@@ -112,7 +111,7 @@ def test_a_body_of_the_wrong_shape_gets_a_status_even_for_a_stream(server, body,
             400,
             "in `guided_json`, schema must be an object",
         ),
-        ({"prompt": "a", "guided_json": {"type": "array", "uniqueItems": True}}, 400, "uniqueItems"),
+        ({"prompt": "a", "guided_json": {"items": {"$ref": "other.json"}}}, 400, "other.json (at `#/items`)"),
         ({"prompt": "a", "guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, 400, "nsatisfiable"),
         ({"prompt": "a", "guided_regex": "([a-c"}, 400, "unclosed character class"),
         ({"prompt": "a", "guided_regex": "a", "guided_choice": ["b"]}, 400, "only one constraint"),

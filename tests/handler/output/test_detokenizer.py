@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, processors
 
+from bench.schemas import grammar_of
 from mainstay.engine.protocol.model_info import ModelInfo
 from mainstay.handler.errors import BadConstraint, Dropped, Overloaded, TemplateFailed
 from mainstay.handler.input.chat_template import ChatTemplate
@@ -148,7 +149,7 @@ def test_a_tokenizer_that_llguidance_cannot_read_loses_only_constraints():
     words = wrap(tokenizers.Tokenizer(models.WordLevel({"ebb": 0, "flood": 1}, "ebb")))
     assert (words.token_text(1), words.special_id("<think>")) == ("flood", None)
     with pytest.raises(BadConstraint, match="this model's tokenizer"):
-        words.compile_grammar('start: "ebb"', "grammar", lambda: False)
+        grammar_of({"const": "ebb"}, words)
 
 
 def test_while_a_large_text_has_its_turn_those_who_leave_or_are_too_many_do_not_wait(sentencepiece):

@@ -7,6 +7,7 @@ import pytest
 from mainstay.engine.protocol.messages import Token
 from mainstay.handler.errors import ConstraintMissed, Invalid
 from mainstay.handler.output.processor import OutputProcessor
+from mainstay.handler.output.schema_check import check_output
 from tests.handler.input_pipeline import InputPipeline
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -28,10 +29,13 @@ def pipeline(tokenizer):
 
 
 def written(pipeline, body, text):
-    processor = OutputProcessor(pipeline.first(body), pipeline.tokenizer, "auto")
+    request = pipeline.first(body)
+    processor = OutputProcessor(request, pipeline.tokenizer, "auto")
     for id in pipeline.tokenizer.encode(text + END):
         if processor.add(Token(0, 0, id)).finish_reason:
             break
+    if processor.needs_check:
+        check_output(request.schemas, processor.parts, lambda: False)
     return processor
 
 
@@ -40,8 +44,8 @@ def written(pipeline, body, text):
     [
         (CHAT | {"guided_json": ZEROS}, json.dumps([0] * 300)),
         ({"inputs": "a", "parameters": {"grammar": {"type": "regex", "value": "0{600}"}}}, "0" * 600),
-        (offered({}) | {"tool_choice": "required"}, call(json.dumps({"a": [0] * 300}))),
-        (offered({}), call(json.dumps({"a": [0] * 300}))),
+        (offered({"type": "object"}) | {"tool_choice": "required"}, call(json.dumps({"a": [0] * 300}))),
+        (offered({"type": "object"}), call(json.dumps({"a": [0] * 300}))),
         (CHAT | {"min_tokens": 600}, "0" * 600),
     ],
     ids=["schema", "regex", "forced", "call", "min_tokens"],

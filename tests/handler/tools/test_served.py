@@ -19,7 +19,7 @@ from tests.healing.faulty import SCRIPTED
 
 ASK = [{"role": "user", "content": "When is high tide in Brest, over the next 2 days?"}]
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Tide times", "parameters": TIDE}}]
-CALL = '<tool_call>\n{"name": "tide", "arguments": {"port": "Brést 🦊", "days": 2}}\n</tool_call>'
+CALL = '<tool_call>\n{"name": "tide", "arguments": {"port": "Brést🦊", "days": 2}}\n</tool_call>'
 THINKING = (
     "{{ tools | tojson }} <tool_call>{% for m in messages %}{{ m.content }}{% endfor %}"
     "<think>\n{{ '</think>' if enable_thinking is false }}"
@@ -73,7 +73,7 @@ def saying(thinker, tokenizer):
 
 
 def test_a_thought_then_text_then_parallel_calls(saying):
-    text, call = f"Two tides.\n</think>\n\nChecking.\n{CALL}\n{CALL}", ("tide", '{"port": "Brést 🦊", "days": 2}')
+    text, call = f"Two tides.\n</think>\n\nChecking.\n{CALL}\n{CALL}", ("tide", '{"port": "Brést🦊", "days": 2}')
     assert saying(text) == ("Two tides.", "Checking.", [call, call], "tool_calls")
     assert saying(text, parallel_tool_calls=False) == ("Two tides.", "Checking.", [call], "tool_calls")
     assert saying(text, tool_choice="none") == ("Two tides.", f"Checking.\n{CALL}\n{CALL}", [], "stop")

@@ -8,10 +8,10 @@ from decimal import Decimal
 
 import pytest
 from jsonschema import Draft202012Validator
-from llguidance import LLMatcher, LLTokenizer
 
+from bench.schemas import CHECK, STOP
 from mainstay.handler.errors import Invalid
-from mainstay.handler.input.structured_output import json_rule
+from tests.handler.input.schemas.answers import grammar_of, outcomes
 from tests.handler.input_pipeline import InputPipeline
 from tests.handler.output.test_whole_answers import CHAT, offered
 
@@ -19,15 +19,8 @@ ID = 1234567890123456789
 
 
 def taken(schema, values):
-    tokenizer = LLTokenizer("byte")
-    matcher = LLMatcher(tokenizer, f"start: {json_rule('schema', schema)}", log_level=0)
-    assert not matcher.get_error()
-
-    def takes(value):
-        following = matcher.deep_copy()
-        return all(map(following.consume_token, json.dumps(value).encode())) and following.is_accepting()
-
-    return list(filter(takes, values))
+    accepts = grammar_of(schema).accepts
+    return [value for value in values if accepts(json.dumps(value))]
 
 
 def around(number):
@@ -63,7 +56,6 @@ def test_a_large_value_that_a_float_holds_is_served(value):
         {"const": -(2**53) - 1},
         {"const": {"a": [ID]}},
         {"const": 2**63},
-        {"multipleOf": 2**32 - 1},
         {"minimum": 10**19},
     ],
     ids=str,
@@ -76,9 +68,9 @@ def test_a_value_that_would_become_another_is_refused_by_name(tokenizer, rule):
             pipeline.first(body)
 
 
-def test_divisors_that_are_large_only_together_are_refused():
-    with pytest.raises(Invalid, match="least common multiple"):
-        json_rule("schema", {"allOf": [{"multipleOf": 9973}, {"multipleOf": 9967}]})
+def test_divisors_that_are_too_large_for_the_grammar_are_checked():
+    assert outcomes({"multipleOf": 2**32 - 1}, 2**33 - 2, 5) == [STOP, CHECK]
+    assert outcomes({"allOf": [{"multipleOf": 9973}, {"multipleOf": 9967}]}, 9973 * 9967, 9973) == [STOP, CHECK]
     assert taken({"allOf": [{"multipleOf": 60}, {"multipleOf": 7}]}, [60, 70, 420]) == [420]
 
 

@@ -1,11 +1,9 @@
 """Keeps a schema's numbers from changing on their way into a grammar. llguidance reads each as a 64-bit float."""
 
 import math
-from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
-from mainstay.handler.errors import BadConstraint
 from mainstay.handler.input import limits
 
 _EXACT = 2**53  # a float holds every integer up to this
@@ -16,28 +14,45 @@ _MAX_DIVISOR = 2**20  # its time and memory grow with a divisor's digits, and pa
 _INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 
 
-def check_constants(field: str, node: Mapping[str, Any]) -> None:
-    """Refuse a number in one node's `const` or `enum` that would become another."""
-    for keyword in ("const", "enum"):
-        for value in _numbers(node.get(keyword)):
-            if not _is_written_exactly(value):
-                raise BadConstraint(field, f"`{keyword}` has {value}, which cannot be written exactly: use a string")
+def fault(keyword: str, value: Any) -> str:
+    """Return why no grammar can write the numbers that a keyword asks for, or "" if one can."""
+    if keyword in _INWARD and value * _INWARD[keyword] > _WIDEST:
+        return f"`{keyword}` leaves no number within the range of int64. Given: {value}"
+    if keyword in ("const", "enum"):
+        for number in _numbers(value):
+            if not _is_written_exactly(number):
+                return f"`{keyword}` has {number}, which cannot be written exactly: use a string"
+    return ""
 
 
-def rounded_bounds(field: str, node: Mapping[str, Any]) -> dict[str, float]:
-    """Return those of one node's bounds that llguidance would misread, rounded inward."""
-    bounds = [key for key in _INWARD if _is_number(node.get(key)) and not _is_plain(node[key])]
-    return {key: _rounded_inward(field, key, node) for key in bounds}
+def rounded_inward(keyword: str, bound: float) -> float:
+    """Return the nearest bound that allows nothing outside the given one, whichever way it is read and spelled."""
+    if _is_plain(bound):
+        return bound
+    inward = _INWARD[keyword]
+    near = float(min(max(bound, -_WIDEST), _WIDEST))
+    if abs(near) < _EXACT:
+        while (_as_parsed(near) - bound) * inward < 0:
+            near = math.nextafter(near, inward * math.inf)
+        return near
+    margin = 1 if keyword.startswith("exclusive") else 0
+    while any((spelling - Decimal(bound)) * inward < margin for spelling in _spellings(near)):
+        near = math.nextafter(near, inward * math.inf)
+    return int(near)
 
 
-def check_divisors(field: str, nodes: Iterable[Mapping[str, Any]]) -> None:
-    """Refuse divisors that are too large together, since those that meet in `allOf` or the like are multiplied."""
-    common = 1
-    for divisor in filter(_is_number, (node.get("multipleOf") for node in nodes)):
-        common = math.lcm(common, _digits(divisor) or 1)
-        if common > _MAX_DIVISOR:
-            rule = f"`multipleOf` has digits whose least common multiple exceeds {_MAX_DIVISOR}"
-            raise BadConstraint(field, f"{rule}. Given: {divisor}")
+class Divisors:
+    """The `multipleOf` values of one grammar. Those that meet in `allOf` or the like are multiplied."""
+
+    def __init__(self) -> None:
+        self._common = 1
+
+    def admit(self, divisor: float) -> bool:
+        """Add a divisor unless they would be too large together, and return whether it was added."""
+        common = math.lcm(self._common, _digits(divisor) or 1)
+        if common <= _MAX_DIVISOR:
+            self._common = common
+        return common <= _MAX_DIVISOR
 
 
 def _is_number(value: object) -> bool:
@@ -88,21 +103,3 @@ def _is_written_exactly(value: float) -> bool:
     decimal = Decimal(str(value))
     exact, shortest = _spellings(float(decimal))
     return exact in (value, decimal) and (abs(value) < _INT64 or exact == shortest)
-
-
-def _rounded_inward(field: str, keyword: str, node: Mapping[str, Any]) -> float:
-    """Return the nearest bound that allows nothing outside the given one, whichever way it is read and spelled."""
-    bound = node[keyword]
-    inward = _INWARD[keyword]
-    exclusive = keyword.startswith("exclusive") or node.get(f"exclusive{keyword.title()}") is True  # as in draft 4
-    if bound * inward > _WIDEST:
-        raise BadConstraint(field, f"`{keyword}` leaves no number within the range of int64. Given: {bound}")
-    near = float(min(max(bound, -_WIDEST), _WIDEST))
-    if abs(near) < _EXACT:
-        while (_as_parsed(near) - bound) * inward < 0:
-            near = math.nextafter(near, inward * math.inf)
-        return near
-    margin = 1 if exclusive else 0
-    while any((spelling - Decimal(bound)) * inward < margin for spelling in _spellings(near)):
-        near = math.nextafter(near, inward * math.inf)
-    return int(near)
