@@ -7,6 +7,7 @@ from msgspec import structs
 
 from mainstay.container import linux
 from mainstay.container.config.arguments import config_overrides, model_source
+from mainstay.container.processes import start_adapters
 from mainstay.container.processes.launch import Launch
 from mainstay.engine.checkpoint import description, identity, resolve
 from mainstay.engine.device import gpus
@@ -34,6 +35,7 @@ def run(shared_files: SharedFiles, launch: Launch) -> None:
 
         model_config = fit(model_config, shards)
 
+    adapters = start_adapters.register(shared_files, settings)
     model = description.fetch_weights(location, model._replace(model_config=model_config))
     model_config = model.model_config
     quantization = model.quantization
@@ -67,6 +69,7 @@ def run(shared_files: SharedFiles, launch: Launch) -> None:
         max_loras=settings.max_loras if settings.serves_adapters else 0,
         max_lora_rank=settings.max_lora_rank,
         lora_bytes=settings.lora_memory_mib and settings.lora_memory_mib << 20,
+        start_adapters=adapters,
         keep_memory=settings.keep_memory,
         spare_engine=settings.spare_engine if settings.standby else False,
         gguf=model.gguf,

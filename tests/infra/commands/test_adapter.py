@@ -118,7 +118,7 @@ def test_the_other_commands_keep_adapters_and_leave_those_of_others_alone(chat):
     )
     assert "leaves it alone" in chat.refused("adapter", "remove", "chat", "theirs", "--yes")
     assert "also serves theirs," in chat.refused("delete", "chat", "--yes")
-    assert chat.ok("invoke", "chat", "Hi", "--no-stream").sent("InvokeEndpoint")["InferenceComponentName"] == "chat"
+    assert chat.run("invoke", "chat", "Hi", "--no-stream").sent("InvokeEndpoint")["InferenceComponentName"] == "chat"
 
     (chat.folder / "model.safetensors").write_bytes(weights(1))
     assert "added to the old one: legal, theirs." in chat.ok("deploy", "chat", "--model", chat.folder).err
