@@ -91,6 +91,11 @@ class ParallelLMHead(Linear):
         both_are_saved = f"{LM_HEAD}.weight" in checkpoint and f"{EMBEDDING}.weight" in checkpoint
         if both_are_saved or not self._config.tied_embeddings:
             self.weights = [_read_table(checkpoint, LM_HEAD, self._config, self._rank)]
+        if both_are_saved and self._config.tied_embeddings:  # as in every pickle; it need be held only once
+            [head] = self.weights
+            embedding = _read_table(checkpoint, EMBEDDING, self._config, self._rank)
+            if isinstance(head, Tensor) and isinstance(embedding, Tensor) and head.equal(embedding):
+                self.weights = []
 
     def to_device(self, hardware: Hardware, pack: Packer) -> None:
         """Pack the head. The embedding must be on the device already, so that a tied head shares its GPU memory."""

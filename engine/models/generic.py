@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from mainstay.engine.models.config import HfConfig, context_tokens
+from mainstay.engine.models.config import HfConfig, context_tokens, global_rope
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.model_config import TRANSFORMERS, AttentionShape, ModelConfig, RopeConfig, StateShape
 
@@ -171,7 +171,7 @@ def _block_units(layer: HfConfig, attention: AttentionShape) -> dict[str, int]:
 
 def _rotary(config: HfConfig) -> RopeConfig:
     """Return what the engine must know of the model's RoPE: where it changes, and how far it reaches."""
-    saved = _first(config, "rope_parameters") or {}
+    saved = global_rope(config)
     return RopeConfig(
         rope_theta=0.0,
         rope_type=saved.get("rope_type") or "default",

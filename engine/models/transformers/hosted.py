@@ -225,11 +225,11 @@ class PerSequenceLongRope(nn.Module):
         self.original_length = original_length
         self.nominal_buffers: list[str] = []
 
-    def forward(self, x: Tensor, position_ids: Tensor) -> Any:
-        short = self.rotary(x, position_ids.clamp(max=self.original_length - 1))
+    def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        short = self.rotary(x, position_ids.clamp(max=self.original_length - 1), *args, **kwargs)
         use_long_rope = calls.current.get().batch.use_long_rope
         if use_long_rope is None:
             return short
-        long = self.rotary(x, nn.functional.pad(position_ids, (0, 1), value=self.original_length))
+        long = self.rotary(x, nn.functional.pad(position_ids, (0, 1), value=self.original_length), *args, **kwargs)
         is_long = use_long_rope[:, None] != 0
-        return tuple(torch.where(is_long, one[:, :-1], other) for one, other in zip(long, short, strict=True))
+        return tuple(torch.where(is_long, one[..., :-1, :], other) for one, other in zip(long, short, strict=True))

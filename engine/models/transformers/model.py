@@ -70,7 +70,7 @@ class TransformersModel(Model):
         for path, module in list(net.named_modules(remove_duplicate=False)):
             if module in bridges:
                 net.set_submodule(path, bridges[module])
-            elif getattr(module, "rope_type", None) == "longrope" and config.long_rope_after:
+            elif _has_long_rope(module) and config.long_rope_after:
                 net.set_submodule(path, PerSequenceLongRope(module, config.long_rope_after))
         self.layers = [Layer([piece for _, piece in run]) for _, run in groupby(pieces, key=_layer_path)]
         calls.intercept(net)
@@ -119,6 +119,11 @@ class TransformersModel(Model):
         if remaining._parameters or remaining._buffers:
             pieces.append(PlainTensors(path, remaining, self._sharding, self._net))
         return pieces
+
+
+def _has_long_rope(module: nn.Module) -> bool:
+    rope_type = getattr(module, "rope_type", None)  # it may have one for each type of layer
+    return "longrope" in (rope_type.values() if isinstance(rope_type, dict) else [rope_type])
 
 
 def _layer_path(piece: tuple[str, Module]) -> str:
