@@ -57,8 +57,8 @@ sweep: $(READY)
 bench: $(READY)
 	$(BIN)/python -m bench.serving
 
-tool-round: $(READY)
-	$(BIN)/python -m bench.tool_round
+tool-round: $(READY) $(CLIENTS)
+	.venv-clients/bin/python -m bench.tool_round
 
 gpu: $(READY)
 	$(BIN)/python -m bench.gpu

@@ -8,7 +8,9 @@ from sagemaker.huggingface import HuggingFacePredictor
 from sagemaker.iterators import LineIterator
 from sagemaker.predictor import Predictor
 
+from bench.loopback import MAINSTAY
 from tests.clients.conftest import MESSAGES, PROMPT, TOKENS, event_of
+from tests.infra.local.running import local, parts, runtime
 
 BODY = {"inputs": PROMPT, "parameters": {"max_new_tokens": TOKENS}}
 
@@ -58,3 +60,13 @@ def test_the_line_iterator_ends_where_the_body_did_not_ask_for_a_stream(predicto
 def test_a_refusal(predictor):
     with pytest.raises(ClientError, match=r"ModelError.*client error \(422\).*`inputs` cannot be empty"):
         predictor.predict({"inputs": ""})
+
+
+def test_boto3_gets_one_event_in_each_part(server):
+    body = {"messages": MESSAGES, "max_tokens": TOKENS, "n": 2, "stream": True}
+    with local(server.url, command=MAINSTAY) as url:
+        received = list(
+            parts(runtime(url).invoke_endpoint_with_response_stream(EndpointName="llm", Body=json.dumps(body)))
+        )
+    assert len(received) > 4
+    assert all(part.startswith(b"data: ") and part.index(b"\n\n") == len(part) - 2 for part in received)
