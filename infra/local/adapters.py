@@ -140,6 +140,7 @@ def _unpack(archive: Path, folder: Path) -> None:
         folder.mkdir()
         for member in members:
             path = PurePosixPath(member.name)
-            if member.isfile() and path.parts == (path.name,) and (content := members.extractfile(member)):
+            is_at_root = len(path.parts) == 1 and path.name not in ("", "..")
+            if member.isfile() and is_at_root and (content := members.extractfile(member)):
                 with (folder / path).open("wb") as file:
                     shutil.copyfileobj(content, file)

@@ -71,7 +71,7 @@ class ControlPlane:
         name = request.headers.get("X-Amz-Target", "").removeprefix("SageMaker.")
         if name not in self._operations:
             message = f"Of SageMaker's control plane, `mainstay local` has only {', '.join(self._operations)}."
-            raise ApiError(404, "UnknownOperationException", message)
+            raise _refusal(message, 404, "UnknownOperationException")
         parameters_type, operation = self._operations[name]
         try:
             parameters = msgspec.json.decode(await request.read(), type=parameters_type)
@@ -129,8 +129,8 @@ class ControlPlane:
         return self._adapters.components[name]
 
 
-def _refusal(message: str) -> ApiError:
-    return ApiError(400, "ValidationException", message)
+def _refusal(message: str, status: int = 400, code: str = "ValidationException") -> ApiError:
+    return ApiError(status, code, message, __type=code)  # the control plane's clients read the code from the body
 
 
 def _arn(component: Component) -> str:
