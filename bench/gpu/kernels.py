@@ -15,6 +15,7 @@ from mainstay.engine.attention.registry import BACK_ENDS
 from mainstay.engine.device import gpus, hardware
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.kernels import experts_check, matmul, selfcheck
+from mainstay.engine.kernels.lora import LORA
 from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, QuantizedMatmul
 from mainstay.engine.layers.experts import GROUPED_MATMUL, Experts
 from mainstay.engine.protocol.config import EngineConfig
@@ -102,3 +103,6 @@ def run(job: Job) -> None:
     for label, expert_kind in {"unquantized": None, Kind.FP4.value: Kind.FP4, Kind.FP8.value: Kind.FP8}.items():
         error = partial(_experts_error, expert_kind, shape.hidden_size, found)
         check(f"{GROUPED_MATMUL}, {label}", found.triton_objection, error)
+    qkv_sizes = tuple(heads * shape.head_size for heads in (shape.heads, shape.kv_heads, shape.kv_heads))
+    error = partial(selfcheck.error_of_lora, found, [(shape.hidden_size, qkv_sizes)], max_rank=256)
+    check(LORA, found.triton_objection, error)

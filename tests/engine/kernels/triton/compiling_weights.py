@@ -1,4 +1,4 @@
-"""Compiles the kernels for experts and narrow formats for a card that is not there, as `compiling` does the others.
+"""Compiles the kernels for experts, narrow formats and LoRA for a card that is not there, as `compiling` does others.
 
 `python -m tests.engine.kernels.triton.compiling_weights CAPABILITY=FORM ...`
 """
@@ -11,15 +11,25 @@ from types import SimpleNamespace
 
 import torch
 
-from mainstay.engine.kernels import experts_check, matmul
+from mainstay.engine.kernels import experts_check, lora, matmul, selfcheck
 from mainstay.engine.layers.experts import GROUPED_MATMUL
+from mainstay.engine.lora.slots import triton_kernel
 from tests.engine.attention.ragged import LikeAGpu
 from tests.engine.kernels.triton.compiling import spilled_bytes
 from tests.engine.layers.mixtures import Mixture, call, matrix
 
 
 def start_and_serve(card, form, used):
-    """Returns the kernels that were compiled at the start. `dense:FORM` is one matrix, and any other a mixture."""
+    """Returns the kernels that were compiled at the start. `dense:FORM` is one matrix, and most others a mixture."""
+    if form == "lora":
+        selfcheck.error_of_lora(card, [(512, (512, 128, 128))], max_rank=256)
+        at_start = set(used)
+        kernel, entries = triton_kernel(), torch.zeros(4, 1, lora.ENTRY_FIELDS, dtype=torch.int64)
+        for rows in (1, 16, 300):
+            x, out = torch.empty(2, rows, 512, dtype=card.dtype)
+            tiles = torch.zeros(rows, lora.TILE_HEADER + kernel.tile_rows, dtype=torch.int32)
+            kernel.add_deltas(x, out, lora.Table(entries[1:], card.dtype, 256, 512), tiles)
+        return at_start
     if form.startswith("dense:"):
         weight = matrix(form.removeprefix("dense:"), 64, 2048, seed=0)[:, 128:].pack()
         for rows in (3, 17, 65):

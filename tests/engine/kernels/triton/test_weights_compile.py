@@ -11,13 +11,13 @@ pytestmark = pytest.mark.slow
 
 # Compiling is slow, so the cards share the forms between them.
 FORMS = {
-    75: ["mxfp4", "dense:q3_k"],
+    75: ["mxfp4", "dense:q3_k", "lora"],
     80: ["plain"],
-    86: ["act-order", "dense:iq2"],
+    86: ["act-order", "dense:iq2", "lora"],
     89: ["fp8"],
-    90: ["mxfp4", "dense:q2_k"],
+    90: ["mxfp4", "dense:q2_k", "lora"],
     100: ["nvfp4"],
-    120: ["plain", "dense:q6_k"],
+    120: ["plain", "dense:q6_k", "lora"],
 }
 
 
@@ -31,7 +31,7 @@ def compilations():
 
 
 @pytest.mark.parametrize("capability", SHARED_KB)
-def test_experts_and_narrow_formats_compile_within_a_cards_means_and_before_serving(compilations, capability):
+def test_experts_narrow_formats_and_lora_compile_within_a_cards_means_and_before_serving(compilations, capability):
     built = [each for each in compilations if each["capability"] == capability]
     assert {each["kernel"] for each in built} >= {"_route", "_grouped_multiply", "_combine"}
     assert {each["form"] for each in built} == set(FORMS[capability])

@@ -1,0 +1,27 @@
+import pytest
+
+from mainstay.engine.lora.memory import reserved_bytes
+from mainstay.engine.protocol.config import EngineConfig
+from tests.engine.attention.ragged import shape_of
+
+MIB = 1 << 20
+# Those of Llama 3.1 8B.
+UNIT_BYTES = 5 * MIB
+TOKEN_BYTES = MIB // 8
+
+
+@pytest.mark.parametrize(
+    ("free_mib", "settings", "wanted_mib"),
+    [
+        (60_000, {}, 3000),
+        (5000, {}, 320),  # one adapter of rank 64
+        (5000, {"max_lora_rank": 16}, 250),
+        (800, {}, 200),
+        (5000, {"lora_bytes": 2000 * MIB}, 2000),
+        (5000, {"max_total_tokens": 38_400}, 136),
+        (5000, {"pool_tokens": 40_000}, 0),
+    ],
+)
+def test_the_part_of_a_gpu_that_is_set_aside(free_mib, settings, wanted_mib):
+    config = EngineConfig(shape_of(1, 1, 64), [], 1, 1, 0, 1, max_loras=16, **settings)
+    assert reserved_bytes(config, UNIT_BYTES, free_mib * MIB, TOKEN_BYTES) == wanted_mib * MIB
