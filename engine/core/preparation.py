@@ -3,12 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Generic, TypeVar
 
 from mainstay.engine.core.sequence import GrammarMatcher, Sequence
 from mainstay.engine.protocol.messages import Failure, Submit
-
-Result = TypeVar("Result")
 
 
 class PreparationFailed(Exception):
@@ -37,48 +34,27 @@ class Preparer(ABC):
         """Let go of what a sequence has or waits for. It is called for each that leaves the engine."""
 
 
-class ThreadedPreparer(Preparer, Generic[Result]):
-    """A preparer whose work for each sequence is one job on another thread."""
+class Grammars(Preparer):
+    """Has each request's grammar compiled, on another thread."""
 
-    def __init__(self) -> None:
-        self._jobs: dict[Sequence, Future[Result]] = {}
-
-    @abstractmethod
-    def start(self, request: Submit) -> Future[Result] | None:
-        """Return the request's job, or None if it needs none. A job may raise `PreparationFailed`."""
-
-    @abstractmethod
-    def finish(self, sequence: Sequence, result: Result) -> None:
-        """Give a sequence its job's result, on the step loop."""
+    def __init__(self, compile_grammar: Callable[[Submit], Future[GrammarMatcher]] | None) -> None:
+        self.compile = compile_grammar
+        self._jobs: dict[Sequence, Future[GrammarMatcher]] = {}
 
     def begin(self, sequence: Sequence) -> bool:
-        if job := self.start(sequence.request):
-            self._jobs[sequence] = job
-        return job is not None
+        if sequence.request.grammar and self.compile:
+            self._jobs[sequence] = self.compile(sequence.request)
+        return sequence in self._jobs
 
     def is_ready(self, sequence: Sequence) -> bool:
         is_done = self._jobs[sequence].done()
         if is_done:
-            self.finish(sequence, self._jobs.pop(sequence).result())
+            sequence.grammar = self._jobs.pop(sequence).result()
         return is_done
 
     def end(self, sequence: Sequence) -> None:
         if job := self._jobs.pop(sequence, None):
             job.cancel()
-
-
-class Grammars(ThreadedPreparer[GrammarMatcher]):
-    """Has each request's grammar compiled."""
-
-    def __init__(self, compile_grammar: Callable[[Submit], Future[GrammarMatcher]] | None) -> None:
-        super().__init__()
-        self.compile = compile_grammar
-
-    def start(self, request: Submit) -> Future[GrammarMatcher] | None:
-        return self.compile(request) if request.grammar and self.compile else None
-
-    def finish(self, sequence: Sequence, result: GrammarMatcher) -> None:
-        sequence.grammar = result
 
 
 class Preparations:

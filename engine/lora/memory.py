@@ -4,7 +4,7 @@ from mainstay.engine.protocol.config import EngineConfig
 
 # Most servers that may be given an adapter never are, so the share is small.
 SHARE_OF_CACHE = 0.05
-# But one adapter of this rank on every layer should fit, unless that takes more than this share.
+# But those of LORA_ADAPTERS should fit, and so should one of this rank on every layer, up to this share.
 ORDINARY_RANK = 64
 MAX_SHARE_OF_CACHE = 0.25
 _ROUNDING_TOKENS = 512
@@ -15,7 +15,9 @@ def reserved_bytes(config: EngineConfig, unit_bytes: int, free_bytes: int, token
     if config.lora_bytes is not None:
         return config.lora_bytes
     ordinary_bytes = min(ORDINARY_RANK, config.max_lora_rank) * unit_bytes
-    wanted_bytes = min(max(SHARE_OF_CACHE * free_bytes, ordinary_bytes), MAX_SHARE_OF_CACHE * free_bytes)
+    saved_sizes = sorted(sum(size for _, size in each.files.values()) for each in config.start_adapters.values())
+    listed_bytes = sum(saved_sizes[-config.max_loras :])
+    wanted_bytes = min(max(SHARE_OF_CACHE * free_bytes, ordinary_bytes, listed_bytes), MAX_SHARE_OF_CACHE * free_bytes)
     # A limit that was asked for, and that fits without adapters, comes first. The cache is rounded to whole pages.
     unasked_bytes = free_bytes - config.asked_tokens * token_bytes
     if unasked_bytes >= 0:

@@ -1,6 +1,7 @@
 """One rank's slots for adapters, and the thread that fills them."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from importlib import import_module
 from typing import NamedTuple
 
@@ -58,7 +59,6 @@ class DeviceSlots:
             self.tables[linear] = Table(entries, hardware.dtype, limits.max_rank, max_outputs)
         self._group = group
         self._placer = Placer(model, self.targets)
-        self._thread = ThreadPoolExecutor(1, "adapters", initializer=self._set_up_thread)
         self._load: _Load | None = None
 
     def choose_kernel(self, fused_kernels: tuple[str, ...]) -> None:
@@ -105,8 +105,18 @@ class DeviceSlots:
         self._entries[:, slot] = 0
         del self.residents[slot]
 
+    @cached_property
+    def _thread(self) -> ThreadPoolExecutor:
+        """Start the thread. It works alone, since a second team of OpenMP's would stop the first from spinning."""
+        threads = torch.get_num_threads()
+        thread = ThreadPoolExecutor(1, "adapters")
+        thread.submit(self._set_up_thread).result()
+        torch.set_num_threads(threads)  # each new thread takes the number that was set last
+        return thread
+
     def _set_up_thread(self) -> None:
-        torch.set_num_threads(1)  # a second team of OpenMP's threads would stop the step loop's team from spinning
+        torch.get_num_threads()  # or this one would take that number later, at its first operation
+        torch.set_num_threads(1)
         if self.model.hardware.is_gpu:
             torch.cuda.set_device(self.model.hardware.device)
 

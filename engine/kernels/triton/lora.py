@@ -10,7 +10,8 @@ from mainstay.engine.kernels.lora import Kernel, Table
 
 TILE_ROWS = 16
 BLOCK_RANKS = 16
-BLOCK_COLUMNS = 128
+BLOCK_INPUTS = 64  # more would not fit a T4's registers
+BLOCK_OUTPUTS = 128
 # A few rows give too few programs to fill a card, so up to this many have their inputs split.
 FEW_ROWS = 256
 SPLITS = 8
@@ -117,10 +118,10 @@ def add_deltas(x: Tensor, out: Tensor, table: Table, tiles: Tensor) -> None:
     splits = SPLITS if rows <= FEW_ROWS else 1
     max_rank = triton.cdiv(table.max_rank, BLOCK_RANKS) * BLOCK_RANKS
     shrunk = x.new_empty(rows, parts, splits, max_rank, dtype=torch.float32)
-    constants = (_DTYPES[table.dtype], max_rank, TILE_ROWS, BLOCK_RANKS, BLOCK_COLUMNS)
-    _shrink[(len(tiles), parts, splits)](x, table.entries, tiles, shrunk, slots, inputs, *constants)
-    blocks = triton.cdiv(table.max_outputs, BLOCK_COLUMNS)
-    _expand[(len(tiles), parts, blocks)](shrunk, table.entries, tiles, out, slots, splits, out.stride(0), *constants)
+    constants = (_DTYPES[table.dtype], max_rank, TILE_ROWS, BLOCK_RANKS)
+    _shrink[(len(tiles), parts, splits)](x, table.entries, tiles, shrunk, slots, inputs, *constants, BLOCK_INPUTS)
+    grid = (len(tiles), parts, triton.cdiv(table.max_outputs, BLOCK_OUTPUTS))
+    _expand[grid](shrunk, table.entries, tiles, out, slots, splits, out.stride(0), *constants, BLOCK_OUTPUTS)
 
 
 KERNEL = Kernel(add_deltas, TILE_ROWS)

@@ -53,9 +53,11 @@ class Loader:
         del self.slots[slot]
 
 
-def engine_with(loader, slots=2, mib=100, **options):
+def engine_with(loader, slots=2, mib=100, expects_resumes=lambda: False, **options):
     """An engine that checks at each step that every row's slot holds its own adapter."""
-    engine = fake_engine(adapter_slots=AdapterSlots(loader, slots, mib * MIB), **{"pages": 200} | options)
+    adapter_slots = AdapterSlots(loader, slots, mib * MIB)
+    adapter_slots.expects_resumes = expects_resumes
+    engine = fake_engine(adapter_slots=adapter_slots, **{"pages": 200} | options)
 
     def check(chunks):
         assert len(loader.slots) <= slots
@@ -172,8 +174,8 @@ def test_a_heal_recomputes_nothing_though_the_load_is_slow_and_others_want_the_p
     request = structs.replace(resumed(request, steps(first, 7)), last_token_at=1.0)
 
     loader = Loader(polls=40)
-    engine = engine_with(loader, slots=1, pages=8, memory=memory, clock=lambda: now[0])
-    engine.preparations._preparers[-1].expects_resumes = lambda: now[0] < ARRIVAL_SECONDS
+    timing = {"clock": lambda: now[0], "expects_resumes": lambda: now[0] < ARRIVAL_SECONDS}
+    engine = engine_with(loader, slots=1, pages=8, memory=memory, **timing)
     engine.receive(0, [submit([3], 2, adapter=adapter("older"), since=1.0)])
     steps(engine, ARRIVAL_TURNS)
     engine.receive(0, [request, submit([4] * 27, 1, since=3.0)])

@@ -10,9 +10,9 @@ from mainstay.engine.protocol.adapter import CONFIG_FILE, WEIGHT_FILES, Adapter,
 from tests.engine.checkpoints import Oracle
 
 
-def write_adapter(base, folder, seed=0, spread=0.2, prepare=lambda net: None, as_pickle=False, **config):
+def write_adapter(base, folder, seed=0, spread=0.2, prepare=lambda net: None, as_pickle=False, net=None, **config):
     """Have peft save an adapter for the checkpoint in `base`, with all that it would train moved at random."""
-    net = Oracle(base).net
+    net = net or Oracle(base).net
     prepare(net)
     torch.manual_seed(seed)
     with warnings.catch_warnings(action="ignore"):

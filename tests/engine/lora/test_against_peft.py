@@ -1,5 +1,7 @@
 """Adapters in a real engine, beside peft."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -7,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.kernels import matmul
 from mainstay.engine.kernels.cpu import library
+from mainstay.engine.layers import mlp
 from mainstay.engine.protocol.messages import PromptScores, Sampling, Started, Token
 from mainstay.engine.worker.decode_graphs import DecodeGraphs
 from tests.engine.checkpoints import Oracle, config_of, load, on_device, read, real_engine, save_tiny, source
@@ -190,6 +193,24 @@ def test_a_quantized_base_is_adapted_as_its_dequantized_weights_are(base, adapte
     (tmp_path / "config.json").write_bytes((base / "config.json").read_bytes())
     some = {name: adapters[name] for name in ("plain", "DoRA")}
     assert_as_peft(real_engine(load(base, quantize=method), loras=2), some, oracles_of(tmp_path, some))
+
+
+def test_an_mlp_whose_width_was_reordered_for_its_quantization_groups(base, adapters, oracles, monkeypatch):
+    monkeypatch.setattr(mlp, "order_by_group", lambda checkpoint, name, outputs, inputs: torch.randperm(inputs))
+    assert_as_peft(real_engine(load(base), loras=1), {"DoRA": adapters["DoRA"]}, oracles)
+
+
+def test_loading_leaves_later_threads_their_number_of_cores(base, adapters):
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    engine = real_engine(load(base), loras=1)
+    run(engine, submit([1], 1, adapter=stored(adapters["plain"])))
+    with ThreadPoolExecutor(1) as later:
+        threads = [
+            each.submit(torch.get_num_threads).result() for each in (engine.runner.worker.adapters._thread, later)
+        ]
+    torch.set_num_threads(before)
+    assert threads == [1, 3]
 
 
 FAMILIES = {

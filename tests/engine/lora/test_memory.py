@@ -1,6 +1,7 @@
 import pytest
 
 from mainstay.engine.lora.memory import reserved_bytes
+from mainstay.engine.protocol.adapter import Adapter
 from mainstay.engine.protocol.config import EngineConfig
 from tests.engine.attention.ragged import shape_of
 
@@ -16,6 +17,7 @@ TOKEN_BYTES = MIB // 8
         (60_000, {}, 3000),
         (5000, {}, 320),  # one adapter of rank 64
         (5000, {"max_lora_rank": 16}, 250),
+        (5000, {"start_adapters": dict.fromkeys("abc", Adapter(b"", "", {"weights": (0, 300 * MIB)}))}, 900),
         (800, {}, 200),
         (5000, {"lora_bytes": 2000 * MIB}, 2000),
         (5000, {"max_total_tokens": 38_400}, 136),

@@ -85,7 +85,7 @@ def test_two_ranks_give_peft_s_logits(tmp_path, family, model_impl, sizes):
 
 @pytest.mark.slow
 def test_a_server_of_two_ranks_with_more_adapters_than_slots_gives_peft_s_tokens(tmp_path, tokenizer):
-    base = save_tiny(tmp_path / "base", attention_bias=True, vocab_size=len(tokenizer))
+    base = save_tiny(tmp_path / "base", attention_bias=True)
     tokenizer.save_pretrained(base)
     folders = write_variants(base, tmp_path)
     listed = ",".join(f"{name}={folder}" for name, folder in folders.items())
@@ -94,8 +94,9 @@ def test_a_server_of_two_ranks_with_more_adapters_than_slots_gives_peft_s_tokens
 
         def answer(name):
             parameters = {"max_new_tokens": 6, "ignore_eos": True, "details": True, "adapter_id": name}
-            reply = server.call("/generate", {"inputs": PROMPT, "parameters": parameters}).json
-            return [token["id"] for token in reply["details"]["tokens"]]
+            reply = server.call("/generate", {"inputs": PROMPT, "parameters": parameters})
+            assert reply.status == 200, reply.body
+            return [token["id"] for token in reply.json["details"]["tokens"]]
 
         oracles = {name: PeftOracle(base, folder) for name, folder in folders.items()} | {None: Oracle(base)}
         with ThreadPoolExecutor(6) as threads:

@@ -14,7 +14,7 @@ from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.kernels import matmul
-from mainstay.engine.layers.experts import GROUPED_MATMUL
+from mainstay.engine.layers.experts import GROUPED_MATMUL, Experts
 from mainstay.engine.layers.recurrent import RecurrentOperators
 from mainstay.engine.models import families
 from mainstay.engine.protocol.messages import PromptScores, Started
@@ -22,6 +22,7 @@ from mainstay.engine.worker.worker import Batch, Worker, WorkerConfig
 from tests.engine.attention.ragged import LikeAGpu
 from tests.engine.checkpoints import config_of, on_device, read, real_engine, source
 from tests.engine.fakes import ids, run, submit
+from tests.engine.lora.peft_adapters import stored, write_adapter
 from tests.engine.models import first_class
 from tests.engine.worker.test_no_waiting import Copies
 
@@ -67,6 +68,26 @@ def scores_of(model, **how):
     [events] = run(real_engine(model, **how), submit(PROMPTS[0], 1, score_prompt=True))
     [scores] = [event.logprobs for event in events if isinstance(event, PromptScores)]
     return torch.tensor(scores)
+
+
+def test_an_adapter_on_every_linear_layer_beside_the_base(family, tmp_path):
+    engine = real_engine(family.model, loras=1)
+    family.check(engine, PROMPTS[1:2], tokens=1)  # as the warm-up does
+    names = {path.rpartition(".")[2] for path in engine.runner.worker.adapters.targets.linears} - {"lm_head"}
+    if any(isinstance(module, Experts) for module in family.model.modules()):
+        names -= {"gate_proj", "up_proj", "down_proj"}  # peft would take these for the experts' stacks
+    if family.name == "nemotron_h":
+        names.remove("out_proj")  # which peft refuses in a Mamba layer
+    adapted = first_class.Reference(family.folder)  # which peft changes in place
+    config = {"target_modules": sorted(names), "exclude_modules": ".*vision_tower.*", "use_dora": True}
+    write_adapter(family.folder, tmp_path, spread=0.05, net=adapted.net, **config)
+    requests = [submit(PROMPTS[2], 3, score_prompt=True, adapter=adapter) for adapter in (None, stored(tmp_path))]
+    for reference, events in zip((family.reference, adapted), run(engine, *requests), strict=True):
+        assert len(ids(events)) == 3, events[-1]
+        [scores] = [event.logprobs for event in events if isinstance(event, PromptScores)]
+        assert scores == pytest.approx(reference.scores(PROMPTS[2]), abs=2e-3)
+        reference.assert_greedy(PROMPTS[2], ids(events))
+    assert adapted.scores(PROMPTS[2]) != pytest.approx(family.reference.scores(PROMPTS[2]), abs=0.02)
 
 
 def test_alone(family):
