@@ -5,7 +5,7 @@ So a conversation has the same prompt, grammar and sampling defaults in all thre
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
@@ -21,13 +21,11 @@ from mainstay.handler.api.openai.chat import ChatBody, turn_request
 from mainstay.handler.errors import Unsupported
 from mainstay.handler.generation.choice import Choice
 from mainstay.handler.generation.context import RequestContext
-from mainstay.handler.input.chat import build_prompt
 from mainstay.handler.input.messages import ContentPart, Message
 from mainstay.handler.input.request import GenerateRequest
 from mainstay.handler.output.blocks import Blocks, Change
 from mainstay.handler.output.content_tokens import ContentTokens
 from mainstay.handler.output.processor import TokenOutput
-from mainstay.handler.worker_state import WorkerState
 
 
 class ChatExtensions(CommonParameters, kw_only=True):
@@ -50,8 +48,10 @@ Body = TypeVar("Body", bound=ChatExtensions)
 def parse_body(body: Json, body_type: type[Body], refused: Mapping[str, str]) -> Body:
     """Read a body. `refused` has the keys that cannot be served, each with what to do instead."""
     for key, advice in refused.items():
-        if body.get(key):
+        if body.get(key) not in (None, False, "", []):
             raise Unsupported(key, advice)
+    if body.get("best_of") not in (None, 1):
+        raise Unsupported("best_of", "leave it out or send 1")
     return convert(parameter_aliases.gather(body, body_type.__struct_fields__), body_type)
 
 
@@ -81,13 +81,6 @@ def join_runs(messages: list[Message], roles: Collection[str]) -> list[Message]:
 
 def without_reasoning_before(index: int, messages: list[Message]) -> list[Message]:
     return [structs.replace(message, reasoning=None) for message in messages[:index]] + messages[index:]
-
-
-def count_prompt_tokens(state: WorkerState, body: ChatBody, should_abort: Callable[[], bool] | None = None) -> int:
-    """Return how many tokens a body's prompt has, even if they are too many for the context."""
-    tokenizer = state.tokenizer
-    prompt = build_prompt(body.conversation(), tokenizer, state.chat_template, should_abort)
-    return len(tokenizer.encode(prompt.text, bool(body.add_special_tokens), controls=prompt.controls))
 
 
 def in_own_words(text: str, names: Mapping[str, str]) -> str:

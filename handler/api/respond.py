@@ -24,6 +24,8 @@ from mainstay.handler.worker_state import WorkerState
 
 log = structlog.get_logger(target="handler")
 
+_LARGE_BYTES = 1 << 20
+
 
 def generate(state: WorkerState, dialect_class: type[Dialect] | None) -> Response:
     """Serve one generation request. With no `dialect_class`, the body chooses one."""
@@ -134,7 +136,8 @@ class _StreamResponse(Response):
     def flush(self) -> None:
         events = self._unsent
         self._unsent = []
-        share_a_send = len(events) > 1 and not self._is_relayed  # so that a worker that is behind can catch up
+        # One send lets a worker that is behind catch up. Sent apart, large events would look like a caller's backlog.
+        share_a_send = len(events) > 1 and (not self._is_relayed or sum(map(len, events)) > _LARGE_BYTES)
         try:
             with self._connection.corked() if share_a_send else nullcontext():
                 for event in events:

@@ -3,6 +3,7 @@
 Both have a `/tokenize`. TGI's body has `inputs`, and vLLM's has `prompt` or `messages`.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import cast
 
@@ -51,7 +52,8 @@ def _tokenize(state: WorkerState) -> Response:
     if body.get("inputs") is not None:
         return Response(_spans_of_inputs(body, state), mimetype="application/json")
     if body.get("messages") is not None:
-        request = _chat_prompt(body, state)
+        chat_body, _ = parse_chat(body)
+        request = _chat_prompt(chat_body, state)
     elif body.get("prompt") is not None:
         text = convert(body, PromptBody)
         adds = text.add_special_tokens is not False
@@ -85,14 +87,21 @@ class ChatTokens(Reply):
 
 def _chat_tokenize(state: WorkerState) -> Response:
     state.require_loaded()
-    request = _chat_prompt(read_body(state.settings.payload_limit), state)
+    body, _ = parse_chat(read_body(state.settings.payload_limit))
+    request = _chat_prompt(body, state)
     spans_json = state.tokenizer.token_spans(request.prompt, request.add_special_tokens, request.controls)
     return json_response(ChatTokens(cast(list[TokenSpan], Raw(spans_json)), cast(str, request.prompt)))
 
 
-def _chat_prompt(raw_body: Json, state: WorkerState) -> GenerateRequest:
-    body, _ = parse_chat(raw_body)
-    prompt = build_prompt(body.conversation(), state.tokenizer, state.chat_template)
+def count_prompt_tokens(state: WorkerState, body: ChatBody, should_abort: Callable[[], bool] | None = None) -> int:
+    """Return the length of a chat body's prompt, however long. A request with no slot gives no `should_abort`."""
+    request = _chat_prompt(body, state, should_abort)
+    prompt = cast(str, request.prompt)
+    return len(state.tokenizer.encode(prompt, request.add_special_tokens, None, should_abort, request.controls))
+
+
+def _chat_prompt(body: ChatBody, state: WorkerState, should_abort: Callable[[], bool] | None = None) -> GenerateRequest:
+    prompt = build_prompt(body.conversation(), state.tokenizer, state.chat_template, should_abort)
     request = GenerateRequest(
         prompt=prompt.text,
         prompt_field="messages",

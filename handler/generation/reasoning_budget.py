@@ -47,4 +47,5 @@ def continuation(choice: Choice, tokenizer: Tokenizer) -> Continuation:
     inside_character = last_bytes.decode(errors="replace").endswith(REPLACEMENT) and overrun < CHARACTER_TOKENS
     if inside_character or not kinds:  # it is too early to close, or to tell whether it reasons
         return Continuation([], len(request.prompt_ids) + len(choice.outputs) + 1)
-    return Continuation(tokenizer.encode(f"\n{closing}", add_special_tokens=False), request.max_length)
+    forced_text = closing if config.framing else f"\n{closing}"  # as models write it
+    return Continuation(tokenizer.encode(forced_text, add_special_tokens=False), request.max_length)

@@ -20,7 +20,6 @@ _REFUSED = {
     "compaction": "shorten the conversation in the client",
     "container": "no code is run here",
     "mcp_servers": "connect to them in the client, and send their tools in `tools`",
-    "resumption": "nothing is stored, so send the whole request again",
     "thread": "nothing is stored, so send the whole conversation in `messages`",
 }
 
@@ -121,6 +120,12 @@ class ContextManagement(Struct):
     edits: list[ContextEdit] = []
 
 
+class Resumption(Struct):
+    """Whether a long turn may be paused. None ever is, so there is no `token` to go on from."""
+
+    token: str | None = None
+
+
 class MessagesBody(ChatExtensions, kw_only=True):
     """A request for the next turn of a conversation, or for the count of its tokens."""
 
@@ -134,11 +139,14 @@ class MessagesBody(ChatExtensions, kw_only=True):
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # where earlier SDKs put `output_config.format`
     context_management: ContextManagement | None = None
+    resumption: Resumption | None = None
 
     def chat_body(self) -> ChatBody:
         config = self.output_config or OutputConfig()
         if config.task_budget:
             raise Unsupported("output_config.task_budget", "limit each turn with `max_tokens`")
+        if self.resumption and self.resumption.token:
+            raise Unsupported("resumption.token", "nothing is stored, so send the whole request again")
         tool_choice = self.tool_choice or ToolPolicy()
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return self.as_chat(

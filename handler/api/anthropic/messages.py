@@ -12,8 +12,9 @@ from mainstay.handler.api.anthropic import reply
 from mainstay.handler.api.anthropic.body import MessagesBody, parse_body
 from mainstay.handler.api.body import json_response, read_body
 from mainstay.handler.api.openai.chat import call_id, turn_finish_reason
-from mainstay.handler.api.over_chat import NamedEvent, OverChat, count_prompt_tokens, in_own_words
+from mainstay.handler.api.over_chat import NamedEvent, OverChat, in_own_words
 from mainstay.handler.api.routes import GenerationRoute, Route
+from mainstay.handler.api.tokenize import count_prompt_tokens
 from mainstay.handler.errors import RequestError, TooLong
 from mainstay.handler.input.request import GenerateRequest
 from mainstay.handler.observability.timing import Timings
@@ -91,8 +92,10 @@ class Messages(OverChat):
             message = f"prompt is too long: {error.prompt_tokens} tokens > {error.limit} maximum"
         else:
             message = in_own_words(str(error), _OWN_NAMES)
-        details = reply.ErrorObject(_ERROR_TYPES.get(status, "api_error"), message)
-        return reply.AnthropicErrorReply("error", details, error.error_type, timings), status
+        error_object = reply.ErrorObject(_ERROR_TYPES.get(status, "api_error"), message)
+        if error.param == "thread":  # the SDK's tool runner asks for one, and on this code goes on without
+            error_object.details = reply.ErrorCode("thread_unsupported_request")
+        return reply.AnthropicErrorReply("error", error_object, error.error_type, timings), status
 
     def _empty_message(self) -> reply.ReplyMessage:
         return reply.ReplyMessage(
@@ -131,11 +134,12 @@ class Messages(OverChat):
 
     def _ending(self) -> reply.Ending:
         choice = self.choice
-        if turn_finish_reason(choice) == "length":
+        calls = [block for block in self.blocks.all if block.kind == "call"]
+        if turn_finish_reason(choice) == "length" or not all(call.is_whole_call for call in calls):
             length = len(choice.request.prompt_ids) + len(choice.outputs)
             fills_context = length >= self.context.capacity.max_total_tokens
             return reply.Ending("model_context_window_exceeded" if fills_context else "max_tokens", None)
-        if any(block.kind == "call" for block in self.blocks.all):
+        if calls:
             return reply.Ending("tool_use", None)
         stop_string = choice.processor.stop_strings.matched
         return reply.Ending("stop_sequence" if stop_string else "end_turn", stop_string)

@@ -154,11 +154,18 @@ class Ping(NamedEvent):
     type: Literal["ping"]
 
 
+class ErrorCode(Reply):
+    """The code of an error that the SDK recovers from."""
+
+    error_code: Literal["thread_unsupported_request"]
+
+
 class ErrorObject(Reply):
     """Anthropic's error object."""
 
     type: str
     message: str
+    details: ErrorCode | UnsetType = UNSET
 
 
 class AnthropicErrorReply(NamedEvent):

@@ -13,7 +13,7 @@ from tests import ROOT
 
 EXAMPLES = [
     pytest.param(block, id=f"{page}-{number}")
-    for page in ("README.md", "docs/api.md", "docs/tools.md")
+    for page in ("README.md", "docs/api.md", "docs/tools.md", "docs/responses.md", "docs/messages.md")
     for number, block in enumerate(re.findall(r"```sh\n(curl .*?)```", (ROOT / page).read_text(), re.DOTALL))
 ]
 

@@ -15,6 +15,8 @@ pytestmark = pytest.mark.slow
 
 USER = {"role": "user", "content": "Hi"}
 TOOL = {"function": {"name": "f"}}
+FUNCTION = {"type": "function", "name": "f"}
+FORCED_USE = {"tools": [{"name": "f", "input_schema": {}}], "tool_choice": {"type": "any"}}
 WITH_BODIES = [
     "/invocations",
     "/",
@@ -22,6 +24,10 @@ WITH_BODIES = [
     "/generate_stream",
     "/v1/chat/completions",
     "/v1/completions",
+    "/v1/responses",
+    "/v1/responses/input_tokens",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
     "/tokenize",
     "/chat_tokenize",
     "/detokenize",
@@ -91,6 +97,13 @@ def test_no_request_gives_a_500_or_restarts_the_engine(brief, described, path, m
         ("/v1/completions", {"prompt": ["Hi you", "Ho"], "echo": True, "logprobs": 2}),
         ("/v1/chat/completions", {"messages": [USER], "n": 2, "logprobs": True, "top_logprobs": 2}),
         ("/invocations", {"messages": [USER], "tools": [TOOL], "tool_choice": "f", "max_tokens": 30}),
+        ("/v1/responses", {"input": "Hi", "top_logprobs": 2, "metadata": {"a": "b"}}),
+        ("/v1/responses", {"input": "Hi", "tools": [FUNCTION], "tool_choice": FUNCTION, "max_output_tokens": 30}),
+        ("/v1/messages", {"messages": [USER]}),
+        (
+            "/v1/messages",
+            {"messages": [USER], "max_tokens": 30} | FORCED_USE,
+        ),
         ("/tokenize", {"inputs": "Hi"}),
         ("/chat_tokenize", {"messages": [USER]}),
     ],
@@ -98,9 +111,8 @@ def test_no_request_gives_a_500_or_restarts_the_engine(brief, described, path, m
 def test_the_fullest_replies_fit_the_description(brief, described, path, body, stream):
     reply = brief.call(path, body | {"stream": stream})
     assert reply.status == 200, reply.body
-    assert not any(
-        "error" in each for each in check_reply(described, "post", path, reply.headers["content-type"], reply.body)
-    )
+    values = check_reply(described, "post", path, reply.headers["content-type"], reply.body)
+    assert not any("error_type" in value for value in values)
 
 
 @pytest.mark.parametrize("path", ["/info", "/status", "/v1/models"])

@@ -9,6 +9,7 @@ import pytest
 from botocore.exceptions import ClientError
 
 from bench.server import MODEL, Server
+from tests.handler.api.sdk_types import joined_message, joined_response
 from tests.infra.local.running import local, parts, runtime
 
 pytestmark = pytest.mark.slow
@@ -86,3 +87,25 @@ def test_a_stream_survives_a_killed_engine():
     assert [event["index"] for event in healed] == list(range(1, 65))
     assert healed[-1]["generated_text"] == undisturbed[-1]["generated_text"]
     assert (healed[-1]["timings"]["resumes"], undisturbed[-1]["timings"]["resumes"]) == (1, 0)
+
+
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/responses"])
+def test_the_custom_attributes_choose_a_route(client, server, path):
+    is_messages = path == "/v1/messages"
+    body = CHAT if is_messages else {"input": CHAT["messages"], "max_output_tokens": 6, "temperature": 0}
+    routed = {"CustomAttributes": f"accept_eula=true,route={path}"}
+    response = call(client.invoke_endpoint, body, **routed)
+    whole = json.load(response["Body"])
+    received = events(parts(call(client.invoke_endpoint_with_response_stream, body | {"stream": True}, **routed)))
+    streamed = joined_message(received) if is_messages else joined_response(received)
+    texts = [(reply if is_messages else reply["output"][0])["content"][0]["text"] for reply in (whole, streamed)]
+    assert texts == [server.call("/invocations", CHAT).json["choices"][0]["message"]["content"]] * 2
+    count_path = f"{path}/count_tokens" if is_messages else f"{path}/input_tokens"
+    counted = json.load(call(client.invoke_endpoint, body, CustomAttributes=f"route={count_path}")["Body"])
+    assert counted["input_tokens"] == int(attributes(response)["prompt_tokens"])
+
+
+def test_but_not_one_that_reports_on_the_server(client):
+    with pytest.raises(ClientError) as raised:
+        call(client.invoke_endpoint, {}, CustomAttributes="route=/status")
+    assert raised.value.response["OriginalStatusCode"] == 404

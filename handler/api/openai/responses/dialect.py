@@ -22,8 +22,9 @@ from mainstay.handler.api.openai.responses.body import (
     TextOptions,
     parse_body,
 )
-from mainstay.handler.api.over_chat import NamedEvent, OverChat, count_prompt_tokens, in_own_words
+from mainstay.handler.api.over_chat import NamedEvent, OverChat, in_own_words
 from mainstay.handler.api.routes import GenerationRoute, Route
+from mainstay.handler.api.tokenize import count_prompt_tokens
 from mainstay.handler.errors import RequestError
 from mainstay.handler.generation.context import RequestContext
 from mainstay.handler.input.messages import Message
