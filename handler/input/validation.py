@@ -45,11 +45,6 @@ def validate(
     return _held_to(grammar, valid, tokenizer) if grammar else valid
 
 
-def count_tokens(request: GenerateRequest, tokenizer: Tokenizer, should_abort: Callable[[], bool]) -> int:
-    """Return the length of a prompt with its images' tokens, however long it is. The images must be loaded."""
-    return len(_prompt_ids(expansion.expand(request, tokenizer).request, tokenizer, should_abort))
-
-
 def require(holds: bool, field: str, rule: str, value: object) -> None:
     if not holds:
         raise Invalid(f"`{field}` {rule}. Given: {value}", field)

@@ -32,7 +32,7 @@ def fits(described, path, body):
 def test_an_example_runs_and_fits_the_description(server, described, example):
     command = example.replace("localhost:8080", server.url).replace("curl ", "curl --noproxy '*' --fail-with-body ")
     done = subprocess.run(["sh", "-c", command], capture_output=True, text=True, timeout=300)
-    assert (done.returncode, '"error"' in done.stdout, bool(done.stdout)) == (0, False, True), done.stdout
+    assert (done.returncode, '"error_type"' in done.stdout, bool(done.stdout)) == (0, False, True), done.stdout
     path, body = re.search(r"8080(\S+).* -d '(.*)'", example, re.DOTALL).groups()
     assert fits(described, path, json.loads(body))
 
