@@ -104,7 +104,7 @@ class ContextEdit(Struct):
         if keep == "all" or keep.type == "all":
             return messages
         require(keep.value > 0, f"{field}.keep.value", "must be strictly positive", keep.value)
-        turn_starts = []  # of those with thinking; a turn goes on through its tools' results
+        turn_starts: list[int] = []  # of those with thinking; a turn goes on through its tools' results
         start = 0
         for index, message in enumerate(messages):
             if message.role == "user":
@@ -173,9 +173,11 @@ class MessagesBody(ChatExtensions, kw_only=True):
         return [for_chat for tool, for_chat in tools if not tool.defer_loading or tool.name in loaded]
 
     def _response_format(self, format: OutputFormat | None) -> ResponseFormat | None:
-        if format and self.response_format:
+        if format is None:
+            return None
+        if self.response_format:
             raise Invalid("only one constraint may be given. Given: `output_config.format` and a response format")
-        return format and ResponseFormat(type="json_schema", json_schema=NamedSchema(schema=format.schema))
+        return ResponseFormat(type="json_schema", json_schema=NamedSchema(schema=format.schema))
 
     def _enable_thinking(self, effort: str | None) -> bool | None:
         """Return the template's switch. It is off unless asked for, since callers take the first block for text."""

@@ -84,6 +84,7 @@ def test_only_an_unfinished_answer_is_continued(prompt):
     said = {"role": "assistant", "content": "It is"}
     assert prompt(input=[HI, said]).endswith("It is<think>\n")
     assert prompt(input=[HI, said | {"status": "incomplete"}]).endswith("It is")
+    assert prompt(input=[HI, said | {"status": "incomplete", "content": ""}]).endswith("<think>\n")
 
 
 def test_verbosity_is_asked_for_in_words(prompt):

@@ -84,7 +84,8 @@ class ResponsesBody(ChatExtensions, kw_only=True):
     def chat_body(self) -> ChatBody:
         items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         messages = self._messages(items)
-        continues = bool(items and items[-1].is_unfinished_answer and not messages[-1].tool_calls)
+        ends_unfinished = bool(items) and items[-1].is_unfinished_answer
+        continues = ends_unfinished and bool(messages[-1].content) and not messages[-1].tool_calls
         return self.as_chat(
             messages=messages,
             continue_final_message=continues,

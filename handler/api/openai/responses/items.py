@@ -41,7 +41,7 @@ class InputItem(Struct):
 
     @property
     def is_unfinished_answer(self) -> bool:
-        return self.role == "assistant" and self.status in ("in_progress", "incomplete") and bool(self.content)
+        return self.role == "assistant" and self.status in ("in_progress", "incomplete")
 
 
 def chat_message(field: str, item: InputItem) -> Message:

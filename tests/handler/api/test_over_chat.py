@@ -1,0 +1,81 @@
+"""What holds for Responses and Messages alike: on odd bodies and on a silent stream."""
+
+import time
+from contextlib import suppress
+
+import pytest
+
+from bench import free_engine
+from mainstay.handler.api.anthropic.messages import Messages
+from mainstay.handler.api.openai.responses.dialect import Responses
+from mainstay.handler.errors import RequestError
+from mainstay.handler.generation import context
+from tests.handler.api.over_chat_pipeline import request_of
+
+HI = {"role": "user", "content": "Hi"}
+TEXT = {"type": "text", "text": "a"}
+BODIES = {
+    Responses: {
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+            {"type": "reasoning", "encrypted_content": "a", "summary": [TEXT]},
+            {"type": "custom_tool_call", "name": "f", "namespace": "n", "input": "a"},
+            {"type": "function_call_output", "output": [TEXT]},
+            {"role": "assistant", "status": "incomplete", "content": "a"},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "f"}]}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": []},
+        "text": {"format": {"type": "json_schema", "name": "a", "schema": {}}},
+        "truncation": "auto",
+        "max_output_tokens": 1,
+    },
+    Messages: {
+        "system": [TEXT],
+        "messages": [
+            {"role": "user", "content": [{"type": "document", "source": {"type": "content", "content": [TEXT]}}]},
+            {
+                "role": "assistant",
+                "content": [{"type": "thinking", "signature": "a"}, {"type": "tool_use", "name": "f"}],
+            },
+            {"role": "user", "content": [{"type": "tool_result", "content": [TEXT]}]},
+        ],
+        "tools": [{"name": "f", "input_schema": {}, "input_examples": [{}]}],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": {"type": "a", "value": 1}}]},
+    },
+}
+
+
+def with_one_value_replaced(value):
+    """Yield each copy of a JSON value in which one part is something else."""
+    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    for key, child in children:
+        for other in (None, "", "é", -1, [], {}, *with_one_value_replaced(child)):
+            copy = value.copy()
+            copy[key] = other
+            yield copy
+
+
+@pytest.mark.parametrize("dialect", BODIES)
+def test_an_odd_value_anywhere_is_served_or_refused(thinker, dialect):
+    assert request_of(thinker, dialect, BODIES[dialect]).prompt
+    bodies = list(with_one_value_replaced(BODIES[dialect]))
+    served = 0
+    for body in bodies:
+        with suppress(RequestError):  # any other exception would be a 500
+            served += bool(request_of(thinker, dialect, body))
+    assert 0 < served < len(bodies)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "sign"),
+    [
+        ("/v1/messages", {"messages": [HI]}, 'event: ping\ndata: {"type":"ping"}'),
+        ("/v1/responses", {"input": "Hi"}, ":"),
+    ],
+)
+def test_a_silent_stream_is_kept_alive(app_client, monkeypatch, path, body, sign):
+    choices = free_engine.random.choices
+    monkeypatch.setattr(context, "KEEP_ALIVE_SECONDS", 0)
+    monkeypatch.setattr(free_engine.random, "choices", lambda words, k: time.sleep(0.3 * k) or choices(words, k=k))
+    assert sign in app_client().post(path, json=body | {"stream": True, "max_tokens": 2}).text.split("\n\n")
