@@ -13,15 +13,18 @@ from mainstay.engine.checkpoint import (
     quantization_config,
     template_overrides,
     tensor_headers,
+    vision,
     weight_blocks,
     weight_files,
 )
+from mainstay.engine.checkpoint.saved_matrices import Headers
 from mainstay.engine.checkpoint.source import ConfigOverrides, ModelLocation
 from mainstay.engine.models import families
 from mainstay.engine.protocol.adapter import CONFIG_FILE, MergedAdapter
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.model_config import TRANSFORMERS, GgufLayout, ModelConfig, Quantization
 from mainstay.engine.protocol.model_info import ModelInfo
+from mainstay.engine.protocol.vision.base import NotServed
 
 log = structlog.get_logger(target="fetch")
 
@@ -37,6 +40,8 @@ class ModelDescription(NamedTuple):
     gguf: GgufLayout | None = None
     adapter: MergedAdapter | None = None
     weight_files: tuple[str, ...] = ()  # the model's own, once they are fetched
+    config: Any = None  # transformers'; a GGUF model has none
+    overrides: ConfigOverrides = ConfigOverrides()
 
     @property
     def files(self) -> list[str]:
@@ -55,7 +60,7 @@ def read(
         model = _read_gguf(location, quantize, overrides)
     else:
         model = _read_hf(location, quantize, model_impl, overrides)
-    return model._replace(info=template_overrides.apply(model.info, model.tokenizer, overrides))
+    return model._replace(info=template_overrides.apply(model.info, model.tokenizer, overrides), overrides=overrides)
 
 
 def _read_hf(
@@ -76,7 +81,8 @@ def _read_hf(
             model_config = structs.replace(families.describe(config, model_impl), tied_embeddings=False)
     quantization = quantization_config.choose(quantize, quantization_config.read(location.folder))
     tokenizer, info = hf_config.read_tokenizer(location, config)
-    return ModelDescription(model_config, info, tokenizer, hf_config.saved_dtype(config), quantization, adapter=adapter)
+    saved_dtype = hf_config.saved_dtype(config)
+    return ModelDescription(model_config, info, tokenizer, saved_dtype, quantization, adapter=adapter, config=config)
 
 
 def _resize_vocabulary(config: Any, tokens: int) -> None:
@@ -118,7 +124,24 @@ def fetch_weights(location: ModelLocation, model: ModelDescription) -> ModelDesc
                 "The base is quantized, but the matrices that the adapter changes are held unquantized",
                 to_keep_them_quantized="serve the base, and list the adapter in LORA_ADAPTERS",
             )
+    model = _with_images(location, model, headers)
     return model._replace(
         model_config=weight_blocks.with_block_bytes(model.model_config, headers, quantization),
         quantization=footprint.with_layer_share(quantization, headers, model.model_config),
+    )
+
+
+def _with_images(location: ModelLocation, model: ModelDescription, headers: Headers) -> ModelDescription:
+    """Return the description with the model's vision tower, or else with the reason why it takes no images."""
+    if getattr(model.config, "vision_config", None) is None:
+        return model
+    tokens = {id: token.content for id, token in model.tokenizer.get_added_tokens_decoder().items()}
+    try:
+        tower = vision.describe(model.config, location.folders, tokens, headers, model.quantization, model.overrides)
+    except NotServed as reason:
+        log.info("The model is served for text alone", reason=str(reason))
+        return model._replace(info=structs.replace(model.info, no_images_reason=str(reason)))
+    return model._replace(
+        model_config=structs.replace(model.model_config, vision=tower),
+        info=structs.replace(model.info, image_family=tower.family, image_placeholder=tower.family.placeholder),
     )

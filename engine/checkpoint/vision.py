@@ -35,9 +35,7 @@ def describe(
     quantization: Quantization | None,
     overrides: ConfigOverrides,
 ) -> VisionConfig:
-    """Return the tower of the model with this transformers config, or raise `NotServed`."""
-    if getattr(config, "vision_config", None) is None:
-        raise NotServed("it has no vision tower")
+    """Return the tower that this transformers config has, or raise `NotServed`."""
     if overrides.language_model_only:
         raise NotServed("it is served with --language-model-only")
     processor_kwargs = json.loads(overrides.mm_processor_kwargs)

@@ -21,5 +21,5 @@ class ModelInfo(Struct, frozen=True):
     greedy: bool = False  # the checkpoint says `do_sample: false`
     end_markers: tuple[str, ...] = ()  # what the templates end a turn with, where that is no single token
     image_placeholder: str = ""  # the text that stands for one image in a prompt; "" if the model is served without
-    no_images_reason: str = "it has no vision tower"  # why it is, then
+    no_images_reason: str = ""  # why it is, if it has a vision tower
     image_family: AnyFamily | None = None  # what gives an image's tokens

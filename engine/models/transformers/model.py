@@ -13,7 +13,7 @@ from mainstay.engine.layers.base import ForwardBatch, Module
 from mainstay.engine.layers.experts import Experts
 from mainstay.engine.loader.safetensors import CheckpointReader, SafetensorsReader
 from mainstay.engine.models.base import Model
-from mainstay.engine.models.transformers import calls, sharding, skeleton
+from mainstay.engine.models.transformers import calls, images, sharding, skeleton
 from mainstay.engine.models.transformers.checkpoint import ConvertedCheckpoint, Naming
 from mainstay.engine.models.transformers.hosted import (
     Bridge,
@@ -84,7 +84,7 @@ class TransformersModel(Model):
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         step = Step(batch, self.config.cache_shapes, self._layout.cache_indices)
-        with calls.sent_to(step):
+        with calls.sent_to(step), images.placed(self._net, batch, self.config.hidden_size):
             calls.forward(self._net, batch.input_ids, batch.positions)
         hidden = step.hidden.to(self.hardware.activations)
         return hidden if batch.output_indices is None else hidden[batch.output_indices]

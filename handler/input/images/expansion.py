@@ -13,6 +13,9 @@ from mainstay.handler.input.control_tokens import ControlSpans, Span
 from mainstay.handler.input.request import GenerateRequest
 from mainstay.handler.input.tokenizer import Tokenizer
 
+# To a model that never sees, Markdown is text. One that could see would seem to answer about the image.
+_INLINE_IMAGE = "![](data:image/"
+
 
 class Expanded(NamedTuple):
     """A request whose prompt has each image's text in the place of its marker."""
@@ -28,13 +31,14 @@ class Expanded(NamedTuple):
 
 def expand(request: GenerateRequest, tokenizer: Tokenizer) -> Expanded:
     """Return the request as it is to be tokenized. The text is expanded, since it may merge with its neighbours."""
-    if not request.images:
-        return Expanded(request)
     field = request.prompt_field
-    family = tokenizer.model_info.image_family
-    if family is None:
-        raise Invalid(f"`{field}` cannot have images: {tokenizer.model_info.no_images_reason}", field)
     text = request.prompt
+    reason = tokenizer.model_info.no_images_reason
+    if reason and field == "inputs" and isinstance(text, str) and _INLINE_IMAGE in text:
+        raise Invalid(f"`{field}` has an image, but the model is served without: {reason}", field)
+    family = tokenizer.model_info.image_family
+    if not (family and request.images):
+        return Expanded(request)
     assert isinstance(text, str)
     markers = _markers(text, request.controls, family.marker)
     if len(markers) != len(request.images):
