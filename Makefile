@@ -28,7 +28,7 @@ test-slow: $(READY)
 
 $(CLIENTS): tests/clients/requirements.txt
 	$(PYTHON) -m venv --clear .venv-clients
-	.venv-clients/bin/pip install --quiet --no-deps --requirement $<
+	.venv-clients/bin/pip install --quiet --no-deps --no-compile --requirement $<
 	touch $@
 
 test-clients: $(READY) $(CLIENTS)
