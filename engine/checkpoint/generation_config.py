@@ -34,6 +34,7 @@ _HARMONY_SIGN = "<|channel|>"
 _HARMONY_END_OF_MESSAGE = "<|end|>"
 _HARMONY_ENDS_OF_TURN = ("<|return|>", "<|call|>")
 _ANSWER = "mainstay_probe"
+_THOUGHT = "mainstay_thought"
 _EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _ANSWER}]
 
 
@@ -98,7 +99,8 @@ def with_end_of_turn(info: ModelInfo, tokenizer: Tokenizer) -> ModelInfo:
         eos_follows = any(text in after for text in eos_texts)
         if leading_ids:
             longest = max(leading_ids, key=lambda id: len(added[id].content))
-            if added[longest].special or not eos_follows:
+            also_ends_a_thought = added[longest].content in _before_answer(info, template)
+            if (added[longest].special or not eos_follows) and not also_ends_a_thought:
                 eos_ids.add(longest)
         elif (marker := _MARKER.match(after)) and not (eos_follows and _CLOSING_TAG.match(after)):
             markers.add(marker[0])
@@ -107,9 +109,20 @@ def with_end_of_turn(info: ModelInfo, tokenizer: Tokenizer) -> ModelInfo:
 
 def _after_answer(info: ModelInfo, template: str, messages: list[dict[str, str]]) -> str:
     """Return the text that a template renders after the assistant's answer."""
+    return _rendered(info, template, messages).partition(_ANSWER)[2].lstrip()
+
+
+def _before_answer(info: ModelInfo, template: str) -> str:
+    """Return the text that a template renders between the assistant's reasoning and its answer."""
+    question, answer = _EXCHANGE
+    text = _rendered(info, template, [question, answer | {"reasoning_content": _THOUGHT}])
+    return text.partition(_ANSWER)[0].partition(_THOUGHT)[2]
+
+
+def _rendered(info: ModelInfo, template: str, messages: list[dict[str, str]]) -> str:
     variables: dict[str, Any] = info.special_tokens
     try:
         rendered, _ = render_jinja_template([messages], chat_template=template, **variables)  # type: ignore[str-unpack]
     except Exception:  # a template is a program, and a chat request will be told how it fails
         return ""
-    return str(rendered[0]).partition(_ANSWER)[2].lstrip()
+    return str(rendered[0])

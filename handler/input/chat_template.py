@@ -1,5 +1,6 @@
 """The model's chat template, and what it knows of tools."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from os.path import commonprefix
@@ -14,6 +15,7 @@ from mainstay.handler.input.images import parts
 from mainstay.handler.input.images.source import ImageSource
 from mainstay.handler.tools import history
 from mainstay.handler.tools.detection import ToolSupport, adapt_history, detect_reasoning, detect_tools
+from mainstay.handler.tools.fitting import fittings
 from mainstay.handler.tools.formats import FORMATS
 from mainstay.handler.tools.history import TemplateMessage
 from mainstay.handler.tools.reasoning import REASONING_FORMATS, Thinking
@@ -31,6 +33,7 @@ _RESERVED = {
 }
 # To learn whether a template renders a part of its input, this is put there and looked for in the prompt.
 _PROBE = "mainstay_probe"
+_NUMBERED_PROBE = re.compile(rf"{_PROBE}_[0-9]+")
 _USER = {"role": "user", "content": "Hello"}
 _NO_THINK = "/no_think"
 
@@ -48,26 +51,27 @@ class ChatTemplate:
     def __init__(self, model_info: ModelInfo, tool_format: str, reasoning_format: str = "auto") -> None:
         self._model_info = model_info
         self._tool_template = model_info.tool_template or model_info.chat_template
-        self._needs_parts = False
+        self._needs_parts = self._needs_tools = False
+        if not self._try_render(model_info.chat_template, [_USER]):  # some fail unless `tools` is at least a list
+            self._needs_tools = bool(self._try_render(model_info.chat_template, [_USER], tools=[]))
         if _PROBE not in self._try_render(model_info.chat_template, [_USER | {"content": _PROBE}]):
             # The templates of some models that see images read only a list of parts, and drop a string silently.
             self._needs_parts = True
             self._needs_parts = _PROBE in self._try_render(model_info.chat_template, [_USER | {"content": _PROBE}])
-        self.tool_format, self.tool_support = detect_tools(
-            self._tool_template or "",
-            lambda messages, tools: self._try_render(self._tool_template, messages, tools=tools),
-            chosen=None if tool_format == "auto" else FORMATS[tool_format],
-        )
-        self.format_name = self.tool_format.name
         source = model_info.chat_template or ""
         is_chosen = reasoning_format != "auto"
         self.reasoning = REASONING_FORMATS[reasoning_format] if is_chosen else detect_reasoning(source)
+        self.tool_format, self.tool_support = detect_tools(
+            self._tool_template or "", self._render_probe, None if tool_format == "auto" else FORMATS[tool_format]
+        )
+        self.format_name = self.tool_format.name
         self.supports_thinking = is_chosen or self.reasoning.sign in source or bool(self.tool_format.framing)
 
     def check_images(self, sources: Sequence[ImageSource]) -> None:
         """Refuse images if the model takes none."""
         if sources and not self._model_info.image_placeholder:
-            raise sources[0].refusal("cannot be shown: the model takes only text")
+            reason = self._model_info.no_images_reason or "it takes only text"
+            raise sources[0].refusal(f"cannot be shown, since the model is served without images: {reason}")
 
     def render(
         self,
@@ -88,14 +92,14 @@ class ChatTemplate:
             rendered = self._render_with_tools(messages, tools, variables)
         else:
             adapted = adapt_history(messages, self.tool_format, self.tool_support)
-            rendered = self._render(self._model_info.chat_template, adapted, variables)
+            rendered = self._render_fitted(self._model_info.chat_template, adapted, variables)
         self._check_images_shown(messages, rendered)
         return rendered
 
     def thinking_after(self, prompt: str, prefilled: str | None) -> Thinking:
         """Return where a prompt leaves reasoning. `prefilled` is the start of the answer, if the caller gave one."""
-        if self.tool_format.framing:
-            return "maybe" if prefilled is None else "no"
+        if framing := self.tool_format.framing:
+            return framing.thinking_after(prompt) if prefilled is None else "no"
         return self.reasoning.thinking_after(prompt, prefilled)
 
     def shared_prefix(
@@ -141,19 +145,52 @@ class ChatTemplate:
             listed = tools if tools and support.lists_tools else None
             try:
                 adapted = self._adapted(messages, tools, support)
-                return self._render(self._tool_template, adapted, variables | {"tools": listed})
+                return self._render_fitted(self._tool_template, adapted, variables | {"tools": listed})
             except TemplateFailed:
                 if self._try_render(self._tool_template, [_USER], tools=listed):  # so the messages are at fault
                     raise
-        return self._render(self._model_info.chat_template, self._adapted(messages, tools, ToolSupport()), variables)
+        adapted = self._adapted(messages, tools, ToolSupport())
+        return self._render_fitted(self._model_info.chat_template, adapted, variables)
 
     def _adapted(
         self, messages: list[TemplateMessage], tools: list[dict[str, Any]], support: ToolSupport
     ) -> list[TemplateMessage]:
         messages = adapt_history(messages, self.tool_format, support)
         if tools and not support.lists_tools:
-            return history.with_tools_described(messages, tools, self.tool_format.write, self._takes_system)
+            return history.with_tools_described(messages, tools, self.tool_format.write)
+        if tools and support.needs_system:
+            return history.with_one_system_message([*messages, {"role": "system", "content": ""}])
         return messages
+
+    def _render_fitted(
+        self, template: str | None, messages: list[TemplateMessage], variables: dict[str, Any]
+    ) -> Rendered:
+        """Render the first form of a conversation that the template takes without dropping a system message."""
+        errors = []
+        for fitted in fittings(messages):
+            try:
+                if self._shows_system_messages(template, fitted, variables):
+                    return self._render(template, fitted, variables)
+            except TemplateFailed as error:
+                errors.append(error)
+        raise errors[0]  # the last form has no system message to drop, so it has failed
+
+    def _shows_system_messages(
+        self, template: str | None, messages: list[TemplateMessage], variables: dict[str, Any]
+    ) -> bool:
+        """Tell whether the template shows each one, which may depend on all the other roles.
+
+        Templates trim, escape and edit a text, so this is tried with a numbered probe in its place.
+        """
+        wanted = set()
+        outline = []
+        for index, message in enumerate(messages):
+            content = message["content"] and "text"
+            if message["role"] == "system" and message["content"].strip():
+                content = f"{_PROBE}_{index}"
+                wanted.add(content)
+            outline.append(message | {"content": content})
+        return not wanted or wanted <= set(_NUMBERED_PROBE.findall(self._render(template, outline, variables).text))
 
     def _with_own_names(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         """Return the variables with the reasoning switch and effort as this model's template knows them."""
@@ -178,10 +215,9 @@ class ChatTemplate:
         )
         return on == off
 
-    @cached_property
-    def _takes_system(self) -> bool:
-        messages = [{"role": "system", "content": _PROBE}, _USER]
-        return _PROBE in self._try_render(self._model_info.chat_template, messages)
+    def _render_probe(self, messages: list[TemplateMessage], tools: list[dict[str, Any]] | None) -> str:
+        messages = list(map(self.reasoning.for_template, messages))
+        return self._try_render(self._tool_template, messages, tools=tools, add_generation_prompt=True)
 
     def _try_render(self, template: str | None, messages: list[TemplateMessage], **variables: Any) -> str:
         try:
@@ -193,7 +229,9 @@ class ChatTemplate:
         if template is None:
             raise TemplateFailed("this model has no chat template; send a prompt instead of `messages`")
         variables = self._model_info.special_tokens | variables
-        image_order = [index for message in messages for index in parts.image_indexes(message["content"])]
+        if self._needs_tools:
+            variables["tools"] = variables.get("tools") or []
+        image_order = [index for message in messages for index in parts.image_indexes(message["content"] or "")]
         messages = list(map(self._with_parts, messages))
         try:
             rendered, _ = render_jinja_template(  # type: ignore[str-unpack]
@@ -206,6 +244,7 @@ class ChatTemplate:
         return Rendered(str(rendered[0]), image_order)
 
     def _with_parts(self, message: TemplateMessage) -> TemplateMessage:
-        if self._needs_parts or parts.image_indexes(message["content"]):
-            return message | {"content": parts.split(message["content"])}
+        content = message["content"] or ""
+        if self._needs_parts or parts.image_indexes(content):
+            return message | {"content": parts.split(content)}
         return message

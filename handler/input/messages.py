@@ -63,7 +63,6 @@ class Message(Struct):
     tool_call_id: str | int | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    function_call: Any = None
 
 
 def image_sources(messages: list[Message]) -> list[ImageSource]:
@@ -84,8 +83,6 @@ def template_messages(messages: list[Message]) -> Iterator[TemplateMessage]:
     called_names: dict[str, str] = {}  # by the call's id
     for index, message in enumerate(messages):
         field = f"messages[{index}]"
-        if message.function_call:
-            raise Unsupported(f"{field}.function_call", "use `tool_calls`")
         # Templates do not know `developer`: some drop it silently.
         role = "system" if message.role == "developer" else message.role
         turn: TemplateMessage = {"role": role, "content": _content(field, message, image_indexes)}

@@ -12,10 +12,10 @@ from mainstay.handler.tools.formats import FALLBACK_FORMAT, FORMATS
 from mainstay.handler.tools.history import TemplateMessage
 from mainstay.handler.tools.output import join_parts
 from mainstay.handler.tools.parser import OutputParser, ParserConfig
-from mainstay.handler.tools.reasoning import REASONING_FORMATS, THINK, ReasoningFormat
+from mainstay.handler.tools.reasoning import REASONING_FORMATS, THINK, ReasoningFormat, Thinking
 from mainstay.handler.tools.tool_format import ToolFormat
 
-# Renders messages and tools, or returns "" if the template fails on them.
+# Renders messages and tools up to the next turn, or returns "" if the template fails on them.
 Renderer = Callable[[list[TemplateMessage], list[dict[str, Any]] | None], str]
 
 # To learn whether a template renders a part of its input, one of these is put there and looked for in the prompt.
@@ -33,6 +33,7 @@ _SCHEMA = {
 }
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "", "parameters": _SCHEMA}}]
 _CALL = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
+_SYSTEM = {"role": "system", "content": ""}
 _USER = {"role": "user", "content": _QUESTION}
 _ANSWERED: list[TemplateMessage] = [_USER, {"role": "assistant", "content": "Yes"}]
 _CALLED: list[TemplateMessage] = [
@@ -40,6 +41,8 @@ _CALLED: list[TemplateMessage] = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": _RESULT, "tool_call_id": _ID, "name": _NAME},
 ]
+_CALLED_IN_TEXT = history.with_arguments_as_text(_CALLED)
+_MAX_SHARED_CHARACTERS = 100  # between the start of a turn and where one with a call parts from one with an answer
 
 
 class ToolSupport(NamedTuple):
@@ -49,34 +52,49 @@ class ToolSupport(NamedTuple):
     writes_calls: bool = False
     shows_results: bool = False
     arguments_as_text: bool = False  # it takes a call's arguments as encoded JSON
+    needs_system: bool = False  # it lists the tools only in a system message
 
 
 def detect_tools(template: str, render: Renderer, chosen: ToolFormat | None) -> tuple[ToolFormat, ToolSupport]:
     """Return the format of a template's calls, unless one is `chosen`, and what the template renders by itself."""
-    lists_tools = _NAME in render([_USER], _TOOLS)
-    renderings = {False: render(_CALLED, _TOOLS), True: render(history.with_arguments_as_text(_CALLED), _TOOLS)}
-    writing = [
-        ToolSupport(lists_tools, writes_calls=True, shows_results=True, arguments_as_text=as_text)
-        for as_text, text in renderings.items()
-        if _VALUE in text
-    ]
+    listing = render([_USER], _TOOLS)
+    needs_system = _NAME not in listing and _NAME in render([_SYSTEM, _USER], _TOOLS)
+    lists_tools = needs_system or _NAME in listing
+    base = ToolSupport(lists_tools, shows_results=True, needs_system=needs_system)
+    tools = _TOOLS if listing else None  # some fail on any tools, and still write calls
+
+    # Each way of giving the template a call, with what it then writes.
+    renderings = {
+        base._replace(writes_calls=True): render(_CALLED, tools),
+        base._replace(writes_calls=True, arguments_as_text=True): render(_CALLED_IN_TEXT, tools),
+        # DeepSeek's first templates write a call only where there is no content, and garble a second round of calls.
+        base: render([_USER, _CALLED_IN_TEXT[1] | {"content": None}], tools),
+    }
+    written = {support: text for support, text in renderings.items() if _VALUE in text}
     sources = "\n".join([template, *renderings.values()])
     candidates = [chosen] if chosen else [format for format in FORMATS.values() if re.search(format.sign, sources)]
 
     def render_round(format: ToolFormat, support: ToolSupport) -> str:
-        return render(adapt_history(_CALLED, format, support), _TOOLS)
+        return render(adapt_history(_CALLED, format, support), tools)
 
-    answered = render(_ANSWERED, _TOOLS)
-    for format, support in product(candidates, writing):
-        called = render_round(format, support)
-        if _reads_back(format, called, answered):
-            return format, support._replace(shows_results=_RESULT in called)
+    def completed(format: ToolFormat, support: ToolSupport) -> tuple[ToolFormat, ToolSupport]:
+        if format.templates_garble_calls:
+            support = base
+        return format, support._replace(shows_results=_RESULT in render_round(format, support))
+
+    answered = render(_ANSWERED, tools)
+    for format, support in product(candidates, written):
+        called = render_round(format, support) if support.writes_calls else written[support]
+        if _reads_back(format, called, without_calls=[listing, answered]):
+            return completed(format, support)
     for format in candidates:
         # A template that writes a call that no parser reads has a format of its own, whatever its marks suggest.
-        is_trusted = chosen or format.framing or not writing
-        if is_trusted and (lists_tools or writing):
-            support = writing[0] if writing else ToolSupport(lists_tools=True, shows_results=True)
-            return format, support._replace(shows_results=_RESULT in render_round(format, support))
+        if format.templates_garble_calls:
+            is_trusted = bool(re.search(format.sign, listing))
+        else:
+            is_trusted = bool(format.framing or (format.sign and not written))
+        if (chosen or is_trusted) and (lists_tools or written):
+            return completed(format, next(iter(written), base))
     framed = (format for format in candidates if format.framing)  # its turns cannot be read in any other format
     return chosen or next(framed, FALLBACK_FORMAT), ToolSupport()
 
@@ -97,14 +115,21 @@ def adapt_history(messages: list[TemplateMessage], format: ToolFormat, support: 
     return history.with_arguments_as_text(messages) if support.arguments_as_text else messages
 
 
-def _reads_back(format: ToolFormat, called: str, answered: str) -> bool:
+def _reads_back(format: ToolFormat, called: str, without_calls: list[str]) -> bool:
     """Tell whether a format's parser finds the probe's call in a rendered conversation."""
-    shared = commonprefix([called, answered])  # noqa: RUF071 (these are texts, not paths)
-    # Calls that have no opening must begin where an answer would.
-    turn = called.rpartition(_QUESTION)[2] if format.opening else called.removeprefix(shared)
-    parser = OutputParser(ParserConfig(format=format, schemas={_NAME: _SCHEMA}))
+    after_question = called.rpartition(_QUESTION)[2]
+    # Calls that have no opening must begin no later than an answer would.
+    others = (text.rpartition(_QUESTION)[2] for text in without_calls)
+    latest = max(len(commonprefix([after_question, other])) for other in others)  # noqa: RUF071 (texts, not paths)
+    starts = [0] if format.opening else range(latest, -1, -1)[:_MAX_SHARED_CHARACTERS]
+    return any(_arguments_in(format, after_question[start:]) == [_ARGUMENTS] for start in starts)
+
+
+def _arguments_in(format: ToolFormat, turn: str) -> list[Any]:
+    thinking: Thinking = "maybe" if format.framing else "no"
+    parser = OutputParser(ParserConfig(thinking, format, {_NAME: _SCHEMA}, framing=format.framing))
     calls = join_parts(parser.add(turn) + parser.close(natural=True)).calls
     try:
-        return [json.loads(arguments) for _, arguments in calls] == [_ARGUMENTS]
+        return [json.loads(arguments) for _, arguments in calls]
     except ValueError:
-        return False
+        return []

@@ -30,22 +30,19 @@ def short_id(source: str) -> str:
 
 
 def with_tools_described(
-    messages: list[TemplateMessage], tools: list[dict[str, Any]], write: CallWriter, takes_system: bool
+    messages: list[TemplateMessage], tools: list[dict[str, Any]], write: CallWriter
 ) -> list[TemplateMessage]:
-    """Put the tools, and how to call them, in the first message."""
+    """Put the tools, and how to call them, in the system message."""
     example = write([("tool_name", {"argument_name": "value"})])
     instructions = _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False), example=example)
-    if takes_system or any(message["role"] == "system" for message in messages):
-        return with_one_system_message([*messages, {"role": "system", "content": instructions}])
-    first, *rest = messages
-    return [first | {"content": f"{instructions}\n\n{first['content']}"}, *rest]
+    return with_one_system_message([*messages, {"role": "system", "content": instructions}])
 
 
 def with_one_system_message(messages: list[TemplateMessage]) -> list[TemplateMessage]:
     """Join the system messages into a first one, since some templates keep only the first or the last."""
     system = [message["content"] for message in messages if message["role"] == "system"]
     others = [message for message in messages if message["role"] != "system"]
-    return [{"role": "system", "content": "\n\n".join(system)}, *others] if system else others
+    return [{"role": "system", "content": "\n\n".join(filter(None, system))}, *others] if system else others
 
 
 def with_calls_written(messages: list[TemplateMessage], write: CallWriter) -> list[TemplateMessage]:

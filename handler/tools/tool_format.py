@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from mainstay.handler.tools.cursor import Cursor, Scan
 from mainstay.handler.tools.history import CallWriter, Rewrite
 from mainstay.handler.tools.output import ParsedOutput
+from mainstay.handler.tools.reasoning import Thinking
 
 if TYPE_CHECKING:
     from mainstay.handler.tools.grammar import AllowedOutput, GrammarBuilder
@@ -40,6 +41,7 @@ class Framing:
     start_rule: Callable[["GrammarBuilder", "AllowedOutput", "ParserConfig"], str]
     # Makes a function that takes the text of each of a turn's tokens, and tells whether it is syntax or reasoning.
     syntax_tracker: Callable[["ParserConfig"], Callable[[str], bool]]
+    thinking_after: Callable[[str], Thinking] = lambda prompt: "maybe"  # "no" if the prompt has opened the answer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +53,9 @@ class ToolFormat:
     """
 
     name: str
-    sign: str  # a regex that matches in the chat templates of this format, or in the calls that they write
+    # A regex that matches in the chat templates of this format, or in the calls that they write. With none, it takes
+    # a written call to choose this format.
+    sign: str
     read: Callable[[Cursor, ParsedOutput], Scan[object]]
     markers: tuple[str, ...]  # those that may be special tokens, which the parser must still see
 
@@ -61,9 +65,11 @@ class ToolFormat:
     call: tuple[str | Placeholder, ...] = object_layout("arguments")
     between: tuple[str, ...] = (", ",)
     after: tuple[str, ...] = ()
+    json_arguments: bool = True  # the layout is the model's own syntax, so its calls can be held to it unasked
     writer: CallWriter | None = None  # where a prompt must show calls in another syntax than the layout's
 
     rewrites: tuple[Rewrite, ...] = ()  # what its templates need done to a conversation
+    templates_garble_calls: bool = False  # they ask for this format but do not keep to it, so `write` takes over
     framing: Framing | None = None
     efforts: Mapping[str, str] = field(default_factory=dict)  # the nearest `reasoning_effort` to each that it lacks
 

@@ -30,6 +30,7 @@ def _format(name: str, section: str) -> ToolFormat:
         name=name,
         sign=opening,
         read=Section(opening, call, closing).read,
+        json_arguments=False,
         markers=(_DSML,),
         opening=opening,
         before=("\n",),

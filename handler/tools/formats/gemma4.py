@@ -2,6 +2,7 @@
 
 import re
 
+from mainstay.handler.input.images import parts
 from mainstay.handler.tools import history
 from mainstay.handler.tools.history import TemplateMessage
 from mainstay.handler.tools.readers.literals import Literals
@@ -19,6 +20,9 @@ def _with_results_in_the_turn(messages: list[TemplateMessage]) -> list[TemplateM
     """Put results in the message that made the calls, which is the one form that all of Gemma 4's templates know."""
     turns = []
     for message, results in history.with_their_results(messages):
+        if any(parts.image_indexes(result["content"]) for result in results):  # only a message can have parts
+            turns += [message, *results]
+            continue
         waiting = list(message.get("tool_calls", ()))
         responses = []
         for result in results:
@@ -38,6 +42,7 @@ GEMMA_4 = ToolFormat(
     name="gemma4",
     sign=re.escape(_OPEN),
     read=NamedCall(before_name=(_OPEN, "call:"), read_arguments=_ARGUMENTS.read, after_arguments=(_CLOSE,)).read,
+    json_arguments=False,
     markers=(_OPEN, _CLOSE, _QUOTE),
     opening=_OPEN,
     call=("call:", Placeholder.NAME, Placeholder.ARGUMENTS, _CLOSE),

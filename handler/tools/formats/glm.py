@@ -22,6 +22,7 @@ GLM = ToolFormat(
     name="glm",
     sign=_KEY,
     read=NamedCall(before_name=(OPEN,), read_arguments=_PARAMETERS.read, after_arguments=(CLOSE,)).read,
+    json_arguments=False,
     markers=(OPEN, CLOSE, _KEY, _END_KEY, _VALUE, _END_VALUE),
     opening=OPEN,
     call=(Placeholder.NAME, "\n", Placeholder.ARGUMENTS, CLOSE),

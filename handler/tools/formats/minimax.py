@@ -27,6 +27,7 @@ MINIMAX_M2 = ToolFormat(
     name="minimax-m2",
     sign=_OPEN,
     read=Section(_OPEN, _CALL, _CLOSE).read,
+    json_arguments=False,
     markers=(_OPEN, _CLOSE),
     opening=_OPEN,
     before=("\n",),

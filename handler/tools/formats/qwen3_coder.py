@@ -33,4 +33,4 @@ def _read(cursor: Cursor, output: ParsedOutput) -> Scan[None]:
         yield from json_calls.close(cursor, CLOSE)
 
 
-QWEN3_CODER = replace(HERMES, name="qwen3-coder", sign=rf"{OPEN}(\s|\\n)*{_FUNCTION}", read=_read)
+QWEN3_CODER = replace(HERMES, name="qwen3-coder", sign=rf"{OPEN}(\s|\\n)*{_FUNCTION}", read=_read, json_arguments=False)

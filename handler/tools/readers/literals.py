@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from mainstay.handler.tools.cursor import SPACES, Cursor, Scan
 from mainstay.handler.tools.output import ParsedOutput
 from mainstay.handler.tools.readers.value_types import converted, escaped, parameter_types
@@ -95,6 +97,12 @@ class Literals:
 
     def _read_scalar(self, cursor: Cursor, emit: Callable[[str], None], types: set[str] | None) -> Scan[bool]:
         if quote := (yield from cursor.accept(*self.raw_quotes, *self.quotes)):
+            if types and "string" not in types:  # some templates teach a model to quote every value
+                texts: list[str] = []
+                complete = yield from self._scan_string(cursor, texts.append, quote)
+                as_string = f'"{"".join(texts)}'
+                emit(_retyped(f'{as_string}"', types) if complete else as_string)
+                return complete
             emit('"')
             complete = yield from self._scan_string(cursor, emit, quote)
             if complete:
@@ -125,6 +133,14 @@ class Literals:
             else:
                 emit(escaped(cursor.take_run(quote[0] + "\\")))
         return False
+
+
+def _retyped(as_string: str, types: set[str]) -> str:
+    """Return a JSON string's text as JSON of one of the `types`, if it spells that."""
+    try:
+        return converted(msgspec.json.decode(as_string), types)
+    except msgspec.DecodeError:  # it has half of a surrogate pair
+        return as_string
 
 
 def _read_escape(cursor: Cursor) -> Scan[str]:

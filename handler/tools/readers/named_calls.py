@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mainstay.handler.tools.cursor import SPACES, Cursor, Scan
 from mainstay.handler.tools.output import ParsedOutput
@@ -12,14 +13,20 @@ from mainstay.handler.tools.readers.json_calls import close
 NAME_ENDS = "[{<>" + SPACES  # no tool's name has one of these
 
 
+class Word(NamedTuple):
+    """Among a call's marks, a text that the model chooses and that is of no use, such as an id."""
+
+    ends: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class NamedCall:
     """The marks of one call, in order. Any spaces may stand between them."""
 
-    before_name: tuple[str, ...] = ()
+    before_name: tuple[str | Word, ...] = ()
     name_pattern: str = "(.*)"  # of the word that has the name in it
     name_ends: str = NAME_ENDS
-    after_name: tuple[str, ...] = ()
+    after_name: tuple[str | Word, ...] = ()
     # Given the name, it begins the call if arguments come next, and returns whether they ended.
     read_arguments: Callable[[Cursor, ParsedOutput, str], Scan[bool]] = json_calls.read_arguments
     after_arguments: tuple[str, ...] = ()
@@ -48,19 +55,25 @@ class Section:
     opening: str
     call: NamedCall
     closing: str
+    is_array: bool = False  # the calls are in square brackets, with commas between them
 
     def read(self, cursor: Cursor, output: ParsedOutput) -> Scan[None]:
-        yield from cursor.accept(self.opening)
+        if not (yield from _accept_all(cursor, (self.opening, "[") if self.is_array else (self.opening,))):
+            return
         while (yield from self.call.read(cursor, output)):
-            pass
+            if self.is_array and not (yield from close(cursor, ",")):
+                yield from close(cursor, "]")
+                break
         yield from close(cursor, self.closing)
 
 
-def _accept_all(cursor: Cursor, marks: tuple[str, ...]) -> Scan[bool]:
+def _accept_all(cursor: Cursor, marks: tuple[str | Word, ...]) -> Scan[bool]:
     """Take the marks and the spaces around them. Return whether all were there."""
     yield from cursor.skip_spaces()
     for mark in marks:
-        if not (yield from cursor.accept(mark)):
+        if isinstance(mark, Word):
+            yield from cursor.take_until(mark.ends)
+        elif not (yield from cursor.accept(mark)):
             return False
         yield from cursor.skip_spaces()
     return True

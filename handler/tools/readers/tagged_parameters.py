@@ -1,7 +1,7 @@
 """Parses arguments that are a run of tags, which look like XML and escape nothing, and writes them as JSON."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mainstay.handler.tools.cursor import SPACES, Cursor, Scan
@@ -18,6 +18,7 @@ class ParameterTags:
     key_closing: str
     # Each with the types that it gives its value: any if empty, and those of the schema if None.
     value_openings: Mapping[str, set[str] | None] | None = None
+    value_quotes: tuple[str, str] | None = None  # a value may stand between these, inside its tags
     value_closing: str
     call_closings: tuple[str, ...]
     # A value has lines of its own. Then a tag at the start of a line ends it, even without `value_closing`.
@@ -68,6 +69,9 @@ class ParameterTags:
                 return False
 
     def _read_value(self, cursor: Cursor, output: ParsedOutput, types: set[str], unseen_keys: list[str]) -> Scan[bool]:
+        if self.value_quotes and (yield from cursor.accept(self.value_quotes[0])):
+            in_quotes = replace(self, value_quotes=None, value_closing=self.value_quotes[1] + self.value_closing)
+            return (yield from in_quotes._read_value(cursor, output, types, unseen_keys))
         if self.on_own_lines:
             yield from cursor.accept("\n")
         may_be_null = "null" in types and bool((yield from cursor.sees("null\n", "None\n", "null<", "None<")))
@@ -106,5 +110,5 @@ class ParameterTags:
                 closes = self.on_own_lines and gap[-1:] == ["\n"] and (yield from cursor.sees(self.value_closing))
                 emit(tag + "".join(gap[:-1] if closes else gap))
             else:
-                emit(cursor.take_run("\n<"))
+                emit(cursor.take_run("\n" + self.value_closing[0]))
         return False

@@ -143,3 +143,18 @@ def test_the_settings_name_every_format():
 def test_the_reasoning_format_can_be_set():
     chosen = ChatTemplate(ModelInfo(None, None, 1, frozenset(), PLAIN, {}), "auto", "mistral")
     assert (chosen.supports_thinking, chosen.thinking_after("Hi[THINK]", None)) == (True, "begun")
+
+
+def test_a_template_that_lists_tools_only_in_a_system_message_gets_one():
+    chosen = template("{{ tools | tojson if messages[0].role == 'system' }}" + PLAIN + "<tool_call>")
+    assert prompt(chosen, messages=HISTORY[:1]).endswith("}}}][system][user]When?<tool_call>")
+
+
+def test_a_template_that_cannot_do_without_tools_gets_an_empty_list():
+    assert prompt(template("{{ tools | length }}" + PLAIN), tools=None, messages=HISTORY[:1]) == "0[user]When?"
+
+
+def test_a_call_that_is_written_only_without_content_proves_the_format():
+    call = "<tool_call>{{ m.tool_calls[0].function | tojson }}</tool_call>"
+    chosen = template(PLAIN + "{% for m in messages if m.content is none %}" + call + "{% endfor %}")
+    assert (chosen.format_name, prompt(chosen).count('"port": "')) == ("hermes", 2)

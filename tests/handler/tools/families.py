@@ -16,6 +16,7 @@ CALLS, END_CALLS, CALL, END_CALL, SEP = (
     for words in ("tool calls begin", "tool calls end", "tool call begin", "tool call end", "tool sep")
 )
 EOS = "<eos>"
+_TYPES = {bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 
 
 def byte_tokenizer(markers, special=True):
@@ -46,9 +47,9 @@ def write(format, calls, **dumping):
         texts = []
         for number, (name, arguments) in enumerate(calls):
             tags = (
-                parameter.format(key=key, value=value, string="true")
+                parameter.format(key=key, value=value, string="true", type="string")
                 if isinstance(value, str)
-                else parameter.format(key=key, value=json.dumps(value), string="false")
+                else parameter.format(key=key, value=json.dumps(value), string="false", type=_TYPES[type(value)])
                 for key, value in arguments.items()
             )
             forms = {
@@ -66,6 +67,23 @@ def write(format, calls, **dumping):
         invokes = each(f'<{DSML}invoke name="{{name}}">\n{{tags}}</{DSML}invoke>\n', "", parameter)
         return f"<{DSML}{section}>\n{invokes}</{DSML}{section}>"
 
+    def arg_tags(spelling, after_name=""):
+        parameter = "<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n"
+        layout = "<tool_call>{name}" + after_name + "\n{tags}</tool_call>\n"
+        layout, parameter, opening, closing = (
+            re.sub(r"(</?)(\w+)>", lambda tag: tag[1] + spelling % tag[2] + ">", text)
+            for text in (layout, parameter, "<tool_calls>\n", "</tool_calls>")
+        )
+        return opening + each(layout, "", parameter) + closing
+
+    action = '    {{"tool_call_id": "{number}", "tool_name": "{name}", "parameters": {json}}}'
+    actions = "<|START_ACTION|>[\n" + each(action, ",\n") + "\n]<|END_ACTION|>"
+    k3_calls = each(
+        '<|open|>call tool="{name}" index="{number}"<|sep|>{tags}<|close|>call<|sep|>',
+        "",
+        '<|open|>argument key="{key}" type="{type}"<|sep|>{value}<|close|>argument<|sep|>',
+    )
+    solar = "<|tool_call:begin|>x7y{number}<|tool_call:name|>{name}<|tool_call:args|>{json}<|tool_call:end|>"
     array = "[" + each("{object}", ", ") + "]"
     kimi = "<|tool_call_begin|>functions.{name}:{number}<|tool_call_argument_begin|>{json}<|tool_call_end|>"
     minimax = each('<invoke name="{name}">\n{tags}</invoke>\n', "", '<parameter name="{key}">{value}</parameter>\n')
@@ -93,6 +111,43 @@ def write(format, calls, **dumping):
         "kimi-k2": f"<|tool_calls_section_begin|>{each(kimi)}<|tool_calls_section_end|>",
         "gemma4": each("<|tool_call>call:{name}{gemma}<tool_call|>"),
         "lfm2": "<|tool_call_start|>[" + each("{name}({python})", ", ") + "]<|tool_call_end|>",
+        "pythonic": "[" + each("{name}({python})", ", ") + "]",
+        "xlam": array,
+        "functools": f"functools{array}",
+        "apriel": f"<tool_calls>{array}</tool_calls>",
+        "minimax-m1": "<tool_calls>\n" + each("{object}\n") + "</tool_calls>",
+        "apertus": "<|tools_prefix|>[" + each('{{"{name}": {json}}}', ", ") + "]<|tools_suffix|>",
+        "internlm2": each("<|action_start|><|plugin|>\n{object}<|action_end|>"),
+        "granite-20b": each("<function_call> {object}", "\n"),
+        "gigachat": each("<|function_call|>{object}"),
+        "functionary-v3.1": each("<function={name}>{json}</function>"),
+        "functionary-v3.2": each("{name}\n{json}", ">>>"),
+        "functiongemma": each("<start_function_call>call:{name}{gemma}<end_function_call>").replace(
+            '<|"|>', "<escape>"
+        ),
+        "seed-oss": each(
+            "<seed:tool_call>\n<function={name}>\n{tags}</function>\n</seed:tool_call>",
+            "\n",
+            "<parameter={key}>{value}</parameter>\n",
+        ),
+        "minicpm5": each(
+            '<function name="{name}">{tags}</function>', "\n", '<param name="{key}"><![CDATA[{value}]]></param>'
+        ),
+        "hy3": arg_tags("%s:opensource", "<tool_sep>"),
+        "k2-horizon": arg_tags("ifm|%s"),
+        "command-a": actions,
+        "cohere-moe": actions,
+        "muse": each(
+            ' to={name}<|message|><atem:function_calls>\n<atem:invoke name="{name}">\n{tags}</atem:invoke>\n'
+            "</atem:function_calls>",
+            "<|eom|><|start|>assistant",
+            '<atem:parameter name="{key}">{value}</atem:parameter>\n',
+        ),
+        "inkling": each(
+            '{name}<|content_invoke_tool_json|>{{"name":"{name}","args":{json}}}<|end_message|>', "<|message_model|>"
+        ),
+        "solar": f"<|tool_calls|>{each(solar)}",
+        "kimi-k3": f"<|open|>tools<|sep|>{k3_calls}<|close|>tools<|sep|>",
         "harmony": each(
             "<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{json}", "<|end|><|start|>assistant"
         ),
@@ -130,6 +185,15 @@ class Family(NamedTuple):
         text = self.template + self.thought + write(self.format, [("f", {"a": "b"})]) + self.answer
         marker = r"<[|\uff5c][^<>\s]+(?<!invoke)(?<!_calls)(?<!parameter)>|<\w+\|>|\[/?[A-Z_]{4,}\]"
         return sorted(set(re.findall(rf"{DSML}|(?!<{DSML}){marker}|</?(?:think|tool_call|arg_key|arg_value)>", text)))
+
+
+def in_blocks(format, thought, answer, closing, call, around="%s"):
+    """Return a family whose answers have a header, and a `closing` that is not the turn's end."""
+    content = "{% if m.content and m.role == 'assistant' %}" + answer % "{{ m.content }}" + closing
+    template = chat(call, around, thought=thought).replace(
+        "{{ m.content }}", content + "{% else %}{{ m.content }}{% endif %}"
+    )
+    return Family(format, template, thought, answer, EOS, EOS)
 
 
 _THINK = "<think>%s</think>"
@@ -260,6 +324,78 @@ FAMILIES = {
             "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ f.arguments | tojson }}<|tool_call_end|>",
             "<|tool_calls_section_begin|>%s<|tool_calls_section_end|>",
         ),
+    ),
+    "llama4": Family(
+        "pythonic", chat('{{ f.name }}(x="{{ f.arguments }}")', "[%s]", "Write [tool(key=value)]. {{ tools | tojson }}")
+    ),
+    "xlam": Family("xlam", chat(_OBJECT + "{{ ', ' if not loop.last }}", "[%s]")),
+    "phi4-mini": Family("functools", chat(_OBJECT, tools="Write functools[...]. {{ tools | tojson }}")),
+    "apriel": Family(
+        "apriel",
+        chat(
+            _OBJECT + "{{ ', ' if not loop.last }}",
+            "<tool_calls>[%s]</tool_calls>",
+            thought="%s[BEGIN FINAL RESPONSE]",
+            opening="Here are my reasoning steps:\n",
+        ),
+        "%s\n[BEGIN FINAL RESPONSE]\n",
+    ),
+    "apertus": Family(
+        "apertus",
+        chat(
+            """{{ {f.name: f.arguments} | tojson }}{{ ', ' if not loop.last }}""",
+            "<|tools_prefix|>[%s]<|tools_suffix|>",
+            thought="<|inner_prefix|>%s<|inner_suffix|>",
+        ),
+        "<|inner_prefix|>%s<|inner_suffix|>",
+    ),
+    "command-a": in_blocks(
+        "command-a",
+        "<|START_THINKING|>%s<|END_THINKING|>",
+        "<|START_RESPONSE|>%s",
+        "<|END_RESPONSE|>",
+        """{"tool_call_id": "0", "tool_name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}},""",
+        "<|START_ACTION|>[%s]<|END_ACTION|>",
+    ),
+    "muse": in_blocks(
+        "muse",
+        " to=self<|message|>%s<|eom|><|start|>assistant",
+        " to=user<|message|>%s",
+        "",
+        ' to={{ f.name }}<|message|><atem:function_calls><atem:invoke name="{{ f.name }}">'
+        + parameters('<atem:parameter name="{{ k }}">{{ x }}</atem:parameter>')
+        + "</atem:invoke></atem:function_calls>",
+    ),
+    "inkling": in_blocks(
+        "inkling",
+        "<|content_thinking|>%s<|end_message|><|message_model|>",
+        "<|content_text|>%s",
+        "<|end_message|>",
+        """{{ f.name }}<|content_invoke_tool_json|>{{ {'name': f.name, 'args': f.arguments} | tojson }}""",
+    ),
+    "solar": in_blocks(
+        "solar",
+        "<|think|>%s<|end|><|begin|>assistant",
+        "<|content|>%s",
+        "<|end|>",
+        "<|tool_call:begin|>{{ c.id }}<|tool_call:name|>{{ f.name }}<|tool_call:args|>{{ f.arguments | tojson }}",
+        "<|tool_calls|>%s",
+    ),
+    "kimi-k3": in_blocks(
+        "kimi-k3",
+        "<|open|>think<|sep|>%s<|close|>think<|sep|>",
+        "<|open|>response<|sep|>%s",
+        "<|close|>response<|sep|><|close|>message<|sep|>",
+        '<|open|>call tool="{{ f.name }}" index="1"<|sep|>'
+        + parameters(
+            """<|open|>argument key="{{ k }}" type="{{ 'string' if v is string else 'number' }}"<|sep|>{{ x }}"""
+            "<|close|>argument<|sep|>"
+        )
+        + "<|close|>call<|sep|>",
+        "<|open|>tools<|sep|>%s<|close|>tools<|sep|>",
+    ),
+    "functionary-v3.2": in_blocks(
+        "functionary-v3.2", "", "all\n%s", "", "{# >>>all #}{{ f.name }}\n{{ f.arguments | tojson }}"
     ),
     "lfm2": Family("lfm2", chat(tools="List of tools: <|tool_list_start|>{{ tools | tojson }}")),
 }

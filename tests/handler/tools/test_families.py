@@ -239,3 +239,28 @@ def test_kimi_gets_its_own_ids_on_both_sides():
 
 def test_a_template_that_writes_no_calls_gets_them_in_the_model_s_syntax():
     assert '<|tool_call_start|>[tide(port="Brest"), tide(port="Cork")]' in prompt("lfm2", messages=history())
+
+
+IN_BLOCKS = ["muse", "inkling", "solar", "kimi-k3"]
+
+
+@pytest.mark.parametrize("name", IN_BLOCKS)
+def test_an_answer_s_closing_is_neither_content_nor_the_turn_s_end(name):
+    family = FAMILIES[name]
+    closing = re.search(r"\{\{ m.content \}\}(.*?)\{% else", family.template)[1]
+    turn = family.thought % "Hm" + family.answer % "At noon." + closing + EOS
+    strict = [{"function": TOOLS[0]["function"] | {"strict": True}}]
+    for body in ({}, {"tools": strict}, {"stop": ["Hm", "assistant", "user", "|", "response"]}):
+        assert reply(name, turn, **body) == ("Hm", "At noon.", [])
+
+
+@pytest.mark.parametrize("name", [*IN_BLOCKS, "command-a", "functionary-v3.2"])
+def test_an_answer_in_a_block_can_be_begun_by_the_caller_and_stopped(name):
+    family = FAMILIES[name]
+    messages = [*ASK, {"role": "assistant", "content": "At"}]
+    for body in ({}, {"guided_choice": [" noon."]}, {"tools": TOOLS}):
+        assert reply(name, f" noon.{EOS}", messages=messages, **body) == ("", " noon.", [])
+    pipeline = pipeline_of(name)
+    processor = OutputProcessor(pipeline.first({"messages": ASK, "stop": ["a", "l"]}), pipeline.tokenizer, "never")
+    assert any(processor.add(Token(0, 0, id)).finish_reason for id in pipeline.tokenizer.encode(family.answer % "So a"))
+    assert join_parts(processor.parts).content == "So "

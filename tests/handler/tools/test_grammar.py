@@ -23,8 +23,9 @@ from tests.handler.tools.schemas import SCHEMAS, TIDE
 
 TOOLS = {"get": SCHEMAS[1], "get_all": SCHEMAS[7], "tide": TIDE}
 HARMONY = FORMATS["harmony"]
-UNFRAMED = [name for name in FORMATS if name != "harmony"]
+UNFRAMED = [name for name in FORMATS if not FORMATS[name].framing]
 MARKERS = sorted({"<think>", "</think>", *HARMONY.framing.markers}.union(*(each.markers for each in FORMATS.values())))
+MARKERS = [marker for marker in MARKERS if marker not in FORMATS["minicpm5"].markers]  # others write these as text
 
 
 @pytest.fixture(scope="module", params=["text", "added", "special"])
@@ -90,7 +91,7 @@ def test_strict_tools_leave_text_free_and_hold_a_call_once_it_begins(tokenizer, 
     plain = tokenizer.encode("\n<think>Hm</think>Use {braces} or <tags>.")
     assert wander(tokenizer, grammar, config, plain, 0) == (0, "Hm", "Use {braces} or <tags>.")
     for opening in format.openings:
-        begun = f"Wait. {opening}" if opening else "{"
+        begun = f"Wait. {opening}" if opening else (format.before or format.call)[0]
         for seed, beginning in enumerate([tokenizer.encode(begun), spelled_out(tokenizer, begun)] * 2):
             calls, _, content = wander(tokenizer, grammar, config, beginning, seed)
             assert (calls > 0, content) == (True, "Wait." if opening else "")
@@ -123,20 +124,9 @@ def test_harmony_s_constraint_holds_only_the_final_message(tokenizer):
     assert not allows(tokenizer, grammar, f"{FINAL}No.")
 
 
+# The server numbers Solar's ids, and a space follows `[TOOL_CALLS]` only where the tokenizer adds it.
 @pytest.mark.parametrize(
-    "name",
-    [
-        "hermes",
-        "smollm2",
-        "mistral",
-        "llama3",
-        "nemotron",
-        "granite",
-        "deepseek-v3",
-        "deepseek-v3.1",
-        "kimi-k2",
-        "harmony",
-    ],
+    "name", [name for name in FORMATS if FORMATS[name].json_arguments and name not in ("solar", "mistral-array")]
 )
 def test_a_format_s_layout_is_the_model_s_own(name):
     calls = [("tide", {"port": "é"}), ("get", {})]

@@ -34,7 +34,7 @@ _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", 
 
 
 def parser_of(format, schemas=TIDE, **config):
-    if format == "harmony":
+    if format and FORMATS[format].framing:
         config = {"thinking": "maybe", "framing": FORMATS[format].framing} | config
     return OutputParser(ParserConfig(format=FORMATS.get(format), schemas=schemas, **config))
 
@@ -84,14 +84,15 @@ def test_calls_survive_every_cut(format, calls, ascii_only, indent, prose, data)
         name: {"properties": {key: {"type": _JSON_TYPES[type(value)]} for key, value in arguments.items()}}
         for name, arguments in calls.items()
     }
-    prose = "" if format == "llama3" else prose
-    text = f"<think>\nHm <tool_call>\n</think>\n\n{prose}\n"
+    prose = prose if FORMATS[format].opening or format == "harmony" else ""
+    reasoning = "" if FORMATS[format].framing and format != "harmony" else "Hm <tool_call>"
+    text = f"<think>\nHm <tool_call>\n</think>\n\n{prose}\n" if reasoning else ""
     if format == "harmony":
         text = message("analysis", "Hm <tool_call>") + message("commentary", prose)
     text += write(format, calls.items(), ensure_ascii=ascii_only, indent=indent)
     whole = read_however_cut(text, format, schemas, thinking="maybe")
     assert [(name, json.loads(arguments)) for name, arguments in whole["calls"]] == list(calls.items())
-    assert (whole["reasoning"], whole["content"], whole["cut"]) == ("Hm <tool_call>", prose, False)
+    assert (whole["reasoning"], whole["content"], whole["cut"]) == (reasoning, prose, False)
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(text))))), len(text)]
     assert read([text[a:b] for a, b in pairwise(cuts)], format, schemas, thinking="maybe") == whole
 
@@ -110,7 +111,7 @@ def test_nonsense_reads_alike_however_cut_and_none_of_it_is_dropped(format):
         text = "".join(mutated)
         whole = read([text], format)
         assert read(list(text), format) == whole, text
-        if format == "harmony":  # whose headers are syntax, whatever is in them
+        if FORMATS[format].framing:  # whose headers are syntax, whatever is in them
             continue
         kept = whole["content"] + "".join(arguments for _, arguments in whole["calls"])
         assert kept.count("§") == text.count("§"), text
@@ -139,7 +140,7 @@ def test_a_call_that_is_cut_off_never_looks_whole(format):
     for end in range(text.index("port"), text.index("12") + 3):
         for natural in (False, True):
             got = read([text[:end]], format, natural=natural)
-            if natural and text[:end].rstrip().endswith(("parameter>", "</arg_value>")):
+            if natural and re.search(r"(parameter|param|arg_value\S*|argument<\|sep\|)>\s*\Z", text[:end]):
                 continue  # its closing tags may be missing
             assert (len(got["calls"]), got["cut"]) == (1, True), text[:end]
             with pytest.raises(json.JSONDecodeError):
@@ -336,6 +337,12 @@ def test_a_thought_that_the_caller_began():
         ("gemma4", "Hi<|channel>thought\n", "A [b]<channel|>C <d>"),
         ("gemma4", "Hi<channel|>", "<|channel>thought\nA [b]<channel|>C <d>"),
         ("granite-3.2", "Hi", "Here is my thought process:\nA [b]\n\nHere is my response: C <d>"),
+        ("apriel", "Here are my reasoning steps:\n", "A [b]\n[BEGIN FINAL RESPONSE]\nC <d>\n[END FINAL RESPONSE]"),
+        ("hunyuan", "Hi", "<think>\nA [b]\n</think>\n<answer>\nC <d>\n</answer>"),
+        ("seed-oss", "Hi", "<seed:think>A [b]</seed:think>C <d>"),
+        ("hy3", "Hi<think:opensource>", "A [b]</think:opensource>C <d>"),
+        ("k2-horizon", "Hi<ifm|think>\n", "A [b]</ifm|think>C <d>"),
+        ("minimax-m3", "Hi", "<mm:think>A [b]</mm:think>C <d>"),
         ("granite-3.3", "Hi", "<think>A [b]</think><response>C <d></response>"),
     ],
 )
@@ -372,3 +379,42 @@ def test_python_that_is_no_literal_makes_no_whole_call():
 def test_literals_nest_deeper_than_python_s_stack():
     nested = 3000 * "[" + 3000 * "]"
     assert read([f"<|tool_call>call:tide{{x:{nested}}}"], "gemma4")["calls"] == [("tide", f'{{"x": {nested}}}')]
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "prompt", "text", "reasoning", "content"),
+    [
+        ("apertus", "apertus", "Hi", "<|inner_prefix|>Hm%s", "Hm", ""),
+        ("hunyuan", "apriel", "Hi", "<think>Hm</think>\n<answer>\nSo.\n%s\n</answer>", "Hm", "So."),
+        ("hunyuan", "apriel", "Hi</think>\n", "<answer>\n%s\n</answer>", "", ""),
+        ("minimax-m3", "hermes", "Hi", "</mm:think>%s", "", ""),
+    ],
+)
+def test_a_call_inside_or_after_other_marks(name, format, prompt, text, reasoning, content):
+    marks = REASONING_FORMATS[name]
+    text %= write(format, [("tide", {"port": "Brest"})])
+    got = read_however_cut(text, format, reasoning=marks, thinking=marks.thinking_after(prompt))
+    assert got == {"reasoning": reasoning, "content": content, "calls": BREST, "cut": False}
+
+
+@pytest.mark.parametrize("format", ["pythonic", "xlam"])
+@pytest.mark.parametrize("text", ["[]", "[1] tide(port='a')", "[tide] is a tool", '[{"name": "tide"}]', "[a](b)"])
+def test_a_list_that_is_no_call_is_content(format, text):
+    assert read_however_cut(text, format) == {"reasoning": "", "content": text, "calls": [], "cut": False}
+
+
+def test_a_quoted_literal_takes_the_type_of_its_schema():
+    [(_, arguments)] = read_however_cut('[tide(days="2", port="7")]', "pythonic")["calls"]
+    assert json.loads(arguments) == {"days": 2, "port": "7"}
+
+
+def test_a_plain_text_that_parts_blocks_may_stand_in_an_answer():
+    got = read_however_cut('all\n>>> 1 + 1\n>>>tide\n{"port": "Brest"}', "functionary-v3.2")
+    assert (got["content"], got["calls"]) == (">>> 1 + 1\n", BREST)
+
+
+def test_marks_between_blocks_that_a_limit_cuts_are_not_content():
+    marks = "<|end|><|begin|>assistant<|content|>"
+    for end in range(len("<|end|>"), len(marks) + 1):
+        got = read_however_cut(f"<|think|>Hm{marks[:end]}", "solar", natural=False)
+        assert (got["reasoning"], got["content"]) == ("Hm", "")
