@@ -111,7 +111,8 @@ class ParallelLMHead(Linear):
 def _own_ids(config: ModelConfig, rank: TensorParallelRank) -> Tensor:
     """Return the token id of each row that `_read_table` gives."""
     padded_rows = -(-config.vocab_size // rank.world_size)
-    return (rank.shard(config.vocab_size).start + torch.arange(padded_rows)).clamp(max=config.vocab_size - 1)
+    first = rank.shard(config.vocab_size).start
+    return torch.arange(first, first + padded_rows).clamp(max=config.vocab_size - 1)
 
 
 def _read_table(checkpoint: CheckpointReader, name: str, config: ModelConfig, rank: TensorParallelRank) -> Weight:

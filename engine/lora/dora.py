@@ -60,7 +60,8 @@ class ProbedMatrix:
         """Return the squared norms of these rows of W + b @ a, without forming that sum."""
         lengths = a.norm(dim=1, keepdim=True).clamp(min=1e-20)
         a_by_weight = self._product(a / lengths)[:, outputs].cpu() * lengths
-        return self._squares[outputs] + ((2 * a_by_weight.T + b @ (a @ a.T)) * b).sum(1)
+        added: Tensor = ((2 * a_by_weight.T + b @ (a @ a.T)) * b).sum(1)
+        return self._squares[outputs] + added
 
     def _probed_squares(self, inputs: int) -> Tensor:
         at_once = max(_PROBED_AT_ONCE // max(inputs, len(self.bias)), 1)

@@ -1,6 +1,7 @@
 """Decides how much of a GPU is set aside for adapters, which the KV cache would have had."""
 
 from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.protocol.errors import StartError
 
 # Most servers that may be given an adapter never are, so the share is small.
 SHARE_OF_CACHE = 0.05
@@ -13,6 +14,11 @@ _ROUNDING_TOKENS = 512
 def reserved_bytes(config: EngineConfig, unit_bytes: int, free_bytes: int, token_bytes: int) -> int:
     """Return the adapters' part of `free_bytes`. One of rank 1 on every layer takes `unit_bytes`."""
     if config.lora_bytes is not None:
+        if config.lora_bytes >= free_bytes:
+            raise StartError(
+                f"--lora-memory-mib is {config.lora_bytes >> 20}, but the weights and a step leave only"
+                f" {max(free_bytes, 0) >> 20} MiB for adapters and the KV cache"
+            )
         return config.lora_bytes
     ordinary_bytes = min(ORDINARY_RANK, config.max_lora_rank) * unit_bytes
     saved_sizes = sorted(sum(size for _, size in each.files.values()) for each in config.start_adapters.values())

@@ -117,8 +117,9 @@ class DeviceSlots:
     def _set_up_thread(self) -> None:
         torch.get_num_threads()  # or this one would take that number later, at its first operation
         torch.set_num_threads(1)
-        if self.model.hardware.is_gpu:
-            torch.cuda.set_device(self.model.hardware.device)
+        device = self.model.hardware.device
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
 
     @torch.inference_mode()
     def _read(self, adapter: Adapter, room_bytes: int) -> tuple[LoadResult, Resident | None]:

@@ -24,6 +24,7 @@ from mainstay.engine.worker import memory_profile, startup
 from mainstay.engine.worker.worker import Worker, WorkerConfig
 from tests.engine.attention.ragged import shape_of
 from tests.engine.checkpoints import fill_cache, load, save_tiny
+from tests.engine.lora.peft_adapters import stored, write_adapter
 
 GIB = 1 << 30
 
@@ -185,6 +186,34 @@ def test_a_start_on_a_gpu_measures_the_pool_and_every_engine_proves_it(tmp_path,
             settings, None, seat, RestartState(capacity), Heartbeat(Heartbeat.blank(8)), None
         )
         assert (capacity.attention, card.spared) == ("gather", [memory_profile.DRIVER_BYTES] * engines)
+
+
+@pytest.mark.slow
+def test_a_gpu_s_room_for_adapters_comes_out_of_the_pool_and_bounds_those_of_the_start(tmp_path, monkeypatch):
+    base = save_tiny(tmp_path / "base", max_position_embeddings=64)
+    card = OnACpu(torch.device("cpu"), torch.float32, "A10G", free=[memory_profile.MARGIN_BYTES + (4 << 20)])
+    monkeypatch.setattr(hardware, "detect", lambda settings, rank: card)
+    offered, size = [], startup.sizing.size_kv_cache
+    monkeypatch.setattr(
+        startup.sizing,
+        "size_kv_cache",
+        lambda *given, **more: offered.append(more["free_bytes"]) or size(*given, **more),
+    )
+    (journal := tmp_path / "journal").touch()
+
+    def start(**given):
+        files = [str(base / "model.safetensors")]
+        settings = EngineConfig(
+            load(base).config, files, 300, 8, 0, 1, gpus=1, step_tokens=64, keep_memory=False, **given
+        )
+        seat = RankContext(0, [], tmp_path / "meeting", tmp_path, RankStores.create(), journal)
+        return startup.start_engine(settings, None, seat, RestartState(), Heartbeat(Heartbeat.blank(8)), None)[1]
+
+    listed = {"max_loras": 2, "start_adapters": {"legal": stored(write_adapter(base, tmp_path / "legal"))}}
+    without, beside = start(), start(lora_bytes=1 << 20, **listed)
+    assert (without.adapter_bytes, beside.adapter_bytes, offered) == (0, 1 << 20, [4 << 20, 3 << 20])
+    with pytest.raises(StartError, match=r"'legal' in LORA_ADAPTERS cannot be served: .* raise --lora-memory-mib"):
+        start(lora_bytes=1000, **listed)
 
 
 @pytest.mark.parametrize(
