@@ -45,7 +45,8 @@ def preload(
     weights.import_code(config.model_config)  # or an engine that loads for itself would wait for transformers
     if on_gpu and config.custom_kernels:
         _import_triton()
-    value_bytes = 2 if on_gpu and config.saved_dtype in ("float16", "bfloat16") else 4
+    is_read_in_16_bits = config.saved_dtype in ("float16", "bfloat16") and not config.merged_adapter
+    value_bytes = 2 if on_gpu and is_read_in_16_bits else 4
     has_room = host_bytes(config, value_bytes) <= memory_budget_bytes or (is_first and not on_gpu)
 
     def preload_rank(rank: TensorParallelRank) -> Model | None:

@@ -14,6 +14,7 @@ from mainstay.container.config.settings import Settings
 from mainstay.engine.checkpoint import adapter_files, fine_tune, model_files, resolve, weight_files
 from mainstay.engine.checkpoint.source import ModelLocation, ModelSource
 from mainstay.engine.protocol.adapter import CONFIG_FILE
+from mainstay.engine.protocol.errors import StartError
 from mainstay.infra import console
 from mainstay.infra.aws import stand_ins
 from mainstay.infra.aws.session import Aws
@@ -68,7 +69,7 @@ def in_folder(
     if checked:
         with stand_ins.opened(aws, spec or Spec(), named_paths) as remote_models:
             try:
-                location = fine_tune.join(parts, remote_models.find)
+                location = _with_remote_base(parts, remote_models)
                 weights = _read(location, settings, lambda name: named_files[name].read_bytes())
             except OutOfSight as reason:
                 console.say(str(reason))
@@ -96,13 +97,27 @@ def remote(aws: Aws | None, spec: Spec, settings: Settings) -> ModelSize:
 def _read_remote(models: StandIns, source: ModelSource, settings: Settings) -> ModelSize:
     found = models.find(source)
     parts = fine_tune.split(found, source)
-    location = fine_tune.join(parts, models.find)
+    location = _with_remote_base(parts, models)
     weights = _with_base_pin(_read(location, settings, models.read_mounted), parts, location)
     is_all_copied = any(location.folder.is_relative_to(folder) for folder in models.copied_bytes)
     size_bytes = sum(models.copied_bytes.values()) + (0 if is_all_copied else weights.size_bytes or 0)
     sources = [source, parts.base] if parts.base else [source]
     fetches = any(variables.in_mount(each.model_id) is None for each in sources)
     return weights._replace(size_bytes=size_bytes, container_fetches=fetches, commit=found.sha)
+
+
+def _with_remote_base(parts: fine_tune.Parts, models: StandIns) -> ModelLocation:
+    """Join an adapter to the base that the container would fetch."""
+
+    def find(base: ModelSource) -> ModelLocation:
+        if variables.in_mount(base.model_id) is None and Path(base.model_id).expanduser().exists():
+            raise StartError(f"{base.model_id} is on this machine, and is uploaded only with an adapter that is too")
+        try:
+            return models.find(base)
+        except CommandError as error:  # so that it is told as a fault of the base
+            raise StartError(str(error)) from error
+
+    return fine_tune.join(parts, find)
 
 
 def _read(location: ModelLocation, settings: Settings, read_mounted: Callable[[str], bytes]) -> ModelSize:

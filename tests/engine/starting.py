@@ -45,8 +45,8 @@ class Started(NamedTuple):
     info: ModelInfo
     tokenizer: Tokenizer
 
-    def load(self, rank=ONLY_RANK):
-        return load.load(self.config, None, rank, CPU, TensorParallelGroup(), Heartbeat(Heartbeat.blank(1)))
+    def load(self, rank=ONLY_RANK, hardware=CPU):
+        return load.load(self.config, None, rank, hardware, TensorParallelGroup(), Heartbeat(Heartbeat.blank(1)))
 
     def logprobs(self, ids=PROMPT):
         """Those of one forward pass, with a thread for each rank."""

@@ -6,18 +6,20 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.layers.linear import Linear
 from mainstay.engine.loader.merging import MergingReader
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.quantization.weight import Quantized
-from tests.engine.checkpoints import read, source
+from tests.engine.checkpoints import Oracle, read, source
 from tests.engine.lora.peft_adapters import PeftOracle, write_adapter
 from tests.engine.models.test_families import TINY
 from tests.engine.quantization.compare import held_bytes
 from tests.engine.quantization.writers import save_pair
 from tests.engine.starting import save_model, save_tokenizer, start
 
+CPU_16_BITS = Hardware(torch.device("cpu"), torch.bfloat16)
 TABLES = ["embed_tokens", "lm_head"]
 ADAPTERS = {
     "plain": {},
@@ -94,13 +96,16 @@ def test_a_checkpoint_that_was_saved_without_its_model_s_prefix(bases, tmp_path)
     start(adapter).assert_answers_as(oracle)
 
 
-def test_the_merged_model_runs_as_its_base_does(bases, tmp_path):
-    base = start(bases[True])
-    merged = start(write_adapter(bases[True], tmp_path))
-    assert merged.config.model_config == base.config.model_config
-    shapes = [{name: each.shape for name, each in one.load().named_tensors().items()} for one in (base, merged)]
-    assert shapes[0] == shapes[1]
-    assert merged.load().can_replay() == base.load().can_replay()
+def test_the_merged_model_is_held_and_run_as_its_base_is(tmp_path):
+    folder = save_model(tmp_path / "base", tie_word_embeddings=True)
+    Oracle(folder).net.bfloat16().save_pretrained(folder)
+    adapter = write_adapter(folder, tmp_path / "adapter", target_modules=["k_proj", "down_proj"])
+    base, merged = (start(each).load(hardware=CPU_16_BITS) for each in (folder, adapter))
+
+    def forms(model):
+        return {name: (each.dtype, each.shape) for name, each in model.named_tensors().items()}
+
+    assert (merged.config, forms(merged), merged.can_replay()) == (base.config, forms(base), base.can_replay())
 
 
 @pytest.mark.parametrize("method", ["eetq", "bitsandbytes-nf4"])

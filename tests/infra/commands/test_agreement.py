@@ -6,17 +6,15 @@ import shutil
 import subprocess
 import sys
 import tarfile
-from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-from mainstay.container.config import arguments
-from mainstay.container.processes import fetch
 from mainstay.engine.kv_cache import capacity
 from mainstay.engine.protocol.errors import StartError
 from mainstay.infra.aws import stand_ins
+from tests.engine import starting
 from tests.engine.checkpoint.test_sources import lay, under
 from tests.engine.checkpoints import save_tiny
 from tests.engine.gguf_files import save_gguf
@@ -106,16 +104,11 @@ def make(sound, folder, env=(), config=(), files=(), gguf=None):
     return folder, dict(env)
 
 
-def start(folder, env, monkeypatch):
+def start(folder, env):
     """Go through the server's start on a CPU, as far as the engine's limits."""
-    settings, _ = arguments.parse([], env, str(folder))
-    written = {}
-    monkeypatch.setattr(fetch, "write", written.__setitem__)
-    monkeypatch.setattr(fetch.gpus, "count", lambda: 0)
-    run_folder = SimpleNamespace(tokenizer=folder.parent / "tokenizer.json", model_info="card", engine_config="engine")
-    fetch.run(run_folder, SimpleNamespace(settings=settings))
+    config = starting.start(folder, **env).config
     hardware = {"device": "cpu", "device_name": "cpu", "dtype": "float32", "attention": "native"}
-    return capacity.size_kv_cache(written["engine"], free_bytes=1 << 32, token_bytes=512, page_tokens=32, **hardware)
+    return capacity.size_kv_cache(config, free_bytes=1 << 32, token_bytes=512, page_tokens=32, **hardware)
 
 
 def deploy(cloud, model, env=()):
@@ -129,7 +122,7 @@ def test_what_the_server_refuses_deploy_refuses(cloud, sound, tmp_path, monkeypa
     for number, (words, case) in enumerate(REFUSED.items()):
         folder, env = make(sound, tmp_path / str(number), **case)
         with pytest.raises(StartError, match=words) as refusal:
-            start(folder, env, monkeypatch)
+            start(folder, env)
         assert str(refusal.value) in cloud.refused(*deploy(cloud, folder, env), "--dry-run")
 
 
@@ -139,10 +132,10 @@ def test_nothing_is_made_before_a_refusal(cloud, sound, tmp_path):
     assert cloud.inventory() == set()
 
 
-def test_what_the_server_takes_deploy_takes(cloud, sound, tmp_path, monkeypatch):
+def test_what_the_server_takes_deploy_takes(cloud, sound, tmp_path):
     for number, case in enumerate(ACCEPTED):
         folder, env = make(sound, tmp_path / str(number), **case)
-        assert start(folder, env, monkeypatch).max_total_tokens == 2048
+        assert start(folder, env).max_total_tokens == 2048
         result = cloud.ok(*deploy(cloud, folder, env), "--dry-run", "--json")
         assert ("The model fits" in result.err, result.json["dry_run"]) == (True, True)
 

@@ -35,6 +35,10 @@ def hub(cloud, tmp_path, monkeypatch):
             commit = Hub.refs[repository].get(revision, revision)
             listed = [{"rfilename": name, "size": len(content)} for name, content in Hub.files[commit].items()]
             info = {"id": repository, "sha": commit, "siblings": listed}
+            if kind == "tree":
+                info = [
+                    {"type": "file", "path": each["rfilename"], "size": each["size"], "oid": commit} for each in listed
+                ]
             body = Hub.files[commit]["/".join(name)] if kind == "resolve" else json.dumps(info).encode()
             self.send_response_only(200)
             headers = {"Content-Length": len(body), "ETag": sha256(body).hexdigest(), "X-Repo-Commit": commit}
@@ -51,6 +55,7 @@ def hub(cloud, tmp_path, monkeypatch):
     with serving(Hub) as url:
         monkeypatch.setattr(hf_api.api, "endpoint", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         yield Hub
