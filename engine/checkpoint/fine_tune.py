@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import structlog
@@ -26,6 +26,9 @@ _IN_HUB_CACHE = re.compile(r"/models--(?P<repository>[^/]+)/snapshots/(?P<commit
 _MANY_ADAPTERS = "adapters"  # the folder in which LMI keeps those that requests name
 
 
+Finder = Callable[[ModelSource], ModelLocation]
+
+
 class Parts(NamedTuple):
     """What a model id holds. It has a `model`, or else a `base` that is yet to be found."""
 
@@ -34,8 +37,11 @@ class Parts(NamedTuple):
     base: ModelSource | None = None
 
 
-def split(found: ModelLocation, source: ModelSource) -> Parts:
-    """Return the model and the adapter to serve of all that was found under a model id."""
+def split(found: ModelLocation, source: ModelSource, find: Finder) -> Parts:
+    """Return the model and the adapter to serve of all that was found under a model id.
+
+    `find` is called for the adapter's base if only that can show whether the model has the adapter in it.
+    """
     layout = model_files.find_layout(source.model_id, found.paths) if not found.gguf else model_files.ONLY_A_MODEL
     model = None if layout.model is None else _enter(found, layout.model)
     adapter_path = _choose_adapter(layout, source)
@@ -47,18 +53,18 @@ def split(found: ModelLocation, source: ModelSource) -> Parts:
     if source.base_model or model is None or _has_only_a_value_head(model):
         return Parts(None, adapter, _base_source(adapter, source))
     is_declared_base = layout.model != adapter_path and model.folder.name in model_files.BASE_FOLDERS
-    if not (source.merge_adapter or is_declared_base) and _is_merged(model, adapter, source):
+    if not (source.merge_adapter or is_declared_base) and _is_merged(model, adapter, source, find):
         log.info("The weights have the adapter merged in already, so it is passed over", adapter=str(adapter.folder))
         return Parts(model)
     return Parts(model, adapter)
 
 
-def join(parts: Parts, find: Callable[[ModelSource], ModelLocation]) -> ModelLocation:
+def join(parts: Parts, find: Finder) -> ModelLocation:
     """Return the model with its adapter, if it has one. `find` is called for a base that is elsewhere."""
     model = parts.model
     if parts.base:
         try:
-            model = _base_in(find(parts.base), parts.base)
+            model = _find_base(parts.base, find)
         except StartError as error:
             raise StartError(f"the adapter's base cannot be used: {error}. {_BASE_SETTING} names another") from error
     assert model
@@ -104,7 +110,7 @@ def _has_only_a_value_head(model: ModelLocation) -> bool:
     return not tensor_headers.read(weight_files.fetch(model))
 
 
-def _is_merged(model: ModelLocation, adapter: ModelLocation, source: ModelSource) -> bool:
+def _is_merged(model: ModelLocation, adapter: ModelLocation, source: ModelSource, find: Finder) -> bool:
     """Return whether the model's weights have the adapter in them, or stop if nothing shows that."""
     from mainstay.engine.checkpoint import merge_evidence  # numpy would slow the commands on a user's machine
 
@@ -112,9 +118,11 @@ def _is_merged(model: ModelLocation, adapter: ModelLocation, source: ModelSource
     verdict = None
     try:
         verdict = merge_evidence.is_merged(model, adapter)
-        if verdict is None and (original := _local_original(model, adapter, source)):
-            with suppress(StartError):
-                verdict = merge_evidence.is_merged(model, adapter, original)
+        if verdict is None and merge_evidence.can_measure(model):
+            with suppress(StartError):  # the original is out of reach, or is another model
+                if original := _find_original(model, _base_source(adapter, source), find):
+                    log.info("Comparing the weights with the adapter's base", base=str(original.folder))
+                    verdict = merge_evidence.is_merged(model, adapter, original)
     except StartError as error:
         doubt = f"the two cannot be compared: {error}"
     if verdict is None:
@@ -125,11 +133,11 @@ def _is_merged(model: ModelLocation, adapter: ModelLocation, source: ModelSource
     return verdict
 
 
-def _local_original(model: ModelLocation, adapter: ModelLocation, source: ModelSource) -> ModelLocation | None:
-    """Return the base that the adapter was trained on, if that is another folder of this machine."""
-    name = _read_config(adapter).base_model_name_or_path or ""
-    is_here = source.sees_server_paths and os.path.isdir(name)  # noqa: PTH112 (pathlib's raises where it may not look)
-    return ModelLocation(Path(name)) if is_here and Path(name).resolve() != model.folder else None
+def _find_original(model: ModelLocation, base: ModelSource, find: Finder) -> ModelLocation | None:
+    """Return the base that the adapter was trained on, unless the model has taken its place."""
+    original = find(base)
+    is_the_model = original.folder == model.folder or (original.sha and original.sha == model.sha)
+    return None if is_the_model or original.gguf else original
 
 
 def _read_config(adapter: ModelLocation) -> lora.LoraConfig:
@@ -169,11 +177,12 @@ def _recorded_base(config: lora.LoraConfig, source: ModelSource) -> tuple[str, s
     )
 
 
-def _base_in(found: ModelLocation, source: ModelSource) -> ModelLocation:
+def _find_base(source: ModelSource, find: Finder) -> ModelLocation:
+    found = find(source)
     if found.gguf:
         raise StartError(f"{source.model_id!r} is a GGUF model, into which no adapter is merged")
     is_only_an_adapter = model_files.find_layout(source.model_id, found.paths).model is None
-    if is_only_an_adapter or (parts := split(found, source)).adapter:
+    if is_only_an_adapter or (parts := split(found, source, find)).adapter:
         raise StartError(f"{source.model_id!r} is an adapter itself, and only one is merged")
     assert parts.model
     return parts.model

@@ -1,8 +1,8 @@
 """Tells from their values whether weights have an adapter merged in. No file says so.
 
-Merging adds the adapter's change D to each matrix W. A base is nearly orthogonal to D, so the multiple of D that the
-weights hold, <W, D> / <D, D>, is near 0 for a base and near 1 for merged weights. It is measured on a sample, and
-counts only if it is near one of the two and many standard errors from the other.
+Merging adds the adapter's change D to each matrix W. So the multiple of D that the weights hold, <W, D> / <D, D>, is
+greater by 1 in merged weights than in their base. In a base it is near 0, unless D is very small beside W. Then only a
+comparison with the original base can tell.
 """
 
 import math
@@ -21,8 +21,12 @@ Matrix = NDArray[np.float32]
 
 _SAMPLED_MATRICES = 32
 _SAMPLED_VALUES = 1 << 20  # of each
+# A verdict needs a multiple that is near its own value, and this many standard errors from the other. Training does
+# correlate D with its base, by up to 4 of the errors that chance would give in SmolLM2, so that margin is wide.
 _NEAR = 0.3
-_STANDARD_ERRORS = 6
+_NEAR_THE_ORIGINAL = 0.05  # a merge in 16 bits may have rounded most of a small D away
+_ERRORS_BY_CHANCE = 25
+_ERRORS_BETWEEN_MATRICES = 6
 _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
@@ -62,7 +66,7 @@ def is_merged(model: ModelLocation, adapter: ModelLocation, original: ModelLocat
     saved = merge_plan.SavedAdapter.read((adapter.folder / CONFIG_FILE).read_bytes(), adapter_file)
     if not any(module.a for module in saved.modules.values()):
         return False  # it only replaces modules, which does no harm twice
-    if quantization_config.saved_config(model.folder):
+    if not can_measure(model):
         return None
     samples = list(_samples(saved, _Tensors(adapter, [adapter_file]), model, original))
     if not samples:
@@ -71,13 +75,18 @@ def is_merged(model: ModelLocation, adapter: ModelLocation, original: ModelLocat
     if square == 0:
         return False  # it has not been trained, so it changes nothing
     multiple = sum(sample.product for sample in samples) / square
-    by_chance = sum(sample.variance for sample in samples)
-    between_matrices = sum((sample.product - multiple * sample.square) ** 2 for sample in samples)
-    standard_error = math.sqrt(max(by_chance, between_matrices)) / square
-    for verdict in (False, True):
-        if abs(multiple - verdict) <= _NEAR and abs(multiple - (not verdict)) >= _STANDARD_ERRORS * standard_error:
-            return verdict
-    return None
+    by_chance = math.sqrt(sum(sample.variance for sample in samples))
+    between_matrices = math.hypot(*(sample.product - multiple * sample.square for sample in samples))
+    margin = max(_ERRORS_BY_CHANCE * by_chance, _ERRORS_BETWEEN_MATRICES * between_matrices) / square
+    if abs(multiple) <= (_NEAR_THE_ORIGINAL if original else _NEAR) and 1 - multiple >= margin:
+        return False
+    return True if abs(multiple - 1) <= _NEAR and multiple >= margin else None
+
+
+def can_measure(model: ModelLocation) -> bool:
+    """Return whether a model's weights are plain safetensors, the only kind that is read without torch."""
+    is_pickled = any(file.endswith(".bin") for file in weight_files.fetch(model))
+    return not (is_pickled or quantization_config.saved_config(model.folder))
 
 
 def _samples(

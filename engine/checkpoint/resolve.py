@@ -13,7 +13,7 @@ from mainstay.engine.protocol.errors import StartError
 
 def locate(source: ModelSource) -> ModelLocation:
     """Return the model's local folder, with everything in it but the weights. For an adapter that is its base's."""
-    return fine_tune.join(fine_tune.split(find(source), source), find)
+    return fine_tune.join(fine_tune.split(find(source), source, find), find)
 
 
 def find(source: ModelSource) -> ModelLocation:

@@ -6,6 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,23 +59,26 @@ def in_folder(
     """
     source = model_source(settings)._replace(model_id=str(path), cache_dir=_unpacking_folder())
     found = resolve.find(source)
-    parts = fine_tune.split(found, source)
-    if parts.base and (base_path := _base_on_this_machine(parts.base.model_id, found.folder)):
-        base = parts.base._replace(model_id=str(base_path))
-        parts = fine_tune.Parts(fine_tune.join(parts._replace(base=base), resolve.find), parts.adapter)
-
     named_paths = config_overrides(settings).paths
     named_files = {name: found.folder / name for name in map(variables.in_mount, named_paths) if name}
     weights = ModelSize()
-    if checked:
-        with stand_ins.opened(aws, spec or Spec(), named_paths) as remote_models:
+    with stand_ins.opened(aws, spec or Spec(), named_paths) as remote_models:
+
+        def find_base(base: ModelSource) -> ModelLocation:
+            if base_path := _base_on_this_machine(base.model_id, found.folder):
+                return resolve.find(base._replace(model_id=str(base_path)))
+            return _find_remote_base(remote_models, base)
+
+        parts = fine_tune.split(found, source, find_base)
+        if parts.base and _base_on_this_machine(parts.base.model_id, found.folder):
+            parts = fine_tune.Parts(fine_tune.join(parts, find_base), parts.adapter)
+        if checked:
             try:
-                location = _with_remote_base(parts, remote_models)
+                location = fine_tune.join(parts, find_base)
                 weights = _read(location, settings, lambda name: named_files[name].read_bytes())
+                weights = _with_base_pin(weights, parts, location)
             except OutOfSight as reason:
                 console.say(str(reason))
-            else:
-                weights = _with_base_pin(weights, parts, location)
     files = _files_to_upload(parts) | {name: file for name, file in named_files.items() if file.is_file()}
     files |= _files_of_adapters(found.folder, source, settings)
     if parts.base:  # the container fetches that, so the upload's size would say too little
@@ -96,8 +100,9 @@ def remote(aws: Aws | None, spec: Spec, settings: Settings) -> ModelSize:
 
 def _read_remote(models: StandIns, source: ModelSource, settings: Settings) -> ModelSize:
     found = models.find(source)
-    parts = fine_tune.split(found, source)
-    location = _with_remote_base(parts, models)
+    find_base = partial(_find_remote_base, models)
+    parts = fine_tune.split(found, source, find_base)
+    location = fine_tune.join(parts, find_base)
     weights = _with_base_pin(_read(location, settings, models.read_mounted), parts, location)
     is_all_copied = any(location.folder.is_relative_to(folder) for folder in models.copied_bytes)
     size_bytes = sum(models.copied_bytes.values()) + (0 if is_all_copied else weights.size_bytes or 0)
@@ -106,18 +111,14 @@ def _read_remote(models: StandIns, source: ModelSource, settings: Settings) -> M
     return weights._replace(size_bytes=size_bytes, container_fetches=fetches, commit=found.sha)
 
 
-def _with_remote_base(parts: fine_tune.Parts, models: StandIns) -> ModelLocation:
-    """Join an adapter to the base that the container would fetch."""
-
-    def find(base: ModelSource) -> ModelLocation:
-        if variables.in_mount(base.model_id) is None and Path(base.model_id).expanduser().exists():
-            raise StartError(f"{base.model_id} is on this machine, and is uploaded only with an adapter that is too")
-        try:
-            return models.find(base)
-        except CommandError as error:  # so that it is told as a fault of the base
-            raise StartError(str(error)) from error
-
-    return fine_tune.join(parts, find)
+def _find_remote_base(models: StandIns, base: ModelSource) -> ModelLocation:
+    """Return the stand-in of an adapter's base that the container would fetch."""
+    if variables.in_mount(base.model_id) is None and Path(base.model_id).expanduser().exists():
+        raise StartError(f"{base.model_id} is on this machine, and is uploaded only with an adapter that is too")
+    try:
+        return models.find(base)
+    except CommandError as error:  # so that it is told as a fault of the base
+        raise StartError(str(error)) from error
 
 
 def _read(location: ModelLocation, settings: Settings, read_mounted: Callable[[str], bytes]) -> ModelSize:

@@ -77,6 +77,7 @@ def start(model_id, **variables):
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
         patch.setattr(fetch, "write", written.__setitem__)
         patch.setattr(fetch.gpus, "count", lambda: 0)
+        patch.setattr(fetch.start_adapters, "AdapterStore", lambda files: None)  # which only LORA_ADAPTERS needs
         files = SimpleNamespace(tokenizer=Path(folder, "tokenizer.json"), model_info="info", engine_config="engine")
         fetch.run(files, SimpleNamespace(settings=settings))
         config = msgspec.json.decode(msgspec.json.encode(written["engine"]), type=EngineConfig)

@@ -103,6 +103,14 @@ def test_an_adapter_too_faint_to_find_needs_its_original_or_the_setting(tmp_path
         assert (start(name_base(folder, str(trained.base))).config.merged_adapter is not None) == merges
 
 
+def test_a_merge_that_rounding_has_mostly_undone_is_not_taken_for_the_base(tmp_path):
+    base = save_model(tmp_path / "base")
+    Oracle(base).net.bfloat16().save_pretrained(base)
+    trained = train(tmp_path, torch.bfloat16, base, spread=0.0005)
+    with pytest.raises(StartError, match="do not show whether"):
+        start(name_base(arrange(tmp_path / "both", trained, merged="", adapter=""), str(base)))
+
+
 def test_weights_that_hold_half_of_the_adapter_are_neither(trained, tmp_path):
     folder = name_base(arrange(tmp_path, trained, merged="", adapter=""), TRAINERS_PATH, lora_alpha=12)
     with pytest.raises(StartError, match="do not show whether"):
@@ -148,7 +156,7 @@ def test_trl_s_value_head_and_a_copy_of_the_config_are_no_base(trained, tmp_path
 def test_which_base_is_asked_for(trained, tmp_path, recorded, settings, wanted):
     name_base(arrange(tmp_path, trained, adapter=""), recorded, revision="v1")
     source = ModelSource(str(tmp_path), revision="the adapter's", **settings)
-    base = fine_tune.split(resolve.find(source), source).base
+    base = fine_tune.split(resolve.find(source), source, resolve.find).base
     assert (base.model_id, base.revision) == wanted
 
 

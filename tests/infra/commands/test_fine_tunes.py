@@ -7,7 +7,7 @@ import pytest
 from mainstay.engine.protocol.errors import StartError
 from mainstay.infra.aws import models, stand_ins
 from mainstay.infra.planning import variables
-from tests.engine.checkpoint.test_fine_tune import arrange, name_base, trained  # noqa: F401
+from tests.engine.checkpoint.test_fine_tune import arrange, name_base, train, trained  # noqa: F401
 from tests.engine.checkpoint.test_pickles import Touch, save_pickles
 from tests.engine.checkpoint.test_sentencepiece import save_sentencepiece
 from tests.engine.checkpoint.test_sources import lay
@@ -65,7 +65,7 @@ def test_in_s3_it_decides_and_refuses_as_the_server_does(cloud, trained, tmp_pat
     for weights in ("base", "merged"):
         folder = arrange(tmp_path / weights, trained, **{weights: "", "adapter": "lora"})
         assert "The model fits" in cloud.ok(*deploy(cloud, put(cloud, folder, weights)), "--dry-run").err
-    halved = name_base(arrange(tmp_path / "halved", trained, merged="", adapter=""), "a/b", lora_alpha=12)
+    halved = name_base(arrange(tmp_path / "halved", trained, merged="", adapter=""), "/nowhere", lora_alpha=12)
     tensors = Oracle(trained.base).net.state_dict()
     unsafe = save_pickles(trained.base, tmp_path / "unsafe", tensors | {"a": Touch(tmp_path / "ran")})
     for number, folder in enumerate([halved, trained.adapter, unsafe]):
@@ -108,6 +108,16 @@ def test_a_repository_with_weights_beside_its_adapter(cloud, hub, trained, tmp_p
         hub.files[commit] = files_of(arrange(tmp_path / weights, trained, **{weights: "", "adapter": "lora"}))
         assert "The model fits" in cloud.ok(*deploy(cloud, "a/b", {"REVISION": commit}), "--dry-run").err
         start("a/b", REVISION=commit).assert_answers_as(trained.oracle)
+
+
+def test_a_faint_adapter_is_settled_by_its_base_on_the_hub(cloud, hub, tmp_path):  # noqa: F811
+    faint = train(tmp_path, spread=0.002)
+    hub.files[FIRST] = files_of(faint.base)
+    for weights, merges in (("base", True), ("merged", False)):
+        folder = name_base(arrange(tmp_path / f"with {weights}", faint, **{weights: "", "adapter": ""}), "a/b")
+        assert (start(folder).config.merged_adapter is not None) == merges
+        uploaded = models.in_folder(folder, variables.server_settings({})[0], checked=True).files
+        assert ("adapter_model.safetensors" in uploaded) == merges
 
 
 def test_pickles_a_sentencepiece_model_and_a_template_file(cloud, hub, trained, tmp_path):  # noqa: F811
