@@ -60,6 +60,7 @@ class AdapterSlots(Preparer):
     def __init__(self, loader: AdapterLoader, slots: int, memory_bytes: int) -> None:
         # While this holds, the slots are saved for the requests that an earlier engine was running.
         self.expects_resumes: Callable[[], bool] = lambda: False
+        self.loading_for: Sequence | None = None  # the sequence for which the present load was begun
         self._loader = loader
         self._slots = slots
         self._memory_bytes = memory_bytes
@@ -83,6 +84,8 @@ class AdapterSlots(Preparer):
     def end(self, sequence: Sequence) -> None:
         self._waiting.pop(sequence, None)
         self._errors.pop(sequence, None)
+        if sequence is self.loading_for:
+            self.loading_for = None
         if (adapter := sequence.request.adapter) and (slot := self._loaded.get(adapter.digest)):
             slot.holders.discard(sequence)
 
@@ -101,6 +104,7 @@ class AdapterSlots(Preparer):
                 closed = self._close_slots(open_slots, missing)
                 is_next = len(missing) == 1 and not self._loading and not any(slot.holders for slot in closed)
                 if is_next and (_is_resumed(sequence) or not self.expects_resumes()):
+                    self.loading_for = sequence
                     self._load(adapter, replacing=closed)
 
     def _close_slots(self, open_slots: dict[bytes, _Slot], missing: dict[bytes, int]) -> list[_Slot]:
@@ -130,6 +134,7 @@ class AdapterSlots(Preparer):
 
     def _on_loaded(self, slot: _Slot, result: LoadResult) -> None:
         self._loading = None
+        self.loading_for = None
         digest = slot.adapter.digest
         if error := result.error or self._objection_to(result.size):
             # Only those who named this copy. It may have been freed meanwhile, and another request has a new one.

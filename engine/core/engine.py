@@ -109,7 +109,7 @@ class Engine:
 
         self._clock = clock
         self._overlap = overlap
-        self._serves_adapters = adapter_slots is not None
+        self._adapter_slots = adapter_slots
         self._speculator = speculator
         self._quarantine = Quarantine(restart_state, on_cleared=heartbeat.add_cleared)
         self._resumption = Resumption(heartbeat, clock, on_all_arrived=self.kv_cache.kept.release_reserved)
@@ -173,7 +173,7 @@ class Engine:
             return f"{request.max_length} tokens cannot fit a KV pool of {cache.pages * cache.page_tokens}"
         if request.grammar and not self.grammars.compile:
             return "this engine cannot follow a grammar"
-        if request.adapter and not self._serves_adapters:
+        if request.adapter and not self._adapter_slots:
             return "this engine serves no adapters"
         if request.images and not self.images:
             return "this engine has no vision tower"
@@ -193,7 +193,7 @@ class Engine:
         self._resumption.update(self.preparations.waiting)
         if self.images:
             self._encode(self.images)
-        chunks = [] if self._is_trying_a_processor() else self._schedule()
+        chunks = [] if self._is_trying_beside_steps() else self._schedule()
         self.busy = bool(chunks or self._in_flight)
         if chunks:
             self._publish_load()
@@ -242,14 +242,21 @@ class Engine:
         job = self.images.job if self.images else None
         return job if job and job.encoding.is_processing else None
 
-    def _is_trying_a_processor(self) -> bool:
-        """Return whether it runs on the image of a sequence under trial, so that no step may."""
-        job = self._processing_job()
-        return job is not None and bool(job.sequence.cohort)
+    def _work_beside_steps(self) -> list[ScheduledChunk]:
+        """Return whose image or adapter another thread is working on. Either may be what breaks the engine."""
+        chunks = []
+        if job := self._processing_job():
+            chunks.append(ScheduledChunk(job.sequence, job.image.start, job.image.end))
+        if self._adapter_slots and (sequence := self._adapter_slots.loading_for):
+            chunks.append(ScheduledChunk(sequence, 0, 0))
+        return chunks
+
+    def _is_trying_beside_steps(self) -> bool:
+        """Return whether that work is for a sequence under trial, so that no step may run."""
+        return any(chunk.sequence.cohort for chunk in self._work_beside_steps())
 
     def _beside_steps(self) -> list[BatchMember]:
-        job = self._processing_job()
-        return [_image_member(job)] if job else []
+        return list(map(_batch_member, self._work_beside_steps()))
 
     def _schedule(self) -> list[ScheduledChunk]:
         if self._speculator is None:

@@ -93,8 +93,8 @@ class Heartbeat:
 
     @staticmethod
     def blank(max_batch_size: int) -> bytearray:
-        """Return memory for a heartbeat. It has room for two steps in flight, and an image beside them."""
-        return bytearray(_HEADER_BYTES + (2 * max_batch_size + 1) * _MEMBER.size + _MAX_CLEARED * _KEY.size)
+        """Return memory for a heartbeat. It has room for two steps in flight, an image and an adapter's load."""
+        return bytearray(_HEADER_BYTES + (2 * max_batch_size + 2) * _MEMBER.size + _MAX_CLEARED * _KEY.size)
 
     @classmethod
     def open(cls, path: Path) -> Self:

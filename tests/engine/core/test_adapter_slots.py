@@ -10,6 +10,7 @@ from mainstay.engine.core.adapter_slots import AdapterSlots, LoadResult
 from mainstay.engine.core.image_queue import ImageQueue
 from mainstay.engine.core.resumption import ARRIVAL_SECONDS, ARRIVAL_TURNS
 from mainstay.engine.protocol.adapter import Adapter
+from mainstay.engine.protocol.config import RestartState, Suspect
 from mainstay.engine.protocol.messages import ActiveRequests, Cancel, Failure, Scope, Started, Token
 from mainstay.engine.protocol.prompt_image import PromptImage
 from tests.engine.fakes import FakeMemory, audit, expected, fake_engine, ids, is_all_free, run, submit
@@ -99,6 +100,21 @@ def test_a_slow_load_holds_up_nobody_else_and_is_not_taken_for_starvation():
     events += steps(engine, 50)
     assert ids(of(slow, events)) == expected(slow)
     assert not any(event.starved for event in events if isinstance(event, ActiveRequests))
+
+
+@pytest.mark.parametrize("is_under_trial", [False, True])
+def test_a_load_that_breaks_the_engine_would_be_laid_to_its_request_and_is_then_tried_alone(is_under_trial):
+    loading, other = submit([1], 2, adapter=adapter("a")), submit([2], 30, last_token_at=1.0, computed=1)
+    suspects = {loading.key: Suspect(loading.fingerprint, length=1, cohort=1)} if is_under_trial else {}
+    engine = engine_with(Loader(polls=5), restart_state=RestartState(suspects=suspects))
+    published = []
+    engine.runner.before_step = lambda chunks: published.append({each.key for each in engine.heartbeat.members()})
+    engine.receive(0, [loading, other])
+    steps(engine, 3)
+    assert published == ([] if is_under_trial else [{loading.key, other.key}] * 3)
+    assert [member.key for member in engine.heartbeat.members()] == [loading.key]
+    assert ids(of(loading, steps(engine, 20))) == expected(loading)
+    assert engine.heartbeat.members() == []
 
 
 def test_an_adapter_gets_a_slot_though_all_are_in_constant_use_and_only_one_of_those_pauses():
