@@ -1,6 +1,7 @@
 """`/adapters`, through which SageMaker registers and removes adapters. The statuses and the other routes are LMI's."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, TypeVar
 
@@ -111,7 +112,12 @@ def _update(state: WorkerState, name: str) -> Response:
 
 
 def _unregister(state: WorkerState, name: str) -> Response:
-    state.adapters.unregister(_changeable(state, name))
+    registration = _changeable(state, name)
+    with state.adapters.use(name) as adapter:
+        state.adapters.unregister(registration)
+        if adapter and adapter.pinned:  # an engine learns only from requests, and would keep its slot for ever
+            with suppress(RequestError):
+                _prove(state, structs.replace(adapter, pinned=False), _label(name))
     return _done(name, "unregistered")
 
 
@@ -128,8 +134,8 @@ def _arguments(state: WorkerState, arguments_type: type[Arguments]) -> Arguments
     body = read_body(state.settings.payload_limit, may_be_empty=True)
     given = {key: value for key, value in body.items() if value is not None}
     for key, text in request.args.items(multi=True):
-        value = {"true": True, "false": False}.get(text.lower(), text) if key in ("preload", "pin") else text
-        if given.setdefault(key, value) != value and key in _RULES:
+        parsed = {"true": True, "false": False}.get(text.lower(), text) if key in ("preload", "pin") else text
+        if given.setdefault(key, parsed) != parsed and key in _RULES:
             raise Malformed(f"`{key}` is given twice, with different values", key)
     values = {}
     for field in structs.fields(arguments_type):

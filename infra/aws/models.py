@@ -179,7 +179,7 @@ def _files_to_upload(parts: fine_tune.Parts) -> dict[str, Path]:
 
 def _files_of_adapters(folder: Path, source: ModelSource, settings: Settings) -> dict[str, Path]:
     """Return the files of the adapters that LORA_ADAPTERS names in the model's folder, by their paths in the upload."""
-    files = {}
+    files: dict[str, Path] = {}
     for subpath in filter(None, (variables.in_mount(entry.source) for entry in settings.lora_adapters)):
         path = folder / subpath
         if not path.exists():

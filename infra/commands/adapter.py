@@ -50,7 +50,7 @@ def _add(aws: Aws, arguments: argparse.Namespace) -> None:
     endpoint_id = aws.endpoint_id(name)
     base = None if aws.local_url else _base(aws, arguments)
     old = _settled(aws, arguments)
-    earlier = (old and old.artifact_url, base and base.spec.data_uri)
+    earlier = (old.artifact_url if old else None, base.spec.data_uri if base else None)
     bucket = arguments.bucket or next(filter(None, map(endpoint_id.upload_bucket, earlier)), endpoint_id.bucket)
     folder = adapters.upload_folder(arguments.adapter)
     with tempfile.TemporaryDirectory(prefix="mainstay-") as scratch:
