@@ -14,6 +14,7 @@ from pathlib import Path
 
 CRASH, RAISE, HANG, NAN, OOM, LOSE, STARVE, UNFINISHED, NOISE, LOOP, PREFILL, WEDGE, SLOW = range(1000, 1013)
 RANK_HANG, RANK_FAULT, RANK_OOM = range(1100, 1103)  # these strike once, in the rank that the second token names
+TOWER_HANG, TOWER_SLOW, PROCESSOR_CRASH = range(11, 14)  # these are the widths of images
 ONCE = 2000
 SCRIPTED = 424242  # with this seed, the answer is the token ids in the file `script`
 AFTER_TOKENS = 3
@@ -35,6 +36,34 @@ def stuck_in_a_kernel():
     time.sleep(3600)
 
 
+def install_for_images():
+    import torch
+
+    from mainstay.engine.vision import encoding
+
+    read_pixels, encode = encoding.read_pixels, encoding.encode
+    widths = []
+
+    def faulty_read_pixels(image):
+        widths.append(image.width)
+        if image.width == PROCESSOR_CRASH:
+            time.sleep(0.1)  # so that it strikes in the middle of others' steps
+            ctypes.string_at(0)
+        return read_pixels(image)
+
+    def faulty_encode(tower, inputs, hardware, between):
+        if widths[-1] == TOWER_HANG:
+            time.sleep(3600)
+        if widths[-1] == TOWER_SLOW:
+            with encoding.InPieces(hardware, between):
+                for _ in range(60):
+                    time.sleep(0.05)
+                    torch.zeros(1)
+        return encode(tower, inputs, hardware, between)
+
+    encoding.read_pixels, encoding.encode = faulty_read_pixels, faulty_encode
+
+
 def install():
     import torch
 
@@ -49,6 +78,7 @@ def install():
     from tests.healing import scribbler
 
     scribbler.install()
+    install_for_images()
     forward, sample, commit, begin = ModelRunner.forward, ModelRunner.sample, Engine._commit, startup.start_engine
 
     worker_forward, check, detect = Worker.forward, selfcheck.error_of, hardware.detect
