@@ -52,7 +52,7 @@ simulate: $(READY)
 
 sweep: $(READY)
 	$(BIN)/python -m tests.engine.models.sweep --write
-	$(BIN)/pytest tests/healing/test_families.py --all-families
+	$(BIN)/pytest tests/healing/test_families.py tests/engine/vision tests/healing/test_images.py --all-families
 
 bench: $(READY)
 	$(BIN)/python -m bench.serving

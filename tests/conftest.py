@@ -13,7 +13,7 @@ from tests.engine.checkpoints import Oracle, save_tiny
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=300, help="how many seeds each simulation runs")
     parser.addoption("--seed", type=int, help="replay one seed of a simulation")
-    parser.addoption("--all-families", action="store_true", help="start a server for each first-class family")
+    parser.addoption("--all-families", action="store_true", help="run each first-class and vision family")
 
 
 @pytest.fixture

@@ -35,7 +35,9 @@ class StarvationDetector:
         self._ran_quarantined |= bool(chunks[0].sequence.cohort)
 
     def record_wait_for_images(self, sequences: Iterable[Sequence]) -> None:
-        self._first_prefill = min([self._first_prefill, *(sequence.priority for sequence in sequences)])
+        for sequence in sequences:
+            self._first_prefill = min(self._first_prefill, sequence.priority)
+            self._ran_quarantined |= bool(sequence.cohort)
 
     def find(self, sequences: Iterable[Sequence]) -> list[Sequence]:
         """End the period, and return those of the sequences that have been skipped in too many periods in a row."""

@@ -24,7 +24,7 @@ from mainstay.engine.vision.pieces import InPieces
 log = structlog.get_logger(target="engine")
 
 # The largest image takes a processor a few seconds. After this long the loop waits for it, and so shows the hang.
-PROCESSOR_SECONDS = 60.0
+PROCESSOR_SECONDS = 20.0
 
 
 class TowerEncoding:

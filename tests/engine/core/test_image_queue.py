@@ -160,6 +160,14 @@ def test_the_heartbeat_names_the_request_whose_image_could_break_the_engine(unde
     assert seen[: len(while_processing) + 2] == [alone, *while_processing, a_slice]
 
 
+def test_streams_that_wait_while_a_processor_is_under_trial_are_not_taken_for_starved():
+    now = count(step=0.1)
+    stream, request = submit([2] * 3, 50, computed=1), submit([1] * 9, 1, images=(image(b"a", 0),))
+    restart_state = RestartState(suspects={request.key: Suspect(request.fingerprint, 9, cohort=1)})
+    engine = with_tower(Tower(processing=200), restart_state=restart_state, clock=lambda: next(now))
+    assert ids(run(engine, stream, request)[0]) == expected(stream)
+
+
 def test_an_image_that_never_fits_in_memory_ends_the_engine_and_is_not_retried_for_ever():
     engine = with_tower(Tower(), step_tokens=4)
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText, ProcessorMixin, TokenizersBackend
 
@@ -165,6 +166,9 @@ def save(folder, model_type):
         is_factor = tensor.dim() < 2 and "bias" not in name
         tensor.normal_(0.6 if is_factor else 0.0, 0.2)
     net.save_pretrained(folder)
+    if model_type == "gemma3":  # as Google publishes it
+        tensors = load_file(file := folder / "model.safetensors").items()
+        save_file({name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in tensors}, file)
     new_tokenizer(kind).save_pretrained(folder)
     settings = json.loads(image_processor(kind).to_json_string())
     if model_type == "gemma4":  # as transformers 5 saves it
