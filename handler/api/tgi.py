@@ -1,6 +1,6 @@
 """TGI's own dialect: `inputs` and `parameters` in, `generated_text` out."""
 
-from statistics import fmean
+from operator import attrgetter
 from typing import Any, ClassVar
 
 from msgspec import UNSET, UnsetType
@@ -196,7 +196,7 @@ class Generate(Dialect):
         )
 
     def reply(self) -> object:
-        best, *others = sorted(self.context.choices, key=_mean_logprob, reverse=True)
+        best, *others = sorted(self.context.choices, key=attrgetter("mean_logprob"), reverse=True)
         if not self._parameters.wants_details:
             return Generated(self._generated_text(best))
         details = Details(**self._detail_fields(best))
@@ -324,10 +324,6 @@ def _parse_body(body: Json) -> GenerateBody:
     elif "max_new_tokens" in body["parameters"]:  # `gather` drops a null, and this one has a meaning
         parameters.setdefault("max_new_tokens", None)
     return convert(body | {"parameters": parameters}, GenerateBody)
-
-
-def _mean_logprob(choice: Choice) -> float:
-    return fmean(output.logprob for output in choice.outputs)
 
 
 def _finish_reason(choice: Choice) -> FinishReason:
