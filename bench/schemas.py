@@ -8,10 +8,14 @@ instance is an answer, written on one line and tokenized by the model's tokenize
 
 import argparse
 import json
+import math
 import random
 import re
 import sys
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +26,10 @@ from bench.server import MODEL
 from mainstay.engine.protocol.model_info import ModelInfo
 from mainstay.handler.errors import ConstraintMissed, Invalid
 from mainstay.handler.input.request import GenerateRequest
-from mainstay.handler.input.request_grammar import Grammar, request_grammar
+from mainstay.handler.input.request_grammar import ANSWER, Grammar, request_grammar
+from mainstay.handler.input.schemas.budget import Budget
+from mainstay.handler.input.schemas.checking import first_miss
+from mainstay.handler.input.schemas.schema import COMBINATORS, Keywords, Node, Schema
 from mainstay.handler.input.structured_output import ResponseFormat, from_format
 from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.output.schema_check import check_output
@@ -31,6 +38,7 @@ from mainstay.handler.tools.output import Part
 SYNTHETIC_SETS = ("Synthesized", "Handwritten")
 # What can become of an instance.
 STOP = "can end as stop"
+REORDERED = "can end as stop only with its keys in the schema's order"
 GRAMMAR = "refused by the grammar"
 CHECK = "refused by the check"
 
@@ -58,11 +66,51 @@ def passes_check(grammar: Grammar, text: str) -> bool:
     return True
 
 
+def in_schema_order(value: object, nodes: list[Node], schema: Schema) -> object:
+    """Return a value with each object's keys in the order in which the subschemas that it fits name them."""
+    if not isinstance(value, dict | list):
+        return value
+    parts = [part for node in nodes for part in _applying(node, value, schema)]
+    if isinstance(value, list):
+        rules = [[*part.get("prefixItems", ()), *[part.get("items", True)] * len(value)] for part in parts]
+        return [in_schema_order(item, [each[index] for each in rules], schema) for index, item in enumerate(value)]
+    named = [key for keyword in ("properties", "required") for part in parts for key in part.get(keyword, ())]
+
+    def rules_for(key: str) -> Iterator[Node]:
+        for part in parts:
+            yield part.get("properties", {}).get(key, part.get("additionalProperties", True))
+            yield from part.get("patternProperties", {}).values()
+
+    keys = [key for key in dict.fromkeys([*named, *value]) if key in value]
+    return {key: in_schema_order(value[key], list(rules_for(key)), schema) for key in keys}
+
+
+def _applying(node: Node, value: object, schema: Schema) -> Iterator[Keywords]:
+    if isinstance(node, bool):
+        return
+    for keyword, rule in node.items():
+        if keyword == "properties":
+            yield node
+        elif keyword == "$ref":
+            yield from _applying(schema.definitions[rule], value, schema)
+        elif keyword in COMBINATORS:
+            fitting = (each for each in rule if not first_miss(replace(schema, root=each), value, Budget(math.inf)))
+            for option in rule if keyword == "allOf" else islice(fitting, 1):
+                yield from _applying(option, value, schema)
+    if "properties" not in node:
+        yield node
+
+
 def outcome(grammar: Grammar, instance: object) -> str:
     text = json.dumps(instance, ensure_ascii=False)
-    if not grammar.accepts(text):
-        return GRAMMAR
-    return STOP if passes_check(grammar, text) else CHECK
+    is_valid = passes_check(grammar, text)
+    if grammar.accepts(text):
+        return STOP if is_valid else CHECK
+    if is_valid:
+        schema = grammar.schemas[ANSWER]
+        if grammar.accepts(json.dumps(in_schema_order(instance, [schema.root], schema), ensure_ascii=False)):
+            return REORDERED
+    return GRAMMAR
 
 
 def run(paths: list[Path], verbose: bool) -> tuple[Counter[str], Counter[tuple[bool, str]]]:
@@ -83,7 +131,7 @@ def run(paths: list[Path], verbose: bool) -> tuple[Counter[str], Counter[tuple[b
         for index, test in enumerate(case.get("tests", ())):
             result = outcome(grammar, test["data"])
             outcomes[test["valid"], result] += 1
-            if verbose and test["valid"] != (result == STOP):
+            if verbose and test["valid"] != (result in (STOP, REORDERED)):
                 print(path.name, index, "valid" if test["valid"] else "invalid", result)
     return refusals, outcomes
 
@@ -107,9 +155,9 @@ def main() -> int:
     for cause, count in refusals.most_common():
         print(f"{count:6} refused: {cause}")
     for is_valid, label in ((True, "valid"), (False, "invalid")):
-        for result in (STOP, GRAMMAR, CHECK):
+        for result in (STOP, REORDERED, GRAMMAR, CHECK):
             print(f"{outcomes[is_valid, result]:6} {label} instances: {result}")
-    return 1 if outcomes[False, STOP] else 0
+    return 1 if outcomes[False, STOP] or outcomes[False, REORDERED] else 0
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.tools.any_order import ANY_ORDER
 from mainstay.handler.tools.grammar import AllowedOutput, turn_grammar
 from mainstay.handler.tools.lenient_grammar import can_be_lenient, lenient_grammar
+from mainstay.handler.tools.tool_format import ToolFormat
 
 LARGE_CHARACTERS = 10_000  # the work on more than this is queued
 STRICT_SECONDS = 10.0  # of CPU time, for the schemas that must be held
@@ -52,14 +53,10 @@ def request_grammar(
             raise Invalid("grammar is not supported, since DISABLE_GRAMMAR_SUPPORT is set", _field(request))
         if not tokenizer.follows_grammars:
             raise BadConstraint(_field(request), "no constraint can be followed with this model's tokenizer")
-    elif (
-        not format
-        or is_disabled
-        or request.ignore_eos
-        or not tokenizer.follows_grammars
-        or not (can_be_lenient(format) or tool_choice.is_narrowed)
-    ):
-        return None
+    else:
+        is_wanted = format and (can_hold_unasked(format) or tool_choice.is_narrowed) and not request.ignore_eos
+        if is_disabled or not (is_wanted and tokenizer.follows_grammars):
+            return None
 
     size = len(json.encode([tool_choice.schemas, constraint and (constraint.schema or constraint.rule)]))
     search = _Search(request, tokenizer)
@@ -69,6 +66,11 @@ def request_grammar(
         return grammar or _LANES.run(search.try_looser, max(size, LARGE_CHARACTERS + 1), should_abort)
     except OverBudget:
         raise BadConstraint(_field(request), "the schemas take too long to compile") from None
+
+
+def can_hold_unasked(format: ToolFormat) -> bool:
+    """Tell whether a grammar can hold a format's calls and not push the model out of its own syntax anywhere."""
+    return format.json_arguments and (can_be_lenient(format) or not format.framing)
 
 
 def _field(request: GenerateRequest) -> str:

@@ -1,6 +1,7 @@
 """Finds the tightest loosening of a schema that llguidance compiles, or refuses one that no value fits."""
 
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -47,7 +48,8 @@ def fit(schema: Schema, compile_error: Callable[[Keywords], str], budget: Budget
                 return loosened
         # llguidance also fails on a definition that nothing fits, though only an optional property may refer to it.
         if _UNSATISFIABLE in error and level.cautious and "while processing" not in error:
-            raise schema.origin.refusal(_place_of_contradiction(schema, compile_error, budget), error)
+            cause = re.sub("Regex is empty.*", "no string fits all of its rules", error)  # it quotes our translation
+            raise schema.origin.refusal(_place_of_contradiction(schema, compile_error, budget), cause)
     raise schema.origin.refusal("#", error)
 
 

@@ -9,14 +9,16 @@ import re
 from typing import NamedTuple
 
 MAX_GROUP_NESTING = 40
+# llguidance runs out of states in the midst of an answer if it must count more repeats of a group that has repeats.
+_MAX_NESTED_REPEATS = 8
 
 _TOKEN = re.compile(
     r"""
       (?P<set>\[\^?(?:\](?=[^\[\]]*\]))?(?:\[:\^?[a-z]+:\]|\\.|[^\]\\])*+\])
-    | (?P<flags>\(\?[a-zA-Z]+(?:-[a-zA-Z]+)?\))
+    | (?P<flags>\(\?[aimsux]+\))
     | (?P<backreference>\\[1-9][0-9]?|\\k<\w+>|\(\?P=\w+\))
-    | (?P<group>\((?:\?(?:[=!>]|<[=!]|P?<\w+>|[a-zA-Z]*(?:-[a-zA-Z]+)?:))?)
-    | (?P<repeat>(?:[*+?]|\{(?:(?P<least>[0-9]+)(?:,[0-9]*)?|,[0-9]+)\})(?P<manner>[?+]?))
+    | (?P<group>\((?:\?(?:[=!>]|<[=!]|P?<\w+>|[imsu]*(?:-[ims]+)?:))?)
+    | (?P<repeat>(?:[*+?]|\{(?:(?P<least>[0-9]+)(?:,(?P<most>[0-9]*))?|,[0-9]+)\})(?P<manner>[?+]?))
     | (?P<boundary>\\[bB])
     | (?P<start>\^|\\A)
     | (?P<end>\$|\\[zZ])
@@ -63,6 +65,7 @@ class _Piece(NamedTuple):
     checked: str
     held: str
     size: int = 1
+    has_repeat: bool = False  # one with no upper bound
     look_ahead: str = ""  # what must follow, if the piece is a positive look-ahead
 
 
@@ -85,7 +88,7 @@ def translate(source: str) -> Pattern:
 def _joined(pieces: list[_Piece]) -> _Piece:
     checked = "".join(piece.checked for piece in pieces)
     held = "".join(piece.held for piece in pieces)
-    return _Piece(checked, held, sum(piece.size for piece in pieces))
+    return _Piece(checked, held, sum(piece.size for piece in pieces), any(piece.has_repeat for piece in pieces))
 
 
 class _Translator:
@@ -141,9 +144,9 @@ class _Translator:
         if opening in (*_LOOK_AROUNDS, "(?>"):
             self.is_exact = False
         if opening in _LOOK_AROUNDS:
-            return _Piece(checked, "", inner.size + 1, inner.held if opening == "(?=" else "")
+            return _Piece(checked, "", inner.size + 1, look_ahead=inner.held if opening == "(?=" else "")
         held_opening = opening if opening.endswith(":") else "(?:"
-        return _Piece(checked, f"{held_opening}{inner.held})", inner.size + 1)
+        return _Piece(checked, f"{held_opening}{inner.held})", inner.size + 1, inner.has_repeat)
 
     def _repeated(self, piece: _Piece | None, token: re.Match[str]) -> _Piece:
         if piece is None or piece.checked == "|":
@@ -151,8 +154,12 @@ class _Translator:
         if token["manner"] == "+":  # possessive
             self.is_exact = False
         quantifier = token[0].removesuffix(token["manner"]).replace("{,", "{0,")
+        if piece.has_repeat and int(token["most"] or 0) > _MAX_NESTED_REPEATS:
+            self.is_exact = False
+            quantifier = f"{{{token['least']},}}"
+        has_repeat = piece.has_repeat or quantifier.endswith(("*", "+", ",}"))
         size = piece.size * (int(token["least"] or token[0].startswith("+")) + 1)
-        return _Piece(piece.checked + token[0], piece.held and piece.held + quantifier, size)
+        return _Piece(piece.checked + token[0], piece.held and piece.held + quantifier, size, has_repeat)
 
     def _atom(self, token: re.Match[str]) -> _Piece:
         text = token[0]
@@ -161,7 +168,7 @@ class _Translator:
             translated = _character_set(text)
             return _Piece(translated, translated)
         if token["flags"]:
-            self.flags += text.partition("-")[0]
+            self.flags += text
             return _Piece(text, text)
         if token["start"]:
             return _Piece(text, text if is_multiline else "^")

@@ -171,6 +171,8 @@ class _Reader:
             cause = f"must be {words}"
         elif keyword in _COUNTS and (value < 0 or value % 1):
             cause = "must be a whole number, and not negative"
+        elif keyword in _COUNTS and keyword.startswith("min") and value > limits.MAX_REPLY_TOKENS:
+            cause = f"must be {limits.MAX_REPLY_TOKENS} or less, since no answer is longer"
         elif keyword == "multipleOf" and value <= 0:
             cause = "must be above 0"
         elif keyword in COMBINATORS and not value:

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from mainstay.handler.input.structured_output import literal
 from mainstay.handler.tools import history
 from mainstay.handler.tools.cursor import SPACES, Cursor, Scan
-from mainstay.handler.tools.grammar import AllowedOutput, GrammarBuilder
+from mainstay.handler.tools.grammar import AllowedOutput, GrammarBuilder, Schemas
 from mainstay.handler.tools.history import TemplateMessage
 from mainstay.handler.tools.output import ParsedOutput, PartKind
 from mainstay.handler.tools.parser import ParserConfig, read_rest_as_content
@@ -157,6 +157,20 @@ def _start_rule(builder: GrammarBuilder, allowed: AllowedOutput, config: ParserC
     if allowed.constraint:
         return f"({message('analysis')})? ({last})"
     return f"({message('analysis')} | {message('commentary')})* ({last})"
+
+
+def lenient_call(builder: GrammarBuilder, schemas: Schemas) -> str:
+    """Return the rule for a call that begins where a header may, with only a known tool's arguments held."""
+    words = "/[A-Za-z ]{1,20}/?"
+    markers = " | ".join(map(builder.literals, (_CHANNEL, _CONSTRAIN)))
+    rest_of_header = builder.rule(f"(/ [A-Za-z ]{{0,20}}/)? (({markers}) {words})* {builder.literals(_MESSAGE)}")
+    named = []
+    for name, schema in schemas.items():
+        optional = "" if schema.get("required") else "?"
+        named.append(f"{literal(name)} {rest_of_header} {builder.arguments(schema)}{optional}")
+    other_name = builder.lexeme(f"/[^\\s<]+/ & ~({' | '.join(map(literal, schemas))})")
+    recipient = builder.rule("/[a-z ]{0,20}to=functions[.]/", "[lazy]")
+    return builder.rule(f"{recipient} ({' | '.join(named)} | {other_name})")
 
 
 def _with_one_text_before_a_call(messages: list[TemplateMessage]) -> list[TemplateMessage]:

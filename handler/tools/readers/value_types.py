@@ -22,6 +22,7 @@ _WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}  # J
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 # These bound the work for one value, which is done where streams are written.
 _MAX_SUBSCHEMAS = 200
+_MAX_OPTIONS = 64  # of one union, and its last, which is often null
 _MAX_PYTHON_CHARACTERS = 50_000
 
 
@@ -65,9 +66,10 @@ def escaped(text: str) -> str:
 
 
 def _container(text: str, types: set[str]) -> str:
-    """Return as JSON a list or a dict that Python would read, or that has raw line breaks, if `types` has its type."""
+    """Return as JSON a list or a dict that Python would read, or that has raw line breaks, if `types` allow it."""
     wanted = "array" if text.startswith(("[", "(")) else "object" if text.startswith("{") else None
-    if wanted not in types or len(text) > _MAX_PYTHON_CHARACTERS:
+    fits = wanted in types if types else text.startswith(("[", "{"))
+    if not fits or len(text) > _MAX_PYTHON_CHARACTERS:
         return ""
     for read in (json.JSONDecoder(strict=False).decode, ast.literal_eval):  # which evaluates nothing
         with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
@@ -84,7 +86,7 @@ def _rules_for_other_keys(node: Mapping[str, Any]) -> list[object]:
 
 def _subschemas(node: Mapping[str, Any], keyword: str) -> list[object]:
     listed = node.get(keyword)
-    return listed[:_MAX_SUBSCHEMAS] if isinstance(listed, list) else []
+    return listed[:_MAX_OPTIONS] + listed[_MAX_OPTIONS:][-1:] if isinstance(listed, list) else []
 
 
 def _common(first: set[str], second: set[str]) -> set[str]:

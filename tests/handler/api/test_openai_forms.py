@@ -154,7 +154,7 @@ def with_grammar(syntax):
 )
 def test_a_custom_tool_can_be_forced_and_is_held_to_its_regex(pipeline, choice):
     params = pipeline.first(CHAT | {"tools": [{"function": TIDE}, with_grammar("regex")], "tool_choice": choice}).params
-    accepts = pipeline.tokenizer.compile_grammar(params.grammar, "tools", lambda: False)
+    accepts = pipeline.tokenizer.compile_grammar(params.grammar).accepts
     written = [("shell", {"input": "pwd"}), ("shell", {"input": "lsd"}), ("tide", {})]
     assert [accepts(calls(call).removesuffix(END)) for call in written] == [True, False, False]
 

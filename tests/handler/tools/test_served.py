@@ -90,6 +90,27 @@ def test_a_call_that_is_cut_off_ends_as_length(saying, thinker):
     assert saying("Hm, and so") == ("Hm, and so", None, [], "stop")
 
 
+def test_a_rule_that_no_grammar_holds_is_checked_before_the_answer_ends(thinker, tokenizer):
+    schema = record(tags={"type": "array", "uniqueItems": True})
+    tools = [{"type": "function", "function": {"name": "note", "parameters": schema}}]
+    chat = {"messages": ASK, "seed": SCRIPTED, "reasoning_effort": "none"}
+    tgi = {"inputs": "Go", "parameters": {"seed": SCRIPTED, "grammar": {"type": "json", "value": schema}}}
+    for body, form, status in (
+        (chat | {"guided_json": schema}, "%s", 400),
+        (chat | {"tools": tools}, '<tool_call>{"name": "note", "arguments": %s}</tool_call>', 400),
+        (tgi, "%s", 422),
+    ):
+        for tags in ("[1, 2]", "[1, 1]"):
+            ids = tokenizer.encode(form % f'{{"tags": {tags}}}') + [tokenizer.eos_token_id] * 50
+            thinker.script.write_text(" ".join(map(str, ids)))
+            whole = thinker.call("/invocations", body)
+            events = json.dumps(list(thinker.stream("/invocations", body | {"stream": True})))
+            misses = ["breaks `uniqueItems`: at `$.tags`" in text for text in (whole.body.decode(), events)]
+            ends_well = bool(re.search('"finish_reason": "|"generated_text": "', events))
+            wanted = (200, [False, False], True) if tags == "[1, 2]" else (status, [True, True], False)
+            assert (whole.status, misses, ends_well) == wanted
+
+
 def test_a_constraint_starts_after_the_thought(thinker, tokenizer):
     request = {"max_tokens": 12, "extra_body": {"guided_choice": ["ebb", "flood"]}}
     thought, content, _, finish = summary(both_ways(thinker, **request).choices[0])
