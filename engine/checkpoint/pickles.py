@@ -74,8 +74,7 @@ class _ListingUnpickler(pickle.Unpickler):
             return dtype
         raise _ForeignName(qualified)
 
-    def persistent_load(self, saved_id: Any) -> _Dtype:
-        dtype: _Dtype
+    def persistent_load(self, saved_id: Any) -> Any:
         _, dtype, key, _, values, *_ = saved_id
         self.storage_bytes[key] = int(values) * dtype.value_bytes
         return dtype
