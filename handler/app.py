@@ -5,6 +5,7 @@ from functools import partial
 from flask import Flask, Response, request
 from werkzeug.exceptions import HTTPException
 
+from mainstay.handler.api import sessions
 from mainstay.handler.api.body import json_response
 from mainstay.handler.api.invocations import INVOCATIONS, chosen_route
 from mainstay.handler.api.respond import answer, generate
@@ -41,6 +42,8 @@ def _invoke(state: WorkerState) -> Response:
     except RequestError:
         auth.require_key(state.settings.api_key)  # the refusal lists the routes
         raise
+    if request.headers.get(sessions.SESSION_ID):
+        return sessions.serve(state.settings, generate=partial(_serve, state, route))
     return _serve(state, route)
 
 

@@ -290,6 +290,9 @@ class Settings:
     silence_seconds: float = _ours(
         55.0, number(0), "The longest wait for a token in a stream on /invocations; 0 is none"
     )
+    session_seconds: int = _ours(
+        1200, integer(1), "How long a SageMaker session lasts", older=["SAGEMAKER_SESSIONS_EXPIRATION"]
+    )
     drain_seconds: float = _ours(
         25.0, number(0), "How long open requests may go on after SIGTERM", older=["GRACEFUL_TERMINATION_TIMEOUT"]
     )

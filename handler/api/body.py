@@ -4,7 +4,7 @@ import re
 from typing import Any, TypeVar
 
 import msgspec
-from flask import Response, request
+from flask import Response, g, request
 from gunicorn.http.errors import ParseException
 
 from mainstay.handler.errors import Invalid, Malformed, SchemaError, TooLarge
@@ -23,9 +23,11 @@ def read_body(limit: int, may_be_empty: bool = False) -> Json:
     if (request.content_length or 0) > limit:
         raise TooLarge(f"{rule}. Given: {request.content_length}")
     try:
-        data = request.stream.read(limit + 1)
+        if "body" not in g:  # the stream can be read only once
+            g.body = request.stream.read(limit + 1)
     except (OSError, ParseException) as error:
         raise Malformed("the body's chunks are malformed, or so small that they double its size") from error
+    data: bytes = g.body
     if len(data) > limit:
         raise TooLarge(rule)
     return {} if may_be_empty and not data else _parse(data)

@@ -45,6 +45,7 @@ class HandlerConfig(Struct, frozen=True):
     invocation_seconds: float
     stream_seconds: float
     silence_seconds: float
+    session_seconds: int
     lora_adapters: tuple[NamedAdapter, ...] = ()
     adapter_routes: bool | None = None
     adapter_folders: tuple[str, ...] = ()
