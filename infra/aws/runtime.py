@@ -27,6 +27,7 @@ class Runtime:
     ) -> None:
         aws = Aws(profile, region)
         self.can_stream = True
+        self.instances = 1
         self.request_id: str | None = None
         self._target = {"EndpointName": name, "ContentType": "application/json"}
         is_rehearsal = url and urlsplit(url).hostname in _LOOPBACK
@@ -38,9 +39,10 @@ class Runtime:
             self._target["InferenceComponentName"] = component
 
     def _inspect(self, aws: Aws, name: str) -> str | None:
-        """Set `can_stream`, and return the endpoint's inference component: that of its own name, or its only one."""
+        """Set `can_stream` and `instances`, and return the component of the endpoint's own name, or its only one."""
         with suppress(ClientError):  # a caller may be allowed to invoke and nothing else
             variants = (observe.describe_endpoint(aws, name) or {}).get("ProductionVariants", [])
+            self.instances = sum(variant.get("CurrentInstanceCount", 0) for variant in variants) or 1
             self.can_stream = not any("CurrentServerlessConfig" in variant for variant in variants)
             if any("ManagedInstanceScaling" in variant for variant in variants):
                 components = observe.components_on(aws, name)

@@ -1,4 +1,4 @@
-"""The two APIs that can be loaded: the body of a request, and what each event of its answer means."""
+"""The APIs that can be loaded: the body of a request, and what each event of its answer means."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -20,6 +20,8 @@ team idea body back face level office door health person art war history party r
 WORDS = _TEXT.split()
 # The shared prefix stands for a system prompt, but behind SageMaker a raw prompt is reused only for a named user.
 _USER = {"user": "mainstay-bench"}
+_LIMITS = {"max_tokens", "max_completion_tokens"}
+_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 def failure_in(document: object, status: int | None = None) -> Failure:
@@ -41,13 +43,23 @@ class Api(ABC):
 
     name: ClassVar[str]
     path: ClassVar[str]
+    prompt_key: ClassVar[str]
     model: str | None = None
     temperature: float = 0.0
     top_p: float = 1.0
     extra: Json = field(default_factory=dict)
 
+    @classmethod
+    def body_of_text(cls, text: str) -> Json:
+        return {cls.prompt_key: text}
+
     @abstractmethod
-    def body(self, request: Request) -> Json: ...
+    def body(self, request: Request) -> Json:
+        """Return the body for a made-up prompt, whose answer has a fixed length."""
+
+    @abstractmethod
+    def own_body(self, body: Json, output_tokens: int) -> Json:
+        """Return a body of the user's as a stream. Where it is silent, it takes our sampling and token limit."""
 
     @abstractmethod
     def record(self, event: Json, now: float, trace: Trace) -> None: ...
@@ -55,6 +67,7 @@ class Api(ABC):
 
 class _Choice(Struct):
     text: str | None = None
+    delta: Json = {}
     finish_reason: str | None = None
 
 
@@ -73,20 +86,21 @@ class OpenAi(Api):
 
     name = "openai"
     path = "/v1/completions"
+    prompt_key = "prompt"
 
     def body(self, request: Request) -> Json:
-        return {
-            **({"model": self.model} if self.model else {}),
-            "prompt": request.prompt,
-            "max_tokens": request.output_tokens,
-            "temperature": self.temperature,
-            "top_p": self.top_p,
-            "ignore_eos": True,
-            **_USER,
-            **self.extra,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
+        return self.own_body({**self._prompt(request.prompt), "ignore_eos": True, **_USER}, request.output_tokens)
+
+    def own_body(self, body: Json, output_tokens: int) -> Json:
+        defaults: Json = {"temperature": self.temperature, "top_p": self.top_p}
+        if self.model:
+            defaults["model"] = self.model
+        if _LIMITS.isdisjoint(body):
+            defaults["max_tokens"] = output_tokens
+        return defaults | body | self.extra | _STREAMED
+
+    def _prompt(self, ids: list[int]) -> Json:
+        return {"prompt": ids}
 
     def record(self, event: Json, now: float, trace: Trace) -> None:
         chunk = convert(event, _Chunk)
@@ -96,9 +110,44 @@ class OpenAi(Api):
                 trace.arrivals.append(now)
             trace.text += choice.text or ""
             trace.finished |= bool(choice.finish_reason)
-        if chunk.usage:
-            trace.prompt_tokens = chunk.usage.prompt_tokens
-            trace.counted_tokens = chunk.usage.completion_tokens
+        _record_usage(chunk, trace)
+
+
+class Chat(OpenAi):
+    """OpenAI's chat API. A made-up prompt is one user's message, with a word for each id."""
+
+    name = "chat"
+    path = "/v1/chat/completions"
+    prompt_key = "messages"
+
+    @classmethod
+    def body_of_text(cls, text: str) -> Json:
+        return {"messages": [{"role": "user", "content": text}]}
+
+    def _prompt(self, ids: list[int]) -> Json:
+        return self.body_of_text(_as_words(ids))
+
+    def record(self, event: Json, now: float, trace: Trace) -> None:
+        chunk = convert(event, _Chunk)
+        for choice in chunk.choices or ():
+            has_output = any(value for key, value in choice.delta.items() if key != "role")
+            # The role's chunk may come before the prefill has begun, and the closing one after the last token.
+            is_framing = choice.delta.get("role") or (choice.finish_reason and trace.arrivals)
+            if has_output or not is_framing:
+                trace.arrivals.append(now)
+            trace.text += str(choice.delta.get("content") or "")
+            trace.finished |= bool(choice.finish_reason)
+        _record_usage(chunk, trace)
+
+
+def _record_usage(chunk: _Chunk, trace: Trace) -> None:
+    if chunk.usage:
+        trace.prompt_tokens = chunk.usage.prompt_tokens
+        trace.counted_tokens = chunk.usage.completion_tokens
+
+
+def _as_words(ids: list[int]) -> str:
+    return " ".join(WORDS[id % len(WORDS)] for id in ids)
 
 
 class _Token(Struct):
@@ -121,16 +170,21 @@ class Tgi(Api):
 
     name = "tgi"
     path = "/generate_stream"
+    prompt_key = "inputs"
 
     def body(self, request: Request) -> Json:
-        parameters: Json = {"max_new_tokens": request.output_tokens, "truncate": len(request.prompt), "details": True}
-        parameters |= {"return_full_text": False, "ignore_eos": True}
+        parameters = {"truncate": len(request.prompt), "ignore_eos": True}
+        body = {"inputs": _as_words(request.prompt), "parameters": parameters, **_USER}
+        return self.own_body(body, request.output_tokens)
+
+    def own_body(self, body: Json, output_tokens: int) -> Json:
+        defaults: Json = {"max_new_tokens": output_tokens, "return_full_text": False}
         if self.temperature:  # TGI refuses a temperature of 0 and a top_p of 1
-            parameters |= {"do_sample": True, "temperature": self.temperature}
+            defaults |= {"do_sample": True, "temperature": self.temperature}
             if self.top_p < 1:
-                parameters["top_p"] = self.top_p
-        text = " ".join(WORDS[id % len(WORDS)] for id in request.prompt)
-        return {"inputs": text, "parameters": parameters | self.extra, **_USER, "stream": True}
+                defaults["top_p"] = self.top_p
+        parameters = defaults | (body.get("parameters") or {}) | {"details": True} | self.extra
+        return body | {"parameters": parameters, "stream": True}
 
     def record(self, event: Json, now: float, trace: Trace) -> None:
         chunk = convert(event, _Event)
@@ -142,4 +196,4 @@ class Tgi(Api):
             trace.counted_tokens = chunk.details.generated_tokens
 
 
-APIS: dict[str, type[Api]] = {"openai": OpenAi, "tgi": Tgi}
+APIS: dict[str, type[Api]] = {"chat": Chat, "openai": OpenAi, "tgi": Tgi}

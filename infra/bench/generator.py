@@ -5,7 +5,7 @@ until the run is over.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from threading import Event, Semaphore, Thread
 
@@ -30,12 +30,17 @@ class Generator:
         self.traces: list[Trace] = []
 
     def send_one(self, request: Request) -> Trace:
-        trace = Trace(request.output_tokens, time.monotonic())
+        trace = Trace(request.exact_tokens, time.monotonic())
         self._send(request, trace)
         return trace
 
-    def run(self, workload: Workload, on_end: Callable[[Trace], object] = lambda _: None) -> list[Trace]:
-        """Send the workload, and return its traces. After Ctrl-C, `traces` has what came until then."""
+    def run(
+        self,
+        workload: Workload,
+        on_end: Callable[[Trace], object] = lambda _: None,
+        requests: Iterator[Request] | None = None,
+    ) -> list[Trace]:
+        """Send the workload, or `requests` at its times, and return the traces. After Ctrl-C, `traces` has them."""
         concurrency = workload.clients or workload.requests
         slots = Semaphore(concurrency)
         began = time.monotonic()
@@ -48,11 +53,11 @@ class Generator:
                 slots.release()
 
         try:
-            for request, seconds in zip(workload.draw(), workload.start_seconds(), strict=True):
+            for seconds, request in zip(workload.start_seconds(), requests or workload.draw(), strict=False):
                 slots.acquire()
                 time.sleep(max(began + seconds - time.monotonic(), 0))
                 # An arrival is timed from when it was due, so that a generator that falls behind hides no wait.
-                self.traces.append(Trace(request.output_tokens, began + seconds if workload.rate else time.monotonic()))
+                self.traces.append(Trace(request.exact_tokens, began + seconds if workload.rate else time.monotonic()))
                 Thread(target=send, args=(request, self.traces[-1]), daemon=True).start()
             for _ in range(concurrency):
                 slots.acquire()
@@ -72,8 +77,11 @@ class Generator:
             trace.ended = time.monotonic()
 
     def _attempt(self, request: Request, trace: Trace) -> Failure | None:
+        body = (
+            self._api.own_body(request.own_body, request.output_tokens) if request.own_body else self._api.body(request)
+        )
         try:
-            with closing(self._target.events(self._api.path, self._api.body(request))) as events:
+            with closing(self._target.events(self._api.path, body)) as events:
                 for event in events:
                     if self._stopped.is_set():
                         break

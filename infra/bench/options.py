@@ -11,13 +11,21 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from mainstay.infra import console
+from mainstay.infra.bench import prompts
 from mainstay.infra.bench.apis import APIS
+from mainstay.infra.bench.prompts import Prompts
+from mainstay.infra.bench.search import LatencyTarget
 from mainstay.infra.bench.workload import Workload
 from mainstay.infra.commands import options
+from mainstay.infra.errors import CommandError
 from mainstay.infra.planning.spec import Json
 
 _ROUTE = re.compile(r"(/v1(/models|(/chat)?/completions)?|/generate(_stream)?|/invocations)?/*$")
 _RATE_SECONDS = 60
+_PROMPT_TOKENS = 128
+_LIMITS = ("first_token_ms", "per_token_ms", "request_ms")
+# A trial of the search has at least this many requests, and lasts as long as this many would one after another.
+_LEAST_TRIAL_REQUESTS = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     load("--concurrency", type=_list_of(options.whole(1, 4096)), metavar="N,...", help="clients at once; default: 8")
     load("--rate", type=_list_of(options.number(0.001, 10000)), metavar="R,...", help="or requests a second")
     add("--requests", type=options.whole(1, 10**6), metavar="N", help="default: 4 a client, or a minute of the rate")
-    add("--prompt-tokens", type=tokens, default=128, metavar="N", help="default: 128")
+    add("--prompts", type=Path, metavar="FILE", help="your own: request bodies as JSON Lines, or a prompt a line")
+    add("--prompt-tokens", type=tokens, default=_PROMPT_TOKENS, metavar="N", help="default: 128")
     add("--output-tokens", type=tokens, default=128, metavar="N", help="default: 128")
     add("--shared-tokens", type=options.whole(0, 10**7), default=0, metavar="N", help="a prefix before every prompt")
     add("--spread", type=options.number(0, 1), default=0.0, metavar="SHARE", help="of lengths, either way; default: 0")
@@ -40,6 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=options.number(0.001, 86400), default=300.0, metavar="SECONDS", help="default: 300")
     add("--json", action="store_true", help="print JSON, for scripts")
     add("--plot", type=_plot_path, metavar="FILE", help="draw the results as .png, .svg or .pdf")
+    add = parser.add_argument_group("to find the highest rate within a latency target").add_argument
+    milliseconds = options.number(0.001, 10**8)
+    add("--first-token-ms", type=milliseconds, metavar="MS", help="the longest wait for the first token")
+    add("--per-token-ms", type=milliseconds, metavar="MS", help="the longest mean time for each later token")
+    add("--request-ms", type=milliseconds, metavar="MS", help="the longest time for a whole answer")
+    add("--percentile", type=options.whole(1, 100), default=90, metavar="P", help="of the requests; default: 90")
+    add("--instances", type=options.whole(1, 10**4), metavar="N", help="that serve; default: an endpoint's, or 1")
     key = parser.add_argument_group("for a URL").add_mutually_exclusive_group().add_argument
     key("--api-key", type=_key, metavar="KEY", help="sent as a bearer token")
     key("--api-key-from", type=_key_from, dest="api_key", metavar="VARIABLE", help="the same, from the environment")
@@ -51,16 +67,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def workloads(arguments: argparse.Namespace) -> list[Workload]:
-    lengths = {name: getattr(arguments, name) for name in ("prompt_tokens", "output_tokens", "shared_tokens", "spread")}
     if arguments.rate:
-        return [
-            Workload(rate=rate, requests=arguments.requests or max(round(rate * _RATE_SECONDS), 1), **lengths)
-            for rate in arguments.rate
-        ]
-    return [
-        Workload(clients=clients, requests=arguments.requests or 4 * clients, **lengths)
-        for clients in arguments.concurrency or [8]
-    ]
+        return [workload(arguments, max(round(rate * _RATE_SECONDS), 1), rate=rate) for rate in arguments.rate]
+    return [workload(arguments, 4 * clients, clients=clients) for clients in arguments.concurrency or [8]]
+
+
+def trial(arguments: argparse.Namespace, rate: float, request_seconds: float) -> Workload:
+    """Return one load of the search. `request_seconds` is what a request takes alone."""
+    seconds = max(_RATE_SECONDS, _LEAST_TRIAL_REQUESTS * request_seconds)
+    return workload(arguments, max(round(rate * seconds), _LEAST_TRIAL_REQUESTS), rate=rate)
+
+
+def workload(
+    arguments: argparse.Namespace, requests: int, clients: int | None = None, rate: float | None = None
+) -> Workload:
+    """Return a load with the lengths that the options give. `--requests` wins over `requests`."""
+    lengths = {name: getattr(arguments, name) for name in ("prompt_tokens", "output_tokens", "shared_tokens", "spread")}
+    return Workload(requests=arguments.requests or requests, clients=clients, rate=rate, **lengths)
+
+
+def latency_target(arguments: argparse.Namespace) -> LatencyTarget | None:
+    limits_ms = {name: limit for name in _LIMITS if (limit := getattr(arguments, name))}
+    if limits_ms and (arguments.rate or arguments.concurrency):
+        raise CommandError("with a latency target the search chooses the loads, so leave out --rate and --concurrency")
+    return LatencyTarget(limits_ms, arguments.percentile) if limits_ms else None
+
+
+def own_prompts(arguments: argparse.Namespace) -> Prompts | None:
+    if arguments.prompts is None:
+        return None
+    if arguments.prompt_tokens != _PROMPT_TOKENS or arguments.shared_tokens or arguments.spread:
+        raise CommandError("--prompt-tokens, --shared-tokens and --spread shape made-up prompts, and not --prompts")
+    return prompts.read(arguments.prompts, arguments.api)
 
 
 def _target(text: str) -> str:

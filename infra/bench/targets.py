@@ -24,6 +24,8 @@ _READ_BYTES = 1 << 16
 class Target(Protocol):
     """A server that streams answers."""
 
+    instances: int  # that share the load, as far as can be told
+
     def events(self, path: str, body: Json) -> Generator[Json, None, None]: ...
 
     def model(self) -> str | None:
@@ -32,6 +34,8 @@ class Target(Protocol):
 
 class Url:
     """A server at a URL. Each request has its own connection: a kept one that was just closed would fail it."""
+
+    instances = 1
 
     def __init__(self, url: str, key: str | None = None, timeout_seconds: float = 300.0) -> None:
         parts = urlsplit(url)
@@ -91,6 +95,7 @@ class Endpoint:
         if not runtime.can_stream:
             raise CommandError("a serverless endpoint cannot stream, so its tokens cannot be timed")
         self._runtime = runtime
+        self.instances = runtime.instances
 
     def model(self) -> str | None:
         return None

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mainstay.infra.planning.spec import Json
+
 # Within the vocabulary of nearly every model, and clear of the special tokens at its ends.
 ORDINARY_IDS = range(1000, 30000)
 
@@ -14,6 +16,12 @@ class Request(NamedTuple):
 
     prompt: list[int]
     output_tokens: int
+    own_body: Json | None = None  # the user's, which is sent in place of `prompt`; its answer may end sooner
+
+    @property
+    def exact_tokens(self) -> int:
+        """The length that its answer should have, or 0 if that is the model's choice."""
+        return 0 if self.own_body else self.output_tokens
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,6 +63,31 @@ def test_the_counts_are_those_of_the_servers_own_log(bench, served, routes, rout
     assert sorted(cached[:5]) == [0, 64, 64, 64, 64]
 
 
+@pytest.mark.parametrize("route", ["url", "endpoint"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"messages": [{"role": "user", "content": "Name a colour."}], "max_completion_tokens": 3},
+        {"prompt": "Name a colour.", "max_tokens": 3},
+        {"inputs": "Name a colour.", "parameters": {"max_new_tokens": 3}},
+    ],
+    ids=lambda body: next(iter(body)),
+)
+def test_the_users_own_bodies_keep_their_limits(bench, routes, route, body, tmp_path):
+    (path := tmp_path / "mine.jsonl").write_text(json.dumps(body))
+    status, report, said = bench(*routes[route], "--prompts", str(path), "--concurrency", "1", "--requests", "2")
+    [result] = report["results"]
+    assert (status, result["completed"], result["output_tokens"], "ended early" in said) == (0, 2, 6, False)
+
+
+def test_a_search_of_a_real_server_ends_where_it_refuses(bench, served):
+    with occupied(served, PLACES - 1):
+        status, report, _ = bench(served.url, *SMALL, "--api", "chat", "--request-ms", "60000", "--requests", "6")
+    failed = {result["workload"]["rate"]: result["failed"] for result in report["results"][1:]}
+    assert report["search"]["rate"] == max((rate for rate in failed if not failed[rate]), default=None)
+    assert (status, "requests failed" in report["search"]["limited_by"]) == (int(all(failed.values())), True)
+
+
 def test_each_word_is_one_token(tokenizer):
     assert len(tokenizer.encode(" " + " ".join(WORDS))) == len(WORDS)
 
@@ -259,6 +284,9 @@ def test_a_server_that_is_absent_or_silent(bench):
         (["chat", "--rate", "nan"], "must be a number"),
         (["chat", "--concurrency", ","], "must be a whole number"),
         (["chat", "--concurrency", "2", "--rate", "2"], "not allowed with"),
+        (["chat", "--rate", "2", "--request-ms", "5"], "the search chooses the loads"),
+        (["chat", "--prompts", "no/such.jsonl"], "No such file"),
+        (["chat", "--prompts", "mine.jsonl", "--spread", "0.5"], "shape made-up prompts"),
         (["chat", "--extra", "[]"], "a JSON object"),
         (["chat", "--plot", "out.txt"], ".png, .svg or .pdf"),
         (["chat", "--plot", "no/such/out.png"], "no folder"),
