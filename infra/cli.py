@@ -13,6 +13,8 @@ COMMANDS = {
     "rollback": "return an endpoint to the release before",
     "adapter": "add, list or remove the LoRA adapters of an endpoint",
     "invoke": "send a prompt to an endpoint, and show the answer and its timings",
+    "token": "print a bearer token, for calling an endpoint with the openai SDK",
+    "list": "list the endpoints in a region",
     "status": "show an endpoint's state, release, scaling and alarms",
     "logs": "print an endpoint's log",
     "incidents": "list the failures of an endpoint's engines and other processes, from its log",

@@ -16,6 +16,10 @@ _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 def add_common(parser: argparse.ArgumentParser, name_is_optional: bool = False) -> None:
     parser.add_argument("name", type=name, nargs="?" if name_is_optional else None, help="the endpoint's name")
+    add_account(parser)
+
+
+def add_account(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--region", type=str.strip, help="default: the one that the AWS CLI would use")
     parser.add_argument("--profile", help="a profile of the AWS CLI's")
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
