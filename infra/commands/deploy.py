@@ -7,7 +7,7 @@ from mainstay.infra import console
 from mainstay.infra.aws import adapters as observed_adapters
 from mainstay.infra.aws import execute, models, observe, preflight, uploads, waiting
 from mainstay.infra.aws.session import NO_ACCOUNT, Aws
-from mainstay.infra.commands import checks, confirmation, secret_variables
+from mainstay.infra.commands import checks, confirmation, export, secret_variables
 from mainstay.infra.commands.deploy_options import add_arguments
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import (
@@ -16,6 +16,7 @@ from mainstay.infra.planning import (
     instances,
     migration,
     monitoring,
+    names,
     overrides,
     rollout,
     secrets,
@@ -44,8 +45,10 @@ def run(arguments: argparse.Namespace) -> int:
     # A dry run can be tried with no account at all.
     offline = arguments.dry_run and not arguments.from_endpoint and not session.session.get_credentials()
     aws = None if offline else session
-    earlier = None if arguments.dry_run else waiting.for_earlier_run(session, name)
-    if aws:
+    earlier = None if arguments.dry_run or arguments.export else waiting.for_earlier_run(session, name)
+    if aws and arguments.export:
+        state = _state_for_export(aws, name, arguments.from_endpoint)
+    elif aws:
         state = observe.read(aws, name)
     else:
         state = AccountState(session.endpoint_id(name, NO_ACCOUNT))
@@ -59,6 +62,10 @@ def run(arguments: argparse.Namespace) -> int:
     policy = _rollout_policy(state, source, spec, arguments)
     if aws:
         _check_alarms(aws, policy.alarms)
+    if arguments.export:
+        for note in _notes(source, spec, arguments):
+            console.say(note)
+        return export.run(aws, state, spec, policy, storage_steps, arguments)
     rollout_plan = _plan(aws, state, spec, policy)
     plan = rollout_plan.preceded_by(storage_steps)
 
@@ -79,6 +86,13 @@ def run(arguments: argparse.Namespace) -> int:
         plan = rollout_plan.preceded_by(storage_steps)
     _report(arguments, state.endpoint_id, spec, plan, changes)
     return 0
+
+
+def _state_for_export(aws: Aws, name: str, from_endpoint: str | None) -> AccountState:
+    """Read the endpoint, unless it is a stack's: the options alone then give that stack's next template."""
+    description = observe.describe_endpoint(aws, name)
+    is_in_stack = description and names.STACK in observe.tags_of(aws, description["EndpointArn"])
+    return AccountState(aws.endpoint_id(name)) if is_in_stack and from_endpoint != name else observe.read(aws, name)
 
 
 def _plan(aws: Aws | None, state: AccountState, spec: Spec, policy: RolloutPolicy) -> Plan:
@@ -118,8 +132,6 @@ def _source(aws: Aws, state: AccountState, from_endpoint: str | None) -> Endpoin
     if old and source is not old:
         console.say(f"{name} exists already, so it keeps its own settings and takes none from {from_endpoint}.")
         return old
-    if old and not old.is_managed and (stack := old.tags.get("aws:cloudformation:stack-name")):
-        console.say(f"{name} belongs to the CloudFormation stack {stack}, whose next update would undo this.")
     return source
 
 
@@ -224,6 +236,12 @@ def _check_alarms(aws: Aws, alarms: list[str]) -> None:
 
 def _notes(source: Endpoint | None, spec: Spec, arguments: argparse.Namespace) -> list[str]:
     notes = migration.notes(spec) if arguments.from_endpoint and source and not source.runs_mainstay else []
+    is_taken_over = source and not source.is_managed and arguments.name in (None, source.name) and not arguments.export
+    if source and is_taken_over and (stack := source.tags.get(names.STACK)):
+        notes.append(
+            f"{source.name} belongs to the CloudFormation stack {stack}, whose next update would undo this. --export"
+            " writes a template instead."
+        )
     instance_type = spec.variant.get("InstanceType", "")
     chosen_now = arguments.kms_key or arguments.instance_type
     if chosen_now and "KmsKeyId" in spec.config and instances.has_local_disk(instance_type):

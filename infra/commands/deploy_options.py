@@ -4,7 +4,7 @@ import argparse
 
 import botocore.session
 
-from mainstay.infra.commands import options
+from mainstay.infra.commands import export, options
 from mainstay.infra.commands.options import matching, number, whole
 from mainstay.infra.planning import autoscaling
 from mainstay.infra.planning.deployment_config import BAKE_SECONDS
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OLD",
         help="start from this one; without NAME, update it in place",
     )
+    add("--export", type=export.path, metavar="FILE", help="write a CloudFormation template instead; - prints it")
     add("--yes", "-y", action="store_true", help="do not ask before --from-endpoint, or replacing what has failed")
     add("--assume-tgi", action="store_true", help="--from-endpoint runs TGI, although its image's name does not say so")
     add("--skip-checks", action="store_true", help="do not look at the image, the role or whether the model fits")

@@ -183,7 +183,9 @@ def dashboard_mark(name: str) -> str:
     return f"`{names.OWNER}={name}`"
 
 
-def dashboard(endpoint_id: EndpointId, spec: Spec) -> str:
+def dashboard(endpoint_id: EndpointId, spec: Spec, about: str = "") -> str:
+    """Return the dashboard's body. `about` takes the place of the line that marks it as Mainstay's."""
+
     def mainstay_metric(metric: str, statistic: str) -> list[object]:
         return [
             NAMESPACE,
@@ -216,8 +218,8 @@ def dashboard(endpoint_id: EndpointId, spec: Spec) -> str:
         ],
         "Tokens": [mainstay_metric("PromptTokens", "Sum"), mainstay_metric("GeneratedTokens", "Sum")],
     }
-    mark = dashboard_mark(endpoint_id.name)
-    text = f"# {endpoint_id.name}\n`mainstay deploy` writes this dashboard, and undoes edits. {mark}"
+    about = about or f"`mainstay deploy` writes this dashboard, and undoes edits. {dashboard_mark(endpoint_id.name)}"
+    text = f"# {endpoint_id.name}\n{about}"
     widgets: list[Json] = [{"type": "text", "width": 24, "height": 2, "properties": {"markdown": text}}]
     for title, metrics in graphs.items():
         properties = {"title": title, "metrics": metrics, "region": endpoint_id.region, "period": 60}

@@ -31,6 +31,8 @@ RECREATING = "mainstay:remake"  # the config that a failed endpoint is being rec
 CONFIG = "mainstay:config"
 COMPONENT = "mainstay:component:"
 
+STACK = "aws:cloudformation:stack-name"  # AWS sets this one
+
 MAX_TAGS = 50
 _TAG_CHARACTERS = 256
 _DIGEST_CHARACTERS = 10

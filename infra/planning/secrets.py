@@ -78,9 +78,14 @@ def grant(secret_arn: str, policy: Json, role: str) -> list[Step]:
         return []
     # A deleted role is left as an id, which is refused.
     roles = [principal for principal in granted if principal.startswith("arn:")]
-    ours = {"Sid": _STATEMENT, "Effect": "Allow", "Principal": {"AWS": [*roles, role]}, "Action": READ, "Resource": "*"}
-    document = json.dumps({"Version": "2012-10-17", "Statement": [*others, ours]})
+    document = json.dumps(read_policy([*roles, role], others))
     return [call(SERVICE, "put_resource_policy", SecretId=secret_arn, ResourcePolicy=document)]
+
+
+def read_policy(roles: list[str], other_statements: Iterable[Json] = ()) -> Json:
+    """Return a secret's resource policy, which lets these roles read it."""
+    ours = {"Sid": _STATEMENT, "Effect": "Allow", "Principal": {"AWS": roles}, "Action": READ, "Resource": "*"}
+    return {"Version": "2012-10-17", "Statement": [*other_statements, ours]}
 
 
 def _as_list(one_or_many: Any) -> list[Any]:

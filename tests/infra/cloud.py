@@ -304,14 +304,13 @@ class Cloud:
         self.sagemaker.create_model(
             ModelName=f"{name}-tgi",
             ExecutionRoleArn=ROLE,
-            VpcConfig={"Subnets": ["subnet-1", "subnet-2"], "SecurityGroupIds": ["sg-1"]},
             PrimaryContainer={
                 "Image": "763104351884.dkr.ecr.us-east-1.amazonaws.com/huggingface-pytorch-tgi-inference:2.4.0",
                 "Environment": variables | {"MESSAGES_API_ENABLED": "true"} | dict(env),
                 "ModelDataSource": {"S3DataSource": data},
             }
             | dict(container),
-            **dict(model),
+            **{"VpcConfig": {"Subnets": ["subnet-1", "subnet-2"], "SecurityGroupIds": ["sg-1"]}} | dict(model),
         )
         hosted = {"VariantName": "primary", "ModelName": f"{name}-tgi", "InstanceType": "ml.g5.2xlarge"}
         hosted |= {"InitialInstanceCount": 2, "ContainerStartupHealthCheckTimeoutInSeconds": 900} | dict(variant)
