@@ -161,8 +161,8 @@ def _reads(writer: _Writer, config: ParserConfig, calls: Calls) -> bool:
         start = len(commonprefix([header, text]))  # noqa: RUF071 (these are texts, not paths)
         if start == len(header):
             turn, turn_config = text[start:], config
-        elif config.thinking == "ended":  # the prompt rules reasoning out, in other words than an earlier turn has
-            turn, turn_config = text.split(config.reasoning.closing, 1)[-1], config
+        elif config.thinking == "ended" and config.reasoning.closing in text:  # both close it, in different ways
+            turn, turn_config = text.partition(config.reasoning.closing)[2], config
         else:  # the prompt opens reasoning that an earlier turn lacks, so they part inside a tag or before it
             tag_start = re.sub(r"<[^<>]*\Z", "", text[:start])
             turn = text[len(tag_start) :]

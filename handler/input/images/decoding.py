@@ -15,6 +15,7 @@ from mainstay.handler.input.images.source import ImageSource
 # No other decoder of Pillow's sees a caller's bytes. The one for JPEG also reads MPO, which cameras write.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _START_OF_SCAN = b"\xff\xda"
+_STRIP_PIXELS = 1 << 17  # Pillow keeps the GIL while it blends, and so would stall the streams on a whole image
 
 # Pillow's warnings quote a file's metadata, and would go to the log.
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -75,6 +76,10 @@ def _on_white(image: Image.Image) -> Image.Image:
     """Return a copy in RGB. Dropping the alpha would show what it hides, and black text on nothing as all black."""
     if not image.has_transparency_data:
         return image.convert("RGB")
-    with_alpha = image if image.mode == "RGBA" else image.convert("RGBA")
-    background = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(background, with_alpha).convert("RGB")
+    picture = Image.new("RGB", image.size)
+    rows = _STRIP_PIXELS // image.width
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height))).convert("RGBA")
+        background = Image.new("RGBA", strip.size, "white")
+        picture.paste(Image.alpha_composite(background, strip), (0, top))
+    return picture

@@ -46,6 +46,7 @@ def info_of(folder, template=CHATML, files=()):
         ([{"name": "tool_use", "template": CHATML}], {"<|im_end|>"}),
         (each_message("<|im_start|>{{ m.content }}{{ eos_token }}"), set()),
         (each_message("{{ m.content }}</answer>{{ eos_token }}"), set()),
+        (each_message("{{ m.reasoning_content }}<|im_end|>{{ m.content }}<|im_end|>"), set()),  # it ends a thought too
         (each_message("{{ m.role }}: {{ m.content }}\n"), set()),
         ("{{ raise_exception('no') }}", set()),
         (None, set()),

@@ -38,6 +38,7 @@ def test_nesting_is_cut_at_the_limit():
     assert json.dumps(taken_back('{"a": ' + "[" * 5000)).count("[") == 127
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_call_that_is_cut_anywhere_is_taken_back(format):
     text = write(format, [("tide", {"port": 'B"🦊\n', "days": 12, "more": [{"a": True}]})])

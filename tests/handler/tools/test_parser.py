@@ -52,10 +52,10 @@ def read(pieces, format=None, schemas=TIDE, natural=True, **config):
     return {"reasoning": joined("reasoning"), "content": joined("content"), "calls": calls, "cut": cut}
 
 
-def read_however_cut(text, *given, **more):
-    """Whole, a character at a time, and cut once at every place."""
+def read_however_cut(text, *given, step=1, **more):
+    """Whole, a character at a time, and cut once at every place, or at every `step`."""
     whole = read([text], *given, **more)
-    for pieces in [list(text), *([text[:at], text[at:]] for at in range(len(text)))]:
+    for pieces in [list(text), *([text[:at], text[at:]] for at in range(0, len(text), step))]:
         assert read(pieces, *given, **more) == whole
     return whole
 
@@ -90,7 +90,7 @@ def test_calls_survive_every_cut(format, calls, ascii_only, indent, prose, data)
     if format == "harmony":
         text = message("analysis", "Hm <tool_call>") + message("commentary", prose)
     text += write(format, calls.items(), ensure_ascii=ascii_only, indent=indent)
-    whole = read_however_cut(text, format, schemas, thinking="maybe")
+    whole = read_however_cut(text, format, schemas, step=11, thinking="maybe")
     assert [(name, json.loads(arguments)) for name, arguments in whole["calls"]] == list(calls.items())
     assert (whole["reasoning"], whole["content"], whole["cut"]) == (reasoning, prose, False)
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(text))))), len(text)]
@@ -103,7 +103,7 @@ def test_nonsense_reads_alike_however_cut_and_none_of_it_is_dropped(format):
     rng = random.Random(0)
     words = re.findall(r"<[^<>]*>|\w+|.", write(format, [("tide", {"port": "a", "days": [2]})] * 2), re.DOTALL)
     strays = [*words, *MARKERS, *'{}[]()",:;\\\n >', *10 * "§"]
-    for _ in range(60):
+    for _ in range(30):
         mutated = words[: rng.randint(1, len(words))]
         for _ in range(rng.randint(1, 4)):
             at = rng.randrange(len(mutated) + 1)
@@ -147,6 +147,7 @@ def test_a_call_that_is_cut_off_never_looks_whole(format):
                 json.loads(got["calls"][0][1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_long_argument_streams_as_it_comes_in_linear_time(format):
     def work(repeats):

@@ -7,6 +7,7 @@ from urllib.parse import quote
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
+from transformers.image_transforms import convert_to_rgb
 
 from bench.free_engine import ROOT
 from mainstay.handler.errors import Invalid
@@ -82,6 +83,13 @@ def test_a_file_gives_what_a_clean_one_gives(name):
     assert (image.mode, image.size, dict(image.getexif())) == ("RGB", clean.size, {})
     tolerance = 2 if file.startswith(b"\xff\xd8") else 0
     assert np.abs(np.asarray(image, int) - np.asarray(clean, int)).max() <= tolerance
+
+
+def test_partial_transparency_is_blended_as_transformers_blends_it():
+    size = (500, 600)  # several strips
+    image = Image.frombytes("RGBA", size, random.Random(0).randbytes(4 * size[0] * size[1]))
+    [loaded] = load(data_url(saved(image, compress_level=0)))
+    assert np.array_equal(loaded, convert_to_rgb(image, return_numpy=True))
 
 
 def test_a_data_url_is_read_as_people_write_it():
