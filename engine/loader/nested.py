@@ -16,7 +16,8 @@ def text_model(checkpoint: CheckpointReader) -> CheckpointReader:
     """Return the checkpoint, with its text model under the usual names even if that was saved beside a vision tower."""
     for names in _NESTED_NAMES:
         if f"{names['model']}.norm.weight" in checkpoint:
-            return Renamed(checkpoint, names)
+            # transformers 5 saves a head that a trainer has untied under its plain name, in either layout.
+            return Renamed(checkpoint, names | {"lm_head": "lm_head"} if "lm_head.weight" in checkpoint else names)
     return checkpoint
 
 

@@ -4,7 +4,9 @@ import shutil
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
 
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed import tensor_parallel
@@ -18,6 +20,7 @@ from tests.engine.models.test_families import TINY
 from tests.engine.quantization.compare import held_bytes
 from tests.engine.quantization.writers import save_pair
 from tests.engine.starting import save_model, save_tokenizer, start
+from tests.engine.vision import tiny
 
 CPU_16_BITS = Hardware(torch.device("cpu"), torch.bfloat16)
 TABLES = ["embed_tokens", "lm_head"]
@@ -88,7 +91,24 @@ def test_on_the_transformers_back_end(tmp_path, family, shards, config):
     started.assert_answers_as(oracle)
 
 
-def test_a_checkpoint_that_was_saved_without_its_model_s_prefix(bases, tmp_path):
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_a_vision_tower_and_an_untied_head_are_merged_as_peft_merges_them(tmp_path, family):
+    base = tiny.save(tmp_path / "base", family)
+    config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, modules_to_save=["lm_head"])
+    adapted_net = get_peft_model(AutoModelForImageTextToText.from_pretrained(base), config)
+    adapted_net.save_pretrained(tmp_path / "adapter")
+    net = adapted_net.merge_and_unload()
+    net.config.tie_word_embeddings = False
+    net.save_pretrained(shutil.copytree(base, tmp_path / "merged"))
+    got, wanted = (start(tmp_path / name).load().named_tensors() for name in ("adapter", "merged"))
+    assert any("tower" in name for name in wanted)
+    torch.testing.assert_close(got, wanted)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_was_saved_without_its_model_s_prefix(tmp_path):
     base = save_model(tmp_path / "base", family="gpt2")
     adapter, oracle = adapted(base, tmp_path / "adapter", target_modules=["c_attn"])
     tensors = load_file(base / "model.safetensors")
