@@ -308,7 +308,7 @@ def test_mistakes_are_refused_before_anything_is_made(cloud, tmp_path):
     cloud.make_role("for-lambda", "lambda.amazonaws.com")
     pointer, no_weights = checkpoint(tmp_path / "pointer"), checkpoint(tmp_path / "bin")
     (pointer / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
-    (no_weights / "model.safetensors").rename(no_weights / "pytorch_model.bin")
+    (no_weights / "model.safetensors").rename(no_weights / "optimizer.bin")
     cases = [
         (
             ("--model", checkpoint(tmp_path / "big", LLAMA_70B)),
@@ -319,7 +319,7 @@ def test_mistakes_are_refused_before_anything_is_made(cloud, tmp_path):
             "the model type 't5' is not supported",
         ),
         (("--model", pointer), "run `git lfs pull`"),
-        (("--model", no_weights), "never from a pickle"),
+        (("--model", no_weights), "has no model.safetensors and no pytorch_model.bin"),
         (("--model", "./nowhere"), "there is no such folder"),
         (("--model", cloud.folder / "config.json"), "is a file"),
         (("--model", "not a/hub/id"), "is not a folder, an s3:// address or a Hub id"),
