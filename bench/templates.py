@@ -44,7 +44,7 @@ NO_TOOLS = "knows no tools"
 
 _SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 _QUESTION = "Which boats have berthed?"
-_TYPES = {
+_TYPES: dict[str, Json] = {
     "note": {"type": "string"},
     "code": {"type": "string"},
     "count": {"type": "integer"},
