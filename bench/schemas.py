@@ -45,7 +45,7 @@ CHECK = "refused by the check"
 
 def load_tokenizer() -> Tokenizer:
     backend = tokenizers.Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    ends = frozenset([backend.token_to_id("<|im_end|>")])
+    ends = frozenset(backend.encode("<|im_end|>").ids)
     return Tokenizer(backend, ModelInfo(None, None, backend.get_vocab_size(), ends, None, {}))
 
 

@@ -29,7 +29,15 @@ def any_order_rule(builder: "GrammarBuilder", schema: Mapping[str, Any]) -> str:
     definitions = root.pop("$defs", {})
     if len(json.dumps(definitions)) * json.dumps(schema).count('"$ref"') > _MAX_COPIED_CHARACTERS:
         return builder.json(schema)
+    if root.keys() == {"anyOf", "type"} and all(_is_object(option, definitions) for option in root["anyOf"]):
+        del root["type"]  # it adds nothing, and only a bare union is freed
     return _Writer(builder, definitions).value(root, depth=0)
+
+
+def _is_object(node: Node, definitions: Mapping[str, Node]) -> bool:
+    if isinstance(node, dict) and "$ref" in node:
+        node = definitions[node["$ref"].removeprefix(DEFINITIONS)]
+    return isinstance(node, dict) and node.get("type") == ["object"]
 
 
 class _Writer:

@@ -21,6 +21,7 @@ from mainstay.handler.input.schemas.schema import (
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _NEAREST_FORMATS = {"uuid1": "uuid", "uuid3": "uuid", "uuid4": "uuid", "uuid5": "uuid"}
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_KEY_COUNTS = ("minProperties", "maxProperties")
 _OBJECT_KEYWORDS = ("properties", "patternProperties", "additionalProperties", "required", "propertyNames")
 _MAX_COUNT = 1000  # llguidance writes out a rule for each item up to a maximum
 _MAX_LENGTH = 2**31
@@ -262,8 +263,7 @@ class _Loosener:
 
     def _key_counts(self, node: Keywords, rules: Keywords, others: Node) -> Keywords:
         """Return the bounds on an object's keys. Beside optional properties, llguidance counts only up to one."""
-        counts = {keyword: node[keyword] for keyword in ("minProperties", "maxProperties") if keyword in node}
-        counts = {keyword: count for keyword, count in counts.items() if count <= _MAX_COUNT}
+        counts = {keyword: count for keyword, count in node.items() if keyword in _KEY_COUNTS and count <= _MAX_COUNT}
         required = set(rules.get("required", ()))
         if self._level.cautious:
             return {}

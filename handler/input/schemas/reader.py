@@ -167,7 +167,8 @@ class _Reader:
 
     def _check_shape(self, keyword: str, value: Any, place: str) -> None:
         kind, words = _SHAPES[keyword]
-        if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+        has_shape = isinstance(value, kind) and isinstance(value, bool) == (kind is bool)
+        if not has_shape:
             cause = f"must be {words}"
         elif keyword in _COUNTS and (value < 0 or value % 1):
             cause = "must be a whole number, and not negative"

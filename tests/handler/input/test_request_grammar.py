@@ -121,6 +121,17 @@ def test_nested_keys_may_come_in_any_order_but_only_once():
     assert not allows(grammar, call('{"stops": [{"city": "a", "city": "b"}]}'))
 
 
+def test_keys_may_come_in_any_order_in_a_union_at_the_root():
+    grammar = grammar_for(
+        {"anyOf": [{"$ref": "#/$defs/stop"}, {"type": "object", "required": ["x"]}], "$defs": {"stop": STOCK}}
+    )
+    assert [allows(grammar, call(each)) for each in ('{"city": "a", "days": 1}', '{"x": 1}', "{}")] == [
+        True,
+        True,
+        False,
+    ]
+
+
 def test_a_strict_tool_keeps_its_order_and_its_neighbour_is_held_too():
     grammar = grammar_for(STOCK, STOCK, strict=True)
     reordered = json.dumps({"city": "Paris", "days": 2})
