@@ -14,7 +14,7 @@ from mainstay.handler.errors import Invalid, Unsupported
 from mainstay.handler.input import limits
 from mainstay.handler.input.images import parts
 from mainstay.handler.input.images.source import ImageSource
-from mainstay.handler.tools.cut_off import recover_arguments
+from mainstay.handler.tools.cut_off import is_cut_off, recover_arguments
 from mainstay.handler.tools.history import TemplateMessage
 
 
@@ -133,7 +133,7 @@ def _arguments(field: str, text: str) -> dict[str, Any]:
     try:
         return msgspec.convert(limits.decode_json(text), dict[str, Any] | None) or {}
     except msgspec.DecodeError as error:
-        if text.lstrip().startswith("{"):  # as does every call of ours that was cut off or that the model botched
+        if is_cut_off(text):
             return recover_arguments(text, limits.MAX_NESTING)
         raise Invalid(f"`{field}` must be a JSON object, or one in a string: {error}", field) from error
 

@@ -16,6 +16,15 @@ _TOKEN = re.compile(
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+|\\u[0-9a-fA-F]{0,3}\Z')
 
 
+def is_cut_off(text: str) -> bool:
+    """Tell whether a text begins as an object does, like every call that the server writes, and is not whole JSON."""
+    try:
+        msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return text.lstrip().startswith("{")
+    return False
+
+
 def recover_arguments(text: str, max_depth: int) -> dict[str, Any]:
     """Return all that there is of an object. What is open is closed, and a last key with no value is left out."""
     arguments: dict[str, Any] = {}
