@@ -10,6 +10,7 @@ from mainstay.handler.api.body import json_response
 from mainstay.handler.api.invocations import INVOCATIONS, chosen_route
 from mainstay.handler.api.respond import answer, generate
 from mainstay.handler.api.routes import PATH_VARIABLE, GenerationRoute, Route, route_table
+from mainstay.handler.batch.respond import transform
 from mainstay.handler.errors import ErrorReply, RequestError
 from mainstay.handler.http import auth
 from mainstay.handler.observability.timing import CUSTOM_ATTRIBUTES
@@ -42,6 +43,8 @@ def _invoke(state: WorkerState) -> Response:
     except RequestError:
         auth.require_key(state.settings.api_key)  # the refusal lists the routes
         raise
+    if state.settings.sagemaker_batch and route is INVOCATIONS:
+        return transform(state)
     if request.headers.get(sessions.SESSION_ID):
         return sessions.serve(state.settings, generate=partial(_serve, state, route))
     return _serve(state, route)

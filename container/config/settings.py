@@ -84,6 +84,11 @@ def _tgi(
     return field(default=default, metadata={"spec": Spec(read, help, ours=False, overriding=overriding, older=older)})
 
 
+def _sagemaker(default: Any, read: Callable[[str], Any], help: str) -> Any:
+    """Declare a setting that SageMaker makes, under its name."""
+    return _tgi(default, read, help)
+
+
 def _ours(default: Any, read: Callable[[str], Any], help: str, older: Sequence[str] = ()) -> Any:
     """Declare a setting that only Mainstay has."""
     return field(default=default, metadata={"spec": Spec(read, help, ours=True, overriding=(), older=older)})
@@ -295,6 +300,21 @@ class Settings:
     )
     drain_seconds: float = _ours(
         25.0, number(0), "How long open requests may go on after SIGTERM", older=["GRACEFUL_TERMINATION_TIMEOUT"]
+    )
+
+    sagemaker_batch: bool = _sagemaker(
+        False, switch, "Serve a batch transform job: /invocations takes JSON Lines. See batch.md"
+    )
+    sagemaker_batch_strategy: str | None = _sagemaker(
+        None, values.batch_strategy, "SINGLE_RECORD or MULTI_RECORD, if the job names one"
+    )
+    sagemaker_max_concurrent_transforms: int | None = _sagemaker(
+        None, integer(0), "How many calls the job makes at once, if it names that"
+    )
+    sagemaker_max_payload_in_mb: int | None = _sagemaker(
+        None,
+        integer(0),
+        "The job's largest body, if it names that. The payload limit is raised to it, and for 0 to 100 MB",
     )
 
     @property

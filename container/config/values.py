@@ -126,3 +126,11 @@ def level(text: str) -> str:
     general = [part.strip().lower() for part in text.split(",") if "=" not in part] or ["info"]
     name = {"trace": "debug", "warn": "warning"}.get(general[0], general[0])
     return one_of("debug", "info", "warning", "error")(name)
+
+
+def batch_strategy(text: str) -> str:
+    """Read a transform job's strategy, as SageMaker's variable or its API spells it."""
+    strategy = re.sub(r"_?RECORD$", "_RECORD", text.upper())
+    if strategy not in ("SINGLE_RECORD", "MULTI_RECORD"):
+        raise ValueError("SINGLE_RECORD or MULTI_RECORD")
+    return strategy

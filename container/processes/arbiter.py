@@ -22,6 +22,7 @@ from mainstay.container.processes.launch import Launch
 from mainstay.container.processes.supervisor_monitor import SupervisorMonitor
 from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
 from mainstay.handler.http import server
+from mainstay.handler.protocol import batch_calls
 from mainstay.handler.protocol.config import HandlerConfig
 from mainstay.handler.protocol.shared_files import SharedFiles
 
@@ -66,6 +67,9 @@ def run(shared_files: SharedFiles, launch: Launch, encoded_files: str) -> None:
     log_writer = json_logs.configure(launch.log_pipe, settings.log_level)
     cloudwatch.configure(settings.cloudwatch_endpoint, settings.cloudwatch_release, settings.log_level)
     resolved = {"validation_workers": launch.workers, "adapter_routes": settings.has_adapter_routes}
+    if settings.sagemaker_batch:  # a job has one owner, who reads all of its output
+        body_limit = batch_calls.body_limit(settings.sagemaker_max_payload_in_mb)
+        resolved |= {"single_tenant": True, "payload_limit": max(settings.payload_limit, body_limit)}
     config = msgspec.convert(asdict(settings) | resolved, HandlerConfig)
     linux.show_descriptors()  # engines read a request's images from its worker
     gc.freeze()  # or each full collection would walk all that was imported, and unshare its pages

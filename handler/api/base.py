@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from mainstay.handler.api.body import Json
@@ -13,9 +12,7 @@ from mainstay.handler.generation.context import RequestContext
 from mainstay.handler.input.request import GenerateRequest
 from mainstay.handler.observability.timing import Timings
 from mainstay.handler.output.processor import TokenOutput
-
-# JSON allows these inside a string, but a client that splits lines as Python does would end the line there.
-_LINE_BREAKS = "\x85\u2028\u2029"
+from mainstay.handler.protocol.json_lines import one_line_json
 
 
 class Reply(Struct, forbid_unknown_fields=True):
@@ -91,12 +88,3 @@ class Dialect(ABC):
     def error(error: RequestError, timings: Timings | UnsetType = UNSET) -> tuple[Struct, int]:
         """Return an error's body and HTTP status. `timings` is given where the error ends a stream."""
         return ErrorReply(str(error), error.error_type, timings), error.status
-
-
-def one_line_json(event: Struct) -> bytes:
-    """Encode an event as JSON in which no client finds a line break."""
-    data = msgspec.json.encode(event)
-    if not data.isascii():
-        for character in _LINE_BREAKS:
-            data = data.replace(character.encode(), b"\\u%04x" % ord(character))
-    return data

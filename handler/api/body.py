@@ -19,6 +19,11 @@ _QUOTED_VALUE = re.compile(r"""(?<= value) ['"].*['"]""")
 
 def read_body(limit: int, may_be_empty: bool = False) -> Json:
     """Read the body as JSON, whatever its content type: SageMaker's SDK and LangChain send JSON under other names."""
+    data = read_bytes(limit)
+    return {} if may_be_empty and not data else parse(data)
+
+
+def read_bytes(limit: int) -> bytes:
     rule = f"the body must be <= {limit} bytes (PAYLOAD_LIMIT)"
     if (request.content_length or 0) > limit:
         raise TooLarge(f"{rule}. Given: {request.content_length}")
@@ -30,10 +35,10 @@ def read_body(limit: int, may_be_empty: bool = False) -> Json:
     data: bytes = g.body
     if len(data) > limit:
         raise TooLarge(rule)
-    return {} if may_be_empty and not data else _parse(data)
+    return data
 
 
-def _parse(data: bytes) -> Json:
+def parse(data: bytes) -> Json:
     if data.startswith(_GZIP_MAGIC):
         raise Malformed("the body must be JSON in UTF-8, and not compressed with gzip")
     try:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from msgspec import Struct, structs
 
 from mainstay.handler.api import parameter_aliases
-from mainstay.handler.api.base import Dialect, Reply, one_line_json
+from mainstay.handler.api.base import Dialect, Reply
 from mainstay.handler.api.body import Json, convert
 from mainstay.handler.api.common_parameters import CommonParameters
 from mainstay.handler.api.openai.chat import ChatBody, turn_request
@@ -26,6 +26,7 @@ from mainstay.handler.input.request import GenerateRequest
 from mainstay.handler.output.blocks import Blocks, Change
 from mainstay.handler.output.content_tokens import ContentTokens
 from mainstay.handler.output.processor import TokenOutput
+from mainstay.handler.protocol.json_lines import one_line_json
 
 
 class ChatExtensions(CommonParameters, kw_only=True):

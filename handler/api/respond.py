@@ -32,7 +32,7 @@ def generate(state: WorkerState, dialect_class: type[Dialect] | None) -> Respons
     context = RequestContext(
         state,
         route=request.path,
-        headers=_request_headers(),
+        headers=request_headers(),
         address=request.remote_addr or "",
         is_disconnected=request.environ["gunicorn.socket"].is_disconnected,
     )
@@ -40,7 +40,7 @@ def generate(state: WorkerState, dialect_class: type[Dialect] | None) -> Respons
     try:
         require_key(state.settings.api_key)
         body = read_body(state.settings.payload_limit)
-        dialect_class = dialect_class or _recognize(context, body)
+        dialect_class = dialect_class or recognize(context, body)
         dialect = dialect_class(context, body)
         context.describe(dialect.span_name, dialect.stream)
         context.admit()
@@ -48,7 +48,7 @@ def generate(state: WorkerState, dialect_class: type[Dialect] | None) -> Respons
         context.submit(dialect.requests())
         response = _StreamResponse(context, dialect) if dialect.stream else _whole_response(context, dialect)
     except Exception as caught:
-        error = _as_request_error(context, caught)
+        error = as_request_error(context, caught)
         error_reply, error.status = (dialect_class or Dialect).error(error)  # the log has the dialect's status too
         context.end(error)
         response = _error_response(dialect, error, error_reply)
@@ -66,11 +66,11 @@ def answer(state: WorkerState, route: Route, /, **variables: str) -> Response:
         response = json_response(*(route.dialect or Dialect).error(error))
     if route.dialect is None:
         return response
-    request_id = callers_request_id(_request_headers()) or secrets.token_hex(8)
+    request_id = callers_request_id(request_headers()) or secrets.token_hex(8)
     return _with_request_id(response, request_id, route.dialect)
 
 
-def _request_headers() -> dict[str, str]:
+def request_headers() -> dict[str, str]:
     return {name.lower(): value for name, value in request.headers}
 
 
@@ -80,7 +80,7 @@ def _with_request_id(response: Response, request_id: str, dialect_class: type[Di
     return response
 
 
-def _recognize(context: RequestContext, body: Json) -> type[Dialect]:
+def recognize(context: RequestContext, body: Json) -> type[Dialect]:
     for dialect_class in invocation_dialects():
         if dialect_class.recognizes(context, body):
             return dialect_class
@@ -119,7 +119,7 @@ class _StreamResponse(Response):
             self._context.wait(listener=self)
             self._context.end()
         except Exception as caught:  # left to gunicorn, it would only cut the body short
-            error = _as_request_error(self._context, caught)
+            error = as_request_error(self._context, caught)
             self._context.stop()  # which makes the timings final
             _, error.status = self._dialect.error(error)
             self._context.end(error)
@@ -150,7 +150,7 @@ def _stream_headers(dialect: Dialect) -> dict[str, str]:
     return {"Content-Type": dialect.stream_content_type, "Cache-Control": "no-cache", "x-accel-buffering": "no"}
 
 
-def _as_request_error(context: RequestContext, caught: Exception) -> RequestError:
+def as_request_error(context: RequestContext, caught: Exception) -> RequestError:
     if isinstance(caught, RequestError):
         return caught
     log.error("Unexpected error", request_id=context.id, exc_info=caught)

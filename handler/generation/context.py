@@ -6,6 +6,8 @@ Three threads have a part. The engine client's thread puts tokens in the inbox. 
 tokens until every choice has had one, since a first token's events may hold a whole echoed prompt. Then it sleeps, and
 the worker's dispatcher processes the rest. Only a check against a schema goes back to the request's thread, since it
 may take long. Those two work under one lock, and only the request's thread calls `end`.
+
+The records of a batch share one thread, which calls `watch` and `advance` in place of `wait`.
 """
 
 import re
@@ -16,6 +18,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Protocol
 
@@ -74,6 +77,7 @@ class RequestContext:
         headers: Mapping[str, str],
         address: str,
         is_disconnected: Callable[[], bool],
+        wake: Callable[[], None] | None = None,
     ) -> None:
         self.state = state
         self.headers = headers  # the request's, with names in lower case
@@ -98,6 +102,7 @@ class RequestContext:
         self._listener: StreamListener | None = None
         self._lock = threading.Lock()
         self._wakeups: SimpleQueue[None] = SimpleQueue()  # for the request's own thread
+        self._wake = wake or partial(self._wakeups.put, None)
         self._on_dispatcher = False  # every choice has had its first token
         self._failure: Exception | None = None
 
@@ -113,15 +118,18 @@ class RequestContext:
 
     # Stage 1: admit.
 
-    def admit(self) -> None:
-        """Take one concurrency slot, or refuse the request with 503 or 429."""
+    def admit(self, slot: int | None = None) -> None:
+        """Take one concurrency slot, or the given one that it has waited for. Or refuse the request with 503 or 429."""
+        if slot is not None:
+            self._slots.append(slot)
         status = self.state.status()
         if status.state in _UNAVAILABLE or status.capacity is None:
             raise _unavailable(status)
         self.capacity = status.capacity
-        if (slot := self.state.limiter.acquire()) is None:
-            raise Overloaded("Model is overloaded")
-        self._slots.append(slot)
+        if slot is None:
+            if (slot := self.state.limiter.acquire()) is None:
+                raise Overloaded("Model is overloaded")
+            self._slots.append(slot)
 
     # Stage 2: submit.
 
@@ -173,17 +181,27 @@ class RequestContext:
 
     def wait(self, listener: StreamListener | None) -> None:
         """Block until every choice has finished, or raise what prevented that."""
+        self.watch(listener)
+        self._wakeups.get()
+        while not self.advance():
+            self._wakeups.get()
+
+    def watch(self, listener: StreamListener | None) -> None:
+        """Begin the periodic checks. From now on, each call of `wake` asks for one of `advance`."""
         self._listener = listener
         self.state.dispatcher.periodic.add(self._poll)
-        while not self.stopped:
-            self._wakeups.get()
-            self._process_inbox()
-            while self._unchecked and not self.stopped:
-                self._check_and_pass_on(*self._unchecked.popleft())
-        self.state.dispatcher.periodic.remove(self._poll)
+
+    def advance(self) -> bool:
+        """Do the work of the request's own thread. Return whether every choice has finished, or raise what failed."""
+        self._process_inbox()
+        while self._unchecked and not self.stopped:
+            self._check_and_pass_on(*self._unchecked.popleft())
+        if not self.stopped:
+            return False
         with self._lock:  # the dispatcher may still be writing the last token
             if self._failure:
                 raise self._failure
+        return True
 
     def _deliver(self, choice: Choice, item: Token | RequestError) -> None:
         """Take a token on the engine client's thread, and tell the thread that is to process it."""
@@ -191,7 +209,7 @@ class RequestContext:
         if self._on_dispatcher:
             self.state.dispatcher.tasks.put(self._process_inbox)
         else:
-            self._wakeups.put(None)
+            self._wake()
 
     def _process_inbox(self) -> None:
         if self._inbox:
@@ -214,7 +232,7 @@ class RequestContext:
             if choice.processor.needs_check:
                 self.state.engine.close(choice.tracked)
                 self._unchecked.append((choice, output))
-                self._wakeups.put(None)
+                self._wake()
             else:
                 self._pass_on(choice, output)
         if self._listener:
@@ -275,7 +293,7 @@ class RequestContext:
         status = self.state.recent_status()
         if status.closing:
             raise _unavailable(status)
-        if self._route == "/invocations":
+        if self._route == "/invocations" and not self.state.settings.sagemaker_batch:
             deadlines.check(
                 self.state.settings,
                 stream=self._stream,
@@ -314,6 +332,7 @@ class RequestContext:
 
     def stop(self) -> None:
         """Abort whatever the engine still runs for this request, and release its slots."""
+        self.state.dispatcher.periodic.discard(self._poll)
         with self._lock:
             self._stop()
 
@@ -323,7 +342,7 @@ class RequestContext:
             self.state.engine.close(choice.tracked)
         while self._slots:
             self.state.limiter.release(self._slots.pop())
-        self._wakeups.put(None)
+        self._wake()
 
     # For the reply, at any time after `submit`.
 

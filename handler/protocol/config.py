@@ -49,6 +49,10 @@ class HandlerConfig(Struct, frozen=True):
     lora_adapters: tuple[NamedAdapter, ...] = ()
     adapter_routes: bool | None = None
     adapter_folders: tuple[str, ...] = ()
+    sagemaker_batch: bool = False
+    sagemaker_batch_strategy: str | None = None
+    sagemaker_max_concurrent_transforms: int | None = None
+    sagemaker_max_payload_in_mb: int | None = None
 
     @property
     def adapter_names(self) -> list[str]:

@@ -10,10 +10,10 @@ from openapi_spec_validator import validate
 from bench import free_engine
 from mainstay.handler import api
 from mainstay.handler.api import routes
-from mainstay.handler.api.base import one_line_json
 from mainstay.handler.errors import GenerationFailed
 from mainstay.handler.generation import context
 from mainstay.handler.output.processor import OutputProcessor
+from mainstay.handler.protocol.json_lines import one_line_json
 from tests.handler.api import example_dialects
 
 USER = {"role": "user", "content": "Hi"}

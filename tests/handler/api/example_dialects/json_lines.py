@@ -2,10 +2,11 @@
 
 from msgspec import Struct
 
-from mainstay.handler.api.base import Dialect, Reply, one_line_json
+from mainstay.handler.api.base import Dialect, Reply
 from mainstay.handler.api.body import convert
 from mainstay.handler.api.routes import GenerationRoute
 from mainstay.handler.input.request import GenerateRequest
+from mainstay.handler.protocol.json_lines import one_line_json
 
 
 class LinesBody(Struct):

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import UNSET, Struct, UnsetType
 
 from mainstay.engine.protocol.messages import Sampling
-from mainstay.handler.api.base import Dialect, Reply, one_line_json
+from mainstay.handler.api.base import Dialect, Reply
 from mainstay.handler.api.body import Json, convert
 from mainstay.handler.api.routes import GenerationRoute
 from mainstay.handler.errors import RequestError
@@ -20,6 +20,7 @@ from mainstay.handler.input.messages import Message
 from mainstay.handler.input.request import GenerateRequest
 from mainstay.handler.observability.timing import Timings
 from mainstay.handler.output.processor import TokenOutput
+from mainstay.handler.protocol.json_lines import one_line_json
 from mainstay.handler.tools.output import join_parts
 
 

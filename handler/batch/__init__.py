@@ -1,0 +1,1 @@
+"""`/invocations` in a batch transform job: a body of records in, and a line for each out."""
