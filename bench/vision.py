@@ -117,7 +117,7 @@ def describe_beside_a_stream(server: Server, tokens: int) -> tuple[str, int]:
     encoding = [end - start for start, end in spans if sent_at <= end < encoded_at]
     prefill = [end - start for start, end in spans if encoded_at <= end]
     print(f"The image took {encoded_at - sent_at:.1f} s to encode beside the stream, whose gaps were:")
-    for name, gaps in (("alone", alone), ("while it was encoded", encoding), ("while it was prefilled", prefill)):
+    for name, gaps in (("alone", alone), ("while it was encoded", encoding), ("from its prefill on", prefill)):
         ratio = max(gaps) / max(alone)
         print(f"  {name}: median {1000 * median(gaps):.0f} ms, longest {1000 * max(gaps):.0f} ms ({ratio:.1f} times)")
     return description

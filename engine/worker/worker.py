@@ -327,15 +327,15 @@ class Worker:
             use_long_rope = upload([span.use_long_rope for span in spans for _ in range(span.size)], device)
         metadata = [group.back_end.plan(own) for group, own in zip(self.layer_groups, spans_of_groups, strict=True)]
         state_metadata = state_runs.plan(batch.runs, device) if self.states else None
-        inputs = self._forward_batch(
+        model_input = self._forward_batch(
             input_ids, positions, use_long_rope, metadata, state_metadata, adapters, output_indices
         )
         if batch.images:
             self._plan_two_way(batch.images, spans_of_groups, metadata)
             images = image_inputs.rows_on_device(batch.images, self.features, self.model.hardware, self.group)
             self.features.clear()
-            inputs = replace(inputs, images=images)
-        self._hidden = self.model.forward(inputs)
+            model_input = replace(model_input, images=images)
+        self._hidden = self.model.forward(model_input)
 
     def _plan_two_way(self, images: ImagePlan, spans: list[list[Span]], metadata: list[AttentionMetadata]) -> None:
         """Add to each group of layers' metadata the images whose tokens attend to each other both ways."""

@@ -18,6 +18,7 @@ from mainstay.engine.worker import image_inputs
 from tests.engine.attention.ragged import LikeAGpu
 from tests.engine.checkpoints import on_device, read, real_engine, source
 from tests.engine.fakes import ids, run
+from tests.engine.lora.peft_adapters import stored, write_adapter
 from tests.engine.vision import tiny
 from tests.engine.vision.served import TOKENS, Served, assert_answer, logprobs, to_submit
 from tests.engine.vision.tiny import noise
@@ -202,6 +203,18 @@ def test_in_fewer_bits(served, how):
         model = on_device(saved, Hardware(torch.device("cpu"), torch.float16))
     [(_, events)] = served.run(real_engine(model, back_end=None if model.hardware.has_native else "gather"), [ONE])
     assert logprobs(events)[0] == pytest.approx(served.reference.answer(ONE, TOKENS).logprobs[0], abs=0.15)
+
+
+@pytest.mark.slow
+def test_under_an_adapter_of_the_text_model(served, tmp_path):
+    adapted = tiny.Reference(served.folder, served.name)
+    targets = {"target_modules": ["q_proj", "v_proj"], "exclude_modules": ".*(vision|visual).*"}
+    write_adapter(served.folder, tmp_path, net=adapted.net, **targets)
+    [choice] = served.validate(ONE)
+    requests = [structs.replace(to_submit(choice), adapter=stored(tmp_path)), to_submit(choice)]
+    engine = real_engine(served.model, loras=1)
+    for reference, request in zip((adapted, served.reference), requests, strict=True):
+        assert_answer(reference.answer(ONE, TOKENS), choice.prompt_ids, *run(engine, request))
 
 
 def test_deploy_knows_the_towers_size(served):
