@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 
 from bench.server import MODEL, Server
 from mainstay.container import linux
-from mainstay.container.processes import forking
+from mainstay.container.processes import forking, handover
 from mainstay.container.processes.forking import ProcessFiles
 from mainstay.container.processes.launch import Launch
 from mainstay.container.processes.launch import main as run_real_child
@@ -150,9 +150,10 @@ def sample_token_ids(shared_files: SharedFiles) -> list[int]:
     return list(Tokenizer.from_file(str(shared_files.tokenizer)).encode(_TEXT).ids)
 
 
-def run_standby(launch: Launch, encoded_files: str) -> None:
+def run_standby(launch: Launch, encoded_files: str, channel: str) -> None:
     linux.die_with(launch.supervisor_pid)
     heartbeat, _ = forking.open_files(ProcessFiles.decode(encoded_files))
+    handover.receive(int(channel), launch.shared_files, heartbeat)
     token_ids = sample_token_ids(launch.shared_files)
     for [engine_files] in forking.fork_requests(heartbeat):
         if forking.fork(1, heartbeat) is not None:
@@ -173,7 +174,7 @@ def main(command: tuple[str, ...] = COMMAND) -> None:
         launch = read(Path(arguments[0]), Launch)
         describe_model(launch.shared_files, launch.settings.model_id)
     elif role == "standby":
-        run_standby(read(Path(arguments[0]), Launch), arguments[1])
+        run_standby(read(Path(arguments[0]), Launch), *arguments[1:])
     else:
         run_real_child()
 

@@ -14,7 +14,7 @@ from bench.image.running import Call, Container
 from bench.report import report
 
 IMAGE_BYTES = 1_500_000_000
-READY_SECONDS = 15.0
+READY_SECONDS = 10.0
 MEMORY_BYTES = 3_000_000_000
 PROMPT_TOKENS = 1000
 CALLERS = 4

@@ -3,18 +3,25 @@
 It runs once, so that no engine imports transformers. The standby then reads the weights, with `engine.loader`.
 """
 
+import json
+import sys
+from contextlib import suppress
+
 from msgspec import structs
 
 from mainstay.container import linux
 from mainstay.container.config.arguments import config_overrides, model_source
 from mainstay.container.processes import start_adapters
-from mainstay.container.processes.launch import Launch
-from mainstay.engine.checkpoint import description, identity, resolve
+from mainstay.container.processes.launch import Launch, importing
+from mainstay.engine.checkpoint import identity, resolve
+from mainstay.engine.checkpoint.source import ModelLocation
 from mainstay.engine.device import gpus
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.kv_cache import capacity
+from mainstay.engine.models.families import FAMILIES
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.model_config import TRANSFORMERS
 from mainstay.handler.protocol.shared_files import SharedFiles, write
 
 
@@ -26,12 +33,18 @@ def run(shared_files: SharedFiles, launch: Launch) -> None:
         raise StartError("--spare-engine true needs --standby and --keep-memory to be true as well")
     gpu_count = gpus.count()
     location = resolve.locate(model_source(settings))
+    if _is_native(location, settings.model_impl):
+        _hide_torch()
+    with importing():
+        from mainstay.engine.checkpoint import description  # only now, since it imports transformers
+
     model = description.read(location, settings.quantize, settings.model_impl, config_overrides(settings))
     shards = tensor_parallel.count_ranks(model.model_config, settings.asked_shards, gpu_count)
     capacity.check_context(settings.max_total_tokens, model.model_config.context_tokens)
     model_config = model.model_config
     if not model_config.is_native:
-        from mainstay.engine.models.transformers.fit import fit  # a native model need not wait for this import
+        with importing():
+            from mainstay.engine.models.transformers.fit import fit  # a native model need not wait for this import
 
         model_config = fit(model_config, shards)
 
@@ -83,3 +96,22 @@ def run(shared_files: SharedFiles, launch: Launch) -> None:
     )
     write(shared_files.model_info, info)
     write(shared_files.engine_config, engine_config)
+
+
+def _is_native(location: ModelLocation, model_impl: str) -> bool:
+    """Return whether the model is sure to be served natively. `description.read` refuses a config that is broken."""
+    if location.gguf:
+        return True
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        model_type = json.loads((location.folder / "config.json").read_bytes())["model_type"]
+        return model_type in FAMILIES and model_impl != TRANSFORMERS
+    return False
+
+
+def _hide_torch() -> None:
+    """Make transformers read the model as it does for `deploy`, where torch is not installed.
+
+    It imports torch if it finds it, which takes most of this process's time. It looks only once.
+    """
+    if "transformers" not in sys.modules:
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

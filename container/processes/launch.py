@@ -5,6 +5,8 @@ import importlib
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import structlog
@@ -44,6 +46,16 @@ def _ensure_tempdir() -> None:
         tempfile.tempdir = "/tmp"
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    """Pause the garbage collector. Imports make many objects and no garbage."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def main() -> None:
     """Set up the process, and call `run` in the module of this package that is named after its role."""
     role, path, *arguments = sys.argv[1:]
@@ -54,11 +66,11 @@ def main() -> None:
         os.chdir("/")  # a cleaner may remove the working directory, and torch and gunicorn cannot start without one
     _ensure_tempdir()
     try:
-        gc.disable()  # imports make many objects and no garbage
-        module = importlib.import_module(f"mainstay.container.processes.{role}")
-        gc.freeze()
-        gc.enable()
+        with importing():
+            module = importlib.import_module(f"mainstay.container.processes.{role}")
+            gc.freeze()
         module.run(launch.shared_files, launch, *arguments)
+        gc.freeze()  # or the exit, which the supervisor waits for, would collect all that has been imported since
     except StartError as error:
         structlog.get_logger(target=role).error(str(error))
         sys.exit(EXIT_REFUSED)

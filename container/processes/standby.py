@@ -8,32 +8,26 @@ import gc
 from multiprocessing.connection import Pipe
 from pathlib import Path
 
-import msgspec
-
 from mainstay.container import linux
-from mainstay.container.processes import engine, forking
+from mainstay.container.processes import engine, forking, handover
 from mainstay.container.processes.forking import ProcessFiles
 from mainstay.container.processes.launch import Launch
 from mainstay.engine.distributed.rpc import RankContext
 from mainstay.engine.loader import load
-from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.crash_notes import FileNotes
 from mainstay.engine.protocol.fd_store import RankStores
 from mainstay.engine.protocol.heartbeat import Heartbeat
 from mainstay.engine.sampling.grammar import compiler_for
-from mainstay.handler.protocol.shared_files import SharedFiles, read
+from mainstay.handler.protocol.shared_files import SharedFiles
 
 
-def run(
-    shared_files: SharedFiles, launch: Launch, own_files: str, encoded_stores: str, beside_engine: str = ""
-) -> None:
-    """Be the standby. `beside_engine` is given unless it is the first: an engine may then hold weights of its own."""
+def run(shared_files: SharedFiles, launch: Launch, own_files: str, channel: str) -> None:
+    """Be the standby. `channel` is the descriptor on which the supervisor hands over the model."""
     heartbeat, stacks = forking.open_files(ProcessFiles.decode(own_files))
-    config = read(shared_files.engine_config, EngineConfig)
-    stores = msgspec.json.decode(encoded_stores, type=list[RankStores])
+    handed, config, stores = handover.receive(int(channel), shared_files, heartbeat)
     memory_budget_bytes = linux.usable_memory_bytes() // 2 if launch.settings.standby else 0
     with engine.reporting_refusal(heartbeat, stacks):
-        models = load.preload(config, heartbeat, memory_budget_bytes, is_first=not beside_engine, stores=stores)
+        models = load.preload(config, heartbeat, memory_budget_bytes, is_first=not handed.beside_engine, stores=stores)
     inherited = engine.Inherited(config, models, compiler_for(config))
     gc.collect()
     linux.return_freed_memory()

@@ -94,13 +94,13 @@ class ForkServer:
         self._latest: Process | None = None
         self._request_pipe: int | None = None
 
-    def start(self, arguments: Sequence[str]) -> Child:
+    def start(self, arguments: Sequence[str], also_inherit: Sequence[int] = ()) -> Child:
         child = Child(self._launch.shared_files, index=0, blank_heartbeat=Heartbeat.blank(0))
         if self._request_pipe is not None:
             os.close(self._request_pipe)
         stdin, self._request_pipe = os.pipe()
         command = [self._role, str(self._launch.path), child.files.encode(), *arguments]
-        child.process = self._children.spawn(command, self._inherit, stdin)
+        child.process = self._children.spawn(command, [*self._inherit, *also_inherit], stdin)
         self._latest = child.process
         os.close(stdin)
         return child

@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-import msgspec
 import structlog
 
 from mainstay.container import linux
@@ -16,6 +15,7 @@ from mainstay.container.supervisor import nvml, shm
 from mainstay.container.supervisor.fork_server import Child, ForkServer
 from mainstay.container.supervisor.kernel_cache import KernelCache
 from mainstay.container.supervisor.process import Children
+from mainstay.container.supervisor.standbys import Standbys
 from mainstay.container.watchdog.interfaces import WatchedProcess
 from mainstay.engine.checkpoint import identity
 from mainstay.engine.protocol.config import EngineConfig, RestartState
@@ -53,20 +53,17 @@ class _ProbeRequest:
 class RealEngineHost:
     """The `EngineHost` of a real server."""
 
-    def __init__(self, launch: Launch, children: Children, config: EngineConfig, kernel_cache: KernelCache) -> None:
+    def __init__(self, launch: Launch, standbys: Standbys, config: EngineConfig, kernel_cache: KernelCache) -> None:
         self._shared_files = launch.shared_files
         self._config = config
         self._kernel_cache = kernel_cache
-        weight_descriptors = identity.hold(config.identities)  # so that a heal finds them even if they are deleted
+        self._standbys = standbys
+        self._weight_descriptors = identity.hold(config.identities)  # so that a heal finds them even if deleted
         self._stores = [RankStores.create() for _ in range(config.shards)]  # the kept memory lasts as long as these
-        store_descriptors = [descriptor for stores in self._stores for store in stores for descriptor in store]
-        inherit = [launch.log_pipe, launch.engine_listener, *weight_descriptors, *store_descriptors]
-        self._standby = ForkServer("standby", launch, children, inherit)
         self._foreign_shm_files = shm.nccl_files()
 
     def start_standby(self, beside_engine: bool) -> Child:
-        stores = msgspec.json.encode(self._stores).decode()
-        return self._standby.start([stores, "beside-engine"] if beside_engine else [stores])
+        return self._standbys.start(beside_engine, self._stores, self._weight_descriptors)
 
     def start_engine(self, restart_state: RestartState) -> list[Child]:
         return self._fork_engine(restart_state, is_spare=False)
@@ -88,7 +85,7 @@ class RealEngineHost:
         write(self._shared_files.restart_state, restart_state)
         blank_heartbeat = Heartbeat.blank(self._config.max_batch_size)
         Heartbeat(blank_heartbeat).set(is_spare=is_spare)
-        return self._standby.fork(range(self._config.shards), blank_heartbeat)
+        return self._standbys.fork_server.fork(range(self._config.shards), blank_heartbeat)
 
     def query_nvml(self, gpus: list[Gpu]) -> None:
         # On a thread, since a driver that has lost its GPU may never answer.

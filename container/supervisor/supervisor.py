@@ -2,8 +2,8 @@
 
 `Supervisor.run` acquires the sockets and shared files, and `_serve` then goes through these stages:
 
-1. The `fetch` process downloads the model and writes down its config and tokenizer.
-2. `Watchdog` starts a standby, which loads the weights and forks the first engine.
+1. The `fetch` process downloads the model and writes down its config and tokenizer. A standby imports torch.
+2. `Watchdog` takes over that standby, which loads the weights and forks the first engine.
 3. Once the HTTP workers are ready too, "Connected" is logged.
 4. The watchdogs heal whatever fails, until a stop signal comes or they give up.
 5. Open requests drain, and the workers exit.
@@ -33,6 +33,7 @@ from mainstay.container.supervisor.kernel_cache import KernelCache
 from mainstay.container.supervisor.process import Children, describe_exit
 from mainstay.container.supervisor.publisher import StatusPublisher
 from mainstay.container.supervisor.signals import Signals
+from mainstay.container.supervisor.standbys import Standbys
 from mainstay.container.watchdog.http_workers import HttpWatchdog
 from mainstay.container.watchdog.incidents import Incidents
 from mainstay.container.watchdog.policy import Watchdog
@@ -58,6 +59,7 @@ _CHILD_ENVIRONMENT = {
     # By default an OpenMP thread spins for milliseconds at each barrier, on the core that its late partner needs.
     "GOMP_SPINCOUNT": "10000",
     "TRANSFORMERS_VERBOSITY": "error",
+    "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",  # one says that torch is missing, which the fetch process hides
     "HF_HUB_VERBOSITY": "error",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
@@ -138,11 +140,12 @@ class Supervisor:
 
     def _serve(self) -> int:
         started_at = time.monotonic()
+        standbys = Standbys(self._launch, self._children)
         if (status := self._fetch_model()) is not None:
             return status
         self._publisher.fetch_seconds = time.monotonic() - started_at
 
-        watchdog = self._start_watchdog()
+        watchdog = self._start_watchdog(standbys)
         self._tick_until(lambda: watchdog.state != "starting" or self._signals.stop_requested)
         if watchdog.capacity is None:  # no engine was ever ready
             return 1 if watchdog.gave_up else 0
@@ -174,9 +177,9 @@ class Supervisor:
             raise StartError(f"the model could not be fetched: that process {describe_exit(fetch.exit_code)}")
         return None
 
-    def _start_watchdog(self) -> Watchdog:
+    def _start_watchdog(self, standbys: Standbys) -> Watchdog:
         engine_config = read(self._launch.shared_files.engine_config, EngineConfig)
-        self._engine_host = RealEngineHost(self._launch, self._children, engine_config, self._kernel_cache)
+        self._engine_host = RealEngineHost(self._launch, standbys, engine_config, self._kernel_cache)
         self._watchdog = Watchdog(self._settings, self._engine_host, time.monotonic(), self._incidents)
         return self._watchdog
 
@@ -206,8 +209,8 @@ class Supervisor:
             self._publisher.publish(self._watchdog)
             if done() or time.monotonic() >= deadline:
                 return
-            healing = self._watchdog is not None and self._watchdog.state == "healing"
-            self._signals.sleep(HEALING_TICK_SECONDS if healing else TICK_SECONDS)
+            lacks_engine = self._watchdog is not None and self._watchdog.state in ("starting", "healing")
+            self._signals.sleep(HEALING_TICK_SECONDS if lacks_engine else TICK_SECONDS)
 
     def _wait_until(self, done: Callable[[], bool], seconds: float) -> None:
         """Wait as `_tick_until` does, but without the watchdogs: nothing is restarted any more."""

@@ -41,6 +41,12 @@ class ProcessMonitor:
         return self.ready_at is not None
 
     @property
+    def start_seconds(self) -> float:
+        """How long its whole start took, once it is ready."""
+        assert self.ready_at is not None
+        return self.ready_at - self.started_at + self.progress.head_start_ms / 1000
+
+    @property
     def refused(self) -> bool:
         """Whether a rank cannot start as it was asked to, and has logged why."""
         return any(reading.start_refused for reading in self.readings)
@@ -62,7 +68,7 @@ class ProcessMonitor:
         progress = self.progress
         if progress.ready and not self.ready:
             self.ready_at = now
-            self._timeouts.record_start(self._role, now - self.started_at)
+            self._timeouts.record_start(self._role, self.start_seconds)
         if progress.steps != steps_before and progress.last_work and not after_pause:
             self._timeouts.record_step(progress.last_work, progress.last_microseconds / 1e6)
         return self._find_stopped_start(now) or self._find_hang(now)

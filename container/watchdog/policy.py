@@ -296,8 +296,8 @@ class Watchdog:
             fault = self._fork_fault
             self._count_failure(fault)
         self._fork_fault = None
-        if standby.ready_at is not None:
-            self._standby_start_seconds = standby.ready_at - standby.started_at
+        if standby.ready:
+            self._standby_start_seconds = standby.start_seconds
             self.incidents.close("standby", self._now)
         if self._refused_first_start(standby):
             self._give_up(None)

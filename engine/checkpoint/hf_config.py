@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
-from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, TokenizersBackend
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, TokenizersBackend
 
 from mainstay.engine.checkpoint import generation_config, model_files, rope_scaling
 from mainstay.engine.checkpoint.source import ConfigOverrides, ModelLocation
@@ -84,6 +84,8 @@ def _open_tokenizer(folder: Path) -> Any:
     """Load tokenizer.json or tokenizer.model as it is written. transformers' classes have their own splitting rules."""
     if not (folder / "tokenizer.json").is_file():
         if not (folder / "tokenizer.model").is_file():
+            from transformers import AutoTokenizer  # it would slow every other start
+
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         _require_sentencepiece(folder / "tokenizer.model")
     tokenizer = TokenizersBackend.from_pretrained(folder)

@@ -1,9 +1,9 @@
 """Counts the GPUs at the start, and refuses to go on where the machine has one that cannot be used."""
 
 import os
+from importlib import metadata
 
 import structlog
-import torch
 
 from mainstay.engine.device import driver
 from mainstay.engine.protocol.errors import StartError
@@ -22,19 +22,31 @@ def count() -> int:
         return 0
     driver_version = driver.version()
     has_gpu = driver_version is not None or driver.has_pci_gpu()
-    if torch.version.cuda is None:
+    cuda_version = _cuda_version()
+    if cuda_version is None:
         if has_gpu:
             log.warning("Serving on the CPU", reason="the machine has a GPU, but this is torch's CPU build")
         return 0
+    import torch
+
     try:
         torch.cuda.init()
     except RuntimeError as error:
         if has_gpu:
-            raise StartError(_unusable_gpu_message(torch.version.cuda, driver_version, str(error))) from error
+            raise StartError(_unusable_gpu_message(cuda_version, driver_version, str(error))) from error
         log.warning("Serving on the CPU", reason="the machine has no NVIDIA GPU or driver")
         return 0
-    _check_capability(torch.version.cuda, driver_version)
+    _check_capability(cuda_version, driver_version)
     return torch.cuda.device_count()
+
+
+def _cuda_version() -> str | None:
+    """Return the version of CUDA that torch is built for. The CPU build is told without the seconds of its import."""
+    if metadata.version("torch").endswith("+cpu"):
+        return None
+    import torch
+
+    return torch.version.cuda
 
 
 def _unusable_gpu_message(cuda_version: str, driver_version: str | None, error: str) -> str:
@@ -57,6 +69,8 @@ def _unusable_gpu_message(cuda_version: str, driver_version: str | None, error: 
 
 def _check_capability(cuda_version: str, driver_version: str | None) -> None:
     """Refuse a GPU that is too old for this build of torch, which would fail only at its first kernel."""
+    import torch
+
     min_capability = min(int(name.partition("_")[2].rstrip("af")) for name in torch.cuda.get_arch_list())
     gpu = torch.cuda.get_device_properties(0)
     if 10 * gpu.major + gpu.minor < min_capability:

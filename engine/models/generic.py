@@ -6,16 +6,10 @@ The transformers back end serves it, and traces what it really caches. `mainstay
 import json
 from typing import Any
 
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-)
-
 from mainstay.engine.models.config import HfConfig, context_tokens, global_rope
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.model_config import TRANSFORMERS, AttentionShape, ModelConfig, RopeConfig, StateShape
 
-_SERVED_KINDS = (MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 _CONTEXT_WITHOUT_A_LIMIT = 32768
 _WITH_ATTENTION = ("full_attention", "sliding_attention", "hybrid", "hybrid_sliding")
 _WITH_STATE = ("linear_attention", "conv", "hybrid", "hybrid_sliding")
@@ -93,11 +87,17 @@ def describe(config: HfConfig) -> ModelConfig:
 
 
 def _objection(config: HfConfig) -> str | None:
+    from transformers.models.auto import modeling_auto  # the fetch process lists the families before it imports this
+
+    served_kinds = (
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    )
     if config.is_encoder_decoder:
         return "it is an encoder-decoder, and only decoders are served"
     if reason := known_misfit(config.model_type):
         return reason
-    if not any(config.model_type in names for names in _SERVED_KINDS):
+    if not any(config.model_type in names for names in served_kinds):
         return "it is no causal language model"
     text_config = config.get_text_config()
     if _first(text_config, "alibi"):

@@ -58,6 +58,7 @@ class Progress(NamedTuple):
     running: int = 0
     pages_used: int = 0
     once_ms: int = 0  # the part of its start that no replacement will repeat
+    head_start_ms: int = 0  # the part of its start that came before it was watched, which a replacement will repeat
     collectives_entered: int = 0  # how many collectives it has entered; a rank that is stuck falls behind the others
     device_fault: int = 0  # it is ending because of one
     nan_step: int = 0  # the latest step whose logits were not finite, counting from 1

@@ -10,9 +10,12 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import psutil
 import pytest
 
+from bench import free_engine
 from bench.server import MAINSTAY, MODEL, Client, Server, wait_for
+from mainstay import VERSION
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +26,8 @@ def only_line(*flags, **options):
         assert server.wait() != 0
     finally:
         server.stop()
-    [line] = [record for record in server.logged() if "done" not in record]
+    first, line = [record for record in server.logged() if "done" not in record]
+    assert (first["message"], first["version"]) == ("Starting", VERSION)
     assert line["level"] == "ERROR"
     assert "\n" not in line["message"]
     return line["message"]
@@ -125,3 +129,37 @@ def test_a_terminal_gets_progress_and_lines_for_people(tiny):
     assert "█ 2/2 layers" in shown.decode()
     with pytest.raises(json.JSONDecodeError):
         json.loads(shown.splitlines()[-1])
+
+
+def test_the_first_line_waits_for_no_secret():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = {
+            "MAINSTAY_SECRETS_ARN": "arn:aws:secretsmanager:us-east-1:123456789012:secret:chat",
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{silent.getsockname()[1]}",
+            "AWS_ACCESS_KEY_ID": "test",
+            "AWS_SECRET_ACCESS_KEY": "test",
+        }
+        server = Server("--model-id", "m", env=env)
+        try:
+            assert server.line("Starting")["version"] == VERSION
+            assert len(server.logged()) == 1
+        finally:
+            server.stop()
+
+
+def test_a_standby_that_dies_while_the_model_is_fetched_is_replaced():
+    server = free_engine.server()
+
+    def standby():
+        with suppress(psutil.Error):
+            return next((each for each in server.family() if "standby" in each.cmdline()), None)
+
+    try:
+        first = wait_for(standby)
+        first.kill()
+    except BaseException:
+        server.stop()
+        raise
+    with server:
+        assert server.line("Incident", process="standby")["pid"] == first.pid
+        assert server.call("/generate", {"inputs": "a", "parameters": {"max_new_tokens": 1}}).status == 200

@@ -288,7 +288,7 @@ def test_it_serves_under_nohup_with_few_descriptors_and_no_standard_streams():
 def test_too_few_descriptors_are_refused_in_one_line():
     server = free_engine.server(preexec_fn=partial(resource.setrlimit, resource.RLIMIT_NOFILE, (40, 40)))
     assert server.wait() == 1
-    [line] = server.logged()
+    _, line = server.logged()
     assert "only 40 files may be open" in line["message"]
 
 

@@ -135,7 +135,8 @@ def test_tgi_s_call_reuses_its_cache(image, data, arguments, variables, layout, 
 def test_a_start_that_cannot_work_ends_with_one_line(image, arguments, variables, message):
     with image.run(Call(arguments, variables)) as container:
         assert container.wait() in (1, 2)
-    [line] = container.lines
+    first, line = container.lines
+    assert '"message":"Starting"' in first
     assert message in line
 
 

@@ -41,6 +41,18 @@ def test_but_not_with_the_compiling_that_only_the_first_engine_does():
     assert seconds_to_notice_a_hang(world) == pytest.approx(2.5 + 10 / 2, abs=0.3)
 
 
+def test_the_imports_of_a_standby_s_head_start_count_toward_its_replacement_s_timeout():
+    world = World(standby_seconds=0.2)
+    world.run(until=lambda: world.standby)
+    world.standby.heartbeat.set(head_start_ms=9_800)
+    world.settle()
+    world.standby_seconds = 10
+    world.standby.crash()
+    world.run(12)
+    assert world.watchdog.standby_ready
+    assert [incident.cause for incident in world.watchdog.incidents.latest] == ["crash"]
+
+
 def test_the_hang_timeout_follows_the_size_of_the_step():
     def notice(prompt_tokens):
         world = started(token_seconds=0.1)  # 1.1 s for one token, 2.6 s for a full step

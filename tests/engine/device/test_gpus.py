@@ -39,6 +39,7 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setattr(driver, "KERNEL_MODULE", tmp_path / "version")
         monkeypatch.setattr(driver, "PCI_DEVICES", tmp_path)
+        monkeypatch.setattr(gpus, "metadata", SimpleNamespace(version=lambda name: "2.13.0" if cuda else "2.13.0+cpu"))
         monkeypatch.setattr(torch.version, "cuda", cuda)
         monkeypatch.setattr(torch.cuda, "init", init)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
