@@ -20,6 +20,8 @@ from mainstay.handler.worker_state import WorkerState
 def create_app(state: WorkerState) -> Flask:
     app = Flask(__name__, static_folder=None)
     for route in route_table():
+        if isinstance(route, GenerationRoute) and not route.is_on(state.settings):
+            continue
         method = route.method if isinstance(route, Route) else "POST"
         view = partial(_invoke, state) if route is INVOCATIONS else partial(_serve, state, route)
         rule = PATH_VARIABLE.sub(r"<path:\1>", route.path)

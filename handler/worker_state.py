@@ -1,5 +1,6 @@
 """What the threads of one HTTP worker share."""
 
+import json
 import re
 import threading
 import time
@@ -16,7 +17,7 @@ from mainstay.handler.errors import STILL_LOADING, Unavailable
 from mainstay.handler.generation.dispatcher import Dispatcher
 from mainstay.handler.generation.engine_client import EngineClient
 from mainstay.handler.generation.request_tracker import RequestTracker
-from mainstay.handler.input.chat_template import ChatTemplate
+from mainstay.handler.input.chat_template import ChatDefaults, ChatTemplate
 from mainstay.handler.input.images.loader import ImageLoader
 from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.observability.metrics import RequestMetrics
@@ -103,7 +104,10 @@ class WorkerState:
 
     @cached_property
     def chat_template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer.model_info, self.settings.tool_format, self.settings.reasoning_format)
+        settings = self.settings
+        variables = json.loads(settings.chat_template_kwargs)
+        defaults = ChatDefaults(variables, settings.continue_final_message, settings.separate_reasoning)
+        return ChatTemplate(self.tokenizer.model_info, settings.tool_format, settings.reasoning_format, defaults)
 
     def compute_type(self, capacity: Capacity) -> str:
         """Return the value of TGI's `x-compute-type` header, such as `1-nvidia-a10g`."""

@@ -9,6 +9,9 @@ from typing import Any, NoReturn
 
 from mainstay import VERSION
 from mainstay.container.config import secrets, values
+from mainstay.container.config.other_servers import model_folder, translation
+from mainstay.container.config.other_servers.model_folder import FolderReader
+from mainstay.container.config.other_servers.translation import Given
 from mainstay.container.config.settings import WITHOUT_EFFECT, Settings, Spec
 from mainstay.engine.checkpoint.source import ConfigOverrides, ModelSource
 from mainstay.engine.protocol.errors import StartError
@@ -96,29 +99,39 @@ def config_overrides(settings: Settings) -> ConfigOverrides:
         tokenizer_config_path=settings.tokenizer_config_path,
         rope_scaling=settings.rope_scaling,
         rope_factor=settings.rope_factor,
+        rope_parameters=settings.rope_parameters,
         max_total_tokens=settings.max_total_tokens,
         language_model_only=settings.language_model_only,
         mm_processor_kwargs=settings.mm_processor_kwargs,
     )
 
 
-def parse(arguments: list[str], environment: Mapping[str, str], mounted_model: str = "") -> tuple[Settings, list[str]]:
-    """Return the settings, and the names of those that were given but have no effect."""
+def parse(
+    arguments: list[str],
+    environment: Mapping[str, str],
+    mounted_model: str = "",
+    read_folder: FolderReader = model_folder.read,
+) -> tuple[Settings, list[str]]:
+    """Return the settings, and the names of those that were given but have no effect.
+
+    `read_folder` finds what LMI keeps in a model's folder, such as serving.properties.
+    """
     flags = _parse_flags(arguments)
     environment = values.set_variables(environment)
-    parsed: dict[str, Any] = {"model_id": mounted_model}
+    own: dict[str, Given] = {}
     for name, spec in SPECS.items():
         source, text = _find_setting(name, flags, environment)
         if not text:
             continue
         try:
-            parsed[name] = spec.read(text)
+            own[name] = Given(source, spec.read(text))
         except ValueError as rule:
             if source != "HOSTNAME":  # Docker puts the container's name there
                 raise StartError(f"{source} must be {rule}. Given: {text!r}") from None
-    settings = Settings(**parsed)
+    parsed, unused_options = translation.translate(own, environment, mounted_model, read_folder)
+    settings = Settings(**{"model_id": mounted_model} | parsed)
     _check_together(settings)
-    return settings, _without_effect(flags, environment)
+    return settings, _without_effect(flags, environment) + unused_options
 
 
 def _parse_flags(arguments: list[str]) -> dict[str, str]:
@@ -157,6 +170,10 @@ def _check_together(settings: Settings) -> None:
         raise StartError(
             f"--lora-adapters has the model's own name, {settings.model_id}: name that entry, as NAME=SOURCE"
         )
+    if shared := [adapter.name for adapter in settings.lora_adapters if adapter.name in settings.served_model_name]:
+        raise StartError(f"--served-model-name and an adapter both have the name {shared[0]}: rename one")
+    if (settings.rope_scaling or settings.rope_factor) and settings.rope_parameters != Settings.rope_parameters:
+        raise StartError("--rope-parameters takes the place of --rope-scaling and --rope-factor: remove it or them")
     shards = settings.num_shard
     if shards and settings.sharded is not None and settings.sharded != (shards > 1):
         raise StartError(f"--sharded is {str(settings.sharded).lower()}, but --num-shard is {shards}: remove one")

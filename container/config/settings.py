@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mainstay.container.config import adapter_values, values
 from mainstay.container.config.values import integer, number, switch
-from mainstay.handler.protocol.config import NamedAdapter
+from mainstay.handler.protocol.config import DEFAULT_LMI_VERSION, LMI_FORMATS, LMI_FORMATTERS, NamedAdapter
 
 # The names of the handler's formats, which the supervisor does not import.
 TOOL_FORMATS = (
@@ -106,6 +106,9 @@ class Settings:
         overriding=["HF_MODEL_ID"],
     )
     revision: str | None = _tgi(None, str, "The Hub branch, tag or commit", overriding=["HF_MODEL_REVISION"])
+    served_model_name: tuple[str, ...] = _ours(
+        (), values.names, "Names that requests may call the model by, with commas between them. Replies have the first"
+    )
     base_model: str | None = _ours(
         None, str, "The base of a model that is an adapter. A Hub id may end in @REVISION. Unset: the adapter's own"
     )
@@ -139,6 +142,12 @@ class Settings:
         'Settings of the image processor to change, such as {"max_pixels": 1048576}: see vision.md',
     )
     chat_template: str | None = _ours(None, str, "A Jinja file, or its text, to use in place of the model's templates")
+    chat_template_kwargs: str = _ours(
+        "{}", values.json_object, 'The template\'s variables where a request is silent, as {"enable_thinking": false}'
+    )
+    continue_final_message: bool = _ours(
+        True, switch, "Go on with a last message that is the assistant's, where a request is silent"
+    )
     tokenizer_config_path: str | None = _tgi(
         None, str, "A tokenizer_config.json whose `chat_template`, `bos_token` and `eos_token` chats are rendered with"
     )
@@ -147,6 +156,11 @@ class Settings:
     )
     rope_factor: float | None = _tgi(
         None, number(1, 1024), "The factor of that scaling, and of the context. Given alone, the scaling is linear"
+    )
+    rope_parameters: str = _ours(
+        "{}",
+        values.json_object,
+        'RoPE settings in place of those in config.json, as {"rope_type": "yarn", "factor": 4}',
     )
     hostname: str = _tgi("0.0.0.0", values.address, "The IP address to listen on")
     port: int = _tgi(
@@ -236,6 +250,7 @@ class Settings:
         values.one_of("auto", *REASONING_FORMATS),
         f"{', '.join(REASONING_FORMATS)}, or auto (told from the chat template)",
     )
+    separate_reasoning: bool = _ours(True, switch, "Return reasoning apart from the content. gpt-oss's always is")
     api_key: str | None = _tgi(None, str, "All routes but health and metrics then need `Authorization: Bearer KEY`")
     cors_allow_origin: tuple[str, ...] | None = _tgi(
         None,
@@ -260,6 +275,21 @@ class Settings:
         True, switch, "On OpenAI's routes, sample as generation_config.json says wherever a request is silent"
     )
     compute_type: str | None = _tgi(None, values.label, "The `x-compute-type` header. Unset: from the device's name")
+
+    lmi_format: str | None = _ours(
+        None,
+        values.one_of(*LMI_FORMATS, "off"),
+        "async or rolling makes /invocations answer as LMI does; off does not. Unset: as LMI would, given an OPTION_"
+        " variable or --lmi-version",
+    )
+    lmi_version: int = _ours(DEFAULT_LMI_VERSION, integer(10, 999), "The version of LMI whose behaviour callers expect")
+    lmi_tgi_compat: bool = _ours(False, switch, "In LMI's rolling format: a list as the reply, and SSE as the stream")
+    lmi_output_formatter: str | None = _ours(
+        None, values.one_of(*LMI_FORMATTERS), "In LMI's rolling format: json, jsonlines or sse, whatever `stream` says"
+    )
+    ignored_options: tuple[str, ...] = _ours(
+        (), values.names, "Variables, keys and files of LMI or vLLM to start without, with commas between them"
+    )
 
     json_output: bool = _tgi(False, switch, "Log JSON on a terminal too; anywhere else logs are always JSON")
     log_level: str = _tgi("info", values.level, "debug, info, warning or error")

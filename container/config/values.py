@@ -102,6 +102,10 @@ def image_sources(text: str) -> tuple[str, ...]:
     return entries
 
 
+def names(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, map(str.strip, text.split(",")))))
+
+
 def json_object(text: str) -> str:
     with suppress(ValueError, RecursionError):
         if isinstance(json.loads(text), dict):

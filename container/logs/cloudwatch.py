@@ -17,6 +17,7 @@ DEGRADED = "Serving on a slower path"
 BY_RELEASE = ("ServerErrors", "EngineRestarts")
 
 _REQUEST_TARGET = "text_generation_router::server"
+_CALLERS_ERRORS = ("validation", "template_error", "not_found")
 _TIMES = {
     "RequestLatency": "total_ms",
     "FirstTokenLatency": "first_token_ms",
@@ -44,8 +45,10 @@ def _metrics_of(event: EventDict) -> dict[str, float]:
     if event.get("target") != _REQUEST_TARGET:
         return {}
     status = event["status"]
-    # Each request gives a 0 or a 1, so that an average is a rate. 424 is a generation that failed.
-    metrics = {"Requests": 1, "ServerErrors": int(status >= 500 or status == 424), "Overloaded": int(status == 429)}
+    # 424 is a generation that failed, but also what LMI's formats answer to a bad body.
+    has_failed = status >= 500 or (status == 424 and event.get("error_type") not in _CALLERS_ERRORS)
+    # Each request gives a 0 or a 1, so that an average is a rate.
+    metrics = {"Requests": 1, "ServerErrors": int(has_failed), "Overloaded": int(status == 429)}
     fields = (_COUNTS | _TIMES) if status == 200 else _COUNTS
     return metrics | {name: event[field] for name, field in fields.items() if field in event}
 

@@ -1,4 +1,4 @@
-"""Applies --rope-scaling and --rope-factor to a transformers config, and gives dynamic NTK scaling a fixed form.
+"""Applies the --rope settings to a transformers config, and gives dynamic NTK scaling a fixed form.
 
 Dynamic scaling raises RoPE's base once a sequence outgrows the original context. transformers and TGI raise it to suit
 the longest sequence that they have seen, so a key depends on its batch. vLLM raises it for the whole context from the
@@ -6,6 +6,7 @@ start, which changes short sequences too. Here a sequence has the plain base up 
 for all of its tokens, beyond. That is a case of LongRoPE, so the config is rewritten as one.
 """
 
+import json
 from typing import Any
 
 import structlog
@@ -30,6 +31,8 @@ def apply(config: HfConfig, overrides: ConfigOverrides) -> None:
             log.warning("The model has no RoPE, so its scaling is not changed", setting="--rope-scaling")
             return
         _replace_scaling(text_config, rope, overrides.rope_scaling or "linear", overrides.rope_factor or 1.0)
+    if parameters := json.loads(overrides.rope_parameters):
+        _replace_parameters(text_config, rope, parameters)
     if rope.get("rope_type") == "dynamic" and not rope.get("alpha"):  # Hunyuan's `alpha` is a fixed change of base
         _dynamic_as_longrope(text_config, rope, overrides.max_total_tokens)
 
@@ -43,6 +46,28 @@ def _replace_scaling(config: HfConfig, rope: dict[str, Any], rope_type: str, fac
     _set_scaling(rope, rope_type=rope_type, factor=factor)
     if rope_type == "linear":
         config.max_position_embeddings = int(config.max_position_embeddings * factor)
+
+
+def _replace_parameters(config: HfConfig, rope: dict[str, Any], parameters: dict[str, Any]) -> None:
+    """Apply --rope-parameters. The context grows by the factor, as it does in vLLM."""
+    if rope.get("rope_type") not in _REPLACEABLE:
+        raise StartError(f"--rope-parameters cannot replace the model's rotary type {rope.get('rope_type')!r}")
+    older_name = parameters.pop("type", None)
+    rope_type = parameters.pop("rope_type", older_name)
+    if rope_type is None and parameters.keys() <= set(_UNSCALED):
+        rope.update(parameters)
+        return
+    if rope_type not in _REPLACEABLE:
+        raise StartError(f"--rope-parameters needs a rope_type of {', '.join(_REPLACEABLE)}. Given: {rope_type!r}")
+    length = config.max_position_embeddings
+    if rope_type == "yarn":
+        length = parameters.setdefault("original_max_position_embeddings", length)
+    if rope_type in ("linear", "yarn"):
+        factor = parameters.get("factor")
+        if not (isinstance(factor, int | float) and 1 <= factor <= 1024 and isinstance(length, int) and length > 0):
+            raise StartError("--rope-parameters needs a factor from 1 to 1024, and a whole number as any length")
+        config.max_position_embeddings = int(length * factor)
+    _set_scaling(rope, rope_type=rope_type, **parameters)
 
 
 def _dynamic_as_longrope(config: HfConfig, rope: dict[str, Any], max_total_tokens: int | None) -> None:

@@ -33,6 +33,7 @@ class ConfigOverrides(NamedTuple):
     tokenizer_config_path: str | None = None
     rope_scaling: str | None = None
     rope_factor: float | None = None
+    rope_parameters: str = "{}"  # a JSON object
     max_total_tokens: int | None = None
     language_model_only: bool = False
     mm_processor_kwargs: str = "{}"  # a JSON object

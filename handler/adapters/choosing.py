@@ -16,10 +16,10 @@ _BASE_ADAPTER_ID = "__base_model__"  # TGI's
 _NAMES_SHOWN = 10
 
 
-def choose(headers: Mapping[str, str], body: Mapping[str, Any], public: Collection[str], base: str) -> str | None:
-    """Return the name of the adapter, or None for the base model. `public` has the names from LORA_ADAPTERS."""
+def choose(headers: Mapping[str, str], body: Mapping[str, Any], public: Collection[str], *base: str) -> str | None:
+    """Return the name of the adapter, or None for the model that `base` names. `public` is from LORA_ADAPTERS."""
     asked = {}  # each name, by where it stood
-    for path, value in _given(body, "adapter_id"):
+    for path, value in _given(body, "adapter_id") + _given_as_on_lmi(body):
         if value == _BASE_ADAPTER_ID:
             continue
         if not isinstance(value, str) or value not in public:
@@ -29,10 +29,10 @@ def choose(headers: Mapping[str, str], body: Mapping[str, Any], public: Collecti
         asked["X-Amzn-SageMaker-Adapter-Identifier"] = identifier
     elif public:
         for path, value in _given(body, "model"):
-            if value in (base, BASE_ALIAS):
+            if value in (*base, BASE_ALIAS):
                 continue
             if not isinstance(value, str) or value not in public:
-                message = f"`{path}` must be {base!r} or an adapter from LORA_ADAPTERS{_listed(public)}"
+                message = f"`{path}` must be {base[0]!r} or an adapter from LORA_ADAPTERS{_listed(public)}"
                 raise NotFound(f"{message}. Given: {value!r}", path)
             asked[path] = value
     if len(set(asked.values())) > 1:
@@ -51,6 +51,13 @@ def _given(body: Mapping[str, Any], key: str) -> list[tuple[str, object]]:
     parameters = body.get("parameters")
     values = {key: body.get(key), f"parameters.{key}": parameters.get(key) if isinstance(parameters, dict) else None}
     return [(path, value) for path, value in values.items() if value not in (None, "")]
+
+
+def _given_as_on_lmi(body: Mapping[str, Any]) -> list[tuple[str, object]]:
+    """Return what `adapters` names. It may be a list of one, and an empty name is the base model's."""
+    given = _given(body, "adapters")
+    named = [(path, value[0] if isinstance(value, list) and len(value) == 1 else value) for path, value in given]
+    return [(path, value) for path, value in named if value not in (None, "", [])]
 
 
 def _listed(public: Collection[str]) -> str:

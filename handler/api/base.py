@@ -28,6 +28,7 @@ class Dialect(ABC):
     # The key of the body that holds the prompt. Setting it puts the dialect on `/invocations`: see `recognizes`.
     prompt_key: ClassVar[str] = ""
     priority: ClassVar[int] = 0  # where two dialects recognize a body, the higher takes it
+    lmi_format: ClassVar[str | None] = None  # if set, it is on `/invocations` only where `--lmi-format` is that
 
     # The types that it reads and builds, for the OpenAPI description.
     body_type: ClassVar[Any]

@@ -50,10 +50,10 @@ def parse(data: bytes) -> Json:
     return body
 
 
-def convert(body: Json, body_type: type[Body]) -> Body:
-    """Return the body as `body_type`, or raise `SchemaError`."""
+def convert(body: Json, body_type: type[Body], strict: bool = True) -> Body:
+    """Return the body as `body_type`, or raise `SchemaError`. Unless `strict`, a number may come as a string."""
     try:
-        return msgspec.convert(body, body_type)
+        return msgspec.convert(body, body_type, strict=strict)
     except msgspec.ValidationError as error:
         message = str(error).replace("`$.", "`")
         refusal = SchemaError(message)

@@ -5,7 +5,7 @@ The request's path stays `/invocations`, so it keeps that route's deadlines and 
 
 import re
 
-from mainstay.handler.api.routes import GenerationRoute, Route, route_table
+from mainstay.handler.api.routes import PATH_VARIABLE, GenerationRoute, Route, route_table
 from mainstay.handler.errors import Invalid, NotFound
 
 INVOCATIONS = GenerationRoute(
@@ -21,7 +21,8 @@ _ROUTE_ATTRIBUTE = re.compile(r"(?:^|[\s,;])route=([^\s,;?]*)")
 
 def chosen_route(custom_attributes: str) -> Route | GenerationRoute:
     """Return the route that a call asks for. IAM lets any caller invoke, so only `invocable` routes are reached."""
-    reachable = {route.path: route for route in route_table() if isinstance(route, GenerationRoute) or route.invocable}
+    routes = [route for route in route_table() if isinstance(route, GenerationRoute) or route.invocable]
+    reachable = {route.path: route for route in routes if not PATH_VARIABLE.search(route.path)}
     values = filter(None, _ROUTE_ATTRIBUTE.findall(custom_attributes))
     # A value that is no path, such as `route=blue`, is the caller's own attribute.
     paths = {"/" + value.removeprefix("/") for value in values if value.startswith("/") or f"/{value}" in reachable}

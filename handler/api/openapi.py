@@ -45,7 +45,7 @@ def _alternatives(types: Any) -> list[Any]:
     return _distinct(types if isinstance(types, tuple) else [types])
 
 
-def _operation(route: Route | GenerationRoute) -> _Operation:
+def _operation(route: Route | GenerationRoute, lmi_format: str | None) -> _Operation:
     if isinstance(route, Route):
         return _Operation(
             route.method,
@@ -58,7 +58,7 @@ def _operation(route: Route | GenerationRoute) -> _Operation:
             streams={},
             takes_query=route.takes_query,
         )
-    dialects = [route.dialect] if route.dialect else invocation_dialects()
+    dialects = [route.dialect] if route.dialect else invocation_dialects(lmi_format)
     streams: dict[str, list[Any]] = {}
     for dialect in dialects:
         if dialect.event_types:
@@ -111,8 +111,8 @@ def _parameters(operation: _Operation, schemas: dict[Any, Json]) -> list[Json]:
 
 
 def _describe(state: WorkerState) -> Response:
-    routes = [route for route in route_table() if isinstance(route, GenerationRoute) or route.is_on(state.settings)]
-    operations = [_operation(route) for route in routes]
+    routes = [route for route in route_table() if route.is_on(state.settings)]
+    operations = [_operation(route, state.settings.lmi_format) for route in routes]
     types = _distinct(used for operation in operations for used in operation.types)
     references, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(types, references, strict=True))

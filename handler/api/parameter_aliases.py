@@ -115,7 +115,6 @@ HARMLESS: dict[str, tuple[object, ...]] = {
     "top_n_sigma": (-1, 0),
     "xtc_probability": (0,),
     # LMI, with what it hands on to transformers
-    "adapters": ([], "", [""]),
     "bad_sequences": ([],),
     "bad_words_ids": ([],),
     "begin_suppress_tokens": ([],),

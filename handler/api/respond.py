@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from mainstay.handler.api.base import Dialect
 from mainstay.handler.api.body import Json, json_response, read_body
-from mainstay.handler.api.routes import Route, invocation_dialects, prompt_keys
+from mainstay.handler.api.routes import Route, default_dialect, invocation_dialects, prompt_keys
 from mainstay.handler.errors import Dropped, Invalid, RequestError, SchemaError
 from mainstay.handler.generation.choice import Choice
 from mainstay.handler.generation.context import RequestContext, callers_request_id
@@ -49,11 +49,12 @@ def generate(state: WorkerState, dialect_class: type[Dialect] | None) -> Respons
         response = _StreamResponse(context, dialect) if dialect.stream else _whole_response(context, dialect)
     except Exception as caught:
         error = as_request_error(context, caught)
-        error_reply, error.status = (dialect_class or Dialect).error(error)  # the log has the dialect's status too
+        dialect_class = dialect_class or default_dialect(state.settings)
+        error_reply, error.status = dialect_class.error(error)  # the log has the dialect's status too
         context.end(error)
         response = _error_response(dialect, error, error_reply)
         response.headers[CUSTOM_ATTRIBUTES] = f"request_id={context.id}"
-    return _with_request_id(response, context.id, dialect_class or Dialect)
+    return _with_request_id(response, context.id, dialect_class)
 
 
 def answer(state: WorkerState, route: Route, /, **variables: str) -> Response:
@@ -81,7 +82,7 @@ def _with_request_id(response: Response, request_id: str, dialect_class: type[Di
 
 
 def recognize(context: RequestContext, body: Json) -> type[Dialect]:
-    for dialect_class in invocation_dialects():
+    for dialect_class in invocation_dialects(context.state.settings.lmi_format):
         if dialect_class.recognizes(context, body):
             return dialect_class
     *others, last = (f"`{key}`" for key in prompt_keys())

@@ -1,6 +1,7 @@
 """The route table, gathered from the `ROUTES` list of each module in this package.
 
-The Flask app, the OpenAPI description and the choice of a dialect on `/invocations` are all built from it.
+The Flask app, the OpenAPI description and the choice of a dialect on `/invocations` are all built from it. A dialect
+that has no route of its own is in its module's `DIALECTS`.
 """
 
 import pkgutil
@@ -47,20 +48,31 @@ class GenerationRoute:
     path: str
     summary: str
     dialect: type[Dialect] | None  # None lets the body choose among `invocation_dialects`
+    is_on: Callable[[HandlerConfig], bool] = lambda settings: True  # if not, there is no such route
+
+
+def _gathered(list_name: str) -> list[Any]:
+    modules = pkgutil.walk_packages(api.__path__, prefix=f"{api.__name__}.")
+    return [item for module in modules for item in getattr(import_module(module.name), list_name, ())]
 
 
 @cache
 def route_table() -> list[Route | GenerationRoute]:
-    modules = pkgutil.walk_packages(api.__path__, prefix=f"{api.__name__}.")
-    return [route for module in modules for route in getattr(import_module(module.name), "ROUTES", ())]
+    return _gathered("ROUTES")
 
 
 @cache
-def invocation_dialects() -> list[type[Dialect]]:
+def invocation_dialects(lmi_format: str | None = None) -> list[type[Dialect]]:
     """Return the dialects that `/invocations` serves, in the order in which they are offered a body."""
-    dialects = dict.fromkeys(route.dialect for route in route_table() if isinstance(route, GenerationRoute))
-    served = [dialect for dialect in dialects if dialect and dialect.prompt_key]
+    routed = [route.dialect for route in route_table() if isinstance(route, GenerationRoute)]
+    dialects = dict.fromkeys(routed + _gathered("DIALECTS"))
+    served = [each for each in dialects if each and each.prompt_key and each.lmi_format in (None, lmi_format)]
     return sorted(served, key=lambda dialect: (-dialect.priority, dialect.prompt_key))
+
+
+def default_dialect(settings: HandlerConfig) -> type[Dialect]:
+    """Return the dialect in which `/invocations` refuses a body that none recognizes."""
+    return invocation_dialects(settings.lmi_format)[0] if settings.speaks_lmi else Dialect
 
 
 def prompt_keys() -> list[str]:

@@ -84,7 +84,7 @@ class RequestContext:
         self.key = secrets.randbits(63) + 1  # callers may reuse an id, and the engine must tell requests apart
         self.id = callers_request_id(headers) or f"{self.key:016x}"
         self.choices: list[Choice] = []
-        self.model = state.settings.model_id  # what the reply calls the model: this, or its adapter's name
+        self.model = state.settings.model_names[0]  # what the reply calls the model: this, or its adapter's name
 
         self._route = route
         self._stream = False
@@ -136,7 +136,8 @@ class RequestContext:
     def choose_adapter(self, body: Mapping[str, Any]) -> None:
         """Take the adapter that the headers or the body name, if any, for all of this request's prompts."""
         settings = self.state.settings
-        if name := choosing.choose(self.headers, body, settings.adapter_names, settings.model_id):
+        base_names = (*settings.model_names, settings.model_id)
+        if name := choosing.choose(self.headers, body, settings.adapter_names, *base_names):
             self._adapter = self._adapter_hold.enter_context(self.state.adapters.use(name))
             if not self._adapter:
                 raise choosing.not_registered(self.headers.get(choosing.ALIAS_HEADER) or name)

@@ -119,8 +119,9 @@ def render(conversation: Conversation, template: ChatTemplate, control_tokens: C
     """Apply the chat template, such that none of the caller's text becomes a control token."""
     messages = [control_tokens.mark_message(message) for message in _checked_messages(conversation)]
     tools = control_tokens.mark([tool.for_template() for tool in conversation.tools])
-    variables = {name: control_tokens.mark(value) for name, value in _template_variables(conversation).items()}
-    continues = _continues_final_message(conversation, messages[-1])
+    own_variables = {name: control_tokens.mark(value) for name, value in _template_variables(conversation).items()}
+    variables = {**template.defaults.variables, **own_variables}
+    continues = _continues_final_message(conversation, messages[-1], template.defaults.continues_final_message)
     sources = image_sources(conversation.messages)
     template.check_images(sources)
     marked_text, image_order = template.render(
@@ -136,7 +137,7 @@ def render(conversation: Conversation, template: ChatTemplate, control_tokens: C
     system_messages = list(takewhile(lambda message: message["role"] == "system", messages))
     # Any other variable may hold a user's own text.
     flags = {name: value for name, value in variables.items() if isinstance(value, bool) or name == "reasoning_effort"}
-    shared_text = template.shared_prefix(text, system_messages, tools, flags)
+    shared_text = template.shared_prefix(text, system_messages, tools, {**template.defaults.variables, **flags})
     return ChatPrompt(text, controls, thinking, shared_text, tuple(sources[index] for index in image_order), continues)
 
 
@@ -153,12 +154,12 @@ def _checked_messages(conversation: Conversation) -> list[TemplateMessage]:
     return messages
 
 
-def _continues_final_message(conversation: Conversation, final: TemplateMessage) -> bool:
+def _continues_final_message(conversation: Conversation, final: TemplateMessage, by_default: bool) -> bool:
     """Tell whether the model goes on with the last message. By default it does with an assistant's, as in TGI 3."""
     if conversation.continue_final_message is not None:
         return conversation.continue_final_message
     is_prefill = final["role"] == "assistant" and "tool_calls" not in final
-    return is_prefill and conversation.add_generation_prompt is None
+    return by_default and is_prefill and conversation.add_generation_prompt is None
 
 
 def _template_variables(conversation: Conversation) -> dict[str, Any]:

@@ -45,10 +45,25 @@ class Rendered(NamedTuple):
     image_order: list[int]  # for each placeholder in the text, its image's index in the request
 
 
+class ChatDefaults(NamedTuple):
+    """The server's settings for every conversation."""
+
+    variables: Mapping[str, Any] = {}  # of the template; a request's own win
+    continues_final_message: bool = True  # one that is the assistant's, unless the request says otherwise
+    separates_reasoning: bool = True
+
+
 class ChatTemplate:
     """Renders conversations. What the template cannot render of tools is written into the messages as text."""
 
-    def __init__(self, model_info: ModelInfo, tool_format: str, reasoning_format: str = "auto") -> None:
+    def __init__(
+        self,
+        model_info: ModelInfo,
+        tool_format: str,
+        reasoning_format: str = "auto",
+        defaults: ChatDefaults | None = None,
+    ) -> None:
+        self.defaults = defaults or ChatDefaults()
         self._model_info = model_info
         self._tool_template = model_info.tool_template or model_info.chat_template
         self._needs_parts = self._needs_tools = False
@@ -100,7 +115,7 @@ class ChatTemplate:
         """Return where a prompt leaves reasoning. `prefilled` is the start of the answer, if the caller gave one."""
         if framing := self.tool_format.framing:
             return framing.thinking_after(prompt) if prefilled is None else "no"
-        return self.reasoning.thinking_after(prompt, prefilled)
+        return self.reasoning.thinking_after(prompt, prefilled) if self.defaults.separates_reasoning else "no"
 
     def shared_prefix(
         self, prompt: str, system: list[TemplateMessage], tools: list[dict[str, Any]], variables: Mapping[str, Any]

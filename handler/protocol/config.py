@@ -5,6 +5,9 @@ from typing import NamedTuple
 from msgspec import Struct
 
 BASE_ALIAS = "tgi"  # what TGI's callers send as `model` for the base model
+LMI_FORMATS = ("async", "rolling")
+LMI_FORMATTERS = ("json", "jsonlines", "sse")
+DEFAULT_LMI_VERSION = 20  # the one that LMI's guide describes
 
 
 class NamedAdapter(NamedTuple):
@@ -49,10 +52,27 @@ class HandlerConfig(Struct, frozen=True):
     lora_adapters: tuple[NamedAdapter, ...] = ()
     adapter_routes: bool | None = None
     adapter_folders: tuple[str, ...] = ()
+    served_model_name: tuple[str, ...] = ()
+    chat_template_kwargs: str = "{}"
+    continue_final_message: bool = True
+    separate_reasoning: bool = True
+    lmi_format: str | None = None
+    lmi_version: int = DEFAULT_LMI_VERSION
+    lmi_tgi_compat: bool = False
+    lmi_output_formatter: str | None = None
     sagemaker_batch: bool = False
     sagemaker_batch_strategy: str | None = None
     sagemaker_max_concurrent_transforms: int | None = None
     sagemaker_max_payload_in_mb: int | None = None
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """The names that the base model is listed under. Replies have the first."""
+        return self.served_model_name or (self.model_id,)
+
+    @property
+    def speaks_lmi(self) -> bool:
+        return self.lmi_format in LMI_FORMATS
 
     @property
     def adapter_names(self) -> list[str]:

@@ -173,7 +173,7 @@ class Tgi(Api):
     prompt_key = "inputs"
 
     def body(self, request: Request) -> Json:
-        parameters = {"truncate": len(request.prompt), "ignore_eos": True}
+        parameters = {"truncate": len(request.prompt), "ignore_eos": True, "do_sample": bool(self.temperature)}
         body = {"inputs": _as_words(request.prompt), "parameters": parameters, **_USER}
         return self.own_body(body, request.output_tokens)
 

@@ -28,7 +28,7 @@ add_arguments = options.add_arguments
 
 _PROBE = Workload(requests=1, prompt_tokens=8, output_tokens=2)
 _REQUESTS_ALONE = 8
-_WRONG_API = (400, 404, 405, 415, 422)
+_WRONG_API = (400, 404, 405, 415, 422, 424)
 
 
 class _Loads:

@@ -1,3 +1,4 @@
+import copy
 import socket
 import threading
 from contextlib import ExitStack, nullcontext
@@ -37,8 +38,13 @@ def app_client():
     state = WorkerState(folder, msgspec.convert(settings, HandlerConfig), supervision)
     state.abandoned = lambda: False  # it has no supervisor
 
-    def make():
-        client = create_app(state).test_client()
+    def make(**changed_settings):
+        own_state = state
+        if changed_settings:
+            own_state = copy.copy(state)
+            own_state.settings = msgspec.structs.replace(state.settings, **changed_settings)
+            vars(own_state).pop("chat_template", None)
+        client = create_app(own_state).test_client()
         client.environ_base["gunicorn.socket"] = SimpleNamespace(is_disconnected=lambda: False, corked=nullcontext)
         return client
 

@@ -66,7 +66,7 @@ def _get_model(state: WorkerState, id: str) -> Response:
 
 
 def _names(state: WorkerState) -> list[str]:
-    return [state.settings.model_id, *state.settings.adapter_names]
+    return [*state.settings.model_names, *state.settings.adapter_names]
 
 
 def _speaks_anthropic() -> bool:

@@ -89,6 +89,18 @@ def test_linear_scaling_replaces_the_model_s_own_and_lengthens_the_context(tmp_p
         start(tmp_path, MAX_TOTAL_TOKENS=CONTEXT + 1, **settings)
 
 
+def test_vllm_s_rope_options_give_yarn_and_another_base(tmp_path):
+    options = {"SM_VLLM_ROPE_SCALING": '{"type": "yarn", "factor": 4.0}', "SM_VLLM_ROPE_THETA": 2 * THETA}
+    started = start(save(tmp_path, {"rope_type": "default", "rope_theta": THETA}), **options)
+    yarn = {"rope_type": "yarn", "factor": FACTOR, "original_max_position_embeddings": ORIGINAL}
+    edit_config(tmp_path, rope_parameters=yarn | {"rope_theta": 2 * THETA}, max_position_embeddings=CONTEXT)
+    started.assert_answers_as(Oracle(tmp_path), TEXT)
+    assert started.config.model_config.context_tokens == CONTEXT
+    for wrong in ('{"factor": 4}', '{"rope_type": "yarn"}', '{"rope_type": "linear", "factor": "4"}'):
+        with pytest.raises(StartError, match="--rope-parameters needs"):
+            start(tmp_path, MAINSTAY_ROPE_PARAMETERS=wrong)
+
+
 def test_a_gguf_file_is_scaled_alike(tmp_path):
     folder = save(tmp_path / "model", {"rope_theta": THETA})
     tokenizer = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["a", "b", "c"]}

@@ -55,7 +55,7 @@ def test_a_wish_is_honoured_under_each_of_its_names(pipeline, bodies, keys, valu
 
 
 def test_a_wish_that_cannot_be_honoured_is_refused_by_name(pipeline, bodies):
-    wishes = {"grammar": 'root ::= "a"', "mirostat": 2, "dry_multiplier": 0.8, "num_beams": 4, "adapters": ["a"]}
+    wishes = {"grammar": 'root ::= "a"', "mirostat": 2, "dry_multiplier": 0.8, "num_beams": 4}
     wishes |= {"lora": [{"id": 0}], "no_repeat_ngram_size": 3, "watermark": True, "thinking_token_budget": 0}
     for key, value in wishes.items():
         for body in bodies({key: value}):
