@@ -64,10 +64,13 @@ def changes(heading: str, changed: Sequence[Mapping[str, str | None]]) -> None:
         say("\n".join([heading, *lines]))
 
 
-def progress(label: str, total_bytes: int) -> "tqdm[Any]":
+def progress(label: str, total: int, unit: str = "B", done: int = 0) -> "tqdm[Any]":
     """Return a progress bar. Off a terminal it is redrawn rarely, since each redraw stays in the log."""
     seconds = 0.1 if sys.stderr.isatty() else 30
-    return tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, unit_divisor=1024, mininterval=seconds)
+    scaled = unit == "B"
+    return tqdm(
+        desc=label, total=total, initial=done, unit=unit, unit_scale=scaled, unit_divisor=1024, mininterval=seconds
+    )
 
 
 def confirm(question: str, already_confirmed: bool) -> None:

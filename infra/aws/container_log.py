@@ -1,9 +1,9 @@
 """Reads what the containers wrote, from CloudWatch Logs."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
-from heapq import merge
+from heapq import merge, nlargest
 from typing import NamedTuple
 
 from botocore.exceptions import ClientError
@@ -15,6 +15,8 @@ from mainstay.infra.planning.spec import Json
 
 LAST_LINES = 20
 MAX_PAGES = 20
+TRANSFORM_GROUP = "/aws/sagemaker/TransformJobs"
+_NO_LINES = "(none: no container started, the AMI does not suit its CUDA, or the role may not write logs)"
 # For machines: TGI's copies of the timings, and the description of the metrics.
 _HIDDEN_FIELDS = ("timestamp", "level", "message", "target", "span", "spans", "_aws", "EndpointName", "Release")
 
@@ -94,20 +96,40 @@ def search(aws: Aws, log_groups: list[str], since: float, pattern: str = "") -> 
 
 def last_lines(aws: Aws, log_group: str, since: float) -> list[str]:
     """Return the last lines of the newest container that started after `since`. Older ones would drown it out."""
+    query: Json = {"logGroupName": log_group, "orderBy": "LastEventTime", "descending": True}
+    # That order may lag by an hour, so in a large fleet a new stream need not be on the first page of 50.
+    query["PaginationConfig"] = {"MaxItems": 50 * MAX_PAGES}
+
+    def newest(streams: list[Json]) -> list[Json]:
+        started = [stream for stream in streams if stream["creationTime"] >= since * 1000]
+        return nlargest(1, started, key=lambda stream: stream["creationTime"])
+
+    return _last_lines_of(aws, query, choose=newest)
+
+
+def of_transform_job(aws: Aws, name: str) -> list[str]:
+    """Return the last lines of one of a job's containers, and then those that SageMaker wrote about its calls."""
+
+    def of_one_instance(streams: list[Json]) -> list[Json]:
+        by_name = sorted(streams, key=lambda stream: stream["logStreamName"])
+        return [stream for stream in by_name if stream["logStreamName"].startswith(by_name[0]["logStreamName"])]
+
+    query = {"logGroupName": TRANSFORM_GROUP, "logStreamNamePrefix": f"{name}/"}
+    return _last_lines_of(aws, query, choose=of_one_instance)
+
+
+def _last_lines_of(aws: Aws, query: Json, choose: Callable[[list[Json]], list[Json]]) -> list[str]:
+    """Return the last lines of the chosen ones of the streams that `query` describes, or one that says why not."""
+    lines = []
     try:
-        query = {"logGroupName": log_group, "orderBy": "LastEventTime", "descending": True}
-        # That order may lag by an hour, so in a large fleet a new stream need not be on the first page of 50.
-        query["PaginationConfig"] = {"MaxItems": 50 * MAX_PAGES}
-        streams = aws.paginate("logs", "describe_log_streams", "logStreams", **query)
-        newest = max(streams, key=lambda stream: stream["creationTime"], default=None)
-        if newest and newest["creationTime"] >= since * 1000:
-            stream = newest["logStreamName"]
-            if events := _tail(aws, log_group, stream):
-                return [Line(event["timestamp"], stream, event["message"]).as_text() for event in events]
+        for stream in choose(aws.paginate("logs", "describe_log_streams", "logStreams", **query)):
+            name = stream["logStreamName"]
+            events = _tail(aws, query["logGroupName"], name)
+            lines += [Line(event["timestamp"], name, event["message"]).as_text() for event in events]
     except ClientError as error:
         if not errors.is_missing(error):
             return [f"(they could not be read: {errors.message(error)})"]
-    return ["(none: no container started, the AMI does not suit its CUDA, or the role may not write logs)"]
+    return lines or [_NO_LINES]
 
 
 def _tail(aws: Aws, log_group: str, stream: str) -> list[Json]:

@@ -56,14 +56,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--request-ms", type=milliseconds, metavar="MS", help="the longest time for a whole answer")
     add("--percentile", type=options.whole(1, 100), default=90, metavar="P", help="of the requests; default: 90")
     add("--instances", type=options.whole(1, 10**4), metavar="N", help="that serve; default: an endpoint's, or 1")
-    key = parser.add_argument_group("for a URL").add_mutually_exclusive_group().add_argument
-    key("--api-key", type=_key, metavar="KEY", help="sent as a bearer token")
-    key("--api-key-from", type=_key_from, dest="api_key", metavar="VARIABLE", help="the same, from the environment")
+    add_api_key(parser.add_argument_group("for a URL"))
     add = parser.add_argument_group("for an endpoint").add_argument
     add("--region", type=str.strip, help="default: the one that the AWS CLI would use")
     add("--profile", help="a profile of the AWS CLI's")
     add("--component", type=options.name, metavar="NAME", help="default: the endpoint's, if it has just one")
     add("--endpoint-url", type=options.matching(r"https?://\S+", "a URL"), metavar="URL", help="of `mainstay local`")
+
+
+def add_api_key(group: argparse._ArgumentGroup) -> None:
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--api-key", type=_key, metavar="KEY", help="sent as a bearer token")
+    add("--api-key-from", type=_key_from, dest="api_key", metavar="VARIABLE", help="the same, from the environment")
 
 
 def workloads(arguments: argparse.Namespace) -> list[Workload]:
@@ -102,10 +106,16 @@ def own_prompts(arguments: argparse.Namespace) -> Prompts | None:
 
 
 def _target(text: str) -> str:
-    """Read an endpoint's name, or a URL less its route. It is never quoted, since it may hold a password."""
-    text = re.sub(r"^(?=(localhost|127\.0\.0\.1|\[::1\])([:/]|$))", "http://", text.strip())
+    """Read an endpoint's name, or a URL."""
     with suppress(argparse.ArgumentTypeError):
-        return options.name(text)
+        if (name := options.name(text)) != "localhost":
+            return name
+    return base_url(text, alternative=", or an endpoint's name")
+
+
+def base_url(text: str, alternative: str = "") -> str:
+    """Read a URL, and return it less its route. It is never quoted, since it may hold a password."""
+    text = re.sub(r"^(?=(localhost|127\.0\.0\.1|\[::1\])([:/]|$))", "http://", text.strip())
     with suppress(ValueError):
         url = urlsplit(text)
         if url.scheme in ("http", "https") and url.hostname and url.port != 0 and re.fullmatch(r"[!-~]+", text):
@@ -113,7 +123,7 @@ def _target(text: str) -> str:
             if url.username is not None or url.query:
                 raise argparse.ArgumentTypeError("must have no user, password or query; give a key with --api-key")
             return f"{url.scheme}://{url.netloc}{_ROUTE.sub('', url.path)}"
-    raise argparse.ArgumentTypeError("must be a URL such as http://HOST:8080, or an endpoint's name")
+    raise argparse.ArgumentTypeError(f"must be a URL such as http://HOST:8080{alternative}")
 
 
 def _list_of(read: Callable[[str], float]) -> Callable[[str], list[float]]:

@@ -112,6 +112,7 @@ def as_text(step: Step) -> str:
 
 
 _SUBJECTS = (
+    "TransformJobName",
     "InferenceComponentName",
     "EndpointName",
     "EndpointConfigName",
