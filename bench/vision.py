@@ -45,7 +45,7 @@ def drawing() -> Image.Image:
 
 def reference_text(model_id: str, tokens: int) -> tuple[str, int]:
     """Return transformers' description, and the length of its prompt."""
-    processor = AutoProcessor.from_pretrained(model_id)  # type: ignore[no-untyped-call]
+    processor = AutoProcessor.from_pretrained(model_id)
     net = AutoModelForImageTextToText.from_pretrained(model_id, dtype=torch.float32)
     messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
     prompt = processor.apply_chat_template(messages, add_generation_prompt=True)

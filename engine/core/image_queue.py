@@ -93,10 +93,10 @@ class ImageQueue:
             return
         has_room = self._make_room()
         # During a trial, those who hold the features may not run, and so would never let go of them.
-        sequence = next((sequence for sequence in self.waiting if has_room or sequence.cohort), None)
-        if sequence:
-            image = self.waiting[sequence]
-            self.job = Job(sequence, image, self._encoder(image))
+        for sequence, image in self.waiting.items():
+            if has_room or sequence.cohort:
+                self.job = Job(sequence, image, self._encoder(image))
+                return
 
     def advance(self, seconds: float) -> list[tuple[Sequence, str]]:
         """Give the job one slice. If it fails, return the sequences that waited for it, each with the message."""

@@ -137,8 +137,8 @@ KINDS = {
     "idefics3": idefics3("idefics3", "Idefics3"),
     "smolvlm": idefics3("smolvlm", "SmolVLM", video_processor=None),
 }
-# Together these have M-RoPE, a deep stack, recurrent states, both kinds of two-way attention, and crops.
-SAMPLE = ("qwen3_vl", "qwen3_5", "gemma3", "gemma4", "idefics3")
+# These have M-RoPE, recurrent states, both kinds of two-way attention, and crops. A server runs the deep stack.
+SAMPLE = ("qwen3_5", "gemma3", "gemma4", "idefics3")
 
 
 def new_tokenizer(kind):
