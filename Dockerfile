@@ -8,13 +8,15 @@ ARG PLATFORM=linux/amd64
 # hadolint ignore=DL3029
 FROM --platform=${PLATFORM} ${BASE} AS python
 ARG DEBIAN_FRONTEND=noninteractive
-# curl is for health checks written for TGI's image. Debian keeps only the latest version of a package, so none is pinned.
+# curl is for health checks. Debian keeps only the latest version of a package, so none is pinned.
+# The file mainstay-image makes Mainstay's hints fit an image.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates curl python3 python3-venv \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/mainstay \
     && ln -s mainstay-entrypoint /opt/mainstay/bin/text-generation-launcher \
+    && touch /opt/mainstay/mainstay-image \
     && mkdir -p /opt/ml/model \
     && install -d -m 1777 /data
 ENV PATH=/opt/mainstay/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \

@@ -2,17 +2,16 @@
 
 import argparse
 import os
-import re
 import sys
 from collections.abc import Sequence
-from importlib.metadata import Distribution, requires
 
-from mainstay import VERSION
+from mainstay import VERSION, installation
 from mainstay.infra import cli as infra_cli
 
 # -P, or a folder named `mainstay` in the working directory would be imported in place of the install.
 CHILD_COMMAND = (sys.executable, "-P", "-m", "mainstay.container.processes")
 COMMANDS = {"serve": "serve a model", "quantize": "make a 4-bit AWQ checkpoint"}
+_HELP_AND_VERSION = ("-h", "--help", "-V", "--version")
 
 
 def main(child_command: Sequence[str] = CHILD_COMMAND) -> int:
@@ -34,23 +33,26 @@ def main(child_command: Sequence[str] = CHILD_COMMAND) -> int:
 
 def _lacks_extras(command: str, *extras: str) -> bool:
     """Return whether a package of these extras is missing, and if so print how to install it."""
-    markers = tuple(f'extra == "{extra}"' for extra in extras)
-    requirements = [line for line in requires("mainstay") or [] if line.endswith(markers)]
-    needed = [re.split(r"[^\w.-]", requirement)[0] for requirement in requirements]
-    if missing := [name for name in needed if not any(Distribution.discover(name=name))]:
-        advice = f"run `pip install '.[{command}]'` in Mainstay's source folder"
+    if missing := [name for extra in extras for name in installation.missing_packages(extra)]:
+        advice = installation.install_hint(command)
+        if "torch" in missing and sys.platform == "linux":
+            advice += ". With no GPU, install torch's CPU build first, or this takes its CUDA build of several GB"
         print(f"mainstay {command} needs the `{command}` extra ({', '.join(missing)}): {advice}", file=sys.stderr)
     return bool(missing)
 
 
 def _serve(argv: list[str], child_command: Sequence[str]) -> int:
+    from mainstay.container.config import arguments
+
+    if questions := [word for word in argv if word in _HELP_AND_VERSION]:
+        arguments.parse(questions, {})  # this answers and exits, on any system and without the extra
     if sys.platform != "linux":
-        print("mainstay serve runs only on Linux: on this system, run its image (see docs/image.md)", file=sys.stderr)
+        advice = f"on this system, run its image (see {installation.docs_page('image.md')})"
+        print(f"mainstay serve runs only on Linux: {advice}", file=sys.stderr)
         return 2
     if _lacks_extras("serve", "serve"):
         return 2
     from mainstay.container import serve
-    from mainstay.container.config import arguments
 
     arguments.drop_placeholders(os.environ)
     return serve.main(argv, child_command)

@@ -48,7 +48,7 @@ def main(argv: list[str], child_command: Sequence[str], ignored_variables: Seque
 def _settings_without_secrets(argv: list[str]) -> Settings:
     """Return the settings for the first log line, which waits for no secret. `--help` and `--version` exit here."""
     try:
-        settings, _ = arguments.parse(argv, os.environ, _mounted_model())
+        settings, _ = arguments.parse(argv, os.environ, _mounted_model(), read_folder=lambda path: None)
     except StartError:  # a secret may yet mend them
         return Settings(model_id="")
     return settings

@@ -26,6 +26,7 @@ from mainstay.handler.protocol.concurrency import ConcurrencyLimiter
 from mainstay.handler.protocol.config import HandlerConfig
 from mainstay.handler.protocol.shared_files import SharedFiles, Status, read
 from mainstay.handler.protocol.supervision import Supervision, SupervisorHeartbeat
+from mainstay.installation import install_hint
 
 if TYPE_CHECKING:
     from mainstay.handler.observability.traces import Traces
@@ -41,7 +42,7 @@ def _start_traces(settings: HandlerConfig) -> "Traces | None":
     try:
         from mainstay.handler.observability.traces import Traces
     except ImportError:
-        log.warning("OTLP_ENDPOINT has no effect without the `otlp` extra")
+        log.warning("OTLP_ENDPOINT has no effect without the `otlp` extra", remedy=install_hint("otlp"))
         return None
     return Traces(settings.otlp_endpoint, settings.otlp_service_name)
 

@@ -4,4 +4,4 @@ Its four subpackages are the folders at the top of the repository. pyproject.tom
 links beside this file do the same for mypy, the import linter and editors.
 """
 
-VERSION = "0.1.0"  # not read from the package's metadata, since the GPU kit runs without an install
+VERSION = "0.2.0"  # not read from the package's metadata, since the GPU kit runs without an install

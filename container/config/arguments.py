@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         optional_value: dict[str, Any] = {"nargs": "?", "const": "true"} if spec.read is values.switch else {}
         flags = [flag(name), *map(flag, spec.older), *_SHORT_FLAGS.get(name, [])]
         help = f"{spec.help}{default_note} [{', '.join(variables(name))}]"
-        parser.add_argument(*flags, metavar="VALUE", help=help, **optional_value)
+        parser.add_argument(*flags, metavar="VALUE", help=help.replace("%", "%%"), **optional_value)
     for name in (*WITHOUT_EFFECT, "ENV"):
         parser.add_argument(
             flag(name), *_SHORT_FLAGS.get(name, []), dest=name, nargs="?", const="true", help=argparse.SUPPRESS

@@ -13,6 +13,7 @@ from mainstay.infra.errors import CommandError
 from mainstay.infra.planning.names import EndpointId
 from mainstay.infra.planning.sizing import CUDA_LABEL, Image
 from mainstay.infra.planning.spec import Json
+from mainstay.installation import docs_page
 
 _ECR = re.compile(
     r"(?P<repository>(?P<account>\d{12})\.dkr[.-]ecr(-fips)?\.(?P<region>[a-z0-9-]+)\.[a-z.]+/(?P<name>[^:@]+))"
@@ -42,11 +43,13 @@ def image(aws: Aws, uri: str) -> Image:
             raise
         images = []
     if not images:
-        raise CommandError(f"ECR has no image {uri}: push it first, as docs/deploy.md shows")
+        raise CommandError(f"ECR has no image {uri}: push it first, as {docs_page('deploy.md')} shows")
     pinned = f"{parts['repository']}@{images[0]['imageId']['imageDigest']}"
     manifest = json.loads(images[0]["imageManifest"])
     if manifest.get("mediaType") != _DOCKER_MANIFEST:
-        console.say("The image is not in Docker's own format, so SageMaker may refuse it: see docs/deploy.md.")
+        console.say(
+            f"The image is not in Docker's own format, so SageMaker may refuse it: see {docs_page('deploy.md')}."
+        )
     config = _image_config(aws, parts, manifest)
     cuda = _labels(config).get(CUDA_LABEL)
     if cuda is None:
@@ -109,7 +112,7 @@ def role(aws: Aws, endpoint_id: EndpointId, name_or_arn: str) -> str:
         return arn
     if not reply:
         raise CommandError(
-            f"there is no role {name} in the account {endpoint_id.account}: create it as docs/deploy.md shows"
+            f"there is no role {name} in the account {endpoint_id.account}: create it as {docs_page('deploy.md')} shows"
         )
     if "sagemaker.amazonaws.com" not in json.dumps(reply["Role"]["AssumeRolePolicyDocument"]):
         raise CommandError(f"SageMaker may not assume the role {name}: add sagemaker.amazonaws.com to its trust policy")

@@ -19,6 +19,7 @@ from mainstay.infra.bench.workload import Workload
 from mainstay.infra.commands import options
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning.spec import Json
+from mainstay.installation import install_hint
 
 _ROUTE = re.compile(r"(/v1(/models|(/chat)?/completions)?|/generate(_stream)?|/invocations)?/*$")
 _RATE_SECONDS = 60
@@ -159,5 +160,5 @@ def _plot_path(text: str) -> Path:
     if not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r}")
     if not find_spec("matplotlib"):
-        raise argparse.ArgumentTypeError("needs matplotlib: run `pip install '.[plot]'` in Mainstay's source folder")
+        raise argparse.ArgumentTypeError(f"needs matplotlib: {install_hint('plot')}")
     return path

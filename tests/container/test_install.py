@@ -65,7 +65,9 @@ def test_it_serves(source, repository, tiny, tmp_path, monkeypatch):
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement)
     bare = subprocess.run([python.with_name("mainstay"), "serve"], capture_output=True, text=True)
     [line] = bare.stderr.splitlines()
-    assert (bare.returncode, "torch" in line, "pip install '.[serve]'" in line) == (2, True, True)
+    origin = repository if source == "git" else requirement
+    assert (bare.returncode, "torch" in line, str(origin) in line) == (2, True, True)
+    assert "--model-id" in run(python.with_name("mainstay"), "serve", "--help")
     assert {"serve", "deploy", "local"} <= set(run(python.with_name("mainstay"), "--help").split())
     # Borrow the dependencies. A folder added so has its own .pth files skipped, the checkout's among them.
     [packages] = tmp_path.glob("venv/lib/*/site-packages")
