@@ -7,13 +7,13 @@ from mainstay.infra.aws.session import Aws
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import names
 from mainstay.infra.planning.adapters import AdapterComponent
-from mainstay.infra.planning.spec import Json
+from mainstay.infra.planning.spec import Json, specification_of
 
 _REFUSAL = '"Adapter call refused"'
 
 
 def _read(aws: Aws, description: Json) -> AdapterComponent | None:
-    if "BaseInferenceComponentName" not in description.get("Specification", {}):
+    if "BaseInferenceComponentName" not in specification_of(description):
         return None
     return AdapterComponent.of(description, observe.tags_of(aws, description["InferenceComponentArn"]))
 

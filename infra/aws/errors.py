@@ -62,7 +62,7 @@ def explain(error: Exception) -> str:
     if code(error) == "ResourceLimitExceeded":
         return (
             f"{failure}. Ask for more under Service Quotas > Amazon SageMaker, or choose another --instance-type;"
-            " an update needs room for the old and the new instances at once"
+            " an update needs room for the old and the new instances at once, or for one batch with --rolling-percent"
         )
     if is_denied(error) and error.operation_name in _SECRET_OPERATIONS:
         grants = ", ".join(

@@ -9,7 +9,16 @@ from mainstay.infra.aws.session import Aws
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import autoscaling, instances, monitoring, names, release_tags, variables
 from mainstay.infra.planning.names import EndpointId
-from mainstay.infra.planning.spec import ROLE_AND_NETWORK, Json, Kind, Scaling, Spec
+from mainstay.infra.planning.spec import (
+    POOLS,
+    ROLE_AND_NETWORK,
+    Json,
+    Kind,
+    Scaling,
+    Spec,
+    instance_types_of,
+    specification_of,
+)
 from mainstay.infra.planning.state import AccountState, Endpoint
 
 _POLICY_FIELDS = ("PolicyType", "TargetTrackingScalingPolicyConfiguration", "StepScalingPolicyConfiguration")
@@ -115,9 +124,9 @@ def _read_endpoint(aws: Aws, state: AccountState, description: Json, tags: dict[
                 " name, with its --model, --env and --role"
             )
         component = own_component(aws, name)
-        release = component["Specification"]["ModelName"] if component else names.history(tags)[-1]
+        release = specification_of(component)["ModelName"] if component else names.history(tags)[-1]
     look_up(aws, state, [release, config_name, tags.get(names.BAKING) or release])
-    specification = component["Specification"] if component else release_tags.component_of(state, release)
+    specification = specification_of(component) if component else release_tags.component_of(state, release)
     spec = release_tags.with_component(release_spec(aws, config_name, release), specification)
     variant: Json = next(iter(description.get("ProductionVariants", [])), {})
     spec.count = variant.get("DesiredInstanceCount", spec.count)
@@ -147,10 +156,10 @@ def _read_config(aws: Aws, name: str) -> Json:
     if not config:
         raise CommandError(f"the endpoint config {name} no longer exists, so its settings cannot be read")
     variant, *others = config["ProductionVariants"] + config.get("ShadowProductionVariants", [])
-    if others or variant.get("InstancePools"):
-        raise CommandError(
-            f"the endpoint config {name} has several variants or instance types, and Mainstay manages one"
-        )
+    if others:
+        raise CommandError(f"the endpoint config {name} has several variants, and Mainstay manages one")
+    if any(pool.get("ModelNameOverride") for pool in variant.get(POOLS, [])):
+        raise CommandError(f"the endpoint config {name} has a model for each instance type, and Mainstay manages one")
     return config
 
 
@@ -164,7 +173,11 @@ def release_spec(aws: Aws, config_name: str, release: str) -> Spec:
         kind = "scale-to-zero"
         config = {key: value for key, value in config.items() if key not in ROLE_AND_NETWORK}
         variant.pop("ManagedInstanceScaling", None)
-    if kind == "serverless" or instances.has_local_disk(variant["InstanceType"]):
+    if variant.get(POOLS):
+        variant.pop("InstanceType", None)  # only one of the two may be sent
+    else:
+        variant.pop(POOLS, None)
+    if kind == "serverless" or any(map(instances.has_local_disk, instance_types_of(variant))):
         variant.pop("VolumeSizeInGB", None)  # described, but refused if it is sent back
     model = _read_model(aws, variant.pop("ModelName", release))
     count = variant.pop("InitialInstanceCount", 1)

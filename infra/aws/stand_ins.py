@@ -22,6 +22,7 @@ from mainstay.engine.protocol.errors import StartError
 from mainstay.infra import console
 from mainstay.infra.aws import errors
 from mainstay.infra.aws.session import Aws
+from mainstay.infra.aws.uploads import split_uri
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import variables
 from mainstay.infra.planning.instances import GIB, MIB
@@ -45,11 +46,6 @@ class OutOfSight(Exception):
     def __init__(self, message: str, size_bytes: int | None = None) -> None:
         super().__init__(message)
         self.size_bytes = size_bytes
-
-
-def split_uri(uri: str) -> tuple[str, str]:
-    bucket, _, key = uri.partition("://")[2].partition("/")
-    return bucket, key
 
 
 @contextmanager

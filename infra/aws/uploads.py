@@ -35,7 +35,12 @@ def fingerprint(files: Mapping[str, Path]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _owner(endpoint_id: EndpointId, bucket: str) -> dict[str, str]:
+def split_uri(uri: str) -> tuple[str, str]:
+    bucket, _, key = uri.partition("://")[2].partition("/")
+    return bucket, key
+
+
+def expected_owner(endpoint_id: EndpointId, bucket: str) -> dict[str, str]:
     """Return the parameter that checks the default bucket's owner. Anyone can guess its name, and make it first."""
     return {"ExpectedBucketOwner": endpoint_id.account} if bucket == endpoint_id.bucket else {}
 
@@ -44,13 +49,25 @@ def _list_keys(aws: Aws, endpoint_id: EndpointId, bucket: str, prefix: str) -> l
     """Return the keys under `prefix`, or None if there is no such bucket."""
     try:
         objects = aws.paginate(
-            "s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix, **_owner(endpoint_id, bucket)
+            "s3", "list_objects_v2", "Contents", Bucket=bucket, Prefix=prefix, **expected_owner(endpoint_id, bucket)
         )
     except ClientError as error:
         if errors.is_missing(error):
             return None
         raise
     return [entry["Key"] for entry in objects]
+
+
+def has_bucket(aws: Aws, endpoint_id: EndpointId, bucket: str, prefix: str) -> bool:
+    """Return whether the bucket exists. It lists `prefix`, which may be all that the user is allowed."""
+    query = {"Bucket": bucket, "Prefix": prefix, "MaxKeys": 1, **expected_owner(endpoint_id, bucket)}
+    return aws.find("s3", "list_objects_v2", **query) is not None
+
+
+def create_default_bucket(endpoint_id: EndpointId) -> Step:
+    location = {"CreateBucketConfiguration": {"LocationConstraint": endpoint_id.region}}
+    where = {} if endpoint_id.region == "us-east-1" else location
+    return call("s3", "create_bucket", Bucket=endpoint_id.bucket, **where)
 
 
 def plan(
@@ -67,11 +84,8 @@ def plan(
     if existing is None:
         if bucket != endpoint_id.bucket:
             raise CommandError(f"there is no bucket {bucket}: create it in {endpoint_id.region}, or leave out --bucket")
-        location = {"CreateBucketConfiguration": {"LocationConstraint": endpoint_id.region}}
-        steps.append(
-            call("s3", "create_bucket", Bucket=bucket, **({} if endpoint_id.region == "us-east-1" else location))
-        )
-    extra = {"Tagging": urlencode(names.owner_tags(endpoint_id.name)), **_owner(endpoint_id, bucket)}
+        steps.append(create_default_bucket(endpoint_id))
+    extra = {"Tagging": urlencode(names.owner_tags(endpoint_id.name)), **expected_owner(endpoint_id, bucket)}
     if archive:
         uploads = [Upload(files, bucket, prefix + _ARCHIVE, extra, archive=True)]
     else:

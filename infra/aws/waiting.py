@@ -10,7 +10,7 @@ from mainstay.infra.aws import container_log, observe
 from mainstay.infra.aws.session import Aws
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import names
-from mainstay.infra.planning.spec import Json
+from mainstay.infra.planning.spec import Json, specification_of
 from mainstay.infra.planning.steps import Bake, Wait
 
 POLL_SECONDS = 15.0
@@ -90,7 +90,7 @@ def for_alarm(aws: Aws, step: Bake) -> str | None:
 
 def _serving(description: Json) -> str:
     """Return an endpoint's config, a component's model, or an adapter's archive."""
-    specification = description.get("Specification", {})
+    specification = specification_of(description)
     if "BaseInferenceComponentName" in specification:
         return str(specification["Container"]["ArtifactUrl"])
     return str(description.get("EndpointConfigName") or specification["ModelName"])

@@ -92,6 +92,11 @@ class Endpoint:
     """A SageMaker endpoint. It has one route, and the server tells the APIs apart by the body."""
 
     def __init__(self, runtime: Runtime) -> None:
+        if runtime.async_config:
+            raise CommandError(
+                "an asynchronous endpoint cannot stream, so its tokens cannot be timed: measure a real-time copy, from"
+                " `mainstay deploy NEW --from-endpoint NAME --no-async`"
+            )
         if not runtime.can_stream:
             raise CommandError("a serverless endpoint cannot stream, so its tokens cannot be timed")
         self._runtime = runtime

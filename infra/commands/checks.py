@@ -51,9 +51,7 @@ def model(
         else:
             overrides.check_data(spec, endpoint_id)
             weights = ModelSize() if arguments.skip_checks else models.remote(aws, spec, server_settings)
-        attention.check(server_settings, spec.machine, weights.config, spec.environment)
-        if weights.config:
-            console.say(fit.check(weights.config, weights.quantization, spec.machine, server_settings))
+        _check_machines(spec, server_settings, weights)
     # An endpoint that has no pin yet is not given new containers for that alone.
     if arguments.model or spec.release_content != base.release_content:
         if weights.commit:
@@ -61,6 +59,19 @@ def model(
         if weights.base_pin:
             spec.environment[variables.BASE_PIN] = weights.base_pin
     return files, weights
+
+
+def _check_machines(spec: Spec, server_settings: Settings, weights: ModelSize) -> None:
+    """Raise unless the server would start on each of the instance types."""
+    for machine in spec.machines:
+        try:
+            attention.check(server_settings, machine, weights.config, spec.environment)
+            if weights.config:
+                console.say(fit.check(weights.config, weights.quantization, machine, server_settings))
+        except StartError as error:
+            if len(spec.machines) == 1:
+                raise
+            raise StartError(f"on {machine.name}, {error}") from error
 
 
 def _refuse_adapters_of_this_machine(server_settings: Settings) -> None:

@@ -7,7 +7,7 @@ from mainstay.infra.aws import adapters, dependents, execute, observe, secrets, 
 from mainstay.infra.aws.session import Aws
 from mainstay.infra.commands import options
 from mainstay.infra.errors import CommandError
-from mainstay.infra.planning import autoscaling, names, removal, steps
+from mainstay.infra.planning import autoscaling, monitoring, names, removal, steps
 from mainstay.infra.planning.adapters import AdapterComponent
 from mainstay.infra.planning.spec import Json, Kind
 from mainstay.infra.planning.steps import Call, Step
@@ -27,6 +27,8 @@ def run(arguments: argparse.Namespace) -> int:
     plan, own_adapters = _delete_endpoint(aws, name, arguments.dry_run)
     observe.look_up(aws, state, observe.release_names(aws, name))
     endpoint_stays = steps.has_call(plan, "delete_tags")
+    if endpoint_stays:  # so does its scaling, which could not leave zero instances without this
+        state.owned.alarms.pop(state.endpoint_id.alarm(monitoring.WAKE), None)
     other_buckets = [arguments.bucket, *(state.endpoint_id.upload_bucket(each.artifact_url) for each in own_adapters)]
     uploaded = uploads.owned(aws, state.endpoint_id, removal.upload_buckets(state) | set(filter(None, other_buckets)))
     secret_arns = secrets.owned_arns(aws, state.endpoint_id, state.owned.models.values())
@@ -49,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif endpoint_stays:
         console.show(f"What Mainstay made for {name} is deleted. {name} itself goes on serving.")
     else:
-        console.show(f"{name} is deleted. Its log stays in CloudWatch.")
+        console.show(f"{name} is deleted. Its log stays in CloudWatch, and any results of its calls in S3.")
     return 0
 
 

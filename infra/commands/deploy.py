@@ -5,13 +5,14 @@ from dataclasses import fields, replace
 
 from mainstay.infra import console
 from mainstay.infra.aws import adapters as observed_adapters
-from mainstay.infra.aws import execute, models, observe, preflight, uploads, waiting
+from mainstay.infra.aws import async_results, capacity_checks, execute, models, observe, preflight, uploads, waiting
 from mainstay.infra.aws.session import NO_ACCOUNT, Aws
 from mainstay.infra.commands import checks, confirmation, export, secret_variables
 from mainstay.infra.commands.deploy_options import add_arguments
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import (
     adapters,
+    asynchronous,
     deployment_config,
     instances,
     migration,
@@ -24,6 +25,7 @@ from mainstay.infra.planning import (
     steps,
     variables,
 )
+from mainstay.infra.planning.asynchronous import AsyncOptions
 from mainstay.infra.planning.deployment_config import RolloutPolicy
 from mainstay.infra.planning.names import EndpointId
 from mainstay.infra.planning.overrides import Overrides
@@ -149,8 +151,11 @@ def _wanted_spec(
     base = secret_variables.merged(deployed, stored)
 
     options = Overrides(**{field.name: getattr(arguments, field.name) for field in fields(Overrides)})
+    async_options = AsyncOptions(**{field.name: getattr(arguments, field.name) for field in fields(AsyncOptions)})
     folder = models.local_path(arguments.model)
-    spec = overrides.apply(base, options, endpoint_id.name, model=None if folder else arguments.model)
+    bucket = arguments.bucket or endpoint_id.upload_bucket(base.data_uri) or endpoint_id.bucket
+    spec = asynchronous.apply(base, async_options, endpoint_id.name, bucket)
+    spec = overrides.apply(spec, options, endpoint_id.name, model=None if folder else arguments.model)
     spec.environment.pop(secrets.VARIABLE, None)  # the checks get the variables as the server's settings do
     _require_options(spec, source, arguments)
     checks.settings(spec, endpoint_id)
@@ -163,6 +168,8 @@ def _wanted_spec(
     role = spec.model["ExecutionRoleArn"]
     if preflight_aws:
         spec.model["ExecutionRoleArn"] = preflight.role(preflight_aws, endpoint_id, role)
+        capacity_checks.reservation(preflight_aws, spec, state.latest)
+        async_results.check_role(preflight_aws, endpoint_id, spec, deployed)
     else:
         spec.model["ExecutionRoleArn"] = preflight.role_arn(endpoint_id, role)
 
@@ -170,13 +177,16 @@ def _wanted_spec(
     # First in the plan, so that nothing else has been made if a grant is missing.
     storage_steps = secret_variables.extract(aws, endpoint_id, deployed, spec, stored, arguments, is_copy)
     if folder:
-        bucket = arguments.bucket or endpoint_id.upload_bucket(base.data_uri) or endpoint_id.bucket
         uri, upload_steps = uploads.plan(aws, endpoint_id, bucket, files, archive=spec.kind == "serverless")
         storage_steps += upload_steps
         overrides.set_model(spec, uri)
     is_same_model = spec.model_source == base.model_source
     sizing.choose_timeouts_and_volume(spec, weights, arguments.startup_seconds, keep=runs_mainstay and is_same_model)
     adapters.turn_routes_on(spec, deployed=None if is_copy else deployed)
+    asynchronous.fit_server(spec, deployed, given=dict(arguments.env))
+    if aws:
+        bucket_steps = async_results.plan(aws, endpoint_id, spec, deployed)
+        storage_steps += [step for step in bucket_steps if step not in storage_steps]
     return spec, storage_steps
 
 
@@ -195,13 +205,17 @@ def _base_spec(state: AccountState, source: Endpoint | None) -> Spec:
 def _rollout_policy(
     state: AccountState, source: Endpoint | None, spec: Spec, arguments: argparse.Namespace
 ) -> RolloutPolicy:
+    if arguments.rolling_percent:
+        if arguments.canary_percent:
+            raise CommandError("--canary-percent needs a second fleet, and --rolling-percent has none: pass one")
+        rollout.check_rolling(state.endpoint, spec)
     if arguments.canary_percent:
         rollout.check_canary(state.endpoint, spec)
     last = deployment_config.last_policy(source)
     if not state.latest:  # the alarms of another endpoint watch that one
         last = replace(last, alarms=[]) if spec.kind == "instances" else RolloutPolicy()
     return deployment_config.with_options(
-        last, arguments.bake_seconds, arguments.canary_percent, arguments.rollback_alarm
+        last, arguments.bake_seconds, arguments.canary_percent, arguments.rolling_percent, arguments.rollback_alarm
     )
 
 
@@ -210,7 +224,7 @@ def _require_options(spec: Spec, source: Endpoint | None, arguments: argparse.Na
         "--image": arguments.image or (source and source.runs_mainstay),
         "--model": arguments.model or spec.data_uri or variables.first_set(spec.environment, *variables.MODEL),
         "--role": "ExecutionRoleArn" in spec.model,
-        "--instance-type": "InstanceType" in spec.variant or spec.kind == "serverless",
+        "--instance-type": spec.instance_types or spec.kind == "serverless",
     }
     if missing := [option for option, is_set in has.items() if not is_set]:
         why = f"{source.name} does not run Mainstay yet" if source and not has["--image"] else "this is a new endpoint"
@@ -242,9 +256,9 @@ def _notes(source: Endpoint | None, spec: Spec, arguments: argparse.Namespace) -
             f"{source.name} belongs to the CloudFormation stack {stack}, whose next update would undo this. --export"
             " writes a template instead."
         )
-    instance_type = spec.variant.get("InstanceType", "")
+    instance_type = next(filter(instances.has_local_disk, spec.instance_types), None)
     chosen_now = arguments.kms_key or arguments.instance_type
-    if chosen_now and "KmsKeyId" in spec.config and instances.has_local_disk(instance_type):
+    if chosen_now and "KmsKeyId" in spec.config and instance_type:
         notes.append(
             f"The KMS key does not encrypt the local disk of {instance_type}, which holds the model. The instance's"
             " hardware does, with a key of its own."
@@ -282,6 +296,7 @@ def _report(
     if arguments.json:
         outcome = {"release": plan.release, "changed": bool(plan.steps), "dry_run": arguments.dry_run}
         identity = {"endpoint": endpoint_id.name, "region": endpoint_id.region, "inference_component": component}
+        identity["async_output"] = asynchronous.facts(spec)["output"]
         console.show_json(identity | outcome | {"changes": changes, "steps": [*map(steps.as_json, plan.steps)]})
     elif not plan.steps:
         console.show(f"Nothing to do: {endpoint_id.name} already serves {plan.release}.")
@@ -293,3 +308,5 @@ def _report(
         )
         if component:
             console.show(f"Callers must pass InferenceComponentName={component}.")
+        if spec.is_async:
+            console.show(f"Callers use InvokeEndpointAsync. The answers go to {asynchronous.facts(spec)['output']}")

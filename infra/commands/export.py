@@ -1,4 +1,4 @@
-"""`mainstay deploy --export`: writes a CloudFormation template, and creates nothing but the model's upload."""
+"""`mainstay deploy --export`: writes a CloudFormation template, and creates nothing but an upload or its bucket."""
 
 import argparse
 import json
@@ -36,8 +36,10 @@ def run(
     uploads = [step for step in storage_steps if isinstance(step, Upload) or getattr(step, "service", "") == "s3"]
     if uploads and aws and not arguments.dry_run:
         execute.run(aws, uploads)
-    elif uploads:
+    elif any(isinstance(step, Upload) for step in uploads):
         console.say(f"The model has not been uploaded, and the stack needs it in {spec.data_uri}.")
+    elif uploads:
+        console.say(f"The bucket {state.endpoint_id.bucket} has not been created, and the stack needs it.")
     if state.endpoint and names.STACK not in state.endpoint.tags:
         console.say(f"{name} exists outside any stack, so this one cannot be created until that is deleted.")
     for parameter, about in template.get("Parameters", {}).items():

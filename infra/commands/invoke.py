@@ -2,12 +2,15 @@
 
 import argparse
 import json
+import shlex
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from mainstay.infra import console
+from mainstay.infra.aws import async_calls
+from mainstay.infra.aws.async_calls import QueuedCall
 from mainstay.infra.aws.runtime import Runtime
 from mainstay.infra.commands import options
 from mainstay.infra.errors import CommandError
@@ -26,17 +29,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--component", "--adapter", type=options.name, metavar="NAME", help="default: the endpoint's base component")
     add("--endpoint-url", type=options.matching(r"https?://\S+", "a URL"), metavar="URL", help="of `mainstay local`")
 
+    add = parser.add_argument_group("asynchronous endpoints").add_argument
+    address = options.matching(r"s3://[^/]+/.+", "the s3:// address of an object")
+    add("--async", dest="asynchronous", action="store_true", help="queue the call. Default: if the endpoint is one")
+    add("--no-wait", action="store_true", help="print where the answer will be, and end")
+    add("--result", type=address, metavar="S3URI", help="send nothing, and wait for this answer to an earlier call")
+    add("--failure", type=address, metavar="S3URI", help="where that call's error would be")
+    add("--bucket", type=options.bucket, help="for a body over 128,000 bytes. Default: that of the answers")
+
 
 def run(arguments: argparse.Namespace) -> int:
-    body = _body(arguments)
+    _check_options(arguments)
+    body = {} if arguments.result else _body(arguments)
     runtime = Runtime(arguments.name, arguments.component, arguments.profile, arguments.region, arguments.endpoint_url)
     began = time.monotonic()
     text = ""
     finish_reason = None
     timings: Json = {}
-    streamed = runtime.can_stream and not arguments.no_stream
+    queued = _queued_call(runtime, body, arguments)
+    if queued and arguments.no_wait:
+        if arguments.json:
+            console.show_json({"request_id": runtime.request_id, **queued.locations})
+        else:
+            console.show(queued.output)
+        return 0
+    streamed = runtime.can_stream and not (arguments.no_stream or queued)
+    events: Iterable[Json]
+    if queued:
+        events = [async_calls.wait(runtime.aws, queued)]
+    else:
+        events = runtime.events(body) if streamed else [runtime.reply(body)]
     try:
-        for event in runtime.events(body) if streamed else [runtime.reply(body)]:
+        for event in events:
             if error := event.get("error"):
                 raise CommandError(str(error.get("message", error) if isinstance(error, dict) else error))
             for delta, reason in _deltas(event):
@@ -52,14 +76,44 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError("the stream ended before the answer did")
     timings |= {"round_trip_ms": round((time.monotonic() - began) * 1000, 3)}
     if arguments.json:
-        print(
-            json.dumps(
-                {"text": text, "finish_reason": finish_reason, "request_id": runtime.request_id, "timings": timings}
-            )
-        )
+        answer = {"text": text, "finish_reason": finish_reason, "request_id": runtime.request_id, "timings": timings}
+        print(json.dumps(answer | (queued.locations if queued else {})))
     else:
         console.say(_summary(timings, finish_reason))
     return 0
+
+
+def _check_options(arguments: argparse.Namespace) -> None:
+    if arguments.failure and not arguments.result:
+        raise CommandError("--failure goes with --result")
+    if arguments.result and (arguments.prompt or arguments.body or arguments.no_wait):
+        raise CommandError("--result waits for an earlier call, so it goes with no prompt, --body or --no-wait")
+    if arguments.component and (arguments.asynchronous or arguments.no_wait):
+        raise CommandError("an asynchronous endpoint has no components: name an adapter as `model`, in a --body")
+
+
+def _queued_call(runtime: Runtime, body: Json, arguments: argparse.Namespace) -> QueuedCall | None:
+    """Queue the call, or return the earlier one that `--result` names. None is a real-time call."""
+    if arguments.result:
+        return QueuedCall(arguments.result, arguments.failure)
+    if not (runtime.async_config or arguments.asynchronous or arguments.no_wait):
+        return None
+    queued = async_calls.send(runtime, arguments.name, body, arguments.bucket)
+    again = {
+        "--result": queued.output,
+        "--failure": queued.failure,
+        "--endpoint-url": arguments.endpoint_url,
+        "--region": arguments.region,
+        "--profile": arguments.profile,
+    }
+    words = [word for option, value in again.items() if value for word in (option, value)]
+    console.say("The call is queued, and goes on without this command. To get its answer later:")
+    console.say(f"  {shlex.join(['mainstay', 'invoke', arguments.name, *words])}")
+    if runtime.is_idle:
+        console.say(f"{arguments.name} has scaled to zero, so an instance must start first. That takes minutes.")
+    if not queued.failure:
+        console.say("The endpoint has no path for failures, so one would show only in its log and its error topic.")
+    return queued
 
 
 def _read(source: str) -> str:

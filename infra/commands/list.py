@@ -7,7 +7,7 @@ from mainstay.infra.aws import observe
 from mainstay.infra.aws.session import Aws
 from mainstay.infra.commands import options
 from mainstay.infra.planning import names, variables
-from mainstay.infra.planning.spec import Json
+from mainstay.infra.planning.spec import ASYNC, Json, instance_types_of, specification_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,13 +48,13 @@ def _facts(aws: Aws, description: Json, is_managed: bool) -> Json:
     container = _container(aws, name, variant)
     environment = container.get("Environment", {})
     data_uri = container.get("ModelDataSource", {}).get("S3DataSource", {}).get("S3Uri", container.get("ModelDataUrl"))
-    pools = sorted(variant.get("InstancePools", []), key=lambda pool: pool["Priority"])
     return {
         "endpoint": name,
         "managed": is_managed,
         "status": description["EndpointStatus"],
         "serverless": "ServerlessConfig" in variant,
-        "instance_types": [host["InstanceType"] for host in (variant, *pools) if "InstanceType" in host],
+        "asynchronous": ASYNC in (config or description),
+        "instance_types": instance_types_of(variant),
         "instances": sum(
             running.get("CurrentInstanceCount", 0) for running in description.get("ProductionVariants", [])
         ),
@@ -68,8 +68,7 @@ def _container(aws: Aws, name: str, variant: Json) -> Json:
     """Return the container of a variant's model, or else that of the component with the endpoint's name."""
     model_name = variant.get("ModelName")
     if not model_name and (component := observe.describe_component(aws, name)):
-        specification = component.get("Specification") or component["Specifications"][0]
-        model_name = specification.get("ModelName")
+        model_name = specification_of(component).get("ModelName")
     model = aws.find("sagemaker", "describe_model", ModelName=model_name) if model_name else None
     if model is None:
         return {}
@@ -82,7 +81,7 @@ def _row(facts: Json) -> tuple[str, ...]:
     return (
         facts["endpoint"] if facts["managed"] else f"{facts['endpoint']} (not Mainstay's)",
         facts["status"],
-        hosting,
+        f"{hosting} (async)" if facts["asynchronous"] else hosting,
         facts["model"] or "-",
         f"{facts['changed']:%Y-%m-%d %H:%M %Z}",
     )

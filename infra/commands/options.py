@@ -48,6 +48,10 @@ def bucket(text: str) -> str:
     return matching(r"[a-z0-9.-]{3,63}", "a bucket's name")(text.strip().removeprefix("s3://").rstrip("/"))
 
 
+def s3_folder(text: str) -> str:
+    return matching(r"s3://[a-z0-9.-]{3,63}(/.{0,400})?", "an s3:// address")(text).rstrip("/") + "/"
+
+
 def whole(least: int, most: int) -> Callable[[str], int]:
     def read(text: str) -> int:
         if not (re.fullmatch(r"[0-9]{1,10}", text.strip()) and least <= int(text) <= most):

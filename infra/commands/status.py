@@ -4,12 +4,12 @@ import argparse
 from dataclasses import asdict
 
 from mainstay.infra import console
-from mainstay.infra.aws import adapters, observe
+from mainstay.infra.aws import adapters, async_results, observe
 from mainstay.infra.aws.session import Aws
 from mainstay.infra.commands import options
 from mainstay.infra.errors import CommandError
-from mainstay.infra.planning import names, sizing, variables
-from mainstay.infra.planning.spec import Json
+from mainstay.infra.planning import asynchronous, capacity, names, sizing, variables
+from mainstay.infra.planning.spec import POOLS, Json
 from mainstay.infra.planning.state import AccountState, Endpoint
 
 RELEASES_SHOWN = 10
@@ -29,6 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
     facts = _facts(state, state.endpoint)
     listed = adapters.on_endpoint(aws, name) if state.endpoint.component else []
     facts["adapters"] = {adapter.name: adapter.status for adapter in listed}
+    if facts["async"]:
+        facts["async"]["backlog"] = async_results.backlog(aws, name)
     if arguments.json:
         console.show_json(facts)
     else:
@@ -41,6 +43,7 @@ def _facts(state: AccountState, endpoint: Endpoint) -> Json:
     description = endpoint.description
     component = endpoint.component or {}
     variant: Json = next(iter(description.get("ProductionVariants", [])), {})
+    running = {pool["InstanceType"]: pool["CurrentInstanceCount"] for pool in variant.get(POOLS, [])}
     target = names.rollback_target(endpoint.tags, endpoint.release)
     releases = sorted(state.owned.models.values(), key=lambda model: model["CreationTime"], reverse=True)
     return {
@@ -56,7 +59,11 @@ def _facts(state: AccountState, endpoint: Endpoint) -> Json:
         "previous_release": None if target == endpoint.release else target,
         "image": spec.container["Image"],
         "model": spec.data_uri or variables.value_of(spec.environment, *variables.MODEL),
-        "instance_type": spec.variant.get("InstanceType"),
+        "instance_type": next(iter(spec.instance_types), None),
+        "instance_pools": {name: running.get(name, 0) for name in spec.instance_types if POOLS in spec.variant},
+        "reservation": capacity.reservation_of(spec),
+        "reservation_free": variant.get(capacity.RESERVATION, {}).get("AvailableInstanceCount"),
+        "async": asynchronous.facts(spec) if spec.is_async else None,
         "ami_version": spec.variant.get(sizing.AMI),
         "instances": variant.get("CurrentInstanceCount"),
         "desired_instances": variant.get("DesiredInstanceCount"),
@@ -81,7 +88,11 @@ def _rows(facts: Json) -> list[tuple[str, str | None]]:
     if scaling := facts["scaling"]:
         scales = f"{scaling['least']} to {scaling['most']}, by {', '.join(scaling['policies'] | scaling['schedules'])}"
     releases = [f"{release['name']}  {release['created']:%Y-%m-%d %H:%M %Z}" for release in facts["releases"]]
-    instances = f"{facts['instances'] or 0} of {facts['desired_instances'] or 0} {facts['instance_type']}"
+    pools = ", ".join(f"{count} {name}" for name, count in facts["instance_pools"].items())
+    types = f"({pools})" if pools else facts["instance_type"]
+    instances = f"{facts['instances'] or 0} of {facts['desired_instances'] or 0} {types}"
+    free = "" if facts["reservation_free"] is None else f", with {facts['reservation_free']} free"
+    queue = facts["async"] or {}
     copies = f"{facts['component_status'] or 'missing'}, with {facts['copies'] or 0} running"
     return [
         ("Endpoint", f"{facts['endpoint']} in {facts['region']}{'' if facts['managed'] else ', not made by Mainstay'}"),
@@ -96,6 +107,13 @@ def _rows(facts: Json) -> list[tuple[str, str | None]]:
         ("Model", facts["model"]),
         ("Instances", None if serverless else instances),
         ("Serverless", serverless and f"{serverless['MemorySizeInMB']} MB, {serverless['MaxConcurrency']} at once"),
+        ("Reservation", facts["reservation"] and facts["reservation"] + free),
+        ("Backlog", None if queue.get("backlog") is None else f"{queue['backlog']} waiting or running"),
+        ("Calls at once", f"{queue['concurrency']} on each instance" if queue.get("concurrency") else None),
+        ("Answers", queue.get("output")),
+        ("Failures", queue.get("failures")),
+        ("Success topic", queue.get("success_topic")),
+        ("Error topic", queue.get("error_topic")),
         ("AMI", facts["ami_version"]),
         ("Scaling", "set aside, until a deploy or rollback ends" if facts["scaling_set_aside"] else scales),
         *listed("Alarms", [f"{name}: {state}" for name, state in facts["alarms"].items()]),

@@ -13,6 +13,7 @@ from aiohttp.typedefs import Handler
 
 from mainstay.infra.local import frames, rules
 from mainstay.infra.local.adapters import Adapters
+from mainstay.infra.local.async_queue import AsyncQueue
 from mainstay.infra.local.control import ControlPlane
 from mainstay.infra.local.errors import ApiError, Invalid, ModelError
 from mainstay.infra.local.objects import Objects
@@ -29,15 +30,19 @@ class Runtime:
     part_bytes: int | None
     adapters: Adapters
     objects: Objects
+    queue: AsyncQueue
 
     def app(self) -> web.Application:
         app = web.Application(middlewares=[_handle_and_log])
         app.on_response_prepare.append(_add_request_id)
         app.router.add_post("/endpoints/{name}/invocations", self._invoke)
         app.router.add_post("/endpoints/{name}/invocations-response-stream", self._invoke_streamed)
+        app.router.add_post("/endpoints/{name}/async-invocations", self._invoke_async)
         for owner in ("/endpoints/{name}", "/endpoints/{name}/inference-components/{component}"):
             app.router.add_post(f"{owner}/openai/v1/chat/completions", self._chat)
         app.router.add_post("/", ControlPlane(self.adapters, self.endpoint).serve)
+        for method in ("PUT", "HEAD"):
+            app.router.add_route(method, "/{bucket}", _bucket)
         app.router.add_route("*", "/{bucket}/{key:.+}", self._s3)
         app.router.add_route("*", "/{path:.*}", _unknown)
         return app
@@ -61,6 +66,10 @@ class Runtime:
                     await response.write(data)
             return response
 
+    async def _invoke_async(self, request: web.Request) -> web.StreamResponse:
+        rules.check_endpoint(request.match_info["name"], self.endpoint)
+        return await self.queue.accept(request)
+
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         """Serve SageMaker's OpenAI route, which has no frames, and where an error keeps its status."""
         body = await self._body(request)
@@ -81,6 +90,11 @@ class Runtime:
             return web.json_response({"error": details}, status=error.original_status or error.status)
 
     async def _s3(self, request: web.Request) -> web.StreamResponse:
+        is_plain = not request.query.keys() - {"x-id"} and request.match_info["bucket"] != "endpoints"
+        if request.method in ("GET", "HEAD") and is_plain:
+            return self.objects.get(request)
+        if request.method == "DELETE" and is_plain:
+            return self.objects.delete(request)
         if request.method == "PUT":
             return await self.objects.put(request)
         if request.method == "POST" and {"uploads", "uploadId"} & set(request.query):
@@ -146,12 +160,17 @@ class Runtime:
             yield frames.stream_error("StreamBroken", f"The connection to {self.target.url} was reset or closed.")
 
 
+async def _bucket(_: web.Request) -> web.StreamResponse:
+    """Serve CreateBucket and HeadBucket."""
+    return web.Response()
+
+
 async def _unknown(request: web.Request) -> web.StreamResponse:
     raise ApiError(
         404,
         "UnknownOperationException",
         f"`mainstay local` has no {request.method} {request.rel_url.raw_path}. It takes POST on /endpoints/NAME/ plus"
-        " invocations, invocations-response-stream or openai/v1/chat/completions.",
+        " invocations, invocations-response-stream, async-invocations or openai/v1/chat/completions.",
     )
 
 

@@ -19,9 +19,11 @@ from mainstay.infra.commands import options
 from mainstay.infra.errors import CommandError
 from mainstay.infra.local.adapters import Adapters
 from mainstay.infra.local.app import Runtime
+from mainstay.infra.local.async_queue import AsyncQueue
 from mainstay.infra.local.objects import Objects
 from mainstay.infra.local.rules import NAME, Limits
 from mainstay.infra.local.target import Target
+from mainstay.infra.planning.asynchronous import DEFAULT_CONCURRENCY
 
 # It checks no signature, so it is never offered to another machine.
 HOST = "127.0.0.1"
@@ -42,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--payload-bytes", "N", size, Limits.payload_bytes, "the largest request, and the largest plain reply")
     option("--invocation-seconds", "S", seconds, Limits.invocation_seconds, "the limit of a plain call")
     option("--stream-seconds", "S", seconds, Limits.stream_seconds, "the limit of a stream")
+    option("--async-concurrency", "N", options.whole(1, 1000), DEFAULT_CONCURRENCY, "queued calls that run at once")
     option(
         "--adapter-folder", "DIR", Path, None, "where to unpack adapters for the server (default: the temporary one)"
     )
@@ -69,7 +72,8 @@ async def _serve(arguments: argparse.Namespace, listener: socket.socket, folder:
     objects = Objects(folder)
     adapters = Adapters(target, objects, folder)
     watching = asyncio.create_task(adapters.watch())
-    app = Runtime(target, limits, arguments.endpoint_name, arguments.part_bytes, adapters, objects).app()
+    queue = AsyncQueue(target, objects, arguments.async_concurrency)
+    app = Runtime(target, limits, arguments.endpoint_name, arguments.part_bytes, adapters, objects, queue).app()
     # A caller who leaves ends its call to the server, and a compressed body is passed on as it is.
     runner = web.AppRunner(app, handler_cancellation=True, auto_decompress=False, shutdown_timeout=CLOSING_SECONDS)
     await runner.setup()
@@ -82,6 +86,7 @@ async def _serve(arguments: argparse.Namespace, listener: socket.socket, folder:
     finally:
         await runner.cleanup()
         watching.cancel()
+        await queue.close()
         await adapters.close()
         await target.close()
 

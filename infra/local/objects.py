@@ -1,4 +1,4 @@
-"""Just enough of S3 to upload an adapter's archive, whole or in parts. Every bucket exists, and nothing is kept."""
+"""Just enough of S3 for adapters' archives and asynchronous calls. Every bucket exists, and nothing is kept."""
 
 import hashlib
 import shutil
@@ -19,6 +19,22 @@ class Objects:
     def path(self, uri: str) -> Path:
         """Return where the object at an s3:// address is, if it has been uploaded."""
         return self._folder / hashlib.sha256(uri.encode(errors="replace")).hexdigest()
+
+    def write(self, uri: str, content: bytes) -> None:
+        """Store an object. As in S3, it appears only once it is whole."""
+        arriving = self._folder / uuid.uuid4().hex
+        arriving.write_bytes(content)
+        arriving.replace(self.path(uri))
+
+    def get(self, request: web.Request) -> web.StreamResponse:
+        """Serve GetObject and HeadObject."""
+        if (path := self.path(_uri(request))).exists():
+            return web.FileResponse(path)
+        return _xml("Error", "<Code>NoSuchKey</Code><Message>The specified key does not exist.</Message>", status=404)
+
+    def delete(self, request: web.Request) -> web.Response:
+        self.path(_uri(request)).unlink(missing_ok=True)
+        return web.Response(status=204)
 
     async def put(self, request: web.Request) -> web.Response:
         """Serve PutObject and UploadPart."""
@@ -55,5 +71,5 @@ def _uri(request: web.Request) -> str:
     return f"s3://{request.match_info['bucket']}/{request.match_info['key']}"
 
 
-def _xml(tag: str, content: str) -> web.Response:
-    return web.Response(text=f"<{tag}>{content}</{tag}>", content_type="application/xml")
+def _xml(tag: str, content: str, status: int = 200) -> web.Response:
+    return web.Response(status=status, text=f"<{tag}>{content}</{tag}>", content_type="application/xml")

@@ -49,6 +49,24 @@ _EITHER = {
 PLAIN = _EITHER | {"Accept": _TEXT, _PREFIX + "Target-Model": _TEXT, _PREFIX + "Enable-Explanations": _ID}
 STREAMED = _EITHER | {_PREFIX + "Accept": _TEXT}
 
+INFERENCE_ID = _PREFIX + "Inference-Id"
+INPUT_LOCATION = _PREFIX + "InputLocation"
+PATH_EXTENSION = _PREFIX + "S3OutputPathExtension"
+FILENAME = _PREFIX + "Filename"
+TIME_TO_LIVE = _PREFIX + "RequestTTLSeconds"
+TIME_LIMIT = _PREFIX + "InvocationTimeoutSeconds"
+_SECONDS = Form(r"[0-9]{1,9}", "a whole number")
+QUEUED = {_PREFIX + "Content-Type": _TEXT, _PREFIX + "Accept": _TEXT, CUSTOM_ATTRIBUTES: _TEXT, INFERENCE_ID: _ID}
+# These are for SageMaker's queue, and do not reach the container.
+FOR_QUEUE = {
+    INPUT_LOCATION: Form(r"(?=.{1,1024}\Z)(https|s3)://[^/]+.*", "an s3:// address of up to 1024 characters"),
+    PATH_EXTENSION: Form(r"[a-zA-Z0-9!_.*'()/-]{1,512}", "up to 512 letters, digits and !_.*'()/-"),
+    FILENAME: Form(r"(?!.*\..*\.)[a-zA-Z0-9][a-zA-Z0-9_.-]{0,31}", "up to 32 letters, digits, _, - and one dot"),
+    TIME_TO_LIVE: _SECONDS,
+    TIME_LIMIT: _SECONDS,
+}
+_RENAMED = {_PREFIX + "Accept": "Accept", _PREFIX + "Content-Type": "Content-Type"}
+
 
 def check_endpoint(name: str, only: str | None) -> None:
     if not NAME.fits(name):
@@ -62,7 +80,7 @@ def to_container(request_headers: Mapping[str, str], allowed: Mapping[str, Form]
     for name, value in headers.items():
         if not allowed[name].fits(value):  # not quoted: custom attributes may be secret
             raise Invalid(f"{name} must be {allowed[name].in_words}. Given: {len(value)} characters")
-    return {"Accept" if name == _PREFIX + "Accept" else name: value for name, value in headers.items()}
+    return {_RENAMED.get(name, name): value for name, value in headers.items()}
 
 
 def to_caller(reply: Mapping[str, str], sent: Mapping[str, str], streamed: bool) -> dict[str, str]:

@@ -7,7 +7,7 @@ from mainstay.engine.checkpoint.lora import AdapterError, SavedModule, Shapes
 from mainstay.engine.protocol.model_config import ModelConfig
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import names, removal, variables
-from mainstay.infra.planning.spec import Json, Spec
+from mainstay.infra.planning.spec import Json, Spec, specification_of
 from mainstay.infra.planning.state import Endpoint
 from mainstay.infra.planning.steps import Step, Wait, call
 from mainstay.infra.planning.variables import ADAPTER_ROUTES
@@ -30,7 +30,7 @@ class AdapterComponent(NamedTuple):
 
     @classmethod
     def of(cls, description: Json, tags: names.Tags) -> "AdapterComponent":
-        specification = description["Specification"]
+        specification = specification_of(description)
         return cls(
             name=description["InferenceComponentName"],
             endpoint=description["EndpointName"],

@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 
-from mainstay.infra.planning import monitoring, names, removal
-from mainstay.infra.planning.spec import Alerts, Json, Spec
+from mainstay.infra.planning import autoscaling, monitoring, names, removal
+from mainstay.infra.planning.spec import Json, Spec
 from mainstay.infra.planning.state import AccountState
 from mainstay.infra.planning.steps import WAKE_POLICY_ARN, Step, call
 
@@ -33,12 +32,11 @@ def _put_changed(state: AccountState, spec: Spec, alarms: Mapping[str, Json]) ->
 def sync_monitoring(state: AccountState, spec: Spec) -> list[Step]:
     """Return the steps that bring the permanent alarms and the dashboard in line with `spec`."""
     endpoint_id = state.endpoint_id
+    wanted = monitoring.alarms(endpoint_id, spec)
+    existing = [name for name in monitoring.permanent_names(endpoint_id) if name in state.owned.alarms]
+    steps = _put_changed(state, spec, wanted) + removal.delete_alarms([name for name in existing if name not in wanted])
     if not spec.alerts:
-        permanent = monitoring.alarms(endpoint_id, replace(spec, alerts=Alerts()))
-        return removal.delete_alarms(
-            [name for name in permanent if name in state.owned.alarms]
-        ) + removal.delete_dashboard(state)
-    steps = _put_changed(state, spec, monitoring.alarms(endpoint_id, spec))
+        return steps + removal.delete_dashboard(state)
     body = monitoring.dashboard(endpoint_id, spec)
     if json.loads(state.owned.dashboard or "null") != json.loads(body):
         state.require_no_conflict(endpoint_id.dashboard)
@@ -47,11 +45,12 @@ def sync_monitoring(state: AccountState, spec: Spec) -> list[Step]:
 
 
 def sync_wake_alarm(state: AccountState, spec: Spec, policy_arn: str | None = None) -> list[Step]:
-    """Return the step that lets a component scale out from zero. Without `policy_arn`, the plan makes the policy."""
-    if not spec.scaling:
-        return []
+    """Return the step that makes or removes the wake policy's alarm. Without `policy_arn`, the policy is new."""
+    name = state.endpoint_id.alarm(monitoring.WAKE)
+    if not autoscaling.wakes(spec.scaling):
+        return removal.delete_alarms([name] if name in state.owned.alarms else [])
     alarm = monitoring.wake_alarm(state.endpoint_id, spec, policy_arn or WAKE_POLICY_ARN)
-    return _put_changed(state, spec, {state.endpoint_id.alarm(monitoring.WAKE): alarm})
+    return _put_changed(state, spec, {name: alarm})
 
 
 def delete_stale_rollback_alarms(state: AccountState) -> list[Step]:

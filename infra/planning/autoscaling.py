@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from mainstay.infra.planning import monitoring
 from mainstay.infra.planning.spec import Json, Kind, Scaling, Spec
 from mainstay.infra.planning.steps import Step, call
 
@@ -36,10 +37,15 @@ def target_of(name: str, spec: Spec) -> Json:
     return target(name, spec.kind, spec.variant["VariantName"])
 
 
-def tracking_policy(kind: Kind, concurrency: float) -> Json:
+def tracking_policy(spec: Spec, name: str, concurrency: float) -> Json:
+    """Return the policy that aims at this many open calls on each instance. A queue's backlog counts as open."""
+    metric: Json = {"PredefinedMetricSpecification": {"PredefinedMetricType": _METRICS[spec.kind]}}
+    if spec.is_async:
+        backlog = monitoring.backlog_metric(name, "ApproximateBacklogSizePerInstance")
+        metric = {"CustomizedMetricSpecification": backlog | {"Statistic": "Average"}}
     configuration = {
         "TargetValue": concurrency,
-        "PredefinedMetricSpecification": {"PredefinedMetricType": _METRICS[kind]},
+        **metric,
         # A new instance takes minutes, so one is not given up lightly.
         "ScaleOutCooldown": 120,
         "ScaleInCooldown": 600,
@@ -48,14 +54,19 @@ def tracking_policy(kind: Kind, concurrency: float) -> Json:
 
 
 def wake_policy() -> Json:
-    """Return the step policy that starts a first copy. Target tracking cannot, with no copy to measure."""
+    """Return the step policy that starts a first copy or instance. Target tracking cannot, with none to measure."""
     configuration = {
         "AdjustmentType": "ChangeInCapacity",
         "StepAdjustments": [{"MetricIntervalLowerBound": 0.0, "ScalingAdjustment": 1}],
         "MetricAggregationType": "Maximum",
-        "Cooldown": 600,  # callers go on failing while the first copy starts, and must not add more
+        "Cooldown": 600,  # the alarm goes on firing while the first one starts, and must not add more
     }
     return {"PolicyType": "StepScaling", "StepScalingPolicyConfiguration": configuration}
+
+
+def wakes(scaling: Scaling | None) -> bool:
+    """Return whether it has the policy that scales out from zero, which needs its alarm."""
+    return scaling is not None and WAKE in scaling.policies
 
 
 def user_step_policies(scaling: Scaling | None) -> list[str]:

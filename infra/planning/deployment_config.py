@@ -6,13 +6,15 @@ An endpoint keeps its policy from one update to the next.
 import math
 from dataclasses import asdict, dataclass, field, replace
 
+from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import names
-from mainstay.infra.planning.spec import DOWNLOAD_TIMEOUT, STARTUP_TIMEOUT, Json, Spec
+from mainstay.infra.planning.spec import DOWNLOAD_TIMEOUT, PROVISION_TIMEOUT, STARTUP_TIMEOUT, Json, Spec
 from mainstay.infra.planning.state import Endpoint
 
 BAKE_SECONDS = 300
 # SageMaker's limit. The old instances stay this long after their last request, so that open streams can end.
 LONGEST_STREAM_SECONDS = 480
+_LONGEST_UPDATE_SECONDS = 28800
 
 ALL_AT_ONCE = "ALL_AT_ONCE"
 CANARY = "CANARY"
@@ -77,10 +79,19 @@ def _inherited_part(policy: RolloutPolicy) -> RolloutPolicy:
 
 
 def with_options(
-    policy: RolloutPolicy, bake_seconds: int | None, canary_percent: int | None, alarms: list[str]
+    policy: RolloutPolicy,
+    bake_seconds: int | None,
+    canary_percent: int | None,
+    rolling_percent: int | None,
+    alarms: list[str],
 ) -> RolloutPolicy:
     """Return `policy` with the options of `mainstay deploy` applied."""
-    if canary_percent is not None:
+    if rolling_percent:
+        batch = {"Type": "CAPACITY_PERCENT", "Value": rolling_percent}
+        kept = policy.rest if policy.shift == ROLLING else {}
+        # By default SageMaker rolls back on a whole second fleet, for which there may be no room.
+        policy = replace(policy, shift=ROLLING, step=batch, rest=kept | {_ROLLBACK_SIZE: batch})
+    elif canary_percent is not None or (rolling_percent == 0 and policy.shift == ROLLING):
         rest = {} if policy.shift == ROLLING else policy.rest
         step = {"Type": "CAPACITY_PERCENT", "Value": canary_percent} if canary_percent else {}
         policy = _inherited_part(replace(policy, shift=CANARY if step else ALL_AT_ONCE, step=step, rest=rest))
@@ -122,16 +133,30 @@ def fitted(policy: RolloutPolicy, count: int) -> RolloutPolicy:
     most = count // 2
     instances = _instances(policy.step, count)
     if not least <= instances <= most:
-        policy = replace(policy, step={"Type": "INSTANCE_COUNT", "Value": min(max(instances, least), most)})
+        step = {"Type": "INSTANCE_COUNT", "Value": min(max(instances, least), most)}
+        rolls_back_alike = policy.rest.get(_ROLLBACK_SIZE) == policy.step
+        policy = replace(policy, step=step, rest=policy.rest | ({_ROLLBACK_SIZE: step} if rolls_back_alike else {}))
     if _ROLLBACK_SIZE in policy.rest and _instances(policy.rest[_ROLLBACK_SIZE], count) > count:
         policy = replace(policy, rest={key: value for key, value in policy.rest.items() if key != _ROLLBACK_SIZE})
     return policy
 
 
+def extra_instances(policy: RolloutPolicy, count: int) -> int:
+    """Return how many instances an update to a fleet of `count` runs beside the old ones."""
+    policy = fitted(policy, count)
+    return _instances(policy.step, count) if policy.shift == ROLLING else count
+
+
 def _timeout_seconds(policy: RolloutPolicy, spec: Spec, batches: int) -> int:
-    batch_seconds = spec.variant.get(DOWNLOAD_TIMEOUT, 0) + spec.variant.get(STARTUP_TIMEOUT, 0) + policy.bake_seconds
+    if batches * policy.bake_seconds >= _LONGEST_UPDATE_SECONDS:
+        raise CommandError(
+            f"{batches} steps that each bake for {policy.bake_seconds} s would outlast the 8 hours that SageMaker gives"
+            " an update: pass fewer --bake-seconds, or a larger --rolling-percent"
+        )
+    start_seconds = sum(spec.variant.get(key, 0) for key in (PROVISION_TIMEOUT, DOWNLOAD_TIMEOUT, STARTUP_TIMEOUT))
+    batch_seconds = start_seconds + policy.bake_seconds
     needed = 3600 + max(batches, 2) * batch_seconds + policy.rest.get(_TERMINATION_WAIT, 0)
-    return int(min(28800, max(needed, policy.rest.get(_TIMEOUT, 0))))
+    return int(min(_LONGEST_UPDATE_SECONDS, max(needed, policy.rest.get(_TIMEOUT, 0))))
 
 
 def _auto_rollback(alarms: list[str]) -> Json:

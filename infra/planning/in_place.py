@@ -9,6 +9,7 @@ from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import (
     alarm_steps,
     autoscaling,
+    capacity,
     deployment_config,
     monitoring,
     names,
@@ -43,6 +44,8 @@ def check_possible(old: Endpoint, spec: Spec) -> None:
     beside = f"make a new endpoint beside it, with `mainstay deploy NEW-NAME --from-endpoint {old.name} ...`"
     if old.spec.kind != spec.kind:
         raise CommandError(f"{old.name} cannot change from {old.spec.kind} to {spec.kind} in place: {beside}")
+    if old.spec.is_async != spec.is_async:
+        raise CommandError(f"{old.name} cannot change between real-time and asynchronous in place: {beside}")
     if changes_type(old, spec) and spec.kind == "scale-to-zero":
         raise CommandError(f"{old.name} scales to zero, so its instance type cannot change in place: {beside}")
     if (
@@ -92,6 +95,8 @@ def update(state: AccountState, old: Endpoint, target: Target, policy: RolloutPo
     recovery: list[Step] = []
     if saved_scaling_keys and not change.recreates_component:
         recovery += autoscaling.steps(autoscaling.target_of(old.name, spec), change.interim_scaling, old.spec.scaling)
+        if not autoscaling.wakes(change.interim_scaling):  # a policy that is put anew has another ARN
+            recovery += alarm_steps.sync_wake_alarm(state, old.spec)
         recovery += delete_tags(old.arn, saved_scaling_keys)
     return Plan(target.release, steps, tuple(recovery), notes)
 
@@ -132,13 +137,18 @@ def _update_instances(
     steps += autoscaling.steps(scalable_target, interim_scaling, spec.scaling)
     if not spec.scaling:
         steps += resize
+    wake_arn = old.policy_arns.get(autoscaling.WAKE) if interim_scaling else None
+    steps += alarm_steps.sync_wake_alarm(state, spec, wake_arn)
+    notes = _traffic_notes(policy, count) if monitored and old.spec.count else ()
+    if new_config:
+        notes += capacity.reservation_notes(old, spec, deployment_config.extra_instances(policy, count))
     return _Update(
         steps=steps,
         is_rollout=new_config,
         interim_scaling=interim_scaling,
         rollback_alarms=list(alarms),
         sends_whole_policy=monitored and deployment_config.fitted(policy, count) == policy,
-        notes=_traffic_notes(policy, count) if monitored else (),
+        notes=notes,
     )
 
 
@@ -258,7 +268,8 @@ def _traffic_notes(policy: RolloutPolicy, count: int) -> tuple[str, ...]:
     subject = f"The {policy.shift.lower()} policy"
     step = deployment_config.fitted(policy, count).step
     if not step:
-        return (f"{subject} needs two instances, so this update moves all at once. It is kept for later ones.",)
+        second = ", to a second instance" if policy.shift == deployment_config.ROLLING else ""
+        return (f"{subject} needs two instances, so this update moves all at once{second}. It is kept for later ones.",)
     if step != policy.step:
         return (f"{subject} moves {step['Value']} of {count} instances in a step, the nearest that SageMaker takes.",)
     return (f"{subject} applies to this update.",)
@@ -280,7 +291,9 @@ def _history_tag(old: Endpoint, target: Target, is_rollback: bool, recreates_com
 
 def _write_tags(old: Endpoint, spec: Spec, mainstay_tags: dict[str, str]) -> list[Step]:
     """Return the steps that give the endpoint the user's tags of `spec`, and add `mainstay_tags`."""
-    tags = spec.tags | names.owner_tags(old.name) | mainstay_tags
+    # The format is never lowered, since a rollback may return to a release that needs it.
+    tag_format = max(spec.tag_format, int(old.tags[names.VERSION]) if old.is_managed else old.spec.tag_format)
+    tags = spec.tags | names.owner_tags(old.name, tag_format) | mainstay_tags
     dropped = [key for key in names.user_tags(old.tags) if key not in spec.tags]
     names.within_limit({key: value for key, value in old.tags.items() if key not in dropped} | tags)
     changed = {key: value for key, value in tags.items() if old.tags.get(key) != value}

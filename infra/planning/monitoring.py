@@ -13,9 +13,13 @@ SAGEMAKER = "AWS/SageMaker"
 ERROR_RATE = 0.05
 
 LATENCY = "latency"
+BACKLOG = "backlog"
+EXPIRED = "expired"
 UNANSWERED = "5xx"
 WAKE = "wake"
 ROLLBACK = "rollback-"
+
+_PROCESSED = "InvocationsProcesssed"  # as AWS spells it
 
 
 class _Window(NamedTuple):
@@ -44,12 +48,17 @@ def _alarm(description: str, metric: Json, statistic: str, threshold: float, win
     }
 
 
-def _failure_alarm(description: str, dimensions: Mapping[str, str], window: _Window = _AT_ONCE) -> Json:
+def _failure_alarm(description: str, spec: Spec, dimensions: Mapping[str, str], window: _Window = _AT_ONCE) -> Json:
     """Return an alarm on the share of calls that failed by SageMaker's count, less the callers' own mistakes.
 
     Invocation5XXErrors would not do: it leaves out the socket errors and time-outs of a container that has died.
     """
     counts = {"failed": "InvocationModelErrors", "refused": "Invocation4XXErrors", "calls": "Invocations"}
+    expression = "(failed - FILL(refused, 0)) / calls"
+    if spec.is_async:  # SageMaker publishes other metrics for a queue
+        counts |= {"failed": "InvocationFailures", "calls": _PROCESSED}
+        counts |= {"unread": "RequestDownloadFailures", "expired": "ExpiredRequests"}
+        expression = "(failed - FILL(refused, 0) - FILL(unread, 0) - FILL(expired, 0)) / (failed + FILL(calls, 0))"
     queries: list[Json] = [
         {
             "Id": key,
@@ -58,13 +67,18 @@ def _failure_alarm(description: str, dimensions: Mapping[str, str], window: _Win
         }
         for key, name in counts.items()
     ]
-    share = {"Id": "share", "Expression": "(failed - FILL(refused, 0)) / calls", "ReturnData": True}
+    share = {"Id": "share", "Expression": expression, "ReturnData": True}
     return {"Metrics": [*queries, share], **_trigger(description, ERROR_RATE, window)}
 
 
 def _metric(namespace: str, name: str, dimensions: Mapping[str, str]) -> Json:
     pairs = [{"Name": key, "Value": dimensions[key]} for key in sorted(dimensions)]
     return {"Namespace": namespace, "MetricName": name, "Dimensions": pairs}
+
+
+def backlog_metric(name: str, metric: str) -> Json:
+    """Return one of the metrics of an asynchronous endpoint's queue, which have no variant."""
+    return _metric(SAGEMAKER, metric, {"EndpointName": name})
 
 
 def _trigger(description: str, threshold: float, window: _Window) -> Json:
@@ -93,8 +107,9 @@ def alarms(endpoint_id: EndpointId, spec: Spec) -> dict[str, Json]:
         ),
         UNANSWERED: _failure_alarm(
             "SageMaker sees calls fail or go unanswered, even if the container logs nothing. See `mainstay status`.",
+            spec,
             _sagemaker_dimensions(endpoint_id, spec),
-            window=_Window(breaching=2, minutes=5),
+            window=_Window(breaching=1 if spec.is_async else 2, minutes=5),  # a queue's failed call is not retried
         ),
         "overloaded": _alarm(
             "Requests are refused because every place is taken. Add instances.",
@@ -125,15 +140,48 @@ def alarms(endpoint_id: EndpointId, spec: Spec) -> dict[str, Json]:
             window=_Window(breaching=1, minutes=5),
         ),
     }
+    if spec.is_async:  # nobody waits for a first token
+        del by_kind[LATENCY]
+        by_kind |= _queue_alarms(endpoint_id, spec, spec.alerts)
     topics = [spec.alerts.topic] if spec.alerts.topic else []
     return {endpoint_id.alarm(kind): alarm | {"AlarmActions": topics} for kind, alarm in by_kind.items()}
 
 
+def _queue_alarms(endpoint_id: EndpointId, spec: Spec, alerts: Alerts) -> dict[str, Json]:
+    return {
+        BACKLOG: _alarm(
+            "A call has been in the queue for long. See `mainstay status`.",
+            backlog_metric(endpoint_id.name, "ApproximateAgeOfOldestRequest"),
+            statistic="Maximum",
+            threshold=alerts.backlog_seconds,
+            window=_Window(breaching=3, minutes=5),
+        ),
+        EXPIRED: _alarm(
+            "Calls were dropped from the queue, unanswered. Add instances, and send them again.",
+            _metric(SAGEMAKER, "ExpiredRequests", _sagemaker_dimensions(endpoint_id, spec)),
+            statistic="Sum",
+            threshold=1,
+            window=_Window(breaching=1, minutes=5),
+        ),
+    }
+
+
+def permanent_names(endpoint_id: EndpointId) -> list[str]:
+    """Return the names of the permanent alarms of every kind of endpoint."""
+    kinds = ("errors", UNANSWERED, "overloaded", LATENCY, "restarts", "degraded", BACKLOG, EXPIRED)
+    return [endpoint_id.alarm(kind) for kind in kinds]
+
+
 def alerts_of(endpoint_id: EndpointId, existing: Mapping[str, Json]) -> Alerts:
-    """Return the alarm settings, which are read back from the `existing` latency alarm."""
-    if not (alarm := existing.get(endpoint_id.alarm(LATENCY))):
-        return Alerts()
-    return Alerts(topic=next(iter(alarm.get("AlarmActions", [])), None), latency_seconds=alarm["Threshold"] / 1000)
+    """Return the alarm settings, which are read back from the `existing` latency or backlog alarm."""
+    latency = existing.get(endpoint_id.alarm(LATENCY))
+    backlog = existing.get(endpoint_id.alarm(BACKLOG))
+    alerts = Alerts(topic=next(iter((latency or backlog or {}).get("AlarmActions", [])), None))
+    if latency:
+        alerts.latency_seconds = latency["Threshold"] / 1000
+    if backlog:
+        alerts.backlog_seconds = backlog["Threshold"]
+    return alerts
 
 
 def rollback_alarms(endpoint_id: EndpointId, spec: Spec, release: str, existing: Mapping[str, Json]) -> dict[str, Json]:
@@ -141,11 +189,11 @@ def rollback_alarms(endpoint_id: EndpointId, spec: Spec, release: str, existing:
     description = "Rolls back the update that is under way."
     dimensions = _sagemaker_dimensions(endpoint_id, spec)
     by_kind = {}
-    if spec.kind == "instances":
-        by_kind[UNANSWERED] = _failure_alarm(description, dimensions | {"EndpointConfigName": release})
+    if spec.kind == "instances" and not spec.is_async:
+        by_kind[UNANSWERED] = _failure_alarm(description, spec, dimensions | {"EndpointConfigName": release})
     elif not spec.alerts or existing.get(endpoint_id.alarm(UNANSWERED), {}).get("StateValue") != "ALARM":
-        # SageMaker's count does not tell a component's releases apart.
-        by_kind[UNANSWERED] = _failure_alarm(description, dimensions)
+        # SageMaker's count does not tell the releases of a component or a queue apart.
+        by_kind[UNANSWERED] = _failure_alarm(description, spec, dimensions)
     if spec.alerts:
         of_release = {"EndpointName": endpoint_id.name, "Release": release}
         errors = _metric(NAMESPACE, "ServerErrors", of_release)
@@ -157,9 +205,13 @@ def rollback_alarms(endpoint_id: EndpointId, spec: Spec, release: str, existing:
 
 
 def wake_alarm(endpoint_id: EndpointId, spec: Spec, policy_arn: str) -> Json:
-    """Return the alarm that scales a component out from zero."""
-    metric = _metric(SAGEMAKER, "NoCapacityInvocationFailures", _sagemaker_dimensions(endpoint_id, spec))
-    alarm = _alarm("A call found no copy running, so one is started.", metric, statistic="Sum", threshold=1)
+    """Return the alarm that scales a component or an asynchronous endpoint out from zero."""
+    if spec.is_async:
+        metric = backlog_metric(endpoint_id.name, "HasBacklogWithoutCapacity")
+        alarm = _alarm("Calls wait and no instance runs, so one is started.", metric, statistic="Average", threshold=1)
+    else:
+        metric = _metric(SAGEMAKER, "NoCapacityInvocationFailures", _sagemaker_dimensions(endpoint_id, spec))
+        alarm = _alarm("A call found no copy running, so one is started.", metric, statistic="Sum", threshold=1)
     return alarm | {"AlarmActions": [policy_arn]}
 
 
@@ -199,6 +251,9 @@ def dashboard(endpoint_id: EndpointId, spec: Spec, about: str = "") -> str:
         dimensions = [part for pair in _sagemaker_dimensions(endpoint_id, spec).items() for part in pair]
         return [SAGEMAKER, metric, *dimensions, {"stat": statistic}]
 
+    def queue_metric(metric: str, statistic: str) -> list[object]:
+        return [SAGEMAKER, metric, "EndpointName", endpoint_id.name, {"stat": statistic}]
+
     concurrent = "ConcurrentRequestsPerCopy" if spec.kind == "scale-to-zero" else "ConcurrentRequestsPerModel"
     graphs = {
         "First token (ms)": [mainstay_metric("FirstTokenLatency", percentile) for percentile in ("p50", "p95", "p99")],
@@ -218,6 +273,20 @@ def dashboard(endpoint_id: EndpointId, spec: Spec, about: str = "") -> str:
         ],
         "Tokens": [mainstay_metric("PromptTokens", "Sum"), mainstay_metric("GeneratedTokens", "Sum")],
     }
+    if spec.is_async:
+        failures = ("InvocationFailures", "ExpiredRequests", "RequestDownloadFailures", "ResponseUploadFailures")
+        graphs["Requests"][-1] = sagemaker_metric(_PROCESSED, "Sum")
+        graphs["Errors"].pop()
+        graphs = {
+            "Backlog": [
+                queue_metric("ApproximateBacklogSize", "Maximum"),
+                queue_metric("ApproximateBacklogSizePerInstance", "Average"),
+                queue_metric("HasBacklogWithoutCapacity", "Average"),
+            ],
+            "Oldest call (s)": [queue_metric("ApproximateAgeOfOldestRequest", "Maximum")],
+            "Failed calls": [sagemaker_metric(metric, "Sum") for metric in (*failures, "NotificationFailures")],
+            **graphs,
+        }
     about = about or f"`mainstay deploy` writes this dashboard, and undoes edits. {dashboard_mark(endpoint_id.name)}"
     text = f"# {endpoint_id.name}\n{about}"
     widgets: list[Json] = [{"type": "text", "width": 24, "height": 2, "properties": {"markdown": text}}]

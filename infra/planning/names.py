@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 from mainstay.infra.errors import CommandError
 
-FORMAT = 1
+# A resource has the lowest format that describes it, so that older versions go on managing what they understand.
+FIRST_FORMAT = 1
+FORMAT = 2  # of an endpoint that is asynchronous or has instance pools
 PREFIX = "mainstay:"
 
 # On every resource. A key that ends in a colon is the prefix of a value that `pack` has spread over several tags.
@@ -82,24 +84,29 @@ def stem(name: str) -> str:
     return name[:_STEM_CHARACTERS] + "-"
 
 
+def async_prefix(name: str) -> str:
+    """Return the default folder of an asynchronous endpoint's calls. `delete` never looks there."""
+    return f"mainstay-async/{name}/"
+
+
 def by_content(name: str, content: object) -> str:
     """Return a name with a hash of `content`, so that a repeated run finds the immutable model or config again."""
     digest = hashlib.sha256(json.dumps([name, content], sort_keys=True).encode()).hexdigest()
     return stem(name) + digest[:_DIGEST_CHARACTERS]
 
 
-def owner_tags(name: str) -> dict[str, str]:
-    return {OWNER: name, VERSION: str(FORMAT)}
+def owner_tags(name: str, tag_format: int = FIRST_FORMAT) -> dict[str, str]:
+    return {OWNER: name, VERSION: str(tag_format)}
 
 
 def is_ours(tags: Tags, name: str) -> bool:
     """Return whether the tags mark a resource as the endpoint `name`'s. Raises if their format is another."""
     if tags.get(OWNER) != name:
         return False
-    if tags.get(VERSION) != str(FORMAT):
+    if tags.get(VERSION) not in map(str, range(FIRST_FORMAT, FORMAT + 1)):
         raise CommandError(
-            f"{name} has resources tagged {VERSION}={tags.get(VERSION, '')}, and this Mainstay reads format {FORMAT}:"
-            " upgrade it"
+            f"{name} has resources tagged {VERSION}={tags.get(VERSION, '')}, and this Mainstay reads formats up to"
+            f" {FORMAT}: upgrade it"
         )
     return True
 

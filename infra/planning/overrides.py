@@ -6,9 +6,19 @@ import re
 from dataclasses import dataclass, field
 
 from mainstay.infra.errors import CommandError
-from mainstay.infra.planning import autoscaling, instances, variables
+from mainstay.infra.planning import asynchronous, autoscaling, capacity, instances, variables
 from mainstay.infra.planning.names import EndpointId
-from mainstay.infra.planning.spec import MEMORY, RESOURCES, Alerts, Json, Kind, Scaling, Spec
+from mainstay.infra.planning.spec import (
+    MEMORY,
+    PROVISION_TIMEOUT,
+    RESOURCES,
+    Alerts,
+    Json,
+    Kind,
+    Scaling,
+    Spec,
+    set_field,
+)
 
 ROUTINGS: dict[str, Json] = {
     "least-outstanding": {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"},
@@ -37,7 +47,9 @@ class Overrides:
     subnets: list[str] | None = None
     security_groups: list[str] | None = None
     kms_key: str | None = None
-    instance_type: str | None = None
+    instance_type: list[str] | None = None  # in order of preference
+    provision_seconds: int | None = None
+    reservation: str | None = None
     routing: str | None = None
     instances: int | None = None
     min_instances: int | None = None
@@ -50,16 +62,17 @@ class Overrides:
     monitoring: bool | None = None
     alarm_topic: str | None = None
     latency_alarm_seconds: float | None = None
+    backlog_alarm_seconds: float | None = None
 
 
 def apply(base: Spec, overrides: Overrides, name: str, model: str | None) -> Spec:
     """Return a copy of `base` with the overrides applied, for the endpoint `name`."""
     spec = copy.deepcopy(base)
     _apply_hosting(spec, overrides)
-    _apply_scaling(spec, overrides)
+    _apply_scaling(spec, overrides, name)
     _apply_network_and_kms(spec, overrides)
-    _set(spec.container, "Image", overrides.image)
-    _set(spec.model, "ExecutionRoleArn", overrides.role)
+    set_field(spec.container, "Image", overrides.image)
+    set_field(spec.model, "ExecutionRoleArn", overrides.role)
     if model:
         set_model(spec, model)
     for key in overrides.unset:
@@ -118,27 +131,26 @@ def for_new_name(source: Spec, old_name: str, name: str) -> tuple[Spec, list[str
         # A custom metric's dimensions would go on naming the old endpoint.
         text = json.dumps({key: policy for key, policy in spec.scaling.policies.items() if key not in step_policies})
         spec.scaling.policies = json.loads(text.replace(f'"Value": "{old_name}"', f'"Value": "{name}"'))
+    if spec.is_async:
+        asynchronous.move_paths(spec, old_name, name)
+        if step_policies and spec.scaling and spec.scaling.policies:  # a step policy is what woke the original
+            spec.scaling.policies[autoscaling.WAKE] = autoscaling.wake_policy()
     return spec, [f"The step policy {policy} is not copied: its alarms watch {old_name}." for policy in step_policies]
-
-
-def _set(fields: Json, key: str, value: object) -> None:
-    """Set `key`, but leave it alone for None and remove it for an empty value."""
-    if value:
-        fields[key] = value
-    elif value is not None:
-        fields.pop(key, None)
 
 
 def _refuse(overrides: Overrides, options: tuple[str, ...], why: str) -> None:
     """Raise if any of these options was given."""
     for option in options:
-        if getattr(overrides, option):
+        value = getattr(overrides, option)
+        if value or (value == 0 and value is not False):
             raise CommandError(f"--{option.replace('_', '-')} {why}")
 
 
 def _kind(spec: Spec, overrides: Overrides) -> Kind:
     if overrides.serverless:
         return "serverless"
+    if spec.is_async:  # its instances scale to zero with no component
+        return "instances"
     if overrides.scale_to_zero is not None:
         return "scale-to-zero" if overrides.scale_to_zero else "instances"
     return "instances" if spec.kind == "serverless" and overrides.instance_type else spec.kind
@@ -146,7 +158,7 @@ def _kind(spec: Spec, overrides: Overrides) -> Kind:
 
 def _apply_hosting(spec: Spec, overrides: Overrides) -> None:
     kind = _kind(spec, overrides)
-    if kind != spec.kind or overrides.instance_type not in (None, spec.variant.get("InstanceType")):
+    if kind != spec.kind or overrides.instance_type not in (None, spec.instance_types):
         spec.placement = {}
     if kind != spec.kind:
         _change_kind(spec, kind)
@@ -162,32 +174,37 @@ def _change_kind(spec: Spec, kind: Kind) -> None:
     if spec.kind == "scale-to-zero":  # deploy set it for the component
         spec.environment.pop(variables.ADAPTER_ROUTES, None)
     spec.kind = kind
-    spec.scaling = Scaling(least=1, most=most) if most else None
+    if not spec.is_async:
+        spec.scaling = Scaling(least=1, most=most) if most else None
     spec.count = max(spec.count, 1) if kind == "instances" else 1
     if kind == "serverless":
         spec.variant = {"VariantName": spec.variant["VariantName"]}
 
 
 def _apply_serverless(spec: Spec, overrides: Overrides) -> None:
-    for_instances = ("instance_type", "instances", *_AUTOSCALING_OPTIONS, "scale_to_zero", "routing")
+    for_capacity = ("instance_type", "provision_seconds", "reservation")
+    for_instances = (*for_capacity, "instances", *_AUTOSCALING_OPTIONS, "scale_to_zero", "routing")
     _refuse(overrides, for_instances, "does not apply to a serverless endpoint")
     if overrides.memory_mb and overrides.memory_mb not in _SERVERLESS_MEMORY_MB:
         sizes = ", ".join(map(str, _SERVERLESS_MEMORY_MB))
         raise CommandError(f"--memory-mb of a serverless endpoint must be one of {sizes}. Given: {overrides.memory_mb}")
     serverless = _SERVERLESS | spec.variant.get("ServerlessConfig", {})
-    _set(serverless, "MemorySizeInMB", overrides.memory_mb)
-    _set(serverless, "MaxConcurrency", overrides.max_concurrency)
+    set_field(serverless, "MemorySizeInMB", overrides.memory_mb)
+    set_field(serverless, "MaxConcurrency", overrides.max_concurrency)
     spec.variant["ServerlessConfig"] = serverless
 
 
 def _apply_instances(spec: Spec, overrides: Overrides) -> None:
     _refuse(overrides, ("max_concurrency",), "goes with --serverless")
     spec.variant.pop("ServerlessConfig", None)
-    _set(spec.variant, "InstanceType", overrides.instance_type)
+    capacity.set_types(spec, overrides.instance_type or spec.instance_types)
+    capacity.set_reservation(spec, overrides.reservation)
+    set_field(spec.variant, PROVISION_TIMEOUT, overrides.provision_seconds)
+    capacity.check(spec)
     _apply_component_memory(spec, overrides)
-    _set(spec.variant, "RoutingConfig", overrides.routing and ROUTINGS[overrides.routing])
-    if "AsyncInferenceConfig" in spec.config:  # its calls come from a queue, and may take up to an hour
-        spec.environment.setdefault(variables.INVOCATION_SECONDS, "0")
+    set_field(spec.variant, "RoutingConfig", overrides.routing and ROUTINGS[overrides.routing])
+    if spec.is_async:
+        _refuse(overrides, ("routing",), "does not apply to an asynchronous endpoint, whose instances share a queue")
     else:
         spec.variant.setdefault("RoutingConfig", ROUTINGS["least-outstanding"])
 
@@ -195,8 +212,8 @@ def _apply_instances(spec: Spec, overrides: Overrides) -> None:
 def _apply_component_memory(spec: Spec, overrides: Overrides) -> None:
     if spec.kind != "scale-to-zero":
         _refuse(overrides, ("memory_mb",), "goes with --serverless or --scale-to-zero")
-    elif overrides.memory_mb and "InstanceType" in spec.variant:
-        machine = instances.machine(spec.variant["InstanceType"])
+    elif overrides.memory_mb and spec.instance_types:
+        machine = min(map(instances.machine, spec.instance_types), key=lambda machine: machine.memory_bytes)
         if overrides.memory_mb >= (whole_mb := machine.memory_bytes // instances.MIB):
             raise CommandError(
                 f"--memory-mb must be below the {whole_mb} of {machine.name}. Given: {overrides.memory_mb}"
@@ -204,10 +221,12 @@ def _apply_component_memory(spec: Spec, overrides: Overrides) -> None:
         spec.placement.setdefault(RESOURCES, {})[MEMORY] = overrides.memory_mb
 
 
-def _apply_scaling(spec: Spec, overrides: Overrides) -> None:
+def _apply_scaling(spec: Spec, overrides: Overrides, name: str) -> None:
     if spec.kind == "serverless":
         return
-    to_zero = spec.kind == "scale-to-zero"
+    to_zero = spec.kind == "scale-to-zero" or bool(spec.is_async and overrides.scale_to_zero)
+    if overrides.min_instances == 0 and not spec.is_async and not to_zero:
+        raise CommandError("--min-instances 0 goes with --async. For a real-time endpoint, pass --scale-to-zero")
     if to_zero:
         _refuse(overrides, ("instances", "min_instances"), "does not go with scaling to zero; --max-instances does")
     if overrides.instances:
@@ -223,30 +242,34 @@ def _apply_scaling(spec: Spec, overrides: Overrides) -> None:
             return
         spec.scaling = Scaling(least=1, most=max(spec.count, 1))
     scaling = spec.scaling
-    scaling.least = 0 if to_zero else overrides.min_instances or scaling.least
+    if to_zero or overrides.min_instances is not None:
+        scaling.least = overrides.min_instances or 0
+    elif overrides.scale_to_zero is False:
+        scaling.least = max(scaling.least, 1)
     scaling.most = overrides.max_instances or scaling.most
     if scaling.least > scaling.most:
         raise CommandError(f"--min-instances ({scaling.least}) must be at most --max-instances ({scaling.most})")
     spec.count = scaling.clamp(spec.count)
     # Scaling that the user set up, be it only a schedule, is not added to unasked.
     needs_policy = (to_zero or scaling.least < scaling.most) and not (scaling.policies or scaling.schedules)
-    if overrides.target_concurrency or needs_policy:
+    sets_tracking = overrides.target_concurrency or needs_policy
+    if sets_tracking:
         concurrency = overrides.target_concurrency or autoscaling.DEFAULT_CONCURRENCY
-        scaling.policies[autoscaling.TRACKING] = autoscaling.tracking_policy(spec.kind, concurrency)
-    if to_zero:
+        scaling.policies[autoscaling.TRACKING] = autoscaling.tracking_policy(spec, name, concurrency)
+    if to_zero or (spec.is_async and (sets_tracking or overrides.min_instances == 0)):
         scaling.policies.setdefault(autoscaling.WAKE, autoscaling.wake_policy())
 
 
 def _apply_network_and_kms(spec: Spec, overrides: Overrides) -> None:
     vpc = dict(spec.model.get("VpcConfig", {}))
-    _set(vpc, "Subnets", overrides.subnets)
-    _set(vpc, "SecurityGroupIds", overrides.security_groups)
+    set_field(vpc, "Subnets", overrides.subnets)
+    set_field(vpc, "SecurityGroupIds", overrides.security_groups)
     if len(vpc) == 1:
         raise CommandError("a VPC takes both --subnets and --security-groups; to leave it, pass both as ''")
     if len(vpc.get("Subnets", ())) > 16 or len(vpc.get("SecurityGroupIds", ())) > 5:
         raise CommandError("SageMaker takes at most 16 --subnets and 5 --security-groups")
-    _set(spec.model, "VpcConfig", vpc)
-    _set(spec.config, "KmsKeyId", overrides.kms_key)
+    set_field(spec.model, "VpcConfig", vpc)
+    set_field(spec.config, "KmsKeyId", overrides.kms_key)
     if spec.kind == "serverless":
         for feature in ("VpcConfig", "EnableNetworkIsolation", "DataCaptureConfig", "AsyncInferenceConfig"):
             if feature in spec.model | spec.config:
@@ -260,7 +283,7 @@ def _apply_scraping(spec: Spec, monitoring: bool) -> None:
         metrics[_SCRAPING] = False
     elif monitoring and not spec.alerts:
         metrics.pop(_SCRAPING, None)
-    _set(spec.config, "MetricsConfig", metrics)
+    set_field(spec.config, "MetricsConfig", metrics)
 
 
 def _apply_monitoring(spec: Spec, overrides: Overrides, name: str) -> None:
@@ -268,10 +291,15 @@ def _apply_monitoring(spec: Spec, overrides: Overrides, name: str) -> None:
         _apply_scraping(spec, overrides.monitoring)
         spec.alerts = (spec.alerts or Alerts()) if overrides.monitoring else None
     if not spec.alerts:
-        _refuse(overrides, ("alarm_topic", "latency_alarm_seconds"), "needs --monitoring")
+        _refuse(overrides, ("alarm_topic", "latency_alarm_seconds", "backlog_alarm_seconds"), "needs --monitoring")
         spec.environment.pop(variables.METRICS_ENDPOINT, None)
         return
     spec.environment[variables.METRICS_ENDPOINT] = name
     if overrides.alarm_topic is not None:
         spec.alerts.topic = overrides.alarm_topic or None
+    if spec.is_async:
+        _refuse(overrides, ("latency_alarm_seconds",), "is for real-time calls; a queue has --backlog-alarm-seconds")
+    else:
+        _refuse(overrides, ("backlog_alarm_seconds",), "goes with --async")
+    spec.alerts.backlog_seconds = overrides.backlog_alarm_seconds or spec.alerts.backlog_seconds
     spec.alerts.latency_seconds = overrides.latency_alarm_seconds or spec.alerts.latency_seconds

@@ -93,7 +93,7 @@ def describe_new(failed: Endpoint, spec: Spec) -> str:
     kept = "It keeps its tags, its scaling and its earlier releases"
     if spec.kind != "instances":
         return f"{kept}."
-    note = f"{kept}, and starts {max(spec.count, 1)} of {spec.variant['InstanceType']}."
+    note = f"{kept}, and starts {max(spec.count, 1)} of {' or '.join(spec.instance_types)}."
     if not any("DesiredInstanceCount" in variant for variant in failed.description.get("ProductionVariants", [])):
         note += " SageMaker no longer says how many it had: --instances or --min-instances sets that."
     return note

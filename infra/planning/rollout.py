@@ -66,6 +66,20 @@ def check_canary(old: Endpoint | None, spec: Spec) -> None:
         raise CommandError("--canary-percent needs an endpoint with two instances or more, and no scaling to zero")
 
 
+def check_rolling(old: Endpoint | None, spec: Spec) -> None:
+    """Raise if no update of this endpoint could roll. One that can scale to two instances keeps the policy for then."""
+    if spec.kind != "instances":
+        raise CommandError(
+            "--rolling-percent is for plain instances: a component's copies always roll, and serverless has no fleet"
+        )
+    most = spec.scaling.most if spec.scaling else max(spec.count, old.spec.count if old else 0)
+    if most < 2:
+        raise CommandError(
+            "--rolling-percent needs two instances or more, since SageMaker rolls at most half of them at a time."
+            " A single instance is always replaced by starting a second one"
+        )
+
+
 def deploy(state: AccountState, target: Target, policy: RolloutPolicy) -> Plan:
     """Plan a deploy, which creates the endpoint, recreates one that has failed, or updates it in place."""
     old = state.endpoint if state.endpoint and state.endpoint.status != "Failed" else None
@@ -111,9 +125,8 @@ def _create_endpoint(state: AccountState, target: Target, policy: RolloutPolicy)
     failed = state.latest
     saved_scaling = names.pack(asdict(spec.scaling), names.SAVED_SCALING) if spec.scaling else {}
     history = recreate.as_tags(failed, target) if failed else {names.HISTORY: release}
-    tags = names.within_limit(
-        spec.tags | names.owner_tags(name) | history | saved_scaling | deployment_config.as_tags(policy)
-    )
+    owner = names.owner_tags(name, spec.tag_format)
+    tags = names.within_limit(spec.tags | owner | history | saved_scaling | deployment_config.as_tags(policy))
 
     create = call(
         "sagemaker", "create_endpoint", EndpointName=name, EndpointConfigName=config, Tags=names.tag_list(tags)
@@ -130,7 +143,6 @@ def _create_endpoint(state: AccountState, target: Target, policy: RolloutPolicy)
     if spec.kind == "scale-to-zero":
         steps += updates.create_component(name, spec, release, copies=failed.copies if failed else 1)
     steps += autoscaling.steps(autoscaling.target_of(name, spec), current=None, wanted=spec.scaling)
-    if spec.kind == "scale-to-zero":
-        steps += alarm_steps.sync_wake_alarm(state, spec)
+    steps += alarm_steps.sync_wake_alarm(state, spec)
     temporary = [key for key in saved_scaling | history if key != names.HISTORY]
     return steps + delete_tags(NEW_ENDPOINT_ARN, temporary) + alarm_steps.delete_stale_rollback_alarms(state)

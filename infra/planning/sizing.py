@@ -6,7 +6,7 @@ from typing import NamedTuple
 from mainstay.engine.protocol.model_config import ModelConfig, Quantization
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import fit
-from mainstay.infra.planning.instances import GIB, has_local_disk
+from mainstay.infra.planning.instances import GIB, Machine, has_local_disk
 from mainstay.infra.planning.spec import DOWNLOAD_TIMEOUT, STARTUP_TIMEOUT, Spec
 
 CUDA_LABEL = "mainstay.cuda"
@@ -42,8 +42,12 @@ class ModelSize(NamedTuple):
 
 
 def choose_ami(spec: Spec, image: Image, chosen: str | None, keep: bool) -> None:
-    """Set the AMI, or raise if the image does not suit the instance type. `keep` leaves one chosen earlier."""
-    machine = spec.machine
+    """Set the AMI, or raise if the image does not suit every instance type. `keep` leaves one chosen earlier."""
+    for machine in spec.machines:
+        _choose_ami_for(machine, spec, image, chosen, keep)
+
+
+def _choose_ami_for(machine: Machine, spec: Spec, image: Image, chosen: str | None, keep: bool) -> None:
     cuda = image.cuda
     if image.architecture not in (None, machine.architecture):
         raise CommandError(
@@ -96,7 +100,13 @@ def choose_timeouts_and_volume(spec: Spec, weights: ModelSize, startup_seconds: 
             spec.variant[key] = max(seconds, spec.variant.get(key, 0))
     if startup_seconds:
         spec.variant[STARTUP_TIMEOUT] = startup_seconds
-    if has_local_disk(spec.variant["InstanceType"]):
+    gib = math.ceil(2 * (size or 0) / GIB)  # twice, for an archive and what it holds
+    on_volume = [name for name in spec.instance_types if not has_local_disk(name)]
+    if on_volume != spec.instance_types:
         spec.variant.pop("VolumeSizeInGB", None)
-    elif size and (gib := math.ceil(2 * size / GIB)) > spec.variant.get("VolumeSizeInGB", _SMALLEST_VOLUME_GIB):
-        spec.variant["VolumeSizeInGB"] = min(gib, 512)  # twice, for an archive and what it holds
+        if on_volume and gib > _SMALLEST_VOLUME_GIB:
+            raise CommandError(
+                f"{on_volume[0]} needs a volume of {gib} GB, which SageMaker refuses beside a type with a local disk"
+            )
+    elif gib > spec.variant.get("VolumeSizeInGB", _SMALLEST_VOLUME_GIB):
+        spec.variant["VolumeSizeInGB"] = min(gib, 512)

@@ -18,6 +18,9 @@ Kind = Literal["instances", "scale-to-zero", "serverless"]
 
 DOWNLOAD_TIMEOUT = "ModelDataDownloadTimeoutInSeconds"
 STARTUP_TIMEOUT = "ContainerStartupHealthCheckTimeoutInSeconds"
+PROVISION_TIMEOUT = "VariantInstanceProvisionTimeoutInSeconds"
+POOLS = "InstancePools"
+ASYNC = "AsyncInferenceConfig"
 # With inference components the config repeats these of the model's.
 ROLE_AND_NETWORK = ("ExecutionRoleArn", "VpcConfig", "EnableNetworkIsolation")
 RESOURCES = "ComputeResourceRequirements"
@@ -28,6 +31,39 @@ GPU_COPY_MEMORY_MB = 1024
 # Without GPUs only the memory keeps copies apart. A third lets at most two share an instance, so each has half.
 CPU_COPY_RESERVES = 1 / 3
 CPU_COPY_HAS = 1 / 2
+
+
+def set_field(fields: Json, key: str, value: object) -> None:
+    """Set `key`, but leave it alone for None and remove it for an empty value."""
+    if value:
+        fields[key] = value
+    elif value is not None:
+        fields.pop(key, None)
+
+
+def instance_types_of(variant: Json) -> list[str]:
+    """Return the instance types of a config's variant, the preferred one first. A serverless variant has none."""
+    pools = sorted(variant.get(POOLS, []), key=lambda pool: pool["Priority"])
+    return [host["InstanceType"] for host in pools or [variant] if "InstanceType" in host]
+
+
+def specification_of(component: Json) -> Json:
+    """Return a described component's Specification, or what its Specifications for several types have in common."""
+    if not (specifications := component.get("Specifications")):
+        return dict(component.get("Specification", {}))
+    first = {key: value for key, value in specifications[0].items() if key != "InstanceType"}
+    return first | {RESOURCES: _in_common([each.get(RESOURCES, {}) for each in specifications])}
+
+
+def _in_common(several: list[Json]) -> Json:
+    return {key: value for key, value in several[0].items() if all(other.get(key) == value for other in several)}
+
+
+def _copy_resources(machine: Machine) -> Json:
+    """Return what a component's copy reserves by default."""
+    if machine.gpus:
+        return {MEMORY: GPU_COPY_MEMORY_MB, "NumberOfAcceleratorDevicesRequired": machine.gpus}
+    return {MEMORY: int(machine.memory_bytes * CPU_COPY_RESERVES) // MIB}
 
 
 @dataclass
@@ -53,6 +89,7 @@ class Alerts:
 
     topic: str | None = None
     latency_seconds: float = 10.0
+    backlog_seconds: float = 1800.0  # takes the place of the latency on an asynchronous endpoint
 
 
 @dataclass
@@ -93,12 +130,28 @@ class Spec:
         return self.data_uri, variables.value_of(self.environment, *variables.MODEL)
 
     @property
-    def machine(self) -> Machine:
-        """What one copy of the server has to itself."""
+    def is_async(self) -> bool:
+        """Whether its calls go through SageMaker's queue. Its kind is then "instances"."""
+        return ASYNC in self.config
+
+    @property
+    def tag_format(self) -> int:
+        """The format of the endpoint's tags. A Mainstay of the first would break a queue's scaling and alarms."""
+        return names.FORMAT if self.is_async or POOLS in self.variant else names.FIRST_FORMAT
+
+    @property
+    def instance_types(self) -> list[str]:
+        return instance_types_of(self.variant)
+
+    @property
+    def machines(self) -> list[Machine]:
+        """What one copy of the server has to itself, on each of the instance types."""
         if self.kind == "serverless":
             megabytes = self.variant["ServerlessConfig"]["MemorySizeInMB"]
-            return Machine(f"a serverless endpoint of {megabytes} MB", megabytes * MIB)
-        machine = instances.machine(self.variant["InstanceType"])
+            return [Machine(f"a serverless endpoint of {megabytes} MB", megabytes * MIB)]
+        return [self._share_of(instances.machine(name)) for name in self.instance_types]
+
+    def _share_of(self, machine: Machine) -> Machine:
         if self.kind == "scale-to-zero" and not machine.gpus:
             reserved = self.placement.get(RESOURCES, {}).get(MEMORY, 0) * MIB
             return machine._replace(memory_bytes=max(reserved, int(machine.memory_bytes * CPU_COPY_HAS)))
@@ -122,12 +175,8 @@ class Spec:
         return self.config | shared | {"ProductionVariants": [variant | {"ManagedInstanceScaling": managed}]}
 
     def component(self, model_name: str) -> Json:
-        """Return the inference component's Specification."""
-        machine = instances.machine(self.variant["InstanceType"])
-        if machine.gpus:
-            resources = {MEMORY: GPU_COPY_MEMORY_MB, "NumberOfAcceleratorDevicesRequired": machine.gpus}
-        else:
-            resources = {MEMORY: int(machine.memory_bytes * CPU_COPY_RESERVES) // MIB}
+        """Return the inference component's Specification. With instance pools, it is the part that all types share."""
+        resources = _in_common([_copy_resources(instances.machine(name)) for name in self.instance_types])
         return self.placement | {
             "ModelName": model_name,
             RESOURCES: resources | self.placement.get(RESOURCES, {}),
@@ -135,6 +184,16 @@ class Spec:
                 key: self.variant[key] for key in (DOWNLOAD_TIMEOUT, STARTUP_TIMEOUT) if key in self.variant
             },
         }
+
+    def component_arguments(self, specification: Json) -> Json:
+        """Return the argument that gives a component this specification. Instance pools take one for each type."""
+        if POOLS not in self.variant:
+            return {"Specification": specification}
+        specifications = []
+        for name in self.instance_types:
+            resources = _copy_resources(instances.machine(name)) | specification[RESOURCES]
+            specifications.append({"InstanceType": name, **specification, RESOURCES: resources})
+        return {"Specifications": specifications}
 
     def model_arguments(self, release: str) -> Json:
         """Return the arguments of CreateModel."""
@@ -177,14 +236,20 @@ def _scaling_settings(scaling: Scaling) -> Json:
     return {"Min": scaling.least, "Max": scaling.most} | policies | scaling.schedules
 
 
+def _alarm_settings(alerts: Alerts, is_async: bool) -> Json:
+    limit = {"BacklogSeconds": alerts.backlog_seconds} if is_async else {"LatencySeconds": alerts.latency_seconds}
+    return {"Topic": alerts.topic, **limit}
+
+
 def _settings(spec: Spec) -> dict[str, str]:
     model = {key: value for key, value in spec.model.items() if key != "PrimaryContainer"}
     ours = {
         "Instances": spec.count if spec.kind == "instances" and not spec.scaling else None,
         "Scaling": spec.scaling and _scaling_settings(spec.scaling),
-        "Alarms": spec.alerts and {"Topic": spec.alerts.topic, "LatencySeconds": spec.alerts.latency_seconds},
+        "Alarms": spec.alerts and _alarm_settings(spec.alerts, spec.is_async),
+        POOLS: ", ".join(spec.instance_types) if POOLS in spec.variant else None,
         "Tags": spec.tags,
-        "MemoryMb": spec.component("")[RESOURCES][MEMORY] if spec.kind == "scale-to-zero" else None,
+        "MemoryMb": spec.component("")[RESOURCES].get(MEMORY) if spec.kind == "scale-to-zero" else None,
     }
     container = spec.container | {"Environment": spec.secrets | spec.environment}
     return dict(_flatten({"Kind": spec.kind} | container | model | spec.config | spec.variant | ours, ""))

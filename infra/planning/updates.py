@@ -19,7 +19,7 @@ class Target(NamedTuple):
 
 
 def changes_type(old: Endpoint, spec: Spec) -> bool:
-    return old.spec.variant.get("InstanceType") != spec.variant.get("InstanceType")
+    return old.spec.instance_types != spec.instance_types
 
 
 def keeps_count(old: Endpoint, spec: Spec) -> bool:
@@ -91,7 +91,7 @@ def create_component(name: str, spec: Spec, release: str, copies: int) -> list[S
         InferenceComponentName=name,
         EndpointName=name,
         VariantName=spec.variant["VariantName"],
-        Specification=spec.component(release),
+        **spec.component_arguments(spec.component(release)),
         RuntimeConfig={"CopyCount": max(copies, 1)},
         Tags=names.tag_list(spec.tags | names.owner_tags(name)),
     )
@@ -107,7 +107,8 @@ def start_first_copy(old: Endpoint) -> list[Step]:
 
 
 def update_component(old: Endpoint, target: Target, policy: RolloutPolicy, alarms: list[str]) -> list[Step]:
-    parameters = {"InferenceComponentName": old.name, "Specification": target.spec.component(target.release)}
+    specification = target.spec.component(target.release)
+    parameters = {"InferenceComponentName": old.name, **target.spec.component_arguments(specification)}
     if alarms:
         parameters["DeploymentConfig"] = deployment_config.for_component(policy, target.spec, old.copies, alarms)
     update = for_copies(call("sagemaker", "update_inference_component", **parameters), old.copies)
@@ -140,6 +141,6 @@ def for_copies(step: Call, copies: int) -> Call:
 def bake(state: AccountState, old: Endpoint, previous: str, policy: RolloutPolicy, alarms: list[str]) -> Bake:
     """Return the step that bakes a lone copy, which SageMaker does not do. An alarm rolls it back to `previous`."""
     specification = release_tags.component_of(state, previous) or old.spec.component(previous)
-    back = {"InferenceComponentName": old.name, "Specification": specification}
+    back = {"InferenceComponentName": old.name, **old.spec.component_arguments(specification)}
     undo = (call("sagemaker", "update_inference_component", **back), Wait("component", old.name, previous))
     return Bake(old.name, tuple(alarms), policy.bake_seconds, previous, undo)

@@ -16,6 +16,8 @@ MOUNT = "/opt/ml/model"
 [METRICS_RELEASE] = arguments.variables("cloudwatch_release")
 [ADAPTER_ROUTES] = arguments.variables("adapter_routes")
 [INVOCATION_SECONDS] = arguments.variables("invocation_seconds")
+PAYLOAD_LIMIT = arguments.variables("payload_limit")[0]
+CONCURRENT_REQUESTS = arguments.variables("max_concurrent_requests")[0]
 
 # The names of one setting; the first that is set wins.
 MODEL = tuple(arguments.variables("model_id"))

@@ -224,8 +224,9 @@ class Cloud:
 
     def model(self, name="chat"):
         variant = self.variant(name)
-        model = variant.get("ModelName") or self.gaps.components[name]["Specification"]["ModelName"]
-        return self.sagemaker.describe_model(ModelName=model)
+        component = self.gaps.components.get(name, {})
+        host = component.get("Specification") or component.get("Specifications", [variant])[0]
+        return self.sagemaker.describe_model(ModelName=variant.get("ModelName") or host["ModelName"])
 
     def environment(self, name="chat"):
         return self.model(name)["PrimaryContainer"]["Environment"]
@@ -252,6 +253,19 @@ class Cloud:
     def tags(self, name="chat"):
         tags = self.sagemaker.list_tags(ResourceArn=self.endpoint(name)["EndpointArn"])["Tags"]
         return {tag["Key"]: tag["Value"] for tag in tags}
+
+    def reserve(self, name="plan", count=4, instance_type="ml.g5.xlarge", **more):
+        """Make a training plan, and return its ARN."""
+        counts = {"TotalInstanceCount": count, "AvailableInstanceCount": count}
+        blocks = {"ReservedCapacitySummaries": [{"InstanceType": instance_type}]}
+        self.gaps.training_plans[name] = {"Status": "Active", "TargetResources": ["endpoint"]} | counts | blocks | more
+        return f"arn:aws:sagemaker:{REGION}:{ACCOUNT}:training-plan/{name}"
+
+    def is_woken(self, name="chat"):
+        """Whether the wake alarm sets off the wake policy, as that is now."""
+        policies = self.scaling.describe_scaling_policies(ServiceNamespace="sagemaker")["ScalingPolicies"]
+        own = [each for each in policies if name in each["ResourceId"] and each["PolicyName"] == "mainstay-wake"]
+        return self.alarms()[f"mainstay/{name}/wake"]["AlarmActions"] == [each["PolicyARN"] for each in own]
 
     def alarms(self):
         return {alarm["AlarmName"]: alarm for alarm in self.cloudwatch.describe_alarms()["MetricAlarms"]}
@@ -314,6 +328,8 @@ class Cloud:
         )
         hosted = {"VariantName": "primary", "ModelName": f"{name}-tgi", "InstanceType": "ml.g5.2xlarge"}
         hosted |= {"InitialInstanceCount": 2, "ContainerStartupHealthCheckTimeoutInSeconds": 900} | dict(variant)
+        if "InstancePools" in hosted:
+            del hosted["InstanceType"]
         self.sagemaker.create_endpoint_config(
             EndpointConfigName=f"{name}-tgi", **{"ProductionVariants": [hosted], "KmsKeyId": "alias/models"} | config
         )

@@ -19,6 +19,7 @@ IAM_NAMES = {
     "s3:CompleteMultipartUpload": "s3:PutObject",
     "sagemaker-runtime:InvokeEndpoint": "sagemaker:InvokeEndpoint",
     "sagemaker-runtime:InvokeEndpointWithResponseStream": "sagemaker:InvokeEndpoint",
+    "sagemaker-runtime:InvokeEndpointAsync": "sagemaker:InvokeEndpointAsync",
     "sts:GetCallerIdentity": None,
 }
 

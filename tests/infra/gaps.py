@@ -41,6 +41,10 @@ def copies(count):
     return {"DesiredCopyCount": count, "CurrentCopyCount": count}
 
 
+def types_of(variant):
+    return [host.get("InstanceType") for host in variant.get("InstancePools", [variant])]
+
+
 def write_log(group, stream, lines, seconds):
     logs = logs_backends[ACCOUNT][REGION]
     if group not in logs.groups:
@@ -55,6 +59,7 @@ class Gaps:
         self.container_log = []  # what the next container writes
         self.image_configs = {}
         self.components = {}
+        self.training_plans = {}
         self.fleets = []  # the size of each fleet that an update started
         self.simulation = {"EvalDecision": "implicitDeny"}  # of the role's own policies
         self._pending = {}
@@ -129,7 +134,8 @@ class Gaps:
         refuse(EndpointConfigName in self.backend.endpoint_configs, "Cannot create already existing configuration")
         for variant in ProductionVariants:
             if pools := variant.get("InstancePools"):
-                variant["InstanceType"] = pools[0]["InstanceType"]  # moto needs one
+                refuse("InstanceType" in variant, "Give either InstanceType or InstancePools")
+                variant["InstanceType"] = pools[0]["InstanceType"]  # moto needs one, until it has made the config
             fixed_disk = "ServerlessConfig" in variant or variant["InstanceType"].startswith(("ml.g", "ml.p"))
             refuse(fixed_disk and "VolumeSizeInGB" in variant, "VolumeSize is not allowed for this instance type")
             refuse("ModelName" not in variant and "ExecutionRoleArn" not in rest, "ExecutionRoleArn is required")
@@ -142,6 +148,9 @@ class Gaps:
             variant.setdefault("InitialVariantWeight", 1.0)
             variant |= {"VolumeSizeInGB": 250} if fixed_disk else {}
         config = FakeEndpointConfig(ACCOUNT, REGION, EndpointConfigName, ProductionVariants, None, None, Tags, None)
+        for variant in ProductionVariants:
+            if "InstancePools" in variant:
+                del variant["InstanceType"]
         self.backend.endpoint_configs[EndpointConfigName] = config
         self._described[EndpointConfigName] = rest
         return config.response_create
@@ -164,6 +173,24 @@ class Gaps:
         if "ManagedInstanceScaling" in variant:
             endpoint.production_variants[0]["ManagedInstanceScaling"] = variant["ManagedInstanceScaling"]
 
+        if pools := variant.get("InstancePools"):  # the preferred types are always short
+            counts = [0] * (len(pools) - 1) + [variant["InitialInstanceCount"]]
+            endpoint.production_variants[0]["InstancePools"] = [
+                {"InstanceType": pool["InstanceType"], "CurrentInstanceCount": running}
+                for pool, running in zip(pools, counts, strict=True)
+            ]
+        if reservation := variant.get("CapacityReservationConfig"):
+            plan = self.training_plans[reservation["MlReservationArn"].rpartition("/")[2]]
+            free = {"AvailableInstanceCount": plan["TotalInstanceCount"] - variant["InitialInstanceCount"]}
+            endpoint.production_variants[0]["CapacityReservationConfig"] = reservation | free
+
+    def on_describe_training_plan(self, TrainingPlanName):
+        refuse(TrainingPlanName not in self.training_plans, "Could not find training plan")
+        return self.training_plans[TrainingPlanName] | {"TrainingPlanName": TrainingPlanName}
+
+    def _queue_of(self, config_name):
+        return self._described[config_name].get("AsyncInferenceConfig")
+
     def on_create_endpoint(self, EndpointName, EndpointConfigName, **_):
         refuse(EndpointName in self.backend.endpoints, "Cannot create already existing endpoint")
         result = self._moto()
@@ -178,6 +205,7 @@ class Gaps:
         busy = self._look(EndpointName)
         described = self.backend.describe_endpoint(EndpointName)
         last = getattr(self.backend.endpoints[EndpointName], "last_deployment", None)
+        described |= {"AsyncInferenceConfig": self._queue_of(described["EndpointConfigName"])}
         return described | ({"LastDeploymentConfig": last} if last else {}) | busy
 
     def _idle(self, name):
@@ -197,7 +225,9 @@ class Gaps:
         scaled = scaling_models.applicationautoscaling_backends[ACCOUNT][REGION].describe_scalable_targets(
             "sagemaker", [f"endpoint/{EndpointName}/variant/{old['VariantName']}"], None
         )
-        refuse(scaled and old["InstanceType"] != new["InstanceType"], "Deregister the variant from autoscaling first")
+        refuse(scaled and types_of(old) != types_of(new), "Deregister the variant from autoscaling first")
+        queues = {bool(self._queue_of(name)) for name in (endpoint.endpoint_config_name, EndpointConfigName)}
+        refuse(len(queues) > 1, "The AsyncInferenceConfig parameter cannot be added or removed")
         count = endpoint.production_variants[0].get("DesiredInstanceCount") if RetainAllVariantProperties else None
         self.fleets.append(new.get("InitialInstanceCount") if count is None else count)
         deployment = rest.get("DeploymentConfig", {})
@@ -244,22 +274,34 @@ class Gaps:
             return {"Tags": self.components[found[1]]["Tags"]}
         return self._moto()
 
-    def on_create_inference_component(self, InferenceComponentName, EndpointName, Specification, **rest):
+    def _specified(self, endpoint_name, parameters):
+        """The one of Specification and Specifications that a call has. The latter must name the pools' types."""
+        given = {key: parameters[key] for key in ("Specification", "Specifications") if key in parameters}
+        refuse(len(given) != 1, "Give either Specification or Specifications")
+        if several := given.get("Specifications"):
+            config = self.backend.endpoint_configs[self.backend.endpoints[endpoint_name].endpoint_config_name]
+            named = [each.get("InstanceType") for each in several]
+            refuse(named != types_of(config.production_variants[0]), "The types must be those of the pools")
+        return given
+
+    def on_create_inference_component(self, InferenceComponentName, EndpointName, **rest):
         name = InferenceComponentName
         self._idle(EndpointName)
         refuse(name in self.components, "Cannot create already existing inference component")
-        if base := Specification.get("BaseInferenceComponentName"):
+        specified = self._specified(EndpointName, rest)
+        specification = rest.get("Specification") or rest["Specifications"][0]
+        if base := specification.get("BaseInferenceComponentName"):
             refuse(base not in self.components or ("component", base) in self._pending, "The base is not in service")
-            refuse("ComputeResourceRequirements" in Specification, "An adapter uses its base's resources")
-            self._require_archive(Specification)
+            refuse("ComputeResourceRequirements" in specification, "An adapter uses its base's resources")
+            self._require_archive(specification)
         else:
-            self.backend.describe_model(Specification["ModelName"])
+            self.backend.describe_model(specification["ModelName"])
         reason = self._begin(f"/aws/sagemaker/InferenceComponents/{base or name}")
         self.components[name] = {
             "InferenceComponentName": name,
             "InferenceComponentArn": f"arn:aws:sagemaker:{REGION}:{ACCOUNT}:inference-component/{name}",
             "EndpointName": EndpointName,
-            "Specification": Specification,
+            **specified,
             "RuntimeConfig": {} if base else copies(rest["RuntimeConfig"]["CopyCount"]),
             "InferenceComponentStatus": "Failed" if reason else "InService",
             "FailureReason": reason,
@@ -283,7 +325,7 @@ class Gaps:
     def _remove(self, name):
         """A base takes its adapters with it."""
         for other, component in list(self.components.items()):
-            if name in (other, component["Specification"].get("BaseInferenceComponentName")):
+            if name in (other, component.get("Specification", {}).get("BaseInferenceComponentName")):
                 del self.components[other]
 
     def on_describe_inference_component(self, InferenceComponentName):
@@ -295,11 +337,11 @@ class Gaps:
         found = [each for each in self.components.values() if each["EndpointName"] == EndpointNameEquals]
         return {"InferenceComponents": found}
 
-    def on_update_inference_component(self, InferenceComponentName, Specification, DeploymentConfig=None, **rest):
+    def on_update_inference_component(self, InferenceComponentName, DeploymentConfig=None, **rest):
         name = InferenceComponentName
         refuse(("component", name) in self._pending, "Cannot update in-progress inference component")
-        if "BaseInferenceComponentName" in self.components[name]["Specification"]:
-            self._update_adapter(name, Specification)
+        if "BaseInferenceComponentName" in self.components[name].get("Specification", {}):
+            self._update_adapter(name, rest["Specification"])
             return
         count = rest.get("RuntimeConfig", {}).get(
             "CopyCount", self.components[name]["RuntimeConfig"]["DesiredCopyCount"]
@@ -308,15 +350,15 @@ class Gaps:
             check_step(DeploymentConfig["RollingUpdatePolicy"]["MaximumBatchSize"], count, 5)
         # With no copy nothing starts, so nothing can fail.
         reason = self._begin(f"/aws/sagemaker/InferenceComponents/{name}", DeploymentConfig) if count else None
-        updated = {"Specification": Specification, "RuntimeConfig": copies(count)}
+        updated = self._specified(self.components[name]["EndpointName"], rest) | {"RuntimeConfig": copies(count)}
         outcome = {"FailureReason": reason} | ({} if reason else updated)
         busy = {"InferenceComponentStatus": "Updating"}
         self._busy(("component", name), busy, lambda: self.components[name].update(outcome))
 
     def on_update_inference_component_runtime_config(self, InferenceComponentName, DesiredRuntimeConfig):
         name = InferenceComponentName
-        specification = self.components[name]["Specification"]
-        self.on_update_inference_component(name, specification, RuntimeConfig=DesiredRuntimeConfig)
+        specified = self._specified(self.components[name]["EndpointName"], self.components[name])
+        self.on_update_inference_component(name, **specified, RuntimeConfig=DesiredRuntimeConfig)
 
     def on_delete_inference_component(self, InferenceComponentName):
         name = InferenceComponentName

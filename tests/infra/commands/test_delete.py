@@ -81,9 +81,15 @@ def test_every_other_use_of_a_model_an_upload_or_a_secret_stops_it(cloud):
     hosted = {"VariantName": "AllTraffic", "InstanceType": "ml.g5.xlarge", "InitialInstanceCount": 1}
     plain = hosted | {"ModelName": "plain"}
     pool = {"InstanceType": "ml.g6.xlarge", "Priority": 1, "ModelNameOverride": ours}
+    pooled = {"VariantName": "AllTraffic", "ModelName": "plain", "InitialInstanceCount": 1, "InstancePools": [pool]}
     for name, variant, more, words in [
         ("shadow", plain, {"ShadowProductionVariants": [hosted | {"ModelName": ours}]}, f"also runs {ours}"),
-        ("pool", plain | {"InstancePools": [pool]}, {}, f"also runs {ours}"),
+        (
+            "pool",
+            pooled,
+            {},
+            f"also runs {ours}",
+        ),
         ("upload", hosted | {"ModelName": "same-upload"}, {}, "also reads s3://"),
         ("secret", hosted | {"ModelName": "same-secret"}, {}, "also reads arn:aws:secretsmanager"),
         ("component", hosted, {"ExecutionRoleArn": ROLE}, f"also runs {ours}"),

@@ -6,6 +6,7 @@ import pytest
 from cfnlint.api import lint
 
 from tests.infra.cloud import CPU_IMAGE, GPU_IMAGE, ROLE, TOKEN, TOPIC
+from tests.infra.gaps import ACCOUNT
 
 pytestmark = pytest.mark.slow
 
@@ -13,6 +14,10 @@ KINDS = {
     "fixed": ("--instances", "4", "--canary-percent", "25", "--tag", "team=search", "--alarm-topic", TOPIC),
     "autoscaled": ("--max-instances", "3", "--no-monitoring"),
     "scale-to-zero": ("--scale-to-zero", "--max-instances", "2"),
+    "async": ("--async", "--max-instances", "2", "--async-error-topic", TOPIC, "--async-kms-key", "alias/results"),
+    "pools": ("--instance-type", "g6.xlarge,g5.xlarge", "--instances", "4", "--rolling-percent", "25"),
+    "pools-to-zero": ("--instance-type", "g6.xlarge,g5.12xlarge", "--scale-to-zero", "--no-monitoring"),
+    "reserved": ("--reservation", f"arn:aws:sagemaker:us-east-1:{ACCOUNT}:training-plan/plan", "--no-monitoring"),
 }
 CALLS = {
     "AWS::SageMaker::Model": "CreateModel",
@@ -52,6 +57,7 @@ def agrees(in_template, sent):
 
 @pytest.mark.parametrize("options", KINDS.values(), ids=KINDS)
 def test_it_has_a_resource_for_each_thing_that_deploy_creates(cloud, options):
+    cloud.reserve()
     template = exported(cloud, *cloud.new(), *options).json
     assert "mainstay:" not in json.dumps(template).replace("mainstay:gpu", "")
     calls = [call for call in cloud.ok(*cloud.new(), *options).calls if call[0] != "DeleteTags"]
@@ -77,6 +83,15 @@ def test_the_stacks_updates_are_guarded_as_those_of_deploy(cloud):
     dimensions = properties(template, "Rollback5xxAlarm")["Metrics"][0]["MetricStat"]["Metric"]["Dimensions"]
     assert dimensions[0]["Value"] == properties(template, "Endpoint")["EndpointConfigName"]
     assert properties(template, "Endpoint")["Tags"] == [{"Key": "team", "Value": "search"}]
+
+
+def test_a_stacks_updates_roll_too(cloud):
+    options = (*KINDS["pools"], "--no-monitoring")
+    template = exported(cloud, *cloud.new(), *options).json
+    cloud.ok(*cloud.new(), *options)
+    update = cloud.ok("deploy", "chat", "--env", "A=1").sent("UpdateEndpoint")
+    assert "RollingUpdatePolicy" in update["DeploymentConfig"]
+    assert agrees(properties(template, "Endpoint")["DeploymentConfig"], update["DeploymentConfig"])
 
 
 def test_a_secret_is_a_parameter(cloud, tmp_path):

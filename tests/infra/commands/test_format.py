@@ -52,7 +52,7 @@ def test_an_endpoint_that_scales_to_zero_and_the_deletion_of_both(account):
 def test_a_later_format_is_refused_and_not_misread(cloud):
     cloud.ok(*cloud.new(), "--no-monitoring")
     cloud.sagemaker.add_tags(
-        ResourceArn=cloud.endpoint()["EndpointArn"], Tags=[{"Key": "mainstay:format", "Value": "2"}]
+        ResourceArn=cloud.endpoint()["EndpointArn"], Tags=[{"Key": "mainstay:format", "Value": "3"}]
     )
     for command in (("deploy", "chat"), ("rollback", "chat"), ("delete", "chat", "--yes")):
-        assert "reads format 1: upgrade it" in cloud.refused(*command)
+        assert "reads formats up to 2: upgrade it" in cloud.refused(*command)

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.infra.cloud import GPU_IMAGE, TOKEN
+from tests.infra.gaps import types_of
 
 pytestmark = pytest.mark.slow
 
@@ -13,7 +14,7 @@ def outcome(cloud, name):
     tags = {key: value.replace(release, "RELEASE").replace(name, "NAME") for key, value in cloud.tags(name).items()}
     kinds = sorted(each.split()[0].partition(":")[0] for each in cloud.inventory() if name in each)
     scaling = [found for target, found in cloud.scalable().items() if name in target]
-    return cloud.endpoint(name)["EndpointStatus"], cloud.variant(name)["InstanceType"], tags, kinds, scaling
+    return cloud.endpoint(name)["EndpointStatus"], types_of(cloud.variant(name)), tags, kinds, scaling
 
 
 def stutter(cloud, *command):
@@ -28,7 +29,15 @@ def stutter(cloud, *command):
     return stops
 
 
-@pytest.mark.parametrize("options", [("--max-instances", "3", "--env", f"HF_TOKEN={TOKEN}"), ("--scale-to-zero",)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--max-instances", "3", "--env", f"HF_TOKEN={TOKEN}"),
+        ("--scale-to-zero",),
+        ("--scale-to-zero", "--instance-type", "g6.xlarge,g5.xlarge"),
+        ("--async",),
+    ],
+)
 def test_a_creation_and_a_deletion(cloud, options):
     calm = cloud.ok(*cloud.new("calm"), *options, "--no-monitoring")
     kept = cloud.inventory()
@@ -53,6 +62,27 @@ def test_an_update_of_a_component_with_fewer_than_two_copies(cloud, copies):
     assert outcome(cloud, "rough")[3:] == outcome(cloud, "calm")[3:]
     assert cloud.environment("rough")["A"] == "1"
     assert cloud.ok("status", "rough", "--json").json["scaling"]["suspended"] == {}
+
+
+def test_a_queue_at_zero_instances_that_moves_to_other_types_and_back(cloud):
+    cloud.ok(*cloud.new(), "--async", "--no-monitoring")
+    scaling = cloud.scalable()
+    for command, types in [
+        (("deploy", "chat", "--instance-type", "g6.xlarge,g5.xlarge"), ["ml.g6.xlarge", "ml.g5.xlarge"]),
+        (("rollback", "chat"), ["ml.g5.xlarge"]),
+    ]:
+        cloud.scale(0)
+        assert "DeregisterScalableTarget" in stutter(cloud, *command)
+        assert (types_of(cloud.variant()), cloud.scalable(), cloud.is_woken()) == (types, scaling, True)
+    assert cloud.gaps.fleets == [1, 1]
+
+
+def test_a_rolling_update_into_a_reservation(cloud):
+    cloud.ok(*cloud.new(), "--instances", "2", "--no-monitoring")
+    stutter(cloud, "deploy", "chat", "--reservation", cloud.reserve(), "--rolling-percent", "50")
+    assert "CapacityReservationConfig" in cloud.variant()
+    assert "RollingUpdatePolicy" in cloud.endpoint()["LastDeploymentConfig"]
+    assert (cloud.gaps.fleets, cloud.alarms()) == ([2], {})
 
 
 def test_a_takeover_that_sets_the_users_scaling_aside_and_its_rollback(cloud):

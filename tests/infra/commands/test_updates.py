@@ -106,7 +106,8 @@ def test_settings_that_this_botocore_does_not_know_are_kept(cloud, older_botocor
         assert "TracingConfig" not in cloud.config("old")
         cloud.ok(*command, "old")
         assert cloud.ok(*command, "old").calls == []
-        assert "several variants or instance types" in cloud.refused(*command, "pooled")
+        cloud.ok(*command, "pooled")
+    assert cloud.variant("pooled")["InstancePools"] == [{"InstanceType": "ml.g6.xlarge", "Priority": 1}]
     config = cloud.config("old")
     assert (config["TracingConfig"], config["MetricsConfig"]) == (tracing, {"EnableDetailedObservability": False})
     assert cloud.model("old")["PrimaryContainer"]["ContainerMetricsConfig"] == scraped

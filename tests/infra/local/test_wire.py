@@ -217,9 +217,10 @@ def test_another_endpoint_s_name_is_not_found(strict):
     assert "Endpoint yours not found" in refusal(strict, EndpointName="yours")["Error"]["Message"]
 
 
-def test_an_operation_that_it_lacks_is_named(client):
-    with pytest.raises(ClientError, match="has no POST /endpoints/any/async-invocations"):
-        client.invoke_endpoint_async(EndpointName="any", InputLocation="s3://bucket/key")
+def test_an_operation_that_it_lacks_is_named(url):
+    reply = Client(urlsplit(url).port).call("/endpoints/any/invocations-bidirectional-stream", {})
+    assert reply.status == 404
+    assert "has no POST /endpoints/any/invocations-bidirectional-stream" in reply.json["Message"]
 
 
 @pytest.mark.parametrize("begun", [False, True])
