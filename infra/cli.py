@@ -19,10 +19,11 @@ COMMANDS = {
     "logs": "print an endpoint's log",
     "incidents": "list the failures of an endpoint's engines and other processes, from its log",
     "delete": "remove an endpoint and all else that deploy made for it",
+    "batch": "answer a file of requests, in a batch transform job or at a server's URL",
     "local": "put the SageMaker runtime API in front of a running server",
     "bench": "put load on a server or an endpoint, and measure its speed",
 }
-_MODULES = {"local": "mainstay.infra.local.command", "bench": "mainstay.infra.bench.command"}
+_MODULES = {name: f"mainstay.infra.{name}.command" for name in ("batch", "bench", "local")}
 _CHANGE_THE_ACCOUNT = ("deploy", "rollback", "adapter", "delete")
 
 

@@ -43,7 +43,7 @@ class Record(NamedTuple):
                 "id": f"batch_req_{request_id}",
                 "custom_id": self.custom_id,
                 "response": {"status_code": status, "request_id": request_id, "body": reply},
-                "error": None if status == 200 else {"code": str(status), "message": cause},
+                "error": None if status == 200 and not cause else {"code": str(status), "message": cause},
             }
         return one_line_json(reply) + b"\n"
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from botocore.exceptions import ClientError
 
 from mainstay.infra import console
-from mainstay.infra.aws import errors, uploads
+from mainstay.infra.aws import errors, role_grants, uploads
 from mainstay.infra.aws.session import Aws
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import asynchronous, monitoring
@@ -48,16 +48,8 @@ def check_role(aws: Aws, endpoint_id: EndpointId, spec: Spec, deployed: Spec) ->
     before, after = ({asynchronous.facts(each)[key] for key in topics} for each in (deployed, spec))
     needs = {topic: "sns:Publish" for topic in after - before if topic}
     for path in _paths(spec) - _paths(deployed):
-        needs[f"arn:{endpoint_id.partition}:s3:::{path.removeprefix('s3://').rstrip('/')}/*"] = "s3:PutObject"
-    missing = []
-    for resource, action in sorted(needs.items()):
-        query = {"PolicySourceArn": spec.model["ExecutionRoleArn"], "ActionNames": [action], "ResourceArns": [resource]}
-        with suppress(ClientError):
-            [result] = aws.call("iam", "simulate_principal_policy", **query)["EvaluationResults"]
-            if result["EvalDecision"] != "allowed":
-                missing.append(f"{action} on {resource}")
-    if missing:
-        console.say(f"The role's own policies do not allow {', '.join(missing)}. SageMaker needs that: docs/async.md.")
+        needs[role_grants.objects_arn(endpoint_id, path)] = "s3:PutObject"
+    role_grants.warn_of_missing(aws, spec.model["ExecutionRoleArn"], needs, "docs/async.md")
 
 
 def backlog(aws: Aws, name: str) -> int | None:

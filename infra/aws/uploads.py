@@ -45,7 +45,7 @@ def expected_owner(endpoint_id: EndpointId, bucket: str) -> dict[str, str]:
     return {"ExpectedBucketOwner": endpoint_id.account} if bucket == endpoint_id.bucket else {}
 
 
-def _list_keys(aws: Aws, endpoint_id: EndpointId, bucket: str, prefix: str) -> list[str] | None:
+def list_keys(aws: Aws, endpoint_id: EndpointId, bucket: str, prefix: str) -> list[str] | None:
     """Return the keys under `prefix`, or None if there is no such bucket."""
     try:
         objects = aws.paginate(
@@ -70,6 +70,21 @@ def create_default_bucket(endpoint_id: EndpointId) -> Step:
     return call("s3", "create_bucket", Bucket=endpoint_id.bucket, **where)
 
 
+def prepare(aws: Aws | None, endpoint_id: EndpointId, bucket: str, prefix: str) -> tuple[list[str], list[Step]]:
+    """Return the keys that `prefix` has already, and the step that creates the default bucket if it is missing."""
+    existing = list_keys(aws, endpoint_id, bucket, prefix) if aws else []
+    if existing is not None:
+        return existing, []
+    if bucket != endpoint_id.bucket:
+        raise CommandError(f"there is no bucket {bucket}: create it in {endpoint_id.region}, or leave out --bucket")
+    return [], [create_default_bucket(endpoint_id)]
+
+
+def extra_arguments(endpoint_id: EndpointId, bucket: str) -> dict[str, str]:
+    """Return what each upload is sent with: the tags that mark it as ours, and the check of the bucket's owner."""
+    return {"Tagging": urlencode(names.owner_tags(endpoint_id.name)), **expected_owner(endpoint_id, bucket)}
+
+
 def plan(
     aws: Aws | None, endpoint_id: EndpointId, bucket: str, files: Mapping[str, Path], archive: bool, folder: str = ""
 ) -> tuple[str, list[Step]]:
@@ -79,19 +94,14 @@ def plan(
     """
     # An archive has a prefix of its own, or SageMaker would copy it along with the folder.
     prefix = f"{endpoint_id.upload_prefix}{folder}{fingerprint(files)}{'-archive' if archive else ''}/"
-    existing = _list_keys(aws, endpoint_id, bucket, prefix) if aws else []
-    steps: list[Step] = []
-    if existing is None:
-        if bucket != endpoint_id.bucket:
-            raise CommandError(f"there is no bucket {bucket}: create it in {endpoint_id.region}, or leave out --bucket")
-        steps.append(create_default_bucket(endpoint_id))
-    extra = {"Tagging": urlencode(names.owner_tags(endpoint_id.name)), **expected_owner(endpoint_id, bucket)}
+    existing, steps = prepare(aws, endpoint_id, bucket, prefix)
+    extra = extra_arguments(endpoint_id, bucket)
     if archive:
         uploads = [Upload(files, bucket, prefix + _ARCHIVE, extra, archive=True)]
     else:
         uploads = [Upload({name: path}, bucket, prefix + name, extra) for name, path in files.items()]
     # An object appears only once it is whole.
-    steps += [upload for upload in uploads if upload.key not in (existing or [])]
+    steps += [upload for upload in uploads if upload.key not in existing]
     return f"s3://{bucket}/{prefix}{_ARCHIVE if archive else ''}", steps
 
 
@@ -134,6 +144,4 @@ def _owned_keys(aws: Aws, endpoint_id: EndpointId, bucket: str, folder: str) -> 
         tags = aws.call("s3", "get_object_tagging", Bucket=bucket, Key=key)["TagSet"]
         return names.is_ours(names.tag_dict(tags), endpoint_id.name)
 
-    return [
-        key for key in _list_keys(aws, endpoint_id, bucket, endpoint_id.upload_prefix + folder) or [] if tagged(key)
-    ]
+    return [key for key in list_keys(aws, endpoint_id, bucket, endpoint_id.upload_prefix + folder) or [] if tagged(key)]

@@ -71,14 +71,29 @@ class Url:
                             raise Failure(f"an event is not a JSON object: {event}")
                         yield event
 
+    def post(self, path: str, body: Json, request_id: str) -> tuple[int, object]:
+        """Return the status and the whole reply, decoded if it is JSON. Raises `Failure` only if there is none."""
+        with self._exchange("POST", path, json.encode(body), {"x-request-id": request_id}) as response:
+            return response.status, _document(response.read())
+
     @contextmanager
     def _call(self, method: str, path: str, body: bytes | None = None) -> Iterator[http.client.HTTPResponse]:
+        with self._exchange(method, path, body, headers={}) as response:
+            if response.status != 200:
+                raise failure_in(_document(response.read(_READ_BYTES)), response.status)
+            yield response
+
+    @contextmanager
+    def _exchange(
+        self, method: str, path: str, body: bytes | None, headers: dict[str, str]
+    ) -> Iterator[http.client.HTTPResponse]:
         try:
             with closing(self._connect()) as connection:
-                connection.request(method, self._base + path, body, self._headers)
+                connection.connect()
+                # A server may answer a body that is too large, and hang up on the rest of it.
+                with suppress(ConnectionError, ssl.SSLEOFError):
+                    connection.request(method, self._base + path, body, self._headers | headers)
                 with connection.getresponse() as response:
-                    if response.status != 200:
-                        raise failure_in(_document(response.read(_READ_BYTES)), response.status)
                     yield response
         except TimeoutError:
             raise Failure(f"nothing came for {self._timeout_seconds:g} s") from None

@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from bench.server import Server, wait_for
+from mainstay.infra import cli
 
 pytestmark = pytest.mark.slow
 
@@ -176,3 +177,16 @@ def test_the_limits_follow_the_jobs_variables_and_a_large_reply_arrives_whole(jo
     assert [answer["custom_id"] for answer in got] == [record["custom_id"] for record in records]
     with closing(job.send("/invocations", b"", {"Content-Length": str((8 << 20) + 1)})) as connection:
         assert connection.getresponse().status == 413
+
+
+def test_the_command_gives_the_same_answers_through_a_url(job, tmp_path, capsys):
+    records = as_lines(generate("a"), CHAT | {"stream": True}, {"custom_id": 7, "body": CHAT}, {"text": "a"}) + b"{"
+    (tmp_path / "in").write_bytes(records + b"\n" + as_lines(generate("a" * (20 << 20))))
+    assert cli.main(["batch", str(tmp_path / "in"), str(tmp_path / "out"), "--url", job.url, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["errors"] == 3
+    *got, too_large = [json.loads(line) for line in (tmp_path / "out").read_bytes().splitlines()]
+    assert str(8 << 20) in too_large["error"]
+    expected = answers(job, records)
+    assert got[0] == expected[0]
+    assert got[1]["choices"] == got[2]["response"]["body"]["choices"] == expected[1]["choices"]
+    assert [line.keys() for line in got[2:]] == [line.keys() for line in expected[2:]]
