@@ -1,11 +1,14 @@
 """Decides whether MAINSTAY_IMAGE_SOURCES lets an image be fetched. A URL is read by the parser that fetches it."""
 
+import re
 from collections.abc import Sequence
 
 from yarl import URL
 
 S3 = "s3://"
 _WEB_SCHEMES = ("http", "https")
+# Only this matches a wildcard. The parser lets more through, such as a NUL, at which the resolver ends a name.
+_DNS_NAME = re.compile(r"[\w.-]+", re.ASCII)
 
 
 class Allowlist:
@@ -26,6 +29,7 @@ class Allowlist:
 def _matches(entry: URL, url: URL) -> bool:
     listed = entry.raw_host or ""
     host = url.raw_host or ""
-    has_host = host.endswith(listed[1:]) if listed.startswith("*.") else host == listed
+    is_under_wildcard = listed.startswith("*.") and host.endswith(listed[1:]) and bool(_DNS_NAME.fullmatch(host))
+    has_host = is_under_wildcard or host == listed
     has_port = url.is_default_port() if entry.explicit_port is None else url.port == entry.explicit_port
     return has_host and has_port and entry.scheme in ("", url.scheme)

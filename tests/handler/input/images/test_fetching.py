@@ -179,6 +179,7 @@ def test_a_bucket_s_region_is_learned_once(aws, listed):
         ),
         ("https://a.test/", "https://a.test/x", "http://a.test/x https://a.test@b.test https://b.test/a.test"),
         ("*.a.test", "https://b.a.test https://c.b.a.test", "https://a.test https://ba.test https://b.test#.a.test"),
+        ("*.a.test", "http://b_1-é.a.test", "http://b.test\0.a.test http://[::1%.a.test] http://b.test\1.a.test"),
         ("a.test:81, [::1]:82", "http://a.test:81 http://[::1]:82", "http://a.test http://a.test:82"),
         ("https://a.test:443", "https://a.test", "http://a.test:443"),
     ],
