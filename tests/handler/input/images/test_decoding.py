@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 from transformers.image_transforms import convert_to_rgb
 
 from bench.free_engine import ROOT
@@ -54,6 +54,18 @@ def grey_with_a_transparent_level():
     return saved(Image.fromarray(np.where(levels == 65535, 7, levels).astype(np.uint16)), transparency=7)
 
 
+def with_text(image, key, text):
+    texts = PngImagePlugin.PngInfo()
+    texts.add_text(key, text, zip=True)
+    return saved(image, pnginfo=texts)
+
+
+def with_exif_as_text(image, padding=0):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    return with_text(image, "Raw profile type exif", f"\nexif\n0\n{exif.tobytes().hex()}{'00' * padding}\n")
+
+
 FILES = {
     **{format: (saved(CLEAN, format, **SHARP), CLEAN) for format in ("PNG", "JPEG", "WEBP", "GIF")},
     **{f"animated {format}": (animated(format), CLEAN) for format in ("PNG", "MPO", "WEBP", "GIF")},
@@ -63,6 +75,9 @@ FILES = {
     "mirrored": (turned("JPEG", 2, np.fliplr), CLEAN),
     "upside down": (turned("JPEG", 3, lambda pixels: pixels[::-1, ::-1]), CLEAN),
     "damaged EXIF": (saved(CLEAN, "JPEG", exif=b"Exif\0\0nonsense", **SHARP), CLEAN),
+    "EXIF as text": (with_exif_as_text(CLEAN.rotate(90, expand=True), padding=65_000), CLEAN),
+    "EXIF as text that is too long to read": (with_exif_as_text(CLEAN, padding=200_000), CLEAN),
+    "long XMP": (with_text(CLEAN, "Raw profile type xmp", "0" * 3_000_000), CLEAN),
     "progressive": (saved(CLEAN, "JPEG", progressive=True, **SHARP), CLEAN),
     "CMYK": (saved(CLEAN.convert("CMYK"), "JPEG", **SHARP), CLEAN),
     "grey": (saved(GREY.convert("L"), "JPEG", **SHARP), GREY),
@@ -132,6 +147,8 @@ def test_a_truncated_file_is_refused(format):
         ([data_url(png(8000, 8000))] * 2 + [data_url(png(1, 1))], "image 3 .* past the 128000000 pixels"),
         ([data_url(png(8000, 8000))] * 2, "image 1 .* truncated"),
         ([data_url(saved(CLEAN, "JPEG") + b"\xff\xda" * 500)], "up to 500 JPEG scans"),
+        ([data_url(b"\xff\xd8" + b"\xff\xe1\0\x09Exif\0\0x" * 101)], "up to 100 blocks of EXIF"),
+        ([data_url(with_text(CLEAN, "Comment", "0" * 8_100_000))], "up to 8000000 bytes in a text"),
         ([data_url(saved(CLEAN))] * 101, "up to 100 images. Given: 101"),
     ],
 )
