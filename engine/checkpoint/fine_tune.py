@@ -112,17 +112,10 @@ def _has_only_a_value_head(model: ModelLocation) -> bool:
 
 def _is_merged(model: ModelLocation, adapter: ModelLocation, source: ModelSource, find: Finder) -> bool:
     """Return whether the model's weights have the adapter in them, or stop if nothing shows that."""
-    from mainstay.engine.checkpoint import merge_evidence  # numpy would slow the commands on a user's machine
-
     doubt = "their values do not show whether they have it merged in"
     verdict = None
     try:
-        verdict = merge_evidence.is_merged(model, adapter)
-        if verdict is None and merge_evidence.can_measure(model):
-            with suppress(StartError):  # the original is out of reach, or is another model
-                if original := _find_original(model, _base_source(adapter, source), find):
-                    log.info("Comparing the weights with the adapter's base", base=str(original.folder))
-                    verdict = merge_evidence.is_merged(model, adapter, original)
+        verdict = _weigh_evidence(model, adapter, source, find)
     except StartError as error:
         doubt = f"the two cannot be compared: {error}"
     if verdict is None:
@@ -133,11 +126,24 @@ def _is_merged(model: ModelLocation, adapter: ModelLocation, source: ModelSource
     return verdict
 
 
-def _find_original(model: ModelLocation, base: ModelSource, find: Finder) -> ModelLocation | None:
-    """Return the base that the adapter was trained on, unless the model has taken its place."""
-    original = find(base)
-    is_the_model = original.folder == model.folder or (original.sha and original.sha == model.sha)
-    return None if is_the_model or original.gguf else original
+def _weigh_evidence(model: ModelLocation, adapter: ModelLocation, source: ModelSource, find: Finder) -> bool | None:
+    from mainstay.engine.checkpoint import merge_evidence  # numpy would slow the commands on a user's machine
+
+    evidence = merge_evidence.Evidence(model, adapter)
+    if evidence.adds_nothing():
+        return False
+    if (verdict := evidence.by_projection()) is not None:
+        return verdict
+    if not evidence.can_compare():
+        return None
+    with suppress(StartError):  # the original is out of reach, or is another model
+        original = find(_base_source(adapter, source))
+        # If the adapter names these very weights as its base, a merge may have been saved over them.
+        is_the_model = original.folder == model.folder or (original.sha and original.sha == model.sha)
+        if not (is_the_model or original.gguf):
+            log.info("Comparing the weights with the adapter's base", base=str(original.folder))
+            return evidence.by_original(original)
+    return None
 
 
 def _read_config(adapter: ModelLocation) -> lora.LoraConfig:

@@ -9,10 +9,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
 
 from bench.server import Server
 from mainstay.container.quantize import command as quantize
-from mainstay.engine.checkpoint import fine_tune, identity, resolve
+from mainstay.engine.checkpoint import fine_tune, identity, merge_evidence, resolve
 from mainstay.engine.checkpoint.source import ModelSource
 from mainstay.engine.protocol.errors import StartError
 from tests.engine.checkpoint.test_identity import CHANGED, overwrite_and_keep_the_time, rename_over
@@ -89,7 +90,72 @@ def test_a_merge_is_recognized_in_16_bits(tmp_path, dtype, config):
     trained = train(tmp_path, dtype, **config)
     for weights, merges in (("base", True), ("merged", False)):
         folder = arrange(tmp_path / f"with {weights}", trained, **{weights: "", "adapter": ""})
+        if config and not merges:  # DoRA has rescaled the change, so it takes the original to tell
+            name_base(folder, str(trained.base))
         assert (start(folder).config.merged_adapter is not None) == merges
+
+
+def rescale(adapter, factor):
+    """Multiply each of an adapter's changes by `factor(number)`."""
+    tensors = load_file(adapter / "adapter_model.safetensors")
+    for number, name in enumerate(name for name in sorted(tensors) if "lora_B" in name):
+        tensors[name] = tensors[name] * factor(number)
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    return adapter
+
+
+@pytest.mark.parametrize("factor", [lambda _: 0.85, lambda number: 0.85 + 0.3 * (number % 2)], ids=["less", "uneven"])
+def test_training_that_went_on_from_a_merge_and_the_same_way_is_not_passed_over(trained, tmp_path, factor):
+    folder = rescale(arrange(tmp_path, trained, merged="", adapter=""), factor)
+    for base in (TRAINERS_PATH, trained.base):  # with the second, it is another checkpoint than the merged one
+        with pytest.raises(StartError, match="do not show whether"):
+            start(name_base(folder, str(base)))
+    assert start(name_base(folder, str(trained.merged))).config.merged_adapter
+
+
+def test_a_merge_of_an_early_checkpoint_is_not_taken_for_the_base(trained, tmp_path):
+    with pytest.raises(StartError, match="do not show whether"):
+        start(rescale(arrange(tmp_path, trained, merged="", adapter=""), lambda _: 5))
+
+
+def test_only_an_adapter_that_is_zero_throughout_is_harmless(trained, tmp_path, monkeypatch):
+    zero = rescale(arrange(tmp_path / "zero", trained, merged="", adapter=""), lambda _: 0)
+    start(zero).assert_answers_as(trained.oracle)
+    monkeypatch.setattr(merge_evidence, "_SAMPLED_MATRICES", 1)
+    with pytest.raises(StartError, match="do not show whether"):
+        start(rescale(arrange(tmp_path / "zero where sampled", trained, merged="", adapter=""), bool))
+
+
+def test_a_merge_that_was_saved_over_the_base_that_the_adapter_names_does_not_get_it_twice(tmp_path):
+    folder = arrange(tmp_path / "overwritten", train(tmp_path, spread=0.002), merged="", adapter="")
+    with pytest.raises(StartError, match="do not show whether"):
+        start(name_base(folder, str(folder)))
+
+
+@pytest.mark.parametrize("side", ["outputs", "inputs"])
+def test_a_merge_of_an_adapter_that_cuts_directions_out_is_not_taken_for_the_base(trained, tmp_path, side):
+    folder = arrange(tmp_path, trained, base="", adapter="")
+    weights, tensors = load_file(folder / "model.safetensors"), load_file(folder / "adapter_model.safetensors")
+    for a in [name for name in tensors if "lora_A" in name]:
+        b, name = a.replace("lora_A", "lora_B"), a.removeprefix("base_model.model.").replace(".lora_A", "")
+        directions = torch.linalg.qr(tensors[b] if side == "outputs" else tensors[a].T).Q.contiguous()
+        if side == "outputs":
+            tensors[b], tensors[a] = directions, -directions.T @ weights[name]
+        else:
+            tensors[b], tensors[a] = -weights[name] @ directions, directions.T.contiguous()
+        weights[name] = weights[name] + tensors[b] @ tensors[a]
+    save_file(weights, folder / "model.safetensors")
+    save_file(tensors, folder / "adapter_model.safetensors")
+    with pytest.raises(StartError, match="do not show whether"):
+        start(name_base(folder, TRAINERS_PATH, lora_alpha=4))
+    assert start(name_base(folder, str(trained.base))).config.merged_adapter is None
+
+
+def test_a_pickled_adapter_beside_a_copy_of_its_base_in_16_bits(trained, tmp_path):
+    Oracle(trained.base).net.bfloat16().save_pretrained(arrange(tmp_path, trained, base=""))
+    assert start(
+        name_base(write_adapter(trained.base, tmp_path, as_pickle=True), str(trained.base))
+    ).config.merged_adapter
 
 
 def test_an_adapter_too_faint_to_find_needs_its_original_or_the_setting(tmp_path):
