@@ -15,6 +15,7 @@ from mainstay.engine.kernels import experts_check, selfcheck
 from mainstay.engine.kernels.lora import LORA
 from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, quantized_in
 from mainstay.engine.layers.experts import GROUPED_MATMUL
+from mainstay.engine.lora.batch import RowSlots
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.crash_notes import CrashNotes
 from mainstay.engine.protocol.errors import StartError
@@ -29,6 +30,8 @@ _ON_A_GPU = ("flash-attn", "torch-flash", "triton", "gather")
 _ONLY_ON_A_CPU = ("native", "in-place")
 _ON_A_CPU = (*_ONLY_ON_A_CPU, "gather")
 
+_GRAPHS = "cuda-graphs"
+_LORA_GRAPHS = "lora-graphs"
 _TEST_PAGES = 3
 # Rounding adds up over the layers, and a padded matmul may round differently. A wrong input gives about 1.
 _GRAPH_TOLERANCE = 0.2
@@ -90,7 +93,10 @@ def select(worker: Worker, config: EngineConfig, crash_notes: CrashNotes) -> Sel
     is_paged_on_a_gpu = issubclass(BACK_ENDS[attention], PagedAttention) and attention in _ON_A_GPU
     can_capture = is_paged_on_a_gpu and worker.group.stays_on_device and worker.model.can_capture(fused_kernels)
     graph_rows = cuda_graphs.batch_sizes(config.graph_rows, config.max_batch_size) if can_capture else ()
-    if graph_rows and check("cuda-graphs", partial(_graphs_pass, worker, worker_config)):
+    without_lora = worker_config._replace(fused_kernels=tuple(name for name in fused_kernels if name != LORA))
+    if graph_rows and check(_GRAPHS, partial(_graphs_pass, worker, without_lora)):
+        if LORA in fused_kernels and not check(_LORA_GRAPHS, partial(_lora_graphs_pass, worker, worker_config)):
+            worker_config = without_lora  # so that only the steps with adapters lose their graphs
         worker_config = worker_config._replace(graph_rows=graph_rows)
     return Selection(worker_config, tuple(failed))
 
@@ -127,7 +133,15 @@ def _check_unless_it_crashed(crash_notes: CrashNotes, kernel: str, run_check: Ca
     return passed
 
 
-def _graphs_pass(worker: Worker, worker_config: WorkerConfig) -> bool:
+def _lora_graphs_pass(worker: Worker, worker_config: WorkerConfig) -> bool:
+    """Return whether the graphs for steps with adapters pass too, with a random adapter on one row of three."""
+    worker.load_random_adapter(0)
+    passed = _graphs_pass(worker, worker_config, adapter_slots=(0, None, None))
+    worker.unload_adapter(0)
+    return passed
+
+
+def _graphs_pass(worker: Worker, worker_config: WorkerConfig, adapter_slots: RowSlots = ()) -> bool:
     """Return whether padded, replayed decodes of the whole model give the logits of eager ones.
 
     The second decode reads the keys, values and recurrent states that the first wrote, with its rows in another order.
@@ -140,8 +154,8 @@ def _graphs_pass(worker: Worker, worker_config: WorkerConfig) -> bool:
         worker.open(worker_config._replace(graph_rows=graph_rows))
         worker.forward(prefill)
         logits = []
-        for spans in (first_spans, second_spans):
-            worker.forward(Batch(tokens=[6, 7, 8], spans=spans, output_indices=[0, 1, 2]))
+        for spans, slots in ((first_spans, adapter_slots), (second_spans, adapter_slots[::-1])):
+            worker.forward(Batch(tokens=[6, 7, 8], spans=spans, output_indices=[0, 1, 2], adapter_slots=slots))
             logits.append(worker.logits(0, 3).cpu())
         results.append(torch.cat(logits))
         worker.close()
@@ -150,5 +164,6 @@ def _graphs_pass(worker: Worker, worker_config: WorkerConfig) -> bool:
         return True
     error = selfcheck.distance(replayed, eager)
     if error > _GRAPH_TOLERANCE:
-        log.error("A kernel failed its self-check", kernel="cuda-graphs", reason=f"its logits are off by {error:.2g}")
+        kernel = _LORA_GRAPHS if adapter_slots else _GRAPHS
+        log.error("A kernel failed its self-check", kernel=kernel, reason=f"its logits are off by {error:.2g}")
     return error <= _GRAPH_TOLERANCE

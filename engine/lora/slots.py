@@ -20,10 +20,13 @@ from mainstay.engine.lora import cutting, dora, stored
 from mainstay.engine.lora.placing import Placer
 from mainstay.engine.lora.resident import Resident
 from mainstay.engine.lora.targets import Targets
+from mainstay.engine.lora.weights import ModuleWeights
 from mainstay.engine.models.base import Model
 from mainstay.engine.protocol.adapter import Adapter
 
 log = structlog.get_logger(target="engine")
+
+_RANDOM_SCALE = 0.5  # of what a random adapter adds to a layer's outputs, beside that layer's inputs
 
 
 class AdapterLimits(NamedTuple):
@@ -95,15 +98,29 @@ class DeviceSlots:
             return LoadResult(error=result.error or "another rank's part of the adapter cannot be loaded")
         size = -self._group.all_reduce_min(-result.size)
         if resident and size <= room_bytes:
-            dora.settle(resident.scalings, self._group)
-            self._entries[:, slot] = resident.entries
-            self.residents[slot] = resident
+            self._fill(slot, resident)
         return result._replace(size=size)
+
+    def load_random(self, slot: int) -> None:
+        """Fill a slot at once, for a self-check, with an adapter of rank 1 that plainly changes every linear layer."""
+        generator = torch.Generator().manual_seed(0)
+        modules = {}
+        for path, target in self.targets.linears.items():
+            inputs, outputs = len(target.part.columns), len(target.part.rows)
+            a = torch.randn(1, inputs, generator=generator) / inputs**0.5
+            b = torch.randn(outputs, 1, generator=generator) * _RANDOM_SCALE
+            modules[path] = ModuleWeights(a, b, magnitude=None, weight=None, bias=None, is_embedding=False)
+        self._fill(slot, self._placer.place(cutting.Cut(modules, vocabulary=0, changes_tower=False)))
 
     def unload(self, slot: int) -> None:
         """Free a slot. A device runs its work in order, so a step in flight ends before the memory is used again."""
         self._entries[:, slot] = 0
         del self.residents[slot]
+
+    def _fill(self, slot: int, resident: Resident) -> None:
+        dora.settle(resident.scalings, self._group)
+        self._entries[:, slot] = resident.entries
+        self.residents[slot] = resident
 
     @cached_property
     def _thread(self) -> ThreadPoolExecutor:

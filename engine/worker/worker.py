@@ -215,6 +215,11 @@ class Worker:
         self.adapters.load(adapter, slot, room_bytes)
 
     @torch.inference_mode()
+    def load_random_adapter(self, slot: int) -> None:
+        assert self.adapters
+        self.adapters.load_random(slot)
+
+    @torch.inference_mode()
     def finish_adapter(self) -> LoadResult | None:
         assert self.adapters
         return self.adapters.finish()

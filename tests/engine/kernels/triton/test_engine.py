@@ -10,10 +10,16 @@ from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.kernels import matmul, selection, selfcheck
 from mainstay.engine.kernels.cpu import library
+from mainstay.engine.kernels.cpu import lora as cpu_lora
+from mainstay.engine.kernels.lora import LORA
 from mainstay.engine.kernels.triton import attention, fused
 from mainstay.engine.layers.ops import Operators
+from mainstay.engine.lora import slots
+from mainstay.engine.lora.batch import GraphAdapters
+from mainstay.engine.lora.slots import AdapterLimits
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.messages import Sampling
+from mainstay.engine.worker import cpu_graphs
 from mainstay.engine.worker.decode_graphs import DecodeGraphs
 from mainstay.engine.worker.state_runs import GraphRuns
 from mainstay.engine.worker.worker import Worker, WorkerConfig
@@ -90,6 +96,24 @@ def test_triton_serves_without_graphs_if_they_go_stale(folder, tmp_path, monkeyp
     monkeypatch.setattr(DecodeGraphs, "_fill", lambda graphs, spans, size: fill(graphs, [], size))
     layout, failed = select(folder, tmp_path)
     assert (layout.attention, layout.graph_rows, list(failed)) == ("triton", (), ["cuda-graphs"])
+
+
+@pytest.mark.parametrize("goes_stale", [False, True])
+def test_only_the_adapters_lose_their_graphs_if_those_go_stale(folder, tmp_path, monkeypatch, goes_stale):
+    fill = GraphAdapters.fill
+    if goes_stale:  # they keep the rows of their first batch
+        monkeypatch.setattr(GraphAdapters, "fill", lambda own, *given: own._tiles.any() or fill(own, *given))
+    worker = Worker(load(folder), TensorParallelGroup(), 8, lambda: None, adapter_limits=AdapterLimits(1, 8, 300))
+    has_native = worker.model.hardware.has_native
+    if has_native:  # the interpreter is slow, so the compiled kernels stand in for Triton's
+        monkeypatch.setattr(selection, "_ON_A_GPU", ("native",))
+        monkeypatch.setattr(slots, "triton_kernel", lambda: cpu_lora.KERNEL)
+        monkeypatch.setattr(cpu_graphs, "capturer", lambda *_: None)  # or the eager steps would go stale too
+    monkeypatch.setattr(selfcheck, "passes", lambda kernel, *_: kernel in ("native" if has_native else "triton", LORA))
+    settings = EngineConfig(worker.model.config, [], 300, 8, 0, 1, attention="triton", graph_rows=(3,))
+    chosen, failed = selection.select(worker, settings, tmp_path)
+    assert (chosen.graph_rows, chosen.fused_kernels) == ((3,), () if goes_stale else (LORA,))
+    assert ("lora-graphs" in failed, worker.adapters.residents) == (goes_stale, {})
 
 
 @pytest.mark.parametrize("lost", [{}, {"source": 0}, {"targets": ()}], ids=str)
