@@ -107,6 +107,8 @@ def _update(state: WorkerState, name: str) -> Response:
     with state.adapters.use(name) as adapter:
         if adapter and preload:
             _prove(state, structs.replace(adapter, pinned=pin), _label(name))
+        elif adapter:
+            _unpin(state, adapter)
     state.adapters.update(structs.replace(old, preload=preload, adapter=structs.replace(old.adapter, pinned=pin)))
     return _done(name, "updated")
 
@@ -115,9 +117,8 @@ def _unregister(state: WorkerState, name: str) -> Response:
     registration = _changeable(state, name)
     with state.adapters.use(name) as adapter:
         state.adapters.unregister(registration)
-        if adapter and adapter.pinned:  # an engine learns only from requests, and would keep its slot for ever
-            with suppress(RequestError):
-                _prove(state, structs.replace(adapter, pinned=False), _label(name))
+        if adapter:
+            _unpin(state, adapter)
     return _done(name, "unregistered")
 
 
@@ -157,6 +158,13 @@ def _check_pin(preload: bool, pin: bool) -> None:
 def _prove(state: WorkerState, adapter: Adapter, label: str) -> None:
     if failure := proving.failure_of(adapter, state, request.environ["gunicorn.socket"].is_disconnected):
         raise AdapterFailed(label, failure)
+
+
+def _unpin(state: WorkerState, adapter: Adapter) -> None:
+    """Tell the engine that a pin has ended. It learns only from requests, and would keep the slot for ever."""
+    if adapter.pinned:
+        with suppress(RequestError):
+            _prove(state, structs.replace(adapter, pinned=False), label="")
 
 
 def _find(state: WorkerState, name: str) -> Register:

@@ -29,11 +29,12 @@ class RequestReport:
     def set_span(self, span: str) -> None:
         """Name the request, also in the line that the supervisor would log for it."""
         if span != self._span:
-            self._state.supervision.open_request(self._key, request_log.if_lost(span, **self._labels))
             self._span = span
+            self._tell_supervisor()
 
     def set_adapter(self, name: str) -> None:
         self._labels["adapter"] = name
+        self._tell_supervisor()
 
     def refused(self, error: RequestError | None, seconds: float) -> None:
         """Report a request that ended before it was submitted."""
@@ -56,6 +57,9 @@ class RequestReport:
         if self._state.settings.log_text:
             fields |= {"prompt": first.request.params.prompt, "output": first.processor.text}
         self._write(first, timings, error, seconds, fields)
+
+    def _tell_supervisor(self) -> None:
+        self._state.supervision.open_request(self._key, request_log.if_lost(self._span, **self._labels))
 
     def _write(
         self,

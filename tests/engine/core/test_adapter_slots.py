@@ -88,6 +88,14 @@ def test_the_least_recently_used_adapter_gives_way_and_a_pinned_one_last():
     assert "".join(loader.loads) == "Pabcda"
 
 
+def test_a_pin_ends_with_the_next_request_that_has_none():
+    loader = Loader()
+    engine = engine_with(loader)
+    for name, pinned in [("P", True), ("P", False), ("a", False), ("b", False)]:
+        run(engine, submit([1], 1, adapter=adapter(name, pinned=pinned)))
+    assert sorted(each.digest.strip() for each in loader.slots.values()) == [b"a", b"b"]
+
+
 def test_a_slow_load_holds_up_nobody_else_and_is_not_taken_for_starvation():
     loader = Loader()
     engine = engine_with(loader, clock=count().__next__)

@@ -219,6 +219,11 @@ def test_a_refusal_names_its_cause_and_leaves_nothing(served, peft, tiny):
     assert (store_blocks(served), served.status()["restarts"]) == before
     assert served.line("Adapter call refused", status=507)
 
+    assert register(served, "unproved", nan, "&preload=false").status == 200
+    reply = served.call("/generate", body(), {HEADER: "unproved"})
+    assert (reply.status, "not all finite" in reply.json["error"]) == (424, True), reply.body
+    assert served.status()["restarts"] == before[1]
+
 
 def test_streams_go_on_through_a_registration_a_removal_and_a_killed_engine(served, peft):
     gone = shutil.copytree(peft.folder / "a2", peft.folder / "gone")
