@@ -20,7 +20,7 @@ from mainstay.engine.checkpoint import (
 from mainstay.engine.checkpoint.saved_matrices import Headers
 from mainstay.engine.checkpoint.source import ConfigOverrides, ModelLocation
 from mainstay.engine.models import families
-from mainstay.engine.protocol.adapter import CONFIG_FILE, MergedAdapter
+from mainstay.engine.protocol.adapter import CONFIG_FILE, SERVE_UNMERGED, MergedAdapter
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.model_config import TRANSFORMERS, GgufLayout, ModelConfig, Quantization
 from mainstay.engine.protocol.model_info import ModelInfo
@@ -120,9 +120,10 @@ def fetch_weights(location: ModelLocation, model: ModelDescription) -> ModelDesc
     if model.adapter:
         headers = merge_plan.merged_headers(model.adapter, headers, quantization)
         if quantization and not quantization.at_load:
+            quantization = structs.replace(quantization, is_undone_by_adapter=True)
             log.warning(
                 "The base is quantized, but the matrices that the adapter changes are held unquantized",
-                to_keep_them_quantized="serve the base, and list the adapter in LORA_ADAPTERS",
+                to_keep_them_quantized=SERVE_UNMERGED,
             )
     model = _with_images(location, model, headers)
     return model._replace(

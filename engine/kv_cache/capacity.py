@@ -201,7 +201,7 @@ def _pool_tokens(config: EngineConfig, costs: _Costs, fit: Fit, free_bytes: int,
 
     needed_tokens = max(pool_tokens, _least_pool_tokens(config, costs))
     if needed_tokens > fit.pool_tokens:
-        remedy = "use more GPUs (--num-shard) or larger ones" if device == "cuda" else "use a machine with more memory"
+        remedy = config.memory_remedy(on_gpu=device == "cuda")
         if fit.pool_tokens:
             remedy = f"lower --max-batch-total-tokens, --max-total-tokens and --max-input-tokens, or {remedy}"
         needed_bytes = needed_tokens * costs.token_bytes + LEAST_STATE_SLOTS * costs.state_bytes

@@ -85,12 +85,11 @@ def load(
         needed_bytes = _gpu_bytes(config, hardware)
         free_bytes = group.all_reduce_min(hardware.free_bytes(config.cuda_memory_fraction))
         where = " on each GPU"
-        remedy = "use more GPUs (--num-shard) or larger ones"
     else:
         needed_bytes = host_bytes(config, hardware.dtype.itemsize)
         free_bytes = config.memory_bytes
         where = ""
-        remedy = "use a machine with more memory"
+    remedy = config.memory_remedy(hardware.is_gpu)
     if keeper and (kept := keeper.find_model()):  # only now, so that every rank has joined the collective above
         heartbeat.set(kept_weights=True)
         return kept

@@ -1,11 +1,10 @@
 """Decides how much of a GPU is set aside for adapters, which the KV cache would have had."""
 
+from mainstay.engine.protocol.adapter import SHARE_OF_CACHE
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
 
-# Most servers that may be given an adapter never are, so the share is small.
-SHARE_OF_CACHE = 0.05
-# But those of LORA_ADAPTERS should fit, and so should one of this rank on every layer, up to this share.
+# The share grows so that those of LORA_ADAPTERS fit, and one of this rank on every layer, up to a limit.
 ORDINARY_RANK = 64
 MAX_SHARE_OF_CACHE = 0.25
 _ROUNDING_TOKENS = 512

@@ -7,6 +7,10 @@ from msgspec import Struct
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # of which peft reads the first that is there
+# What a GPU's KV cache gives up for adapters by default. Most servers that may be given one never are.
+SHARE_OF_CACHE = 0.05
+SERVE_UNMERGED = "serve the base, and list the adapter in LORA_ADAPTERS"  # which keeps a quantized base quantized
+HELD_UNQUANTIZED = f"The matrices that the adapter changes are held unquantized, unless you {SERVE_UNMERGED}"
 
 
 class MergedAdapter(Struct, frozen=True):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from mainstay.engine.protocol.adapter import Adapter, MergedAdapter
+from mainstay.engine.protocol.adapter import HELD_UNQUANTIZED, Adapter, MergedAdapter
 from mainstay.engine.protocol.messages import Capacity
 from mainstay.engine.protocol.model_config import GgufLayout, ModelConfig, Quantization
 
@@ -67,6 +67,13 @@ class EngineConfig(Struct, frozen=True):
     def asked_tokens(self) -> int:
         """Return the least that the KV cache must hold, by the limits that were given."""
         return max(self.pool_tokens or 0, self.max_total_tokens or 0, (self.max_input_tokens or 0) + 1)
+
+    def memory_remedy(self, on_gpu: bool) -> str:
+        """Return what a user can do about weights that take too much of the memory."""
+        remedy = "use more GPUs (--num-shard) or larger ones" if on_gpu else "use a machine with more memory"
+        if self.quantization and self.quantization.is_undone_by_adapter:
+            return f"{remedy}. {HELD_UNQUANTIZED}"
+        return remedy
 
 
 class Suspect(Struct, frozen=True):

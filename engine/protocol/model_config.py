@@ -161,6 +161,7 @@ class Quantization(Struct, frozen=True):
     table_share: float = 0.0  # the same for the embedding and the LM head
     block: tuple[int, int] | None = None  # outputs and inputs that share a scale, where that is a tile
     zeros_less_one: bool = False  # as GPTQ's first format stores them
+    is_undone_by_adapter: bool = False  # the matrices that a merged adapter changes are held unquantized
 
 
 class GgufTensor(Struct, frozen=True, array_like=True):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from mainstay.container.config.settings import Settings
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.kv_cache import capacity
+from mainstay.engine.protocol.adapter import HELD_UNQUANTIZED, SHARE_OF_CACHE
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.model_config import ModelConfig, Quantization
 from mainstay.infra.errors import CommandError
@@ -41,6 +42,7 @@ def estimate(
         weights = tensor_parallel.weight_bytes(
             rank_config, value_bytes, 1 if config.tied_embeddings else 2, quantization
         )
+        usable -= _adapter_bytes(settings, max(usable - weights, 0))
     else:  # all ranks share the host's memory
         usable = machine.memory_bytes - CPU_PROCESSES_BYTES
         weights = tensor_parallel.host_bytes(config, shards, value_bytes, quantization)
@@ -55,6 +57,13 @@ def estimate(
         device="cuda" if machine.gpus else "cpu",
     )
     return Fit(weights, max(usable, 0), cache.pool_tokens, cache.longest_context)
+
+
+def _adapter_bytes(settings: Settings, cache_bytes: int) -> int:
+    """Return what a start needs of a GPU for adapters. The room for those that may come later gives way to limits."""
+    if settings.lora_memory_mib:
+        return settings.lora_memory_mib * MIB
+    return int(SHARE_OF_CACHE * cache_bytes) if settings.lora_adapters else 0
 
 
 def _engine_config(config: ModelConfig, settings: Settings) -> EngineConfig:
@@ -117,6 +126,8 @@ def check(config: ModelConfig, quantization: Quantization | None, machine: Machi
     if not _holds(fit, settings, needed):
         larger = _smallest_that_fit(config, quantization, settings, needed)
         advice = f"It would fit {' or '.join(larger)}" if larger else "No instance type would hold it"
+        if quantization and quantization.is_undone_by_adapter:
+            advice += f". {HELD_UNQUANTIZED}"
         raise CommandError(f"the model does not fit {machine.name}: {memory}, and {reason} {needed:,}. {advice}")
     idle = f" It uses only {shards} of the {machine.gpus} GPUs." if shards < machine.gpus else ""
     return f"The model fits {machine.name}: {memory}.{idle}"

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from msgspec import structs
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
@@ -154,6 +155,8 @@ def test_a_quantized_base_loses_none_of_a_small_adapter_and_is_sized_for_that(tm
     assert any("held unquantized" in line["event"] for line in logs)
 
     config = started.config
+    with pytest.raises(StartError, match=r"held unquantized, unless you serve the base, .* in LORA_ADAPTERS"):
+        started._replace(config=structs.replace(config, memory_bytes=1)).load()
     reader = source(quantized)
     model = read(config.model_config, MergingReader(reader, config.merged_adapter, config.quantization))
     held = [

@@ -141,7 +141,7 @@ def test_pickles_a_sentencepiece_model_and_a_template_file(cloud, hub, trained, 
     assert [name for name in files_of(tmp_path / "mount") if name.endswith(".bin") and "-of-" not in name] == []
 
 
-def test_an_adapter_on_a_quantized_base_is_sized_as_the_server_holds_it(tmp_path):
+def test_an_adapter_on_a_quantized_base_is_sized_as_the_server_holds_it(cloud, tmp_path):
     quantized, plain = save_pair(tmp_path, "nf4")
     save_tokenizer(quantized)
     adapter = name_base(write_adapter(plain, tmp_path / "adapter", modules_to_save=["lm_head"]), str(quantized))
@@ -149,3 +149,6 @@ def test_an_adapter_on_a_quantized_base_is_sized_as_the_server_holds_it(tmp_path
     weights = models.in_folder(adapter, variables.server_settings({})[0], checked=True).weights
     assert (weights.config, weights.quantization) == (started.config.model_config, started.config.quantization)
     assert weights.quantization.layer_share == 0
+    refusal = cloud.run(*deploy(cloud, adapter, {"MAX_BATCH_TOTAL_TOKENS": 10**9})).err
+    assert "does not fit" in refusal
+    assert "list the adapter in LORA_ADAPTERS" in refusal

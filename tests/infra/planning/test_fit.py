@@ -89,6 +89,7 @@ def test_instance_types_agree_with_ec2s_catalogue():
         (LLAMA_8B, "g5.xlarge", {"MAX_INPUT_LENGTH": "65535"}, "MAX_INPUT_TOKENS asks for 65,536"),
         (LLAMA_8B, "g5.xlarge", {"DTYPE": "FP32"}, "does not fit"),
         (LLAMA_8B, "g5.xlarge", {"CUDA_MEMORY_FRACTION": "0.5"}, "does not fit"),
+        (LLAMA_8B, "g5.xlarge", {"LORA_ADAPTERS": "a/b", "MAINSTAY_LORA_MEMORY_MIB": "5000"}, "does not fit"),
         (LLAMA_8B, "g4dn.xlarge", {}, "does not fit"),
         (LLAMA_8B, "m5.2xlarge", {}, "The model fits"),
         (LLAMA_8B, "m5.xlarge", {}, "does not fit"),
@@ -126,6 +127,15 @@ def test_kv_heads_are_repeated_over_more_shards(tmp_path):
     )
     found = fit.estimate(weights.config, None, machine("ml.g5.48xlarge"), Settings(), 8)
     assert found.pool_tokens == (found.usable_bytes - found.weight_bytes) // (2 * 32 * 128 * 2) // 32 * 32
+
+
+def test_listed_adapters_take_their_share_of_the_cache(tmp_path):
+    _, weights, _ = models.in_folder(checkpoint(tmp_path, LLAMA_8B), Settings(), checked=True)
+    listed, _ = variables.server_settings({"LORA_ADAPTERS": "a/b"})
+    plain, less = (
+        fit.estimate(weights.config, None, machine("ml.g5.xlarge"), each, 1) for each in (Settings(), listed)
+    )
+    assert less.pool_tokens == pytest.approx(0.95 * plain.pool_tokens, abs=64)
 
 
 def test_time_outs_grow_with_the_model_up_to_sagemakers_limit():
