@@ -42,9 +42,9 @@ def _lacks_extras(command: str, *extras: str) -> bool:
 
 
 def _serve(argv: list[str], child_command: Sequence[str]) -> int:
-    from mainstay.container.config import arguments
-
     if questions := [word for word in argv if word in _HELP_AND_VERSION]:
+        from mainstay.container.config import arguments
+
         arguments.parse(questions, {})  # this answers and exits, on any system and without the extra
     if sys.platform != "linux":
         advice = f"on this system, run its image (see {installation.docs_page('image.md')})"
@@ -53,6 +53,7 @@ def _serve(argv: list[str], child_command: Sequence[str]) -> int:
     if _lacks_extras("serve", "serve"):
         return 2
     from mainstay.container import serve
+    from mainstay.container.config import arguments
 
     arguments.drop_placeholders(os.environ)
     return serve.main(argv, child_command)

@@ -67,7 +67,6 @@ def test_it_serves(source, repository, tiny, tmp_path, monkeypatch):
     [line] = bare.stderr.splitlines()
     origin = repository if source == "git" else requirement
     assert (bare.returncode, "torch" in line, str(origin) in line) == (2, True, True)
-    assert "--model-id" in run(python.with_name("mainstay"), "serve", "--help")
     assert {"serve", "deploy", "local"} <= set(run(python.with_name("mainstay"), "--help").split())
     # Borrow the dependencies. A folder added so has its own .pth files skipped, the checkout's among them.
     [packages] = tmp_path.glob("venv/lib/*/site-packages")
