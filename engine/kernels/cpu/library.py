@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import IntEnum
 from functools import cache
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from mainstay.engine.kernels.cpu import build_files
 
 
 class Code(IntEnum):
@@ -88,9 +89,9 @@ def builds() -> list[Build]:
         "avx512": capability == "AVX512",
         "avx2": capability in ("AVX2", "AVX512"),
     }
-    found = {name: find_spec(f"mainstay.engine.kernels.cpu._{name}") for name in usable if usable[name]}
+    found = {name: build_files.find(name) for name in usable if usable[name]}
     # torch has loaded its OpenMP by now, and these take the same one, and so the same threads.
-    return [Build(name, 16 if name == "avx2" else 32, ctypes.CDLL(spec.origin)) for name, spec in found.items() if spec]
+    return [Build(name, 16 if name == "avx2" else 32, ctypes.CDLL(str(file))) for name, file in found.items() if file]
 
 
 @cache

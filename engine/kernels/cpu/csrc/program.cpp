@@ -8,6 +8,18 @@
 #include "operators.h"
 #include "recurrent.h"
 
+// A copy of every file of this folder, between zero bytes, by which build_files.py tells an out-of-date build.
+// The path is from the repository's root, where setup.py compiles.
+asm(R"(
+.pushsection .rodata
+.irp name, attention.h, checksum.h, experts.h, filter.h, lanes.h, linear.h, lora.h, operators.h, program.cpp, quantized.h, recurrent.h, tile.h
+.byte 0
+.incbin "engine/kernels/cpu/csrc/\name"
+.byte 0
+.endr
+.popsection
+)");
+
 // As engine/kernels/cpu/library.py numbers them. Every field of an operation takes 8 bytes.
 enum Code : long {
     LINEAR, ATTENTION, ADD_NORM, GATED, ROTATE_STORE, FILTER, CHECKSUM, CAUSAL_CONV, SCAN, ROUTE, GROUPED_LINEAR, COMBINE,
