@@ -181,7 +181,7 @@ def test_the_limits_follow_the_jobs_variables_and_a_large_reply_arrives_whole(jo
 
 def test_the_command_gives_the_same_answers_through_a_url(job, tmp_path, capsys):
     records = as_lines(generate("a"), CHAT | {"stream": True}, {"custom_id": 7, "body": CHAT}, {"text": "a"}) + b"{"
-    (tmp_path / "in").write_bytes(records + b"\n" + as_lines(generate("a" * (20 << 20))))
+    (tmp_path / "in").write_bytes(records + b"\n" + as_lines(generate("a" * (9 << 20))))
     assert cli.main(["batch", str(tmp_path / "in"), str(tmp_path / "out"), "--url", job.url, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["errors"] == 3
     *got, too_large = [json.loads(line) for line in (tmp_path / "out").read_bytes().splitlines()]
