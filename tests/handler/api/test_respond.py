@@ -8,7 +8,7 @@ import pytest
 
 from bench.server import wire
 from mainstay.handler.api.respond import _StreamResponse
-from mainstay.handler.http.connection import Connection
+from mainstay.handler.http.connection import MAX_UNSENT_BYTES, Connection
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 40, "n": 2, "stream": True}
 WITH_USAGE = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
@@ -37,16 +37,30 @@ def test_each_event_is_an_http_chunk_of_its_own(front, path, body, events):
     assert all(chunk.startswith(b"data: ") and chunk.index(b"\n\n") == len(chunk) - 2 for chunk in chunks)
 
 
-@pytest.mark.parametrize(("path", "sends"), [("/invocations", [b"a", b"b"]), ("/generate_stream", [b"ab"])])
-def test_only_events_that_sagemaker_does_not_relay_share_a_send(app_client, path, sends):
-    sock = Mock(send=Mock(side_effect=len))
-    connection = Connection(sock, None, payload_limit=1)
-    dialect = Mock(events=lambda *_: [b"a", b"b"], frame=bytes, stream_content_type="text/plain")
+def stream_of(app_client, path, events, send):
+    """Stream one token's events into a socket with this `send`. Return the connection, and the request's context."""
+    connection = Connection(Mock(send=send), None, payload_limit=1)
+    dialect = Mock(events=lambda *_: events, frame=bytes, stream_content_type="text/plain")
+    dialect.configure_mock(error=lambda _: (None, 499), failure_events=lambda *_: [])
     context = Mock(response_headers=dict, wait=lambda listener: (listener.add(None, None), listener.flush()))
     with app_client().application.test_request_context(path):
         response = _StreamResponse(context, dialect)
     response({"gunicorn.socket": connection}, lambda *_: connection.sendall)
-    assert [call.args[0] for call in sock.send.call_args_list] == sends
+    return connection, context
+
+
+@pytest.mark.parametrize(("path", "sends"), [("/invocations", [b"a", b"b"]), ("/generate_stream", [b"ab"])])
+def test_only_events_that_sagemaker_does_not_relay_share_a_send(app_client, path, sends):
+    send = Mock(side_effect=len)
+    stream_of(app_client, path, [b"a", b"b"], send)
+    assert [call.args[0] for call in send.call_args_list] == sends
+
+
+def test_large_events_that_come_at_once_are_not_taken_for_a_caller_who_does_not_read(app_client):
+    events = [letter * (MAX_UNSENT_BYTES // 2) for letter in (b"a", b"b", b"c", b"d", b"e")]
+    connection, context = stream_of(app_client, "/invocations", events, send=Mock(side_effect=BlockingIOError))
+    context.end.assert_called_once_with()
+    assert connection.unsent == b"".join(events)
 
 
 def test_continuous_usage_counts_no_token_before_the_first(front):
