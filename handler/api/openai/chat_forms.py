@@ -13,6 +13,18 @@ from msgspec import Struct
 from mainstay.handler.api.body import Json, convert
 from mainstay.handler.errors import Invalid, Unsupported
 
+# Anthropic's bodies have `messages` too, so `/invocations` takes them for chat. It would lose what these keys ask for.
+ANTHROPIC_KEYS = (
+    "system",
+    "thinking",
+    "output_config",
+    "output_format",
+    "context_management",
+    "mcp_servers",
+    "anthropic_version",
+)
+_ANTHROPIC_ROUTE = "send Anthropic's bodies to `/v1/messages`, or put `route=/v1/messages` in the custom attributes"
+
 # The arguments of a custom tool's function, up to the last whole character of its input.
 _INPUT = re.compile(
     r'\s*\{\s*"input"\s*:\s*"((?:[^"\\]++|\\["\\/bfnrt]|\\ud[89ab]\w\w\\ud[c-f]\w\w|\\u(?!d[89a-f])[0-9a-f]{4})*+)',
@@ -62,6 +74,9 @@ class CallForms(NamedTuple):
 
 def in_usual_forms(body: Json) -> tuple[Json, CallForms]:
     """Return a body that has only function tools and the usual messages, and the forms of the reply's calls."""
+    for key in ANTHROPIC_KEYS:
+        if body.get(key):
+            raise Invalid(f"`{key}` is no part of OpenAI's chat: {_ANTHROPIC_ROUTE}", key)
     offers = convert(body, _Offers)
     body = {key: value for key, value in body.items() if key not in ("functions", "function_call")}
     if isinstance(body.get("messages"), list):

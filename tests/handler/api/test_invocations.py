@@ -55,6 +55,23 @@ def test_a_caller_s_own_attributes_choose_nothing(invoke, attributes):
     assert invoke(attributes, MESSAGES).json["object"] == "chat.completion"
 
 
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"system": "Be brief."},
+        {"thinking": {"type": "enabled", "budget_tokens": 1}},
+        {"output_config": {"effort": "low"}},
+        {"anthropic_version": "bedrock-2023-05-31"},
+    ],
+    ids=lambda own: next(iter(own)),
+)
+def test_an_anthropic_body_is_not_taken_for_chat(invoke, own):
+    refusal = invoke("", MESSAGES | own)
+    assert (refusal.status_code, [refusal.json["error"]["param"]]) == (400, list(own))
+    assert "route=/v1/messages" in refusal.json["error"]["message"]
+    assert invoke("route=/v1/messages", MESSAGES | own).json["type"] == "message"
+
+
 def test_no_other_route_is_reached(invoke):
     closed = {route.path for route in route_table() if isinstance(route, Route) and not route.invocable} - {"/"}
     assert closed > {"/adapters", "/status", "/metrics", "/info", "/ping", "/openapi.json"}
