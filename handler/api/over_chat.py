@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, structs
 
+from mainstay.engine.protocol.messages import Capacity
 from mainstay.handler.api import parameter_aliases
 from mainstay.handler.api.base import Dialect, Reply
 from mainstay.handler.api.body import Json, convert
@@ -84,6 +85,13 @@ def without_reasoning_before(index: int, messages: list[Message]) -> list[Messag
     return [structs.replace(message, reasoning=None) for message in messages[:index]] + messages[index:]
 
 
+def prompt_room(capacity: Capacity, max_output_tokens: int | None) -> int:
+    """Return how long a prompt may stay. The answer is left a quarter of the context, or its limit if that is less."""
+    quarter = capacity.max_total_tokens // 4
+    for_answer = min(max_output_tokens or quarter, quarter)
+    return min(capacity.max_total_tokens - for_answer, capacity.max_input_tokens)
+
+
 def in_own_words(text: str, names: Mapping[str, str]) -> str:
     """Return an error's message with each chat field that it names, a pattern in `names`, as the dialect calls it."""
     for pattern, name in names.items():
@@ -109,6 +117,8 @@ class OverChat(Dialect):
 
     def request_for(self, body: ChatBody, prompt_only: bool) -> GenerateRequest:
         """Return a chat body's request. With `prompt_only`, it fills the prefix cache and generates nothing."""
+        if body.truncate_prompt_tokens == -1:  # as much as fits, and here the limit may be larger than the context
+            body = structs.replace(body, truncate_prompt_tokens=prompt_room(self.context.capacity, body.max_tokens))
         request = turn_request(self.context, structs.replace(body, max_tokens=1) if prompt_only else body)
         # Agents send their model's largest output as the limit, whatever room the context has left.
         return replace(request, limit_is_ceiling=True, prompt_only=prompt_only)

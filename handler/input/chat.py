@@ -1,6 +1,6 @@
 """Builds the prompt and the parser's config for a conversation. Any dialect that has messages maps its body to this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -17,9 +17,11 @@ from mainstay.handler.input.request import GenerateRequest
 from mainstay.handler.input.structured_output import Constraint
 from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.input.tool_choice import NamedToolChoice, Tool, resolve_tool_choice
-from mainstay.handler.tools.history import TemplateMessage
+from mainstay.handler.tools.history import TemplateMessage, with_one_system_message
 from mainstay.handler.tools.parser import ParserConfig
 from mainstay.handler.tools.reasoning import Thinking
+
+_ANSWER_FORMAT = "When you need no more tools, give your final answer as JSON alone, in this schema: "
 
 
 class Conversation(Struct, kw_only=True):
@@ -29,6 +31,7 @@ class Conversation(Struct, kw_only=True):
     tools: list[Tool] = []
     tool_choice: str | NamedToolChoice | None = None
     tool_prompt: str | None = None  # added to the last user message, where there are tools
+    answer_schema: Mapping[str, Any] | None = None  # shown only to a model that chooses between a call and an answer
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -134,7 +137,7 @@ def render(conversation: Conversation, template: ChatTemplate, control_tokens: C
     text, controls = control_tokens.unmark_prompt(marked_text)
     thinking = template.thinking_after(marked_text, prefilled=messages[-1]["content"] if continues else None)
 
-    system_messages = list(takewhile(lambda message: message["role"] == "system", messages))
+    system_messages = _leading_system_messages(messages)
     # Any other variable may hold a user's own text.
     flags = {name: value for name, value in variables.items() if isinstance(value, bool) or name == "reasoning_effort"}
     shared_text = template.shared_prefix(text, system_messages, tools, {**template.defaults.variables, **flags})
@@ -151,7 +154,24 @@ def _checked_messages(conversation: Conversation) -> list[TemplateMessage]:
     user_messages = [message for message in messages if message["role"] == "user"]
     if conversation.tools and conversation.tool_prompt and user_messages:
         user_messages[-1]["content"] += f"\n---\n{conversation.tool_prompt}"
-    return messages
+    return _with_answer_format(conversation, messages)
+
+
+def _with_answer_format(conversation: Conversation, messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    """Add the answer's schema to the leading system message, if the model may also call a tool.
+
+    Untold, it would begin its answer in words. The grammar forbids those, which leaves another call as the likeliest.
+    """
+    schema = conversation.answer_schema
+    if schema is None or resolve_tool_choice(conversation.tools, conversation.tool_choice).mode != "auto":
+        return messages
+    instruction = {"role": "system", "content": _ANSWER_FORMAT + json.encode(schema).decode()}
+    leading = _leading_system_messages(messages)
+    return with_one_system_message([*leading, instruction]) + messages[len(leading) :]
+
+
+def _leading_system_messages(messages: list[TemplateMessage]) -> list[TemplateMessage]:
+    return list(takewhile(lambda message: message["role"] == "system", messages))
 
 
 def _continues_final_message(conversation: Conversation, final: TemplateMessage, by_default: bool) -> bool:

@@ -122,7 +122,8 @@ def _functions_by_name(tools: list[Tool]) -> dict[str, Function]:
         if not name or name in functions or not set(name).isdisjoint("[{<> \t\r\n"):
             rule = "must be unique, not empty, and without spaces or brackets"
             raise Invalid(f"`{field}.name` {rule}", f"{field}.name")
-        if tool.function.schema.get("type", "object") != "object":
+        types = tool.function.schema.get("type") or "object"
+        if "object" not in (types if isinstance(types, list) else [types]):
             rule = f"must be a schema of the type `object`, and that of the tool `{name}` is not"
             raise Invalid(f"`{field}.parameters` {rule}", f"{field}.parameters")
         functions[name] = tool.function

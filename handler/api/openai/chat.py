@@ -46,11 +46,13 @@ class ChatBody(OpenAIBody):
     top_logprobs: int | None = None
 
     def conversation(self) -> Conversation:
+        constraint = self.constraint()
         return Conversation(
             messages=self.messages,
             tools=self.tools or [],
             tool_choice=self.tool_choice,
             tool_prompt=self.tool_prompt,
+            answer_schema=constraint.schema if constraint else None,
             parallel_tool_calls=self.parallel_tool_calls is not False,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,

@@ -74,6 +74,13 @@ def test_the_ends_of_each_range_are_served(pipeline):
     assert (sampling.top_k, sampling.top_p) == (1, 1)
 
 
+@pytest.mark.parametrize("types", [None, ["object"], ["object", "null"]])
+def test_a_tool_s_type_may_be_null_or_a_list(pipeline, types):
+    tool = {"function": TIDE | {"parameters": TIDE["parameters"] | {"type": types}}}
+    for tool_choice in ("auto", "required"):
+        assert list(pipeline.first(CHAT | {"tools": [tool], "tool_choice": tool_choice}).schemas) == ["tide"]
+
+
 def test_more_prompts_than_slots_take_turns(front):
     body = {"prompt": [f"Tide {number}" for number in range(20)], "n": 2, "max_tokens": 2, "stop": list("uvxzq")}
     assert [choice["index"] for choice in front.call("/v1/completions", body).json["choices"]] == list(range(40))

@@ -10,7 +10,8 @@ from mainstay.handler.api.anthropic.messages import Messages
 from mainstay.handler.api.openai.responses.dialect import Responses
 from mainstay.handler.errors import RequestError
 from mainstay.handler.generation import context
-from tests.handler.api.over_chat_pipeline import request_of
+from tests.handler.api.over_chat_pipeline import chat_prompt, request_of
+from tests.handler.input_pipeline import CAPACITY
 
 HI = {"role": "user", "content": "Hi"}
 TEXT = {"type": "text", "text": "a"}
@@ -65,6 +66,31 @@ def test_an_odd_value_anywhere_is_served_or_refused(thinker, dialect):
         with suppress(RequestError):  # any other exception would be a 500
             served += bool(request_of(thinker, dialect, body))
     assert 0 < served < len(bodies)
+
+
+@pytest.mark.parametrize(("dialect", "body"), [(Responses, {"input": "Hi"}), (Messages, {"messages": [HI]})])
+def test_a_limit_beyond_the_context_does_not_truncate_the_prompt_away(thinker, dialect, body):
+    request = request_of(thinker, dialect, body | {"truncate_prompt_tokens": -1, "max_tokens": 100_000})
+    assert request.truncate == CAPACITY.max_total_tokens * 3 // 4
+
+
+def test_a_model_that_may_call_or_answer_is_shown_the_answer_s_schema(thinker):
+    schema = {"type": "object", "title": "Tide"}
+    shown = 'in this schema: {"type":"object","title":"Tide"}'
+    messages = [{"role": "system", "content": "First"}, HI, {"role": "system", "content": "Later"}, HI]
+    chat = {"tools": [{"function": {"name": "f"}}], "response_format": {"type": "json_schema", "schema": schema}}
+    request = thinker.first({"messages": messages} | chat).params
+    assert "[system]First\n\n" in request.prompt
+    assert f"{shown}[user]Hi[system]Later" in request.prompt
+    assert "Later" not in request.shared_text
+    for no_choice in ({"tools": []}, {"tool_choice": "none"}, {"tool_choice": "required"}):
+        assert "Tide" not in chat_prompt(thinker, messages, **chat | no_choice)
+
+    format = {"type": "json_schema", "name": "tide", "schema": schema}
+    responses = {"input": "Hi", "tools": [{"type": "function", "name": "f"}], "text": {"format": format}}
+    anthropic = {"messages": [HI], "tools": [{"name": "f", "input_schema": {}}], "output_config": {"format": format}}
+    assert shown in request_of(thinker, Responses, responses).prompt
+    assert shown in request_of(thinker, Messages, anthropic).prompt
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from mainstay.handler.api.openai.responses.body import (
     TextOptions,
     parse_body,
 )
-from mainstay.handler.api.over_chat import NamedEvent, OverChat, in_own_words
+from mainstay.handler.api.over_chat import NamedEvent, OverChat, in_own_words, prompt_room
 from mainstay.handler.api.routes import GenerationRoute, Route
 from mainstay.handler.api.tokenize import count_prompt_tokens
 from mainstay.handler.errors import RequestError
@@ -263,7 +263,7 @@ def _fitted_chat_body(state: WorkerState, body: ResponsesBody, context: RequestC
     chat_body = body.chat_body()
     if body.truncation == "disabled":
         return chat_body
-    room = truncation.prompt_room(context.capacity if context else state.require_loaded(), body.max_output_tokens)
+    room = prompt_room(context.capacity if context else state.require_loaded(), body.max_output_tokens)
     should_abort = context.should_abort if context else None
 
     def fits(messages: list[Message]) -> bool:

@@ -3,15 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 
-from mainstay.engine.protocol.messages import Capacity
 from mainstay.handler.input.messages import Message
-
-
-def prompt_room(capacity: Capacity, max_output_tokens: int | None) -> int:
-    """Return how long a prompt may stay. The answer is left a quarter of the context, or its limit if that is less."""
-    quarter = capacity.max_total_tokens // 4
-    for_answer = min(max_output_tokens or quarter, quarter)
-    return min(capacity.max_total_tokens - for_answer, capacity.max_input_tokens)
 
 
 def latest_that_fit(messages: list[Message], fits: Callable[[list[Message]], bool]) -> list[Message]:
