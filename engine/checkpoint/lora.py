@@ -8,6 +8,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
@@ -181,11 +182,16 @@ def _by_pattern(values: Mapping[str, float] | None, path: str, default: float) -
     for pattern, value in (values or {}).items():
         try:
             # Unlike `re`, this lets other threads run, and gives up on a pattern that would never end.
-            if regex.match(rf"(.*\.)?({pattern})$", path, concurrent=True, timeout=_PATTERN_SECONDS):
+            if _compiled(pattern).match(path, concurrent=True, timeout=_PATTERN_SECONDS):
                 return value
         except (regex.error, TimeoutError) as error:
             raise AdapterError(f"{CONFIG_FILE} has the pattern {pattern!r}, which cannot be used: {error}") from error
     return (values or {}).get(path, default)
+
+
+@lru_cache(maxsize=4096)  # EVA writes a pattern for each module, which may be more than `regex` itself keeps
+def _compiled(pattern: str) -> "regex.Pattern[str]":
+    return regex.compile(rf"(.*\.)?({pattern})$")
 
 
 def check_shapes(module: SavedModule, shapes: Shapes, outputs: int, inputs: int, is_embedding: bool = False) -> None:

@@ -13,16 +13,8 @@ from typing import NamedTuple, Protocol
 from mainstay.engine.core.preparation import PreparationFailed, Preparer
 from mainstay.engine.core.sequence import Priority, Sequence
 from mainstay.engine.protocol.adapter import Adapter
-from mainstay.engine.protocol.messages import Failure
 
 _REMEMBERED_SIZES = 4096
-
-
-class AdapterFailed(PreparationFailed):
-    """A sequence's adapter cannot be loaded."""
-
-    def failure(self, ticket: int) -> Failure:
-        return Failure(ticket, str(self), of_adapter=True)
 
 
 class LoadResult(NamedTuple):
@@ -78,7 +70,7 @@ class AdapterSlots(Preparer):
 
     def is_ready(self, sequence: Sequence) -> bool:
         if error := self._errors.get(sequence):
-            raise AdapterFailed(error)
+            raise PreparationFailed(error)
         return sequence not in self._waiting
 
     def end(self, sequence: Sequence) -> None:

@@ -152,7 +152,6 @@ class Failure(Struct, tag=True, array_like=True):
     ticket: int
     message: str
     of_constraint: bool = False  # the request's own grammar is at fault, and not the server
-    of_adapter: bool = False  # its adapter cannot be loaded
 
 
 class ActiveRequests(Struct, tag=True, array_like=True):

@@ -148,14 +148,13 @@ def test_a_large_adapter_takes_the_room_of_several_and_one_too_large_names_the_s
     *served, [failure] = (run(engine, submit([1], 1, adapter=adapter(*each)))[0] for each in sizes.items())
     assert all(map(ids, served))
     assert sorted(each.digest.strip() for each in loader.slots.values()) == [b"c", b"large"]
-    assert failure.of_adapter
     assert "takes 11 MiB of the device, and 10 MiB are set aside for adapters: raise --lora-memory" in failure.message
 
 
 def test_a_freed_copy_fails_only_those_who_named_it():
     stale, fresh = (submit([1], 3, adapter=adapter("a", path=path)) for path in ("freed", "store"))
     failed, served = run(engine_with(Loader()), stale, fresh)
-    assert failed == [Failure(stale.ticket, "it has been removed", of_adapter=True)]
+    assert failed == [Failure(stale.ticket, "it has been removed")]
     assert ids(served) == expected(fresh)
 
 
@@ -167,7 +166,7 @@ def test_an_adapter_that_changes_the_tower_serves_text_and_refuses_images():
     text = submit([1, 2, 3], 3, adapter=adapter("a", path="tower"))
     served, [failure] = run(engine, text, submit([1, 2, 3], 3, adapter=text.adapter, images=(IMAGE,)))
     assert ids(served) == expected(text)
-    assert (failure.of_adapter, "changes the vision tower" in failure.message) == (True, True)
+    assert "changes the vision tower" in failure.message
 
 
 def test_an_engine_without_slots_never_answers_with_the_base_instead():

@@ -36,7 +36,7 @@ def refusal(base, good):
 
     def message_for(adapter):
         [failure], served = run(engine, submit([5, 6], 3, adapter=adapter), submit([5, 6], 3, adapter=stored(good)))
-        assert (failure.of_adapter, failure.message.isprintable(), ids(served)) == (True, True, wanted)
+        assert (failure.message.isprintable(), ids(served)) == (True, wanted)
         return failure.message
 
     return message_for
@@ -125,6 +125,16 @@ def test_wrong_tensors(refusal, copy, change, cause):
 def test_a_file_that_was_cut_short(refusal, copy, name, kept_bytes):
     (copy / name).write_bytes((copy / name).read_bytes()[:kept_bytes])
     assert f"{name} cannot be read" in refusal(stored(copy))
+
+
+def test_a_pattern_for_each_of_many_modules_is_compiled_once(monkeypatch):
+    compiled, compile_anew = [], lora.regex.compile
+    monkeypatch.setattr(lora.regex, "compile", lambda text: (compiled.append(text), compile_anew(text))[1])
+    ranks = {f"many.{number}.q_proj": number + 1 for number in range(20)}
+    shapes = {f"{path}.lora_{half}.weight": [rank, rank] for path, rank in ranks.items() for half in "AB"}
+    modules = lora.saved_modules(lora.LoraConfig(rank_pattern=ranks), shapes)
+    assert {path: module.scaling for path, module in modules.items()} == {path: 8 / ranks[path] for path in ranks}
+    assert len(compiled) == len(ranks)
 
 
 def test_a_pickle_s_code_is_not_run(refusal, copy):
