@@ -43,6 +43,7 @@ SMALL = [
     "preprocessor_config.json",
     "processor_config.json",
     "video_preprocessor_config.json",
+    "serving.properties",
     f"{TEMPLATES}/*.jinja",
 ]
 ARCHIVES = (".tar.gz", ".tgz", ".tar")

@@ -8,7 +8,7 @@ from mainstay.handler.api.base import Dialect
 from mainstay.handler.api.body import parse
 from mainstay.handler.api.invocations import INVOCATIONS
 from mainstay.handler.api.respond import as_request_error, recognize
-from mainstay.handler.api.routes import GenerationRoute, route_table
+from mainstay.handler.api.routes import PATH_VARIABLE, GenerationRoute, default_dialect, route_table
 from mainstay.handler.errors import Dropped, NotFound, RequestError, Unavailable
 from mainstay.handler.generation.context import RequestContext, callers_request_id
 from mainstay.handler.protocol import batch_lines
@@ -47,7 +47,7 @@ class RecordRequest:
         custom_id = self._record.custom_id
         own_id = callers_request_id({"x-request-id": custom_id}) if isinstance(custom_id, str) else None
         self._context = call.new_context(own_id or f"{call.id}.{index + 1}", wake=partial(wake, self))
-        self._dialect_class = Dialect
+        self._dialect_class = default_dialect(call.state.settings)
         self._dialect: Dialect
 
     def start(self, slot: int) -> bytes | None:
@@ -97,7 +97,8 @@ def _dialect_at(path: str | None) -> type[Dialect] | None:
     """Return the dialect of the route that a record names, or None if its body is to choose."""
     if path is None:
         return None
-    routes = (route for route in route_table() if isinstance(route, GenerationRoute))
+    generating = (route for route in route_table() if isinstance(route, GenerationRoute))
+    routes = (route for route in generating if not PATH_VARIABLE.search(route.path))
     unstreamed = {route.path: route.dialect for route in routes if not route.dialect or route.dialect.reply_type}
     if path not in unstreamed:
         raise NotFound(f"`url` must be one of {', '.join(sorted(unstreamed))}")

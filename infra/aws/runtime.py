@@ -87,8 +87,7 @@ class Runtime:
             unread = b""
             for part in response["Body"]:  # a part may end anywhere, even inside a character
                 *lines, unread = (unread + part.get("PayloadPart", {}).get("Bytes", b"")).split(b"\n")
-                data = (line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:"))
-                yield from (decode_reply(payload) for payload in data if payload != b"[DONE]")
+                yield from map(decode_reply, _event_data(lines))
 
     def _attributes(self, response: Json) -> dict[str, str]:
         pairs = (pair.partition("=") for pair in response.get("CustomAttributes", "").split(";") if pair)
@@ -97,13 +96,21 @@ class Runtime:
         return attributes
 
 
+def _event_data(lines: list[bytes]) -> list[bytes]:
+    """Return the JSON in the lines of a stream, which are server-sent events or LMI's bare JSON lines."""
+    data = (line.removeprefix(b"data:").strip() for line in lines if line.startswith((b"data:", b"{", b"[")))
+    return [payload for payload in data if payload != b"[DONE]"]
+
+
 def decode_reply(data: bytes) -> Json:
-    with suppress(ValueError):
-        document = json.loads(data)
-        document = document[0] if isinstance(document, list) and document else document
-        if isinstance(document, dict):
-            return document
-    raise CommandError(f"the endpoint's reply is not TGI's or OpenAI's: {data[:200]!r}")
+    """Return a reply or an event. If LMI's output formatter has streamed a reply unasked, its last event has it all."""
+    for candidate in (data, *_event_data(data.split(b"\n"))[-1:]):
+        with suppress(ValueError):
+            document = json.loads(candidate)
+            document = document[0] if isinstance(document, list) and document else document
+            if isinstance(document, dict):
+                return document if candidate is data else document | {"token": None}
+    raise CommandError(f"the endpoint's reply is not TGI's, LMI's or OpenAI's: {data[:200]!r}")
 
 
 def error_message(body: str) -> str:

@@ -9,12 +9,13 @@ import botocore.session
 from mainstay.infra.aws import models, observe, preflight, role_grants, uploads
 from mainstay.infra.aws.session import Aws
 from mainstay.infra.batch.records import DIGEST_CHARACTERS
-from mainstay.infra.commands import checks, secret_variables
+from mainstay.infra.commands import checks, migrate, secret_variables
 from mainstay.infra.errors import CommandError
-from mainstay.infra.planning import migration, overrides, secrets, sizing, transform, variables
+from mainstay.infra.planning import overrides, secrets, sizing, transform, variables
 from mainstay.infra.planning.overrides import Overrides
 from mainstay.infra.planning.sizing import Image
 from mainstay.infra.planning.spec import Spec
+from mainstay.infra.planning.state import Endpoint
 from mainstay.infra.planning.steps import Step
 from mainstay.infra.planning.transform import Work
 
@@ -37,7 +38,8 @@ def wanted(aws: Aws | None, work: Work, arguments: argparse.Namespace) -> tuple[
     """Return what the job is to run, and the steps that store its secret and upload its model."""
     if arguments.model and (variable := variables.first_set(dict(arguments.env), *variables.MODEL)):
         raise CommandError(f"--model and --env {variable} both name the model: pass one of them")
-    deployed = _of_endpoint(aws, arguments) if aws and arguments.from_endpoint else Spec()
+    source = _source(aws, arguments) if aws and arguments.from_endpoint else None
+    deployed = _of_endpoint(source) if source else Spec()
     stored = secret_variables.read(aws, deployed, arguments)
     base = secret_variables.merged(deployed, stored)
     instance_type = arguments.instance_type and [arguments.instance_type]
@@ -46,9 +48,11 @@ def wanted(aws: Aws | None, work: Work, arguments: argparse.Namespace) -> tuple[
     spec = overrides.apply(base, options, work.id.name, model=None if folder else arguments.model)
     spec.environment.pop(secrets.VARIABLE, None)  # the checks get the variables as the server's settings do
     _require_options(spec, arguments)
+    if source and not source.runs_mainstay:
+        migrate.keep_behaviour(aws, source, spec, arguments)
     if not folder:
         transform.drop_data_source(spec)
-    checks.settings(spec, work.id)
+    checks.settings(aws, work.id, base, spec, arguments)
 
     preflight_aws = None if arguments.skip_checks else aws
     image = preflight.image(preflight_aws, spec.container["Image"]) if preflight_aws else Image(spec.container["Image"])
@@ -71,15 +75,20 @@ def wanted(aws: Aws | None, work: Work, arguments: argparse.Namespace) -> tuple[
     return spec, steps
 
 
-def _of_endpoint(aws: Aws, arguments: argparse.Namespace) -> Spec:
-    """Return those of an endpoint's settings that a job has too."""
+def _source(aws: Aws, arguments: argparse.Namespace) -> Endpoint:
+    """Return the endpoint that `--from-endpoint` names, or refuse it."""
     source = observe.read(aws, arguments.from_endpoint).endpoint
     if not source:
         raise CommandError(f"there is no endpoint {arguments.from_endpoint} in {aws.region}")
     if not source.runs_mainstay:
-        migration.check_server(source.name, source.spec, arguments.assume_tgi)
+        migrate.server_of(source, arguments)
         if not arguments.image:
             raise CommandError(f"{source.name} does not run Mainstay, so pass --image")
+    return source
+
+
+def _of_endpoint(source: Endpoint) -> Spec:
+    """Return those of an endpoint's settings that a job has too."""
     spec = Spec(model=source.spec.model, tags=source.spec.tags)
     if source.spec.instance_types:
         spec.variant["InstanceType"] = source.spec.instance_types[0]

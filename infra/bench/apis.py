@@ -21,6 +21,7 @@ WORDS = _TEXT.split()
 # The shared prefix stands for a system prompt, but behind SageMaker a raw prompt is reused only for a named user.
 _USER = {"user": "mainstay-bench"}
 _LIMITS = {"max_tokens", "max_completion_tokens"}
+_SAMPLING = {"do_sample", "temperature", "top_k", "top_p", "typical_p"}
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
@@ -184,6 +185,8 @@ class Tgi(Api):
             if self.top_p < 1:
                 defaults["top_p"] = self.top_p
         parameters = defaults | (body.get("parameters") or {}) | {"details": True} | self.extra
+        if _SAMPLING.isdisjoint(parameters):  # LMI's async format would sample
+            parameters["do_sample"] = False
         return body | {"parameters": parameters, "stream": True}
 
     def record(self, event: Json, now: float, trace: Trace) -> None:

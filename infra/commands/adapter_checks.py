@@ -16,6 +16,7 @@ from mainstay.engine.protocol.errors import StartError
 from mainstay.infra import console
 from mainstay.infra.aws import models
 from mainstay.infra.aws import secrets as secret_store
+from mainstay.infra.aws.model_folders import ModelFolders
 from mainstay.infra.aws.session import Aws
 from mainstay.infra.commands import secret_variables
 from mainstay.infra.errors import CommandError
@@ -37,7 +38,7 @@ def checked_files(aws: Aws, base: Endpoint | None, arguments: argparse.Namespace
             if not base:
                 return adapter_files.fetch(source, max_rank=None).files
             spec = _with_secrets(aws, base.spec)
-            settings, _ = variables.server_settings(spec.environment)
+            settings, _ = variables.server_settings(spec.environment, ModelFolders(aws, spec))
             _check_settings(base.name, arguments.adapter, settings)
             adapter = adapter_files.fetch(source, settings.max_lora_rank)
             if not arguments.skip_checks:

@@ -9,11 +9,11 @@ from pathlib import Path
 from structlog.testing import capture_logs
 
 from mainstay.container.config.arguments import SPECS, flag
-from mainstay.container.config.arguments import variables as variables_of
 from mainstay.container.config.settings import Settings
 from mainstay.engine.protocol.errors import StartError
 from mainstay.infra import console
 from mainstay.infra.aws import models
+from mainstay.infra.aws.model_folders import ModelFolders
 from mainstay.infra.aws.session import Aws
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import attention, fit, hub_revision, overrides, variables
@@ -23,11 +23,32 @@ from mainstay.infra.planning.spec import Spec
 from mainstay.infra.planning.variables import Environment
 
 
-def settings(spec: Spec, endpoint_id: EndpointId) -> None:
-    with _server_errors_explained(spec.environment):
-        notes = variables.check(spec.environment | {variables.METRICS_RELEASE: endpoint_id.name})
+def settings(aws: Aws | None, endpoint_id: EndpointId, base: Spec, spec: Spec, arguments: argparse.Namespace) -> None:
+    """Check the variables and what LMI keeps in the model's folder, once `spec` has lost the pins that it is to lose.
+
+    `base` is what the endpoint was.
+    """
+    _unpin_if_asked(base, spec, arguments)
+    _unpin_base_if_asked(base, spec, arguments)
+    environment, folders = _as_started(aws, spec, arguments)
+    with server_errors_explained(spec.environment):
+        notes = variables.check(environment | {variables.METRICS_RELEASE: endpoint_id.name}, folders)
     for note in notes:
         console.say(note)
+
+
+def server_settings(aws: Aws | None, spec: Spec, arguments: argparse.Namespace) -> Settings:
+    """Return the settings that the server will have, those from its model's folder included."""
+    with server_errors_explained(spec.environment):
+        return variables.server_settings(*_as_started(aws, spec, arguments))[0]
+
+
+def _as_started(aws: Aws | None, spec: Spec, arguments: argparse.Namespace) -> tuple[Environment, ModelFolders]:
+    """Return the variables and the folders that the server will see, once any upload is its model."""
+    environment = dict(spec.environment)
+    if upload := models.local_path(arguments.model):
+        variables.set_model_id(environment, variables.MOUNT)
+    return environment, ModelFolders(None if arguments.skip_checks else aws, spec, upload)
 
 
 def model(
@@ -37,25 +58,28 @@ def model(
 
     A Hub model, and an adapter's base on the Hub, is pinned, in `spec`, to the commit that was checked.
     """
-    _unpin_if_asked(base, spec, arguments)
-    _unpin_base_if_asked(base, spec, arguments)
     folder = models.local_path(arguments.model)
     files: dict[str, Path] = {}
-    with _server_errors_explained(spec.environment):
-        server_settings, _ = variables.server_settings(spec.environment)
-        _refuse_adapters_of_this_machine(server_settings)
+    of_server = server_settings(aws, spec, arguments)
+    if folder and variables.in_mount(of_server.model_id) is None:
+        raise CommandError(
+            f"the serving.properties in {folder} names the model {of_server.model_id}: remove that line, or pass that"
+            " model as --model and the other options as OPTION_ variables"
+        )
+    with server_errors_explained(spec.environment):
+        _refuse_adapters_of_this_machine(of_server)
         if folder:
-            files, weights, has_base = models.in_folder(folder, server_settings, not arguments.skip_checks, aws, spec)
+            files, weights, has_base = models.in_folder(folder, of_server, not arguments.skip_checks, aws, spec)
             if has_base:  # the container will find it beside the adapter
                 spec.environment.pop(variables.BASE_MODEL, None)
         else:
             overrides.check_data(spec, endpoint_id)
-            weights = ModelSize() if arguments.skip_checks else models.remote(aws, spec, server_settings)
-        _check_machines(spec, server_settings, weights)
+            weights = ModelSize() if arguments.skip_checks else models.remote(aws, spec, of_server)
+        _check_machines(spec, of_server, weights)
     # An endpoint that has no pin yet is not given new containers for that alone.
     if arguments.model or spec.release_content != base.release_content:
         if weights.commit:
-            hub_revision.pin(spec.environment, weights.commit)
+            hub_revision.pin(spec.environment, weights.commit, of_server.revision)
         if weights.base_pin:
             spec.environment[variables.BASE_PIN] = weights.base_pin
     return files, weights
@@ -88,7 +112,8 @@ def _unpin_if_asked(base: Spec, spec: Spec, arguments: argparse.Namespace) -> No
     if not hub_revision.is_pinned(base.environment):
         return
     new_variables = dict(arguments.env)
-    if spec.model_source != base.model_source or {*new_variables, *arguments.unset} & set(variables.REVISION):
+    names_revision = {*new_variables, *arguments.unset} & set(variables.names_of("revision"))
+    if spec.model_source != base.model_source or names_revision:
         hub_revision.forget(spec.environment, keep=new_variables)
     elif arguments.model and not arguments.skip_checks:
         hub_revision.forget(spec.environment, keep=[hub_revision.FOLLOWED])
@@ -106,7 +131,7 @@ def _unpin_base_if_asked(base: Spec, spec: Spec, arguments: argparse.Namespace) 
 
 
 @contextmanager
-def _server_errors_explained(environment: Environment) -> Iterator[None]:
+def server_errors_explained(environment: Environment) -> Iterator[None]:
     """Turn what the server's code raises into a `CommandError`, and what it warns of into notes."""
     with capture_logs() as lines:
         try:
@@ -124,6 +149,7 @@ def _server_errors_explained(environment: Environment) -> Iterator[None]:
 def _named_in(message: str, environment: Environment) -> list[str]:
     """Return the variables that are set and that the message names, by their own names or by their flags."""
     words = set(re.findall(r"[\w-]+", message))
-    of_flags = {name for setting in SPECS if flag(setting) in words for name in variables_of(setting)}
-    known = {name for setting in SPECS for name in variables_of(setting)}
+    of_flags = {name for setting in SPECS if flag(setting) in words for name in variables.names_of(setting)}
+    known = {name for setting in SPECS for name in variables.names_of(setting)}
+    known.update(filter(variables.is_of_other_server, environment))
     return [name for name in environment if name in of_flags or name in known & words]

@@ -7,7 +7,7 @@ from mainstay.infra import console
 from mainstay.infra.aws import adapters as observed_adapters
 from mainstay.infra.aws import async_results, capacity_checks, execute, models, observe, preflight, uploads, waiting
 from mainstay.infra.aws.session import NO_ACCOUNT, Aws
-from mainstay.infra.commands import checks, confirmation, export, secret_variables
+from mainstay.infra.commands import checks, confirmation, export, migrate, secret_variables
 from mainstay.infra.commands.deploy_options import add_arguments
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import (
@@ -15,7 +15,6 @@ from mainstay.infra.planning import (
     asynchronous,
     deployment_config,
     instances,
-    migration,
     monitoring,
     names,
     overrides,
@@ -58,14 +57,14 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.dry_run and state.endpoint and state.endpoint.status in waiting.BUSY:
         console.say(f"{name} is {state.endpoint.status}. A real run waits for that to end, and plans from there.")
     source = _source(session, state, arguments.from_endpoint)
-    if arguments.from_endpoint and source and not source.runs_mainstay:
-        migration.check_server(source.name, source.spec, arguments.assume_tgi)
+    if source and not source.runs_mainstay:
+        migrate.server_of(source, arguments)  # refuses before any other option is asked for
     spec, storage_steps = _wanted_spec(aws, state, source, arguments)
     policy = _rollout_policy(state, source, spec, arguments)
     if aws:
         _check_alarms(aws, policy.alarms)
     if arguments.export:
-        for note in _notes(source, spec, arguments):
+        for note in _notes(aws, source, spec, arguments):
             console.say(note)
         return export.run(aws, state, spec, policy, storage_steps, arguments)
     rollout_plan = _plan(aws, state, spec, policy)
@@ -76,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
     before = state.latest or source
     changes = differences(before.effective_spec if before else None, spec)
     if plan.steps:
-        notes = [*plan.notes, *_notes(source, spec, arguments), *_adapter_notes(session, state, spec)]
+        notes = [*plan.notes, *_notes(aws, source, spec, arguments), *_adapter_notes(session, state, spec)]
         _announce(arguments, state, changes, notes)
         confirmation.before_recreating(session, state, spec, plan, arguments)
     if not arguments.dry_run:
@@ -158,7 +157,9 @@ def _wanted_spec(
     spec = overrides.apply(spec, options, endpoint_id.name, model=None if folder else arguments.model)
     spec.environment.pop(secrets.VARIABLE, None)  # the checks get the variables as the server's settings do
     _require_options(spec, source, arguments)
-    checks.settings(spec, endpoint_id)
+    if source and not runs_mainstay:
+        migrate.keep_behaviour(aws, source, spec, arguments)
+    checks.settings(aws, endpoint_id, base, spec, arguments)
 
     preflight_aws = None if arguments.skip_checks else aws
     image = preflight.image(preflight_aws, spec.container["Image"]) if preflight_aws else Image(spec.container["Image"])
@@ -248,8 +249,8 @@ def _check_alarms(aws: Aws, alarms: list[str]) -> None:
             )
 
 
-def _notes(source: Endpoint | None, spec: Spec, arguments: argparse.Namespace) -> list[str]:
-    notes = migration.notes(spec) if arguments.from_endpoint and source and not source.runs_mainstay else []
+def _notes(aws: Aws | None, source: Endpoint | None, spec: Spec, arguments: argparse.Namespace) -> list[str]:
+    notes = migrate.notes(aws, source, spec, arguments) if source and not source.runs_mainstay else []
     is_taken_over = source and not source.is_managed and arguments.name in (None, source.name) and not arguments.export
     if source and is_taken_over and (stack := source.tags.get(names.STACK)):
         notes.append(

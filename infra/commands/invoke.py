@@ -141,8 +141,8 @@ def _body(arguments: argparse.Namespace) -> Json:
     temperature = arguments.temperature or 0
     if arguments.chat:
         return {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens, "temperature": temperature}
-    # TGI, which this may be asked to compare with, refuses a temperature of 0.
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {}
+    # TGI, which this may be asked to compare with, refuses a temperature of 0. LMI samples unless told not to.
+    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     parameters = {"max_new_tokens": tokens, "details": True, "return_full_text": False}
     return {"inputs": prompt, "parameters": parameters | sampling}
 
@@ -153,9 +153,9 @@ def _deltas(event: Json) -> Iterator[tuple[str, str | None]]:
         message = choice.get("delta") or choice.get("message") or {}
         yield message.get("content") or choice.get("text") or "", choice.get("finish_reason")
     ended = event.get("generated_text") is not None
-    reason = (event.get("details") or {}).get("finish_reason", "end") if ended else None
+    reason = str((event.get("details") or {}).get("finish_reason") or "end") if ended else None
     if token := event.get("token"):
-        yield "" if token["special"] else token["text"], reason
+        yield "" if token.get("special") else token["text"], reason
     elif ended:
         yield event["generated_text"], reason
 

@@ -59,7 +59,7 @@ def _facts(aws: Aws, description: Json, is_managed: bool) -> Json:
             running.get("CurrentInstanceCount", 0) for running in description.get("ProductionVariants", [])
         ),
         "image": container.get("Image"),
-        "model": data_uri or variables.value_of(environment, *variables.MODEL) or None,
+        "model": data_uri or variables.model_id(environment) or None,
         "changed": description["LastModifiedTime"],
     }
 

@@ -58,7 +58,7 @@ def _facts(state: AccountState, endpoint: Endpoint) -> Json:
         "pending_release": description.get("PendingDeploymentSummary", {}).get("EndpointConfigName"),
         "previous_release": None if target == endpoint.release else target,
         "image": spec.container["Image"],
-        "model": spec.data_uri or variables.value_of(spec.environment, *variables.MODEL),
+        "model": spec.data_uri or variables.model_id(spec.environment),
         "instance_type": next(iter(spec.instance_types), None),
         "instance_pools": {name: running.get(name, 0) for name in spec.instance_types if POOLS in spec.variant},
         "reservation": capacity.reservation_of(spec),

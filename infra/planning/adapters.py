@@ -75,7 +75,7 @@ def turn_routes_on(spec: Spec, deployed: Spec | None) -> None:
     `deployed` is what the endpoint runs now. It is not given new containers for this alone.
     """
     is_unchanged = deployed is not None and deployed.model == spec.model
-    is_set = variables.first_set(spec.secrets | spec.environment, ADAPTER_ROUTES)
+    is_set = variables.first_set(spec.secrets | spec.environment, *variables.names_of("adapter_routes"))
     if spec.kind == "scale-to-zero" and not (is_unchanged or is_set):
         spec.environment[ADAPTER_ROUTES] = "true"
 

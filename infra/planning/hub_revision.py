@@ -28,7 +28,8 @@ def forget(environment: dict[str, str], keep: Collection[str]) -> None:
         environment.pop(name, None)
 
 
-def pin(environment: dict[str, str], commit: str) -> None:
-    requested = variables.value_of(environment, *variables.REVISION) or _DEFAULT_BRANCH
-    if requested != commit:
-        environment.update({PIN: commit, FOLLOWED: requested})
+def pin(environment: dict[str, str], commit: str, revision: str | None) -> None:
+    """Pin the commit of `revision`, which the server's settings have asked for under any of that setting's names."""
+    if revision != commit:
+        variables.remove(environment, variables.names_of("revision"))
+        environment.update({PIN: commit, FOLLOWED: revision or _DEFAULT_BRANCH})

@@ -95,11 +95,8 @@ def set_model(spec: Spec, model: str) -> None:
     if spec.model_source == (uri, model_id):
         return
     if any(spec.model_source):  # the old model's revision would not exist in the new one
-        for name in variables.REVISION:
-            spec.environment.pop(name, None)
-    for name in variables.MODEL:
-        spec.environment.pop(name, None)
-    spec.environment[variables.MODEL[0]] = model_id
+        variables.remove(spec.environment, variables.names_of("revision"))
+    variables.set_model_id(spec.environment, model_id)
     spec.container.pop("ModelDataSource", None)
     spec.container.pop("ModelDataUrl", None)
     if uri and is_archive:

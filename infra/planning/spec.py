@@ -127,7 +127,7 @@ class Spec:
     @property
     def model_source(self) -> tuple[str | None, str]:
         """The model data in S3, and the model id that the server is given."""
-        return self.data_uri, variables.value_of(self.environment, *variables.MODEL)
+        return self.data_uri, variables.model_id(self.environment)
 
     @property
     def is_async(self) -> bool:

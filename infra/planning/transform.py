@@ -104,11 +104,9 @@ def drop_data_source(spec: Spec) -> None:
     instead = f"pass a folder or a .tar.gz as --model, since a transform job does not mount {uri}"
     if spec.model.get("EnableNetworkIsolation"):
         raise CommandError(f"the container has no network, so {instead}")
-    subpath = variables.in_mount(variables.value_of(spec.environment, *variables.MODEL) or variables.MOUNT)
+    subpath = variables.in_mount(variables.model_id(spec.environment) or variables.MOUNT)
     if subpath is not None:
-        for name in variables.MODEL:
-            spec.environment.pop(name, None)
-        spec.environment[variables.MODEL[0]] = uri + subpath if uri.endswith("/") else uri
+        variables.set_model_id(spec.environment, uri + subpath if uri.endswith("/") else uri)
     if mounted := [name for name, value in spec.environment.items() if variables.MOUNT in value]:
         raise CommandError(f"{mounted[0]} names a file in {variables.MOUNT}: {instead}")
 

@@ -1,7 +1,7 @@
 """Joins the options of LMI or of AWS's vLLM image with Mainstay's own settings.
 
 Each option is honoured, is listed as having no effect, or stops the start. Where it meets one of Mainstay's names, a
-flag wins, a variable wins over serving.properties, and two variables must agree.
+flag wins, and a variable wins too, unless the other is an OPTION_ or SM_VLLM_ variable: those two must agree.
 """
 
 import json
@@ -220,7 +220,8 @@ def _wins(earlier: Given, later: Given) -> bool:
     """Tell whether `earlier` overrules an option. If not, the two contradict each other."""
     if earlier.rank is not None:
         return earlier.rank != later.rank
-    return earlier.source.startswith("--") or earlier.source in _SET_FOR_ANY_SERVER or later.rank is Rank.FILE
+    is_flag = earlier.source.startswith("--")
+    return is_flag or earlier.source in _SET_FOR_ANY_SERVER or later.rank is not Rank.VARIABLE
 
 
 def _read(option: Option, row: options.Honoured) -> Given | None:

@@ -136,11 +136,10 @@ def test_another_server_is_not_taken_over(cloud):
     registry = "763104351884.dkr.ecr.us-east-1.amazonaws.com"
     command = ("deploy", "--image", GPU_IMAGE, "--yes", "--from-endpoint")
     for name, image, variables, words in [
-        ("lmi", "djl-inference:0.33.0-lmi15.0.0-cu128", {}, "runs LMI (the image"),
-        ("vllm", "vllm:0.11-gpu-py312", {}, "runs vLLM (the image"),
+        ("sglang", "sglang:0.5-gpu-py312", {}, "runs SGLang (the image"),
+        ("vllm", "vllm-openai:v0.11.0", {}, "runs a build of vLLM that is not AWS's"),
         ("toolkit", "huggingface-pytorch-inference:2.6", {}, "runs an inference toolkit"),
-        ("mirror", "llm:1", {"OPTION_MAX_MODEL_LEN": "4096"}, "runs LMI (it sets OPTION_MAX_MODEL_LEN)"),
-        ("mirror2", "llm:1", {"SM_VLLM_DTYPE": "half"}, "runs vLLM (it sets SM_VLLM_DTYPE)"),
+        ("mirror", "llm:1", {"SM_SGLANG_DTYPE": "half"}, "runs SGLang (it sets SM_SGLANG_DTYPE)"),
         ("tei", "tei:2.0.1-tei1.7.0-gpu", {"SM_NUM_GPUS": "1"}, "runs TEI (the image"),
         ("cpp", "llama-cpp-server:latest", {"SM_NUM_GPUS": "1"}, "runs llama.cpp (the image"),
         ("ollama", "ollama:1", {"SM_NUM_GPUS": "1"}, "runs Ollama (the image"),
@@ -149,7 +148,7 @@ def test_another_server_is_not_taken_over(cloud):
     ]:
         cloud.tgi(name, scaled=False, container={"Image": f"{registry}/{image}", "Environment": variables})
         assert words in cloud.refused(*command, name)
-    assert "runs LMI" in cloud.refused(*command, "lmi", "copy", "--assume-tgi")
+    assert "runs SGLang" in cloud.refused(*command, "sglang", "copy", "--assume-tgi")
     cloud.ok(*command, "unknown", "--assume-tgi")
     cloud.tgi("renamed", scaled=False, container={"Image": f"{registry}/llm:1"})
     cloud.ok(*command, "renamed", "--dry-run")

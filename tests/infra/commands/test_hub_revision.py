@@ -80,6 +80,12 @@ def test_the_commit_stays_until_the_model_is_named_again(cloud, hub):
     assert loads(cloud, *again, "--model", cloud.folder) is None
 
 
+def test_lmi_s_names_are_pinned_too_and_its_format_outlasts_them(cloud, hub):
+    assert loads(cloud, *cloud.new(), "--model", "a/b", "--env", "OPTION_REVISION=v2") == SECOND
+    assert loads(cloud, "deploy", "chat", "--env", "OPTION_REVISION=main") == FIRST
+    assert arguments.parse([], cloud.environment())[0].lmi_format == "async"
+
+
 def test_a_branch_is_followed_and_a_commit_that_was_asked_for_is_kept(cloud, hub):
     again = ("deploy", "chat")
     assert loads(cloud, *cloud.new(), "--model", "a/b", "--env", "HF_MODEL_REVISION=v2") == SECOND

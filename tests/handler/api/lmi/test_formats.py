@@ -1,6 +1,7 @@
 """LMI's two wire formats, in the real app before an engine that costs nothing."""
 
 import json
+import socket
 
 import pytest
 
@@ -236,6 +237,17 @@ def test_a_failure_during_generation(call, third_token_fails, logs):
         }
     ]
     assert server_errors(logs) == [1] * 6
+
+
+@pytest.mark.parametrize("settings", [ASYNC, ROLLING | {"lmi_output_formatter": "sse"}], ids=str)
+def test_a_batch_transform_job_gets_a_line_in_the_format_for_each_record(app_client, settings):
+    client = app_client(**settings, sagemaker_batch=True)
+    records = [json.dumps(inputs() | STREAM), "{", json.dumps({"text": "Hi"}), json.dumps(CHAT)]
+    with socket.socket() as unconnected:
+        vars(client.environ_base["gunicorn.socket"]).update(socket=unconnected, unsent=b"")
+        generated, *errors, chat = lines(client.post("/invocations", data="\n".join(records)))
+    assert (list(generated), chat["object"]) == (["generated_text"], "chat.completion")
+    assert [(list(error), error["code"]) for error in errors] == [(["error", "code"], 424)] * 2
 
 
 @pytest.mark.parametrize("settings", [ASYNC, ROLLING], ids=str)
