@@ -47,7 +47,7 @@ def _invoke(state: WorkerState) -> Response:
         raise
     if state.settings.sagemaker_batch and route is INVOCATIONS:
         return transform(state)
-    if request.headers.get(sessions.SESSION_ID):
+    if sessions.is_involved(state.settings):
         return sessions.serve(state.settings, generate=partial(_serve, state, route))
     return _serve(state, route)
 

@@ -23,6 +23,7 @@ NEW_SESSION = "NEW_SESSION"
 _NEW_SESSION_ID = "X-Amzn-SageMaker-New-Session-Id"
 _CLOSED_SESSION_ID = "X-Amzn-SageMaker-Closed-Session-Id"
 _LONGEST_MESSAGE_BYTES = 1024  # a longer body is a prompt, and is not parsed twice
+_LONGEST_BARE_MESSAGE_BYTES = 64  # the same with no session header, as on most calls
 
 
 class Session(Reply):
@@ -31,11 +32,17 @@ class Session(Reply):
     session_id: str
 
 
+def is_involved(settings: HandlerConfig) -> bool:
+    """Return whether the call names a session or asks for one. As in AWS's containers, the body alone can ask."""
+    if request.headers.get(SESSION_ID):
+        return True
+    return _request_type(settings, _LONGEST_BARE_MESSAGE_BYTES) == NEW_SESSION
+
+
 def serve(settings: HandlerConfig, generate: Callable[[], Response]) -> Response:
-    """Serve a call that has a session header: open or close a session, or else `generate` in it."""
-    require_key(settings.api_key)
-    session_id = request.headers[SESSION_ID]
-    request_type = _request_type(settings.payload_limit)
+    """Open or close a session, or else `generate` in it."""
+    session_id = request.headers.get(SESSION_ID, NEW_SESSION)
+    request_type = _request_type(settings, _LONGEST_MESSAGE_BYTES)
     if request_type == "CLOSE":
         response = json_response(Session(session_id))
         response.headers[_CLOSED_SESSION_ID] = session_id
@@ -49,6 +56,8 @@ def serve(settings: HandlerConfig, generate: Callable[[], Response]) -> Response
     else:  # a prompt came with it, and its pages are the session's first
         request.environ["HTTP_X_AMZN_SAGEMAKER_SESSION_ID"] = session_id
         response = generate()
+        if response.status_code >= 400:
+            return response
     expires = datetime.now(UTC) + timedelta(seconds=settings.session_seconds)
     announcement = f"{session_id}; Expires={expires:%Y-%m-%dT%H:%M:%SZ}"
     # AWS's guide names the first of these headers, and its library the second.
@@ -56,8 +65,9 @@ def serve(settings: HandlerConfig, generate: Callable[[], Response]) -> Response
     return response
 
 
-def _request_type(payload_limit: int) -> object:
-    if (request.content_length or 0) <= _LONGEST_MESSAGE_BYTES:
-        with suppress(RequestError):  # the route will refuse it in its own words
-            return read_body(payload_limit).get("requestType")
+def _request_type(settings: HandlerConfig, longest_bytes: int) -> object:
+    if 0 < (request.content_length or 0) <= longest_bytes:
+        with suppress(RequestError):  # the route will refuse it in its own words, and log it
+            require_key(settings.api_key)
+            return read_body(settings.payload_limit).get("requestType")
     return None
