@@ -4,7 +4,7 @@ import argparse
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from statistics import fmean
 from threading import Lock
 
@@ -101,7 +101,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _find_highest_rate(loads: _Loads, target: LatencyTarget, arguments: argparse.Namespace, instances: int) -> Json:
     """Search for the highest rate that meets the target. It starts from the rate of one client alone."""
     found: Json = {"limits_ms": target.limits_ms, "percentile": target.percentile, "instances": instances}
-    alone = loads.run(options.workload(arguments, requests=_REQUESTS_ALONE, clients=1))
+    one_client = options.workload(arguments, requests=_REQUESTS_ALONE, clients=1)
+    alone = loads.run(replace(one_client, requests=_REQUESTS_ALONE))  # --requests is the size of a trial
     if miss := target.miss(alone):
         return found | {"rate": None, "limited_by": miss}
     request_seconds = fmean(spans_ms(alone)["request_ms"]) / 1000

@@ -25,7 +25,7 @@ class LatencyTarget(NamedTuple):
     def miss(self, traces: Sequence[Trace]) -> str | None:
         """Return how a load has missed the target, or None if it has met it."""
         if unanswered := sum(not trace.completed for trace in traces):
-            return f"{unanswered} requests failed"
+            return f"{unanswered} of {len(traces)} requests failed"
         spans = spans_ms(traces)
         for name, limit_ms in self.limits_ms.items():
             if spans[name] and (took_ms := percentiles(spans[name])[self.percentile]) > limit_ms:

@@ -60,6 +60,11 @@ def test_a_loose_target_is_not_met_by_a_queue_that_grows(searched):
     assert 0.9 * CAPACITY < found["rate"] < 1.1 * CAPACITY
 
 
+def test_requests_sizes_the_trials_and_not_the_lone_clients_run(searched):
+    alone, *trials = json.loads(searched("--first-token-ms", "300", "--requests", "500", "--json")[1])["results"]
+    assert (alone["sent"], {trial["sent"] for trial in trials}) == (8, {500})
+
+
 def test_a_target_that_one_request_misses(searched):
     status, out = searched("--per-token-ms", "500")
     assert status == 1
@@ -68,7 +73,7 @@ def test_a_target_that_one_request_misses(searched):
 
 def test_a_failed_request_misses_any_target():
     traces = [Trace(1, 0, [1], ended=1), Trace(1, 0, failure=Failure("busy", 429), ended=0)]
-    assert search.LatencyTarget({"request_ms": 5000}, 50).miss(traces) == "1 requests failed"
+    assert search.LatencyTarget({"request_ms": 5000}, 50).miss(traces) == "1 of 2 requests failed"
 
 
 def test_the_search_ends_at_both_extremes():
