@@ -19,7 +19,8 @@ UNANSWERED = "5xx"
 WAKE = "wake"
 ROLLBACK = "rollback-"
 
-_PROCESSED = "InvocationsProcesssed"  # as AWS spells it
+# AWS's guide has the second spelling, and users report the first. Only one has data, so both are read.
+_PROCESSED = {"calls": "InvocationsProcessed", "misspelt": "InvocationsProcesssed"}
 
 
 class _Window(NamedTuple):
@@ -56,9 +57,10 @@ def _failure_alarm(description: str, spec: Spec, dimensions: Mapping[str, str], 
     counts = {"failed": "InvocationModelErrors", "refused": "Invocation4XXErrors", "calls": "Invocations"}
     expression = "(failed - FILL(refused, 0)) / calls"
     if spec.is_async:  # SageMaker publishes other metrics for a queue
-        counts |= {"failed": "InvocationFailures", "calls": _PROCESSED}
+        counts |= {"failed": "InvocationFailures", **_PROCESSED}
         counts |= {"unread": "RequestDownloadFailures", "expired": "ExpiredRequests"}
-        expression = "(failed - FILL(refused, 0) - FILL(unread, 0) - FILL(expired, 0)) / (failed + FILL(calls, 0))"
+        own_failures = "failed - FILL(refused, 0) - FILL(unread, 0) - FILL(expired, 0)"
+        expression = f"({own_failures}) / (failed + FILL(calls, 0) + FILL(misspelt, 0))"
     queries: list[Json] = [
         {
             "Id": key,
@@ -275,7 +277,7 @@ def dashboard(endpoint_id: EndpointId, spec: Spec, about: str = "") -> str:
     }
     if spec.is_async:
         failures = ("InvocationFailures", "ExpiredRequests", "RequestDownloadFailures", "ResponseUploadFailures")
-        graphs["Requests"][-1] = sagemaker_metric(_PROCESSED, "Sum")
+        graphs["Requests"][-1:] = [sagemaker_metric(metric, "Sum") for metric in _PROCESSED.values()]
         graphs["Errors"].pop()
         graphs = {
             "Backlog": [

@@ -24,6 +24,7 @@ OF_THE_VARIANT = {
     *("Invocation4XXErrors", "Invocation5XXErrors", "ModelLatency", "TimeInBacklog", "TotalProcessingTime"),
     *("RequestDownloadFailures", "ResponseUploadFailures", "NotificationFailures", "ExpiredRequests"),
     *("RequestDownloadLatency", "ResponseUploadLatency", "InvocationFailures", "InvocationsProcesssed"),
+    "InvocationsProcessed",  # the same, as users report it
 }
 
 
@@ -67,6 +68,8 @@ def test_its_whole_life(cloud):
     assert (backlog["Threshold"], backlog["AlarmActions"]) == (600, [TOPIC])
     named = list(sagemaker_metrics(created.calls + updated.calls))
     assert {name for name, dimensions in named if dimensions == ["EndpointName"]} == OF_THE_QUEUE
+    failure_share = {name for name, _ in sagemaker_metrics(cloud.alarms()["mainstay/chat/5xx"])}
+    assert {"InvocationsProcessed", "InvocationsProcesssed"} <= failure_share
     for name, dimensions in named:
         assert name in OF_THE_QUEUE or (name in OF_THE_VARIANT and dimensions == ["EndpointName", "VariantName"])
 
