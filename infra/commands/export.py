@@ -42,6 +42,10 @@ def run(
         console.say(f"The bucket {state.endpoint_id.bucket} has not been created, and the stack needs it.")
     if state.endpoint and names.STACK not in state.endpoint.tags:
         console.say(f"{name} exists outside any stack, so this one cannot be created until that is deleted.")
+        if state.endpoint_id.upload_bucket(spec.data_uri):
+            console.say("`mainstay delete` also removes the upload that this template names: export again after it.")
+    for note in cloudformation.notes(spec, policy):
+        console.say(note)
     for parameter, about in template.get("Parameters", {}).items():
         console.say(f"{about['Description']} is not in the template: pass it as the parameter {parameter}.")
 

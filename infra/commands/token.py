@@ -10,6 +10,7 @@ from botocore.exceptions import NoCredentialsError
 from mainstay.infra import console
 from mainstay.infra.aws.session import Aws
 from mainstay.infra.commands import options
+from mainstay.infra.errors import CommandError
 
 DEFAULT_SECONDS = 3600
 MAX_SECONDS = 43200
@@ -27,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.component and not arguments.name:
+        raise CommandError("--component goes with the endpoint's name. It changes the base URL, and not the token")
     aws = Aws(arguments.profile, arguments.region)
     token = bearer_token(aws, arguments.seconds)
     base_url = _base_url(aws, arguments.name, arguments.component) if arguments.name else None

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterable
 
+from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import autoscaling, deployment_config, monitoring, names, rollout, secrets
 from mainstay.infra.planning.deployment_config import RolloutPolicy
 from mainstay.infra.planning.names import EndpointId
@@ -40,6 +41,22 @@ def template(endpoint_id: EndpointId, spec: Spec, policy: RolloutPolicy) -> Json
         "Resources": stack.resources,
         "Outputs": stack.outputs,
     }
+
+
+def notes(spec: Spec, policy: RolloutPolicy) -> list[str]:
+    """Return warnings of what `deploy` would do for this endpoint, and its stack will not."""
+    warnings = [
+        f"The step policy {name} needs alarms of yours, which the template lacks: add them to it."
+        for name in autoscaling.user_step_policies(spec.scaling)
+    ]
+    if spec.kind == "instances" and deployment_config.fitted(policy, spec.count).shift != policy.shift:
+        warnings.append(
+            f"The {policy.shift.lower()} policy needs two instances, so the stack's updates move all at once, to a"
+            " second fleet. To keep it, pass --min-instances 2."
+        )
+    if spec.kind == "instances" and spec.scaling and spec.scaling.least == 0:
+        warnings.append("An update of the stack keeps the instance count, so at zero nothing tries the new release.")
+    return warnings
 
 
 class _Stack:
@@ -101,6 +118,11 @@ class _Stack:
         return logical_id
 
     def _add_secret(self) -> None:
+        if not self._spec.secrets:
+            raise CommandError(
+                "the endpoint's secret cannot be read, so the template would lack its variables: pass"
+                f" --unset {secrets.VARIABLE}, and each of them with --env"
+            )
         parameter_ids = {variable: self._add_parameter(variable) for variable in self._spec.secrets}
         for logical_id in parameter_ids.values():
             self.parameters[logical_id]["AllowedPattern"] = _NEEDS_NO_ESCAPE

@@ -120,3 +120,17 @@ def test_a_stack_on_tgi_gets_its_next_template(cloud):
     assert properties(result.json, "ScalableTarget")["ScheduledActions"][0]["StartTime"].startswith("2026-01-01T00:00")
     assert "BusyPolicy" in result.json["Resources"]
     assert "BusyPolicy" not in cloud.ok(*cloud.new("old"), "--export", "-").json["Resources"]
+
+
+def test_it_says_what_the_stack_would_lack(cloud):
+    options = ("--async", "--max-instances", "4", "--rolling-percent", "25", "--no-monitoring")
+    cloud.ok(*cloud.new(), *options, "--env", f"HF_TOKEN={TOKEN}")
+    export = ("deploy", "chat", "--export", "-")
+    said = cloud.ok(*export).err
+    for words in ("also removes the upload", "The rolling policy needs two instances", "at zero nothing tries"):
+        assert words in said
+    kept = cloud.ok(*export, "--min-instances", "2")
+    assert "RollingUpdatePolicy" in properties(kept.json, "Endpoint")["DeploymentConfig"]
+    assert ("needs two instances" in kept.err, "at zero" in kept.err) == (False, False)
+    cloud.denied = {"GetSecretValue"}
+    assert "the template would lack its variables" in cloud.refused(*export)

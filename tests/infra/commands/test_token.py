@@ -48,3 +48,9 @@ def test_without_credentials_there_is_one_line(monkeypatch, capsys):
     assert cli.main(["token"]) == 1
     out, said = capsys.readouterr()
     assert (out, len(said.splitlines()), "credentials" in said) == ("", 1, True)
+
+
+def test_a_component_alone_is_refused_since_it_would_not_narrow_the_token(capsys):
+    assert cli.main(["token", "--component", "french"]) == 1
+    out, said = capsys.readouterr()
+    assert (out, "goes with the endpoint's name" in said) == ("", True)
