@@ -8,7 +8,7 @@ from moto.server import ThreadedMotoServer
 
 from mainstay.infra import console
 from mainstay.infra.aws import waiting
-from tests.infra.cloud import Cloud, documented_actions
+from tests.infra.cloud import Cloud, clients, documented_actions
 
 # Where IAM's name for a call is not the API's.
 IAM_NAMES = {
@@ -56,6 +56,7 @@ def moto_url(no_aws):
     server.start()
     yield "http://{}:{}".format(*server.get_host_and_port())
     server.stop()
+    clients.clear()  # they have this server's port, and pytest may come back to this package
 
 
 @pytest.fixture

@@ -1,5 +1,5 @@
-"""format_1.json holds the calls with which version 0.1 built an account. It is never rewritten: every later version
-must be able to read, update, roll back and delete what those calls made."""
+"""The format_1 files hold the calls with which version 0.1 built accounts. They are never rewritten: every later
+version must be able to read, update, roll back and delete what those calls made."""
 
 import json
 from pathlib import Path
@@ -7,17 +7,23 @@ from pathlib import Path
 import pytest
 from botocore import xform_name
 
-CALLS = json.loads(Path(__file__).with_name("format_1.json").read_text())
+from tests.infra.cloud import TOPIC
+
+QUEUE = {"AsyncInferenceConfig": {"OutputConfig": {"S3OutputPath": "s3://models/answers"}}}
 
 
-@pytest.fixture
-def account(cloud):
+def replay(cloud, file_name):
     cloud.push("0.1", "13.0", reads_secrets=False)
-    for service, operation, parameters in CALLS:
+    for service, operation, parameters in json.loads(Path(__file__).with_name(file_name).read_text()):
         if operation == "PutObject":  # the recorded files are stand-ins, which the server would not load
             parameters = parameters | {"Body": (cloud.folder / Path(parameters["Key"]).name).read_bytes()}
         getattr(getattr(cloud, service), xform_name(operation))(**parameters)
         cloud.gaps.finish()
+
+
+@pytest.fixture
+def account(cloud):
+    replay(cloud, "format_1.json")
     return cloud
 
 
@@ -30,6 +36,30 @@ def test_an_endpoint_that_was_left_in_the_middle_of_a_change_of_type(account):
     assert account.alarms()["mainstay/chat/latency"]["Threshold"] == 3000
     account.ok("rollback", "chat")
     assert account.variant()["InstanceType"] == "ml.g5.xlarge"
+
+
+@pytest.mark.slow
+def test_endpoints_that_were_taken_over_from_tgi(cloud):
+    """0.1 took both over, and then updated `live` with a canary. It knew nothing of a queue's alarms."""
+    cloud.tgi("live")
+    cloud.tgi("queue", scaled=False, **QUEUE)
+    of_tgi = cloud.inventory()
+    replay(cloud, "format_1_takeovers.json")
+    for name in ("live", "queue"):
+        release = cloud.ok("status", name, "--json").json["release"]
+        environment = cloud.environment(name)
+        cloud.ok("deploy", name)
+        assert cloud.endpoint(name)["EndpointConfigName"] == release  # an upgrade alone starts no containers
+        cloud.ok("deploy", name, "--env", "A=2", "--instance-type", "g6.2xlarge,g5.2xlarge")
+        assert (cloud.environment(name)["A"], cloud.tags(name)["mainstay:format"]) == ("2", "2")
+        cloud.ok("rollback", name)
+        assert (cloud.endpoint(name)["EndpointConfigName"], cloud.environment(name)) == (release, environment)
+    alarms = cloud.alarms()
+    assert (alarms["mainstay/queue/backlog"]["AlarmActions"], "mainstay/queue/latency" in alarms) == ([TOPIC], False)
+    cloud.ok("rollback", "live", "--to", "live-tgi")
+    for name in ("live", "queue"):
+        cloud.ok("delete", name, "--yes")
+    assert cloud.inventory() == of_tgi - {"endpoint queue"}
 
 
 def test_an_endpoint_that_scales_to_zero_and_the_deletion_of_both(account):
