@@ -2,8 +2,10 @@
 
 import argparse
 
+from botocore.exceptions import ClientError
+
 from mainstay.infra import console
-from mainstay.infra.aws import observe
+from mainstay.infra.aws import errors, observe
 from mainstay.infra.aws.session import Aws
 from mainstay.infra.commands import options
 from mainstay.infra.planning import names, variables
@@ -20,13 +22,14 @@ def run(arguments: argparse.Namespace) -> int:
     summaries = aws.paginate("sagemaker", "list_endpoints", "Endpoints")
     endpoints = []
     others = 0
+    unknown = 0
     for summary in sorted(summaries, key=lambda summary: summary["EndpointName"]):
         name = summary["EndpointName"]
-        # By the owner's tag alone, so that one of a later format does not stop the list.
-        tags = aws.find("sagemaker", "list_tags", ResourceArn=summary["EndpointArn"], MaxResults=names.MAX_TAGS) or {}
-        is_managed = names.tag_dict(tags.get("Tags", [])).get(names.OWNER) == name
+        is_managed = _is_managed(aws, summary)
+        if is_managed is None:
+            unknown += 1
         if not (is_managed or arguments.all):
-            others += 1
+            others += is_managed is False
         elif description := observe.describe_endpoint(aws, name):  # it may have been deleted meanwhile
             endpoints.append(_facts(aws, description, is_managed))
     if arguments.json:
@@ -37,10 +40,26 @@ def run(arguments: argparse.Namespace) -> int:
         console.say(f"There is no endpoint{'' if arguments.all else ' of Mainstay'} in {aws.region}.")
     if others:
         console.say(f"--all also lists the {others} that Mainstay did not make.")
+    if unknown:
+        console.say(f"You may not read the tags of {unknown}, so who made them is unknown. --all lists them.")
     return 0
 
 
-def _facts(aws: Aws, description: Json, is_managed: bool) -> Json:
+def _is_managed(aws: Aws, summary: Json) -> bool | None:
+    """Return whether Mainstay made the endpoint, or None if the user's policy covers only other names.
+
+    It goes by the owner's tag alone, so that one of a later format does not stop the list.
+    """
+    try:
+        tags = aws.find("sagemaker", "list_tags", ResourceArn=summary["EndpointArn"], MaxResults=names.MAX_TAGS) or {}
+    except ClientError as error:
+        if errors.is_denied(error):
+            return None
+        raise
+    return bool(names.tag_dict(tags.get("Tags", [])).get(names.OWNER) == summary["EndpointName"])
+
+
+def _facts(aws: Aws, description: Json, is_managed: bool | None) -> Json:
     """Describe any endpoint, even one whose config or model has been deleted."""
     name = description["EndpointName"]
     config = aws.find("sagemaker", "describe_endpoint_config", EndpointConfigName=description["EndpointConfigName"])
@@ -79,7 +98,7 @@ def _container(aws: Aws, name: str, variant: Json) -> Json:
 def _row(facts: Json) -> tuple[str, ...]:
     hosting = "serverless" if facts["serverless"] else f"{facts['instances']} {', '.join(facts['instance_types'])}"
     return (
-        facts["endpoint"] if facts["managed"] else f"{facts['endpoint']} (not Mainstay's)",
+        f"{facts['endpoint']} (not Mainstay's)" if facts["managed"] is False else facts["endpoint"],
         facts["status"],
         f"{hosting} (async)" if facts["asynchronous"] else hosting,
         facts["model"] or "-",

@@ -30,3 +30,11 @@ def test_it_lists_ours_and_on_request_the_others(cloud):
 
     cloud.sagemaker.delete_model(ModelName="old-tgi")
     assert cloud.ok("list", "--all", "--json").json["endpoints"][1]["model"] is None
+
+
+def test_tags_that_may_not_be_read_do_not_stop_it(cloud):
+    cloud.tgi("old", scaled=False)
+    cloud.denied = {"ListTags"}
+    assert "You may not read the tags of 1," in cloud.ok("list").err
+    [old] = cloud.ok("list", "--all", "--json").json["endpoints"]
+    assert (old["endpoint"], old["managed"]) == ("old", None)
