@@ -14,7 +14,7 @@ from bench.report import report
 from bench.server import MODEL, Server
 from bench.workloads import WARM_UP, WORKLOADS
 from mainstay.infra.bench.summary import summarize
-from mainstay.infra.bench.workload import ORDINARY_IDS, Workload
+from mainstay.infra.bench.workload import ORDINARY_IDS, Request, Workload
 
 _TIDE = {
     "type": "object",
@@ -40,14 +40,15 @@ def generate_rate(model_id: str, dtype: str) -> tuple[float, int, int]:
     logging.disable_progress_bar()
     model: Any = AutoModelForCausalLM.from_pretrained(model_id, dtype=getattr(torch, dtype))
 
-    def generate(prompt: list[int], tokens: int) -> int:
-        ids = torch.tensor([prompt])
-        length = {"max_new_tokens": tokens, "min_new_tokens": tokens}
-        return len(model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **length)[0]) - len(prompt)
+    def generate(request: Request) -> int:
+        ids = torch.tensor([request.prompt])
+        length = {"max_new_tokens": request.output_tokens, "min_new_tokens": request.output_tokens}
+        [generated] = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **length)
+        return len(generated) - len(request.prompt)
 
-    generate(*next(WARM_UP.draw()))
+    generate(next(WARM_UP.draw()))
     began = time.monotonic()
-    rate = sum(generate(*request) for request in WORKLOADS["single"].draw()) / (time.monotonic() - began)
+    rate = sum(map(generate, WORKLOADS["single"].draw())) / (time.monotonic() - began)
     config = model.config
     return rate, model.num_parameters(), 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
 
