@@ -13,6 +13,7 @@ from mainstay.infra.planning import asynchronous, monitoring
 from mainstay.infra.planning.names import EndpointId
 from mainstay.infra.planning.spec import Spec
 from mainstay.infra.planning.steps import Step
+from mainstay.installation import docs_page
 
 _RECENT = timedelta(minutes=5)
 
@@ -49,7 +50,7 @@ def check_role(aws: Aws, endpoint_id: EndpointId, spec: Spec, deployed: Spec) ->
     needs = {topic: "sns:Publish" for topic in after - before if topic}
     for path in _paths(spec) - _paths(deployed):
         needs[role_grants.objects_arn(endpoint_id, path)] = "s3:PutObject"
-    role_grants.warn_of_missing(aws, spec.model["ExecutionRoleArn"], needs, "docs/async.md")
+    role_grants.warn_of_missing(aws, spec.model["ExecutionRoleArn"], needs, docs_page("async.md"))
 
 
 def backlog(aws: Aws, name: str) -> int | None:

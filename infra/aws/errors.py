@@ -9,6 +9,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import secrets
+from mainstay.installation import docs_page
 
 _DENIED = ("AccessDenied", "AccessDeniedException", "UnauthorizedOperation", "403")
 _BAD_CREDENTIALS = (
@@ -70,9 +71,9 @@ def explain(error: Exception) -> str:
         )
         return f"{failure}. Secret variables need {grants} on the secrets mainstay/*. {secrets.OPT_OUT}"
     if is_denied(error):
-        return f"{failure}. docs/deploy.md lists the permissions that are needed"
+        return f"{failure}. The permissions that are needed are listed in {docs_page('deploy.md')}"
     if "Could not assume role" in message(error) or "execution role" in message(error).lower():
-        return f"{failure}. Check --role against docs/deploy.md"
+        return f"{failure}. Check --role against {docs_page('deploy.md')}"
     return failure
 
 

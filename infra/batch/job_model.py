@@ -18,6 +18,7 @@ from mainstay.infra.planning.spec import Spec
 from mainstay.infra.planning.state import Endpoint
 from mainstay.infra.planning.steps import Step
 from mainstay.infra.planning.transform import Work
+from mainstay.installation import docs_page
 
 _OVERRIDES = ("image", "role", "env", "unset", "tag", "subnets", "security_groups")
 
@@ -63,7 +64,7 @@ def wanted(aws: Aws | None, work: Work, arguments: argparse.Namespace) -> tuple[
     spec.model["ExecutionRoleArn"] = role_arn
     if preflight_aws:
         needs = {role_grants.objects_arn(work.id, work.answers_uri): "s3:PutObject"}
-        role_grants.warn_of_missing(preflight_aws, role_arn, needs, "docs/batch.md")
+        role_grants.warn_of_missing(preflight_aws, role_arn, needs, docs_page("batch.md"))
 
     files, _ = checks.model(aws, work.id, base, spec, arguments)
     steps = secret_variables.extract(aws, work.id, deployed, spec, stored, arguments, is_copy=True)

@@ -8,6 +8,7 @@ from mainstay.infra.bench import options as bench_options
 from mainstay.infra.commands import options
 from mainstay.infra.commands.options import matching, number, whole
 from mainstay.infra.errors import CommandError
+from mainstay.installation import docs_page
 
 URL_CONCURRENCY = 32
 TIMEOUT_SECONDS = 3600.0
@@ -29,7 +30,7 @@ class Address(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s INPUT OUTPUT [options]"
-    parser.epilog = "After an interruption, the same command goes on. See docs/batch.md."
+    parser.epilog = f"After an interruption, the same command goes on. See {docs_page('batch.md')}."
     add = parser.add_argument
     add("input", type=_place, metavar="INPUT", help="JSON Lines, a request a line: a file or an s3:// object")
     add("output", type=_output, metavar="OUTPUT", help="a line for each, in order: a file or an s3:// object")

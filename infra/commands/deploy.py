@@ -32,6 +32,7 @@ from mainstay.infra.planning.sizing import Image
 from mainstay.infra.planning.spec import Json, Spec, differences
 from mainstay.infra.planning.state import AccountState, Endpoint
 from mainstay.infra.planning.steps import Plan, Step
+from mainstay.installation import docs_page
 
 __all__ = ["add_arguments", "run"]
 
@@ -230,7 +231,7 @@ def _require_options(spec: Spec, source: Endpoint | None, arguments: argparse.Na
     if missing := [option for option, is_set in has.items() if not is_set]:
         why = f"{source.name} does not run Mainstay yet" if source and not has["--image"] else "this is a new endpoint"
         raise CommandError(
-            f"{why}, so pass {', '.join(missing)}; docs/deploy.md shows how to make the image and the role"
+            f"{why}, so pass {', '.join(missing)}; to make the image and the role, see {docs_page('deploy.md')}"
         )
 
 

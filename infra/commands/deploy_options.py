@@ -10,6 +10,7 @@ from mainstay.infra.planning import asynchronous, autoscaling, capacity
 from mainstay.infra.planning.deployment_config import BAKE_SECONDS
 from mainstay.infra.planning.overrides import ROUTINGS
 from mainstay.infra.planning.spec import GPU_COPY_MEMORY_MB, Alerts
+from mainstay.installation import docs_page
 
 _topic = matching(r"(arn:aws[a-z-]*:sns:[a-z0-9-]+:\d{12}:[\w.-]+)?", "the ARN of an SNS topic")
 _reservation = matching(r"(arn:aws[a-z-]*:sagemaker:[a-z0-9-]+:\d{12}:[a-z0-9-]{1,14}/\S+)?", "a training plan's ARN")
@@ -36,7 +37,7 @@ def _rolling_percent(text: str) -> int:
 
 
 def _add_async_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("asynchronous calls (docs/async.md)").add_argument
+    add = parser.add_argument_group(f"asynchronous calls ({docs_page('async.md')})").add_argument
     switch = argparse.BooleanOptionalAction
     add("--async", dest="asynchronous", action=switch, help="queue the calls, and scale from zero on the backlog")
     default = "Default: mainstay-async/NAME/outputs/ in --bucket"
@@ -51,7 +52,9 @@ def _add_async_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s NAME [options]"
-    parser.epilog = "On an endpoint that exists, whatever no option names stays as it is. See docs/deploy.md."
+    parser.epilog = (
+        f"On an endpoint that exists, whatever no option names stays as it is. See {docs_page('deploy.md')}."
+    )
     options.add_common(parser, name_is_optional=True)
     options.add_dry_run(parser)
     add = parser.add_argument

@@ -13,6 +13,7 @@ from mainstay.infra.errors import CommandError
 from mainstay.infra.planning import variables
 from mainstay.infra.planning.spec import Spec
 from mainstay.infra.planning.state import Endpoint
+from mainstay.installation import docs_page
 
 Server = Literal["TGI", "LMI", "vLLM"]
 
@@ -198,4 +199,4 @@ def _notes_on_lmi_and_vllm(server: Server, spec: Spec, settings: Settings) -> li
     found.append(f"Past {settings.max_concurrent_requests} open requests, an instance answers 429.")
     if not settings.image_sources:
         found.append(f"An image is fetched by its URL only from the hosts in {_IMAGE_SOURCES}, which is not set.")
-    return [*found, "docs/from-lmi.md lists all that differs."]
+    return [*found, f"For all that differs, see {docs_page('from-lmi.md')}."]

@@ -62,7 +62,7 @@ def failure(aws, *steps):
             "The limit 'ml.g5.xlarge for endpoint usage' is 0.",
             "is 0. Ask for more under Service",
         ),
-        ("AccessDeniedException", "Not authorized to\nperform: iam:PassRole", "iam:PassRole. docs/deploy.md lists"),
+        ("AccessDeniedException", "Not authorized to\nperform: iam:PassRole", "iam:PassRole. The permissions"),
         ("ExpiredTokenException", "Expired", "`aws sso login`"),
         ("ValidationException", "Could not assume role x.", "Check --role"),
     ],
@@ -72,7 +72,7 @@ def test_a_refusal_is_one_line_that_says_what_to_do(aws, stub, code, message, ad
     assert advice in str(failure(aws, UPDATE))
 
 
-@pytest.mark.parametrize(("code", "advice"), [("AccessDenied", "docs/deploy.md lists"), ("ExpiredToken", "sign in")])
+@pytest.mark.parametrize(("code", "advice"), [("AccessDenied", "docs/deploy.md"), ("ExpiredToken", "sign in")])
 def test_a_refused_upload_says_what_to_do(aws, stub, tmp_path, code, advice):
     (tmp_path / "config.json").write_text("{}")
     stub("s3").add_client_error("put_object", code, "Refused")
