@@ -103,7 +103,7 @@ def is_ours(tags: Tags, name: str) -> bool:
     """Return whether the tags mark a resource as the endpoint `name`'s. Raises if their format is another."""
     if tags.get(OWNER) != name:
         return False
-    if tags.get(VERSION) not in map(str, range(FIRST_FORMAT, FORMAT + 1)):
+    if tags.get(VERSION) not in [str(known) for known in range(FIRST_FORMAT, FORMAT + 1)]:
         raise CommandError(
             f"{name} has resources tagged {VERSION}={tags.get(VERSION, '')}, and this Mainstay reads formats up to"
             f" {FORMAT}: upgrade it"
