@@ -129,7 +129,8 @@ def parse(
             if source != "HOSTNAME":  # Docker puts the container's name there
                 raise StartError(f"{source} must be {rule}. Given: {text!r}") from None
     parsed, unused_options = translation.translate(own, environment, mounted_model, read_folder)
-    settings = Settings(**{"model_id": mounted_model} | parsed)
+    parsed.setdefault("model_id", mounted_model)
+    settings = Settings(**parsed)
     _check_together(settings)
     return settings, _without_effect(flags, environment) + unused_options
 

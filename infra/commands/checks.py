@@ -43,7 +43,7 @@ def server_settings(aws: Aws | None, spec: Spec, arguments: argparse.Namespace) 
         return variables.server_settings(*_as_started(aws, spec, arguments))[0]
 
 
-def _as_started(aws: Aws | None, spec: Spec, arguments: argparse.Namespace) -> tuple[Environment, ModelFolders]:
+def _as_started(aws: Aws | None, spec: Spec, arguments: argparse.Namespace) -> tuple[dict[str, str], ModelFolders]:
     """Return the variables and the folders that the server will see, once any upload is its model."""
     environment = dict(spec.environment)
     if upload := models.local_path(arguments.model):

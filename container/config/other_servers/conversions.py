@@ -152,7 +152,7 @@ def rope_theta(text: str) -> str:
 
 def rope_overrides(text: str) -> str | None:
     overrides = _object(text)
-    parameters = {}
+    parameters: dict[str, Any] = {}
     of_text_model = overrides.pop("text_config") if isinstance(overrides.get("text_config"), dict) else {}
     for key, value in (overrides | of_text_model).items():
         if key in _AS_ROPE_PARAMETERS and isinstance(value, dict):

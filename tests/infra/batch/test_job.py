@@ -158,6 +158,17 @@ def test_a_running_job_is_its_inputs_and_its_models_until_it_is_cancelled(cloud,
     assert cloud.inventory() == set()
 
 
+def test_a_job_answers_in_the_format_of_an_lmi_endpoint(cloud, jobs):
+    image = "763104351884.dkr.ecr.us-east-1.amazonaws.com/djl-inference:0.33.0-lmi15.0.0-cu128"
+    cloud.tgi("old", scaled=False, container={"Image": image, "Environment": {"OPTION_MODEL_ID": "/opt/ml/model"}})
+    cloud.s3.create_bucket(Bucket="data")
+    cloud.s3.put_object(Bucket="data", Key="in", Body=RECORDS[0])
+    result = cloud.ok("batch", "s3://data/in", "s3://data/out", "--from-endpoint", "old", "--image", GPU_IMAGE)
+    variables = result.sent("CreateModel")["PrimaryContainer"]["Environment"]
+    assert (variables["HF_MODEL_ID"], variables["MAINSTAY_LMI_FORMAT"]) == ("s3://models/llama/", "rolling")
+    assert "OPTION_MODEL_ID" not in variables
+
+
 def test_an_endpoints_settings_with_input_and_output_in_s3(cloud, jobs):
     cloud.tgi("old", scaled=False, model={"VpcConfig": {"Subnets": ["subnet-1"], "SecurityGroupIds": ["sg-1"]}})
     cloud.s3.create_bucket(Bucket="data")
