@@ -13,6 +13,7 @@ from mainstay.engine.device.transfers import upload
 from mainstay.engine.kernels.cpu import library
 from mainstay.engine.kernels.cpu import ops as compiled
 from mainstay.engine.kernels.cpu.library import Code, Format
+from mainstay.engine.kv_cache import fp8
 from mainstay.engine.kv_cache.storage import KVCache
 from mainstay.engine.layers.ops import PLAIN, HeadNorms, Operators
 from mainstay.engine.layers.rotary import Angles
@@ -43,7 +44,7 @@ class CpuAttention(PagedAttention):
         size = max((shape.head_size for shape in config.attention_shapes), default=0)
         if size > _LARGEST_HEAD:
             return f"it takes heads of up to {_LARGEST_HEAD}, and this model's are {size}"
-        return None
+        return fp8.objection(hardware)
 
     @staticmethod
     def cache_dtype(hardware: Hardware) -> torch.dtype:

@@ -9,6 +9,7 @@ from torch import Tensor
 from mainstay.engine.attention.base import AttentionLayer, latent_objection
 from mainstay.engine.attention.paged import Decodes, PagedAttention, Prefills
 from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.kv_cache import fp8
 from mainstay.engine.layers.ops import share_beside_sinks
 from mainstay.engine.protocol.model_config import ModelConfig
 
@@ -24,7 +25,7 @@ def objection(config: ModelConfig, hardware: Hardware) -> str | None:
     for shape in config.attention_shapes:
         if shape.head_size > 256 or shape.head_size % 8:
             return f"it takes heads in multiples of 8 up to 256, and this model's are {shape.head_size}"
-    return latent_objection(config)
+    return latent_objection(config) or fp8.objection(hardware)
 
 
 def graph_contexts(rows: int) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from mainstay.engine.attention.base import AttentionBackend, AttentionLayer, AttentionMetadata, Span
 from mainstay.engine.attention.sdpa import DensePrefill, sdpa
 from mainstay.engine.device.transfers import upload
+from mainstay.engine.kv_cache import fp8
 
 # Bounds the padded context of one group, and with it the memory that a step needs beside the KV cache.
 GROUP_TOKENS = 1 << 16
@@ -48,7 +49,7 @@ class PaddedDecodes:
         return len(self.slots)
 
     def attend(self, q: Tensor, layer: AttentionLayer, back_end: AttentionBackend[Any]) -> Tensor:
-        copies = [tensor[self.slots].transpose(1, 2) for tensor in back_end.by_slot[layer.index]]
+        copies = [fp8.read(tensor, self.slots, q.dtype).transpose(1, 2) for tensor in back_end.by_slot[layer.index]]
         if self.mask is None:
             self.mask = q.new_zeros(self.slots.shape).masked_fill_(self.is_hidden, -torch.inf)[:, None, None]
         # The query heads that share a KV head stand as that head's queries.

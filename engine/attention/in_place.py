@@ -15,6 +15,7 @@ from torch import Tensor
 from mainstay.engine.attention.base import AttentionBackend, AttentionLayer, latent_objection
 from mainstay.engine.attention.gather import GatherAttention, GatherMetadata, PaddedDecodes
 from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.kv_cache import fp8
 from mainstay.engine.layers.ops import HeadNorms, soft_capped, softmax_with_sinks, split_and_rotate
 from mainstay.engine.layers.rotary import Angles
 from mainstay.engine.protocol.model_config import ModelConfig
@@ -85,7 +86,7 @@ class InPlaceAttention(GatherAttention):
     @classmethod
     def objection(cls, config: ModelConfig, hardware: Hardware) -> str | None:
         # It would read a latent once for each head, where `gather` reads it once for all.
-        return latent_objection(config)
+        return latent_objection(config) or fp8.objection(hardware)
 
     def forward_fused(
         self, qkv: Tensor, angles: Angles, norms: HeadNorms | None, layer: AttentionLayer, metadata: GatherMetadata

@@ -4,12 +4,14 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from mainstay.engine.attention.base import AttentionBackend, AttentionLayer, AttentionMetadata, Span
 from mainstay.engine.attention.sdpa import DensePrefill
+from mainstay.engine.attention.split_kv import Divisions
 from mainstay.engine.device.transfers import upload
 
 
@@ -23,6 +25,7 @@ class Decodes:
     page_table: Tensor
     context_lengths: Tensor  # counting the new token
     tiles: Tensor | None = None  # a kernel's list of work, made by the first layer that needs it
+    divisions: Divisions = field(default_factory=Divisions)
 
     @cached_property
     def query_starts(self) -> Tensor:
@@ -37,6 +40,7 @@ class Prefills:
     spans: list[Span]
     page_table: Tensor
     tiles: dict[int, Tensor] = field(default_factory=dict)  # a kernel's list of work, by the most tokens in a tile
+    divisions: Divisions = field(default_factory=Divisions)
 
     @cached_property
     def query_starts(self) -> Tensor:
@@ -81,6 +85,16 @@ class PagedMetadata(AttentionMetadata):
     prefills: Prefills | None
 
 
+class MixedPlan(Protocol):
+    """The buffers that a back end reads in the graphs of mixed steps."""
+
+    def metadata(self, tokens: int) -> PagedMetadata:
+        """Return the metadata to capture the graph of this many tokens with. It must first be run uncaptured."""
+
+    def fill(self, spans: list[Span], tokens: int) -> None:
+        """Prepare a replay of that graph. The tokens after the spans' are padding, and their output is zeros."""
+
+
 class PagedAttention(AttentionBackend[PagedMetadata]):
     """A back end with one kernel for decode and one for prefill. Its decodes can be captured in a graph."""
 
@@ -95,6 +109,10 @@ class PagedAttention(AttentionBackend[PagedMetadata]):
     def graph_contexts(self, rows: int) -> tuple[int, ...]:
         """Return the context lengths that are worth a graph of their own, beside the one for the longest context."""
         return ()
+
+    def fixed_plan(self, max_tokens: int, max_rows: int, longest_context: int) -> MixedPlan | None:
+        """Return buffers for the graphs of mixed steps, or None if this back end's prefill cannot be captured."""
+        return None
 
     def copies_context(self, soft_cap: float) -> bool:
         return False

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mainstay.engine.attention.base import AttentionBackend, AttentionLayer, AttentionMetadata, Span
+from mainstay.engine.kv_cache import fp8
 
 
 @dataclass
@@ -28,9 +29,10 @@ class ReferenceAttention(AttentionBackend[ReferenceMetadata]):
         return torch.cat([self._one(own, layer, span) for own, span in zip(queries, metadata.spans, strict=True)])
 
     def _one(self, q: Tensor, layer: AttentionLayer, span: Span) -> Tensor:
-        context = self.slots_of([span._replace(start=0)])
+        context = self.slot_mapping([span._replace(start=0)])
         group_size = layer.heads // layer.kv_heads
-        cached = [tensor[context].float().repeat_interleave(group_size, 1) for tensor in self.by_slot[layer.index]]
+        copies = [fp8.read(tensor, context, torch.float32) for tensor in self.by_slot[layer.index]]
+        cached = [copy.float().repeat_interleave(group_size, 1) for copy in copies]
         keys = cached[0]
         values = keys[..., : layer.latent_size] if layer.latent_size else cached[1]
         scores = torch.einsum("qhd,khd->hqk", q.float(), keys) * layer.scale

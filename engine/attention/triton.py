@@ -1,14 +1,18 @@
 """The back end on our own Triton kernels."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mainstay.engine.attention.base import AttentionLayer, Span
-from mainstay.engine.attention.paged import Decodes, PagedAttention, Prefills
+from mainstay.engine.attention import split_kv
+from mainstay.engine.attention.base import AttentionLayer
+from mainstay.engine.attention.fixed_plan import DECODES, FixedMetadata, FixedPlan
+from mainstay.engine.attention.paged import Decodes, PagedAttention, PagedMetadata, Prefills
+from mainstay.engine.attention.split_kv import Division, Divisions
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.device.transfers import upload
 from mainstay.engine.protocol.model_config import ModelConfig
@@ -16,7 +20,11 @@ from mainstay.engine.protocol.model_config import ModelConfig
 MAX_HEAD_SIZE = 512
 MAX_ROTARY_SIZE = 64  # what a key has after its latent
 # Enough programs that a multiprocessor has another to run while one waits for memory.
-PROGRAMS_PER_PROCESSOR = 4
+_DECODE_PROGRAMS_PER_PROCESSOR = 4
+_PREFILL_PROGRAMS_PER_PROCESSOR = 2
+# The longest contexts that are never split. A prefill's parts cost more to write and to join.
+_UNSPLIT_DECODE_TOKENS = 64
+UNSPLIT_PREFILL_TOKENS = 256
 
 
 class TritonAttention(PagedAttention):
@@ -43,31 +51,78 @@ class TritonAttention(PagedAttention):
         """
         return 0 < self.hardware.capability < 80 and not soft_cap
 
+    def fixed_plan(self, max_tokens: int, max_rows: int, longest_context: int) -> FixedPlan | None:
+        return None if self.copies_context(soft_cap=0.0) else FixedPlan(self, max_tokens, max_rows, longest_context)
+
+    def attend(self, q: Tensor, layer: AttentionLayer, metadata: PagedMetadata) -> Tensor:
+        if not isinstance(metadata, FixedMetadata):
+            return super().attend(q, layer, metadata)
+        out = q.new_zeros(len(q), layer.heads * layer.value_size)
+        plan = metadata.plan
+        tiles = partial(plan.tiles, tokens=len(q))
+        self._decode_into(out, q, layer, plan.page_table, partial(tiles, DECODES), metadata.divisions)
+        if len(q) > 1:
+            self._prefill_into(out, q, layer, plan.page_table, tiles, metadata.divisions)
+        return out
+
     def decode(self, q: Tensor, layer: AttentionLayer, decodes: Decodes) -> Tensor:
-        kernels = self._kernels
-        keys, values = self._pages(layer)
-        tiling = kernels.decode_tiling(self.hardware.capability, layer.value_size)
-        programs = len(q) * kernels.decode_programs(layer.heads, layer.kv_heads, tiling)
-        # Split-K: a small batch has each context divided, to give every multiprocessor work.
-        splits = PROGRAMS_PER_PROCESSOR * self.hardware.processors // programs
-        splits = min(max(splits, 1), kernels.MAX_PARTS)
-        out: Tensor = kernels.decode(
-            q, keys, values, decodes.page_table, decodes.context_lengths, splits, self._scoring(layer), tiling
-        )
-        return out.flatten(1)
+        out = q.new_empty(len(q), layer.heads * layer.value_size)
+        tiles = partial(split_kv.decode_tiles, decodes.context_lengths)
+        self._decode_into(out, q, layer, decodes.page_table, tiles, decodes.divisions)
+        return out
 
     def prefill(self, q: Tensor, layer: AttentionLayer, prefills: Prefills) -> Tensor:
         if self.copies_context(layer.soft_cap) and layer.sinks is None:
             queries = q.split([span.size for span in prefills.spans])
             outs = [part.attend(own, layer, self) for part, own in zip(prefills.one_by_one, queries, strict=True)]
             return outs[0] if len(outs) == 1 else torch.cat(outs)
-        keys, values = self._pages(layer)
+
+        def tiles(tile_tokens: int) -> Tensor:
+            return upload(split_kv.tiles_of(prefills.spans, tile_tokens), self.hardware.device)
+
+        out = q.new_empty(len(q), layer.heads * layer.value_size)
+        self._prefill_into(out, q, layer, prefills.page_table, tiles, prefills.divisions)
+        return out
+
+    def _decode_into(
+        self,
+        out: Tensor,
+        q: Tensor,
+        layer: AttentionLayer,
+        page_table: Tensor,
+        tiles: Callable[[], Tensor],
+        divisions: Divisions,
+    ) -> None:
+        tiling = self._kernels.decode_tiling(self.hardware.capability, layer.value_size)
+        helpers = self._helpers(_DECODE_PROGRAMS_PER_PROCESSOR, layer, tiling)
+        division = divisions.of(
+            layer, is_decode=True, make=lambda: split_kv.divide(tiles(), layer.window, helpers, _UNSPLIT_DECODE_TOKENS)
+        )
+        self._kernels.decode(q, out, self._pages(layer, page_table), division, self._scoring(layer), tiling)
+
+    def _prefill_into(
+        self,
+        out: Tensor,
+        q: Tensor,
+        layer: AttentionLayer,
+        page_table: Tensor,
+        tiles: Callable[[int], Tensor],
+        divisions: Divisions,
+    ) -> None:
         tiling = self._kernels.prefill_tiling(self.hardware.capability, layer.value_size)
-        if tiling.queries not in prefills.tiles:
-            prefills.tiles[tiling.queries] = upload(_tiles(prefills.spans, tiling.queries), self.hardware.device)
-        tiles = prefills.tiles[tiling.queries]
-        out: Tensor = self._kernels.prefill(q, keys, values, prefills.page_table, tiles, self._scoring(layer), tiling)
-        return out.flatten(1)
+
+        def divide() -> Division:
+            tile_tokens = self._kernels.prefill_tile_tokens(layer.heads, layer.kv_heads, tiling)
+            helpers = self._helpers(_PREFILL_PROGRAMS_PER_PROCESSOR, layer, tiling)
+            return split_kv.divide(tiles(tile_tokens), layer.window, helpers, UNSPLIT_PREFILL_TOKENS)
+
+        division = divisions.of(layer, is_decode=False, make=divide)
+        self._kernels.prefill(q, out, self._pages(layer, page_table), division, self._scoring(layer), tiling)
+
+    def _helpers(self, programs_per_processor: int, layer: AttentionLayer, tiling: Any) -> int:
+        """Return how many helpers would fill the GPU by themselves."""
+        tile_programs: int = self._kernels.tile_programs(layer.heads, layer.kv_heads, tiling)
+        return programs_per_processor * self.hardware.processors // tile_programs
 
     @cached_property
     def _kernels(self) -> Any:
@@ -76,19 +131,7 @@ class TritonAttention(PagedAttention):
     def _scoring(self, layer: AttentionLayer) -> Any:
         return self._kernels.Scoring(layer.scale, layer.soft_cap, layer.window, layer.sinks, layer.value_size)
 
-    def _pages(self, layer: AttentionLayer) -> tuple[Tensor, Tensor | None]:
-        """Return a layer's keys, and its values unless it has latents."""
+    def _pages(self, layer: AttentionLayer, page_table: Tensor) -> Any:
         tensors = self.cache.layers[layer.index]
-        return tensors[0], None if layer.latent_size else tensors[1]
-
-
-def _tiles(spans: list[Span], tile_tokens: int) -> list[tuple[int, int, int, int]]:
-    """Return each tile of queries as: its row of the page table, its first token in q, its first position, its end."""
-    tiles = []
-    first_token = 0
-    for row, span in enumerate(spans):
-        for start in range(span.start, span.end, tile_tokens):
-            tiles.append((row, first_token + start - span.start, start, min(start + tile_tokens, span.end)))
-        first_token += span.size
-    # The longest context first, so that the card does not end on one of them alone.
-    return sorted(tiles, key=lambda tile: tile[3], reverse=True)
+        values = None if layer.latent_size else tensors[1]
+        return self._kernels.Pages(tensors[0], values, page_table, converts_e4m3=self.hardware.capability >= 89)

@@ -28,6 +28,7 @@ class Hardware:
     uuid: UUID | None = None
     custom_kernels: bool = True
     memory_bytes: int = 0  # of a GPU
+    kv_cache_dtype: torch.dtype | None = None  # the FP8 that was asked for, if any
 
     @property
     def is_gpu(self) -> bool:
@@ -107,8 +108,10 @@ def cpu_dtype() -> torch.dtype:
 def detect(config: EngineConfig, rank: int = 0) -> Hardware:
     """Return this rank's device. A GPU is also made the process's current one."""
     asked_dtype = getattr(torch, config.dtype) if config.dtype else None
+    kv_cache_dtype = getattr(torch, config.kv_cache_dtype) if config.kv_cache_dtype else None
     if not config.gpus:
-        return Hardware(torch.device("cpu"), asked_dtype or cpu_dtype(), custom_kernels=config.custom_kernels)
+        dtype = asked_dtype or cpu_dtype()
+        return Hardware(torch.device("cpu"), dtype, custom_kernels=config.custom_kernels, kv_cache_dtype=kv_cache_dtype)
     torch.cuda.set_device(rank)
     if not os.environ.keys() & _ALLOCATOR_VARIABLES and driver.has_cumem(rank):
         # Fixed segments keep what steps of other sizes left over, which no later step may be able to use.
@@ -124,6 +127,7 @@ def detect(config: EngineConfig, rank: int = 0) -> Hardware:
         processors=card.multi_processor_count,
         uuid=UUID(str(card.uuid)),
         memory_bytes=card.total_memory,
+        kv_cache_dtype=kv_cache_dtype,
     )
 
 

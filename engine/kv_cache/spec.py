@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from mainstay.engine.protocol.model_config import AttentionShape, StateShape
 
-_VALUE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_VALUE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
 
 
 @dataclass(frozen=True)

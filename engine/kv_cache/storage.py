@@ -61,4 +61,4 @@ class KVCache:
         """Fill these pages with zeros, in every layer."""
         indices = upload(pages, self._device, torch.int64)
         for tensor in self.tensors():
-            tensor.index_fill_(0, indices, 0)
+            tensor.view(torch.uint8).index_fill_(0, indices, 0)  # torch cannot do this to FP8

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mainstay.engine.kv_cache import fp8
 from mainstay.engine.layers.rotary import Angles, rotate
 
 
@@ -73,8 +74,8 @@ def rotate_store(
 ) -> Tensor:
     """Apply QK-norm and RoPE, write k and v to their slots of the KV cache, and return q. `qkv` may be changed."""
     q, k, v = split_and_rotate(qkv, angles, norms, kv_heads=keys.shape[1])
-    keys[slots] = k
-    values[slots] = v
+    fp8.write(keys, slots, k)
+    fp8.write(values, slots, v)
     return q
 
 

@@ -37,6 +37,7 @@ class EngineConfig(Struct, frozen=True):
     threads: int
     saved_dtype: str | None = None
     dtype: str | None = None
+    kv_cache_dtype: str | None = None  # torch's name of an FP8 dtype
     quantization: Quantization | None = None
     max_input_tokens: int | None = None
     max_total_tokens: int | None = None

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mainstay.engine.kernels.triton import fp8
+from mainstay.engine.kernels.triton.fp8 import narrowed
 from mainstay.engine.layers.ops import HeadNorms
 from mainstay.engine.layers.rotary import Angles
 
@@ -87,6 +89,7 @@ def _rotate_store(
     ROTARY_HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
+    FP8: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]  # queries, then keys, then values
@@ -118,11 +121,11 @@ def _rotate_store(
     tl.store(source + first, rotated_low, is_query)
     tl.store(source + second, rotated_high, is_query)
     offsets = (tl.load(slots + token).to(tl.int64) * KV_HEADS + head - HEADS) * 2 * HALF
-    tl.store(keys + offsets + first, rotated_low, is_key)
-    tl.store(keys + offsets + second, rotated_high, is_key)
+    tl.store(keys + offsets + first, narrowed(rotated_low, FP8), is_key)
+    tl.store(keys + offsets + second, narrowed(rotated_high, FP8), is_key)
     offsets -= KV_HEADS * 2 * HALF
-    tl.store(values + offsets + first, low, is_value)
-    tl.store(values + offsets + second, high, is_value)
+    tl.store(values + offsets + first, narrowed(low, FP8), is_value)
+    tl.store(values + offsets + second, narrowed(high, FP8), is_value)
 
 
 def rotate_store(
@@ -134,7 +137,8 @@ def rotate_store(
     heads = all_heads - 2 * kv_heads
     half = size // 2
     sizes = heads, kv_heads, half, angles.cos.shape[-1] // 2, HEADS_AT_ONCE, triton.next_power_of_2(half)
+    cached = fp8.as_argument(keys), fp8.as_argument(values)
     _rotate_store[(tokens, triton.cdiv(all_heads, HEADS_AT_ONCE))](
-        qkv, *angles, *(norms or (None, 0.0)), keys, values, slots, *sizes
+        qkv, *angles, *(norms or (None, 0.0)), *cached, slots, *sizes, fp8.mantissa_bits(keys)
     )
     return qkv[:, :heads]
