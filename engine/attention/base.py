@@ -1,7 +1,7 @@
 """The interface of an attention back end: `plan` once for each batch, then `forward` for each layer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
@@ -27,7 +27,7 @@ class Span(NamedTuple):
 
     start: int
     end: int  # which is also the length of its context
-    pages: list[int]  # the sequence's page table
+    pages: Sequence[int]  # the sequence's page table
     use_long_rope: bool = False
     rope_offset: int = 0  # added to its positions for RoPE alone; under M-RoPE an image has fewer than it has tokens
 

@@ -171,6 +171,8 @@ class Engine:
             return "the request leaves nothing to generate from, or nothing to generate"
         if self.kv_cache.most_pages(request.max_length) > cache.pool_pages:
             return f"{request.max_length} tokens cannot fit a KV pool of {cache.pages * cache.page_tokens}"
+        if request.sampling.frequency_penalty and request.sampling.share_penalty:
+            return "a request can have only one kind of frequency penalty"
         if request.grammar and not self.grammars.compile:
             return "this engine cannot follow a grammar"
         if request.adapter and not self._adapter_slots:

@@ -49,7 +49,7 @@ class PageTable:
     """A sequence's pages for some of the layers, by position."""
 
     number: int  # among the model's tables
-    pages: list[int]
+    pages: "array[int]"  # not a list, since every step copies it for the device and for the other ranks
     first: int = 0  # the entries before this one have left the window, and the sequence no longer holds their pages
 
 
@@ -86,6 +86,14 @@ class PrefixState:
     hashes: list[bytes] = field(default_factory=list)  # of its first full pages
     cached_pages: int = 0  # how many of its pages are in the prefix cache
     kept_tail: KeptTail | None = None
+
+
+@dataclass(eq=False, slots=True)
+class CountedTokens:
+    """The slot in which the sampler has counted a sequence's first tokens, for its penalties. It may be taken back."""
+
+    slot: int
+    length: int
 
 
 @dataclass(eq=False, slots=True)
@@ -132,6 +140,7 @@ class Sequence:
     # The sampler's.
     grammar: GrammarMatcher | None = None
     bias: "tuple[array[int], array[float]] | None" = None  # the request's logit bias, converted once
+    counted: CountedTokens | None = None
 
     @property
     def length(self) -> int:

@@ -20,6 +20,7 @@ from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.crash_notes import CrashNotes
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.model_config import ModelConfig
+from mainstay.engine.sampling.operators import SAMPLER
 from mainstay.engine.worker import cuda_graphs
 from mainstay.engine.worker.worker import Batch, Worker, WorkerConfig
 
@@ -118,7 +119,7 @@ def _fused_candidates(worker: Worker) -> list[str]:
         names.append(GROUPED_MATMUL)
     if worker.adapters:
         names.append(LORA)
-    return names
+    return [*names, SAMPLER]
 
 
 def _check_unless_it_crashed(crash_notes: CrashNotes, kernel: str, run_check: Callable[[], bool]) -> bool:

@@ -16,7 +16,7 @@ from mainstay.engine.attention.base import AttentionBackend, AttentionLayer, Spa
 from mainstay.engine.attention.reference import ReferenceAttention
 from mainstay.engine.attention.registry import BACK_ENDS
 from mainstay.engine.device.hardware import Hardware, dtype_name
-from mainstay.engine.kernels import experts_check, lora_check
+from mainstay.engine.kernels import experts_check, lora_check, sampler_check
 from mainstay.engine.kernels.lora import LORA
 from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, QuantizedMatmul, quantized_in
 from mainstay.engine.kernels.recurrent_check import RecurrentTrial
@@ -30,6 +30,8 @@ from mainstay.engine.layers.rotary import Angles, RotaryEmbedding
 from mainstay.engine.lora.slots import DeviceSlots, triton_kernel
 from mainstay.engine.models.base import Model
 from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig
+from mainstay.engine.sampling import operators as sampling
+from mainstay.engine.sampling.operators import SAMPLER
 
 log = structlog.get_logger(target="engine")
 
@@ -55,6 +57,9 @@ def passes(kernel: str, model: Model, fused_kernels: tuple[str, ...], adapters: 
             error = experts_check.error(model) if experts_check.is_candidate(model) else 0.0
         elif kernel == LORA and adapters:
             error = error_of_lora(hardware, adapters.layer_sizes(), adapters.limits.max_rank)
+        elif kernel == SAMPLER:
+            allowed = tolerance(torch.float32)
+            error = error_of_sampler(hardware, model.config.vocab_size)
         else:
             error = error_of(kernel, model.config, hardware, fused_kernels)
         if error <= allowed:
@@ -118,6 +123,12 @@ def error_of_matmuls(matmuls: list[QuantizedMatmul]) -> float:
 def error_of_lora(hardware: Hardware, layer_sizes: Iterable[tuple[int, tuple[int, ...]]], max_rank: int) -> float:
     """Return the error of the LoRA kernel, on linear layers with these inputs and parts."""
     results = (lora_check.results(triton_kernel(), hardware, *sizes, max_rank) for sizes in layer_sizes)
+    return max(distance(actual, expected) for actual, expected in results)
+
+
+def error_of_sampler(hardware: Hardware, vocab_size: int) -> float:
+    """Return the error of the sampler's kernels. One variant of each serves a vocabulary of any size."""
+    results = sampler_check.results(sampling.choose(hardware, (SAMPLER,)), hardware.device, vocab_size)
     return max(distance(actual, expected) for actual, expected in results)
 
 

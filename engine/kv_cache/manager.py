@@ -5,6 +5,7 @@ page that has left the window. A model with recurrent layers also has `state_slo
 """
 
 import sys
+from array import array
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -106,7 +107,7 @@ class KVCacheManager:
             return self._find_hybrid_prefix(sequence, most_pages)
         pages = self._find(sequence, 0, range(most_pages))
         tokens = len(pages) * self._page_tokens
-        return CachedPrefix([PageTable(0, pages)], tokens, tokens)
+        return CachedPrefix([PageTable(0, array("i", pages))], tokens, tokens)
 
     def _with_kept_tail(self, sequence: Sequence, prefix: CachedPrefix) -> CachedPrefix:
         tail = sequence.prefix.kept_tail
@@ -152,7 +153,7 @@ class KVCacheManager:
             else:
                 self.pool.evict(tail_pages)
         for table in sequence.tables:
-            table.pages += self.pool.take(self._pages_to_reserve(sequence, table))
+            table.pages.extend(self.pool.take(self._pages_to_reserve(sequence, table)))
         self._update_room(sequence)
         if self.states:
             self.states.start(sequence, prefix.tokens, prefix.matched_tokens)
@@ -184,7 +185,7 @@ class KVCacheManager:
     def grow(self, sequence: Sequence, tokens: int) -> None:
         """Add pages until it has room for this many tokens."""
         for table in sequence.tables:
-            table.pages += self.pool.take(self.pool.pages_for(tokens) - len(table.pages))
+            table.pages.extend(self.pool.take(self.pool.pages_for(tokens) - len(table.pages)))
         self._update_room(sequence)
 
     def pages_beyond(self, sequence: Sequence, tokens: int) -> int:
@@ -300,7 +301,7 @@ class KVCacheManager:
         for number, window in enumerate(self._windows):
             first = self._first_needed(number, pages)
             held = self._find(sequence, number, range(first, pages)) if window else found[number][:pages]
-            tables.append(PageTable(number, [0] * first + held, first))
+            tables.append(PageTable(number, array("i", [0] * first + held), first))
         return CachedPrefix(tables, pages * self._page_tokens, matched_pages * self._page_tokens)
 
     def _first_needed(self, table: int, page_index: int) -> int:
@@ -332,9 +333,9 @@ class KVCacheManager:
         for table in sequence.tables:
             first = self._first_needed(table.number, sequence.prefix.cached_pages)
             if first > table.first:
-                self.pool.release(table.pages[table.first : first])
+                self.pool.release(table.pages[table.first : first].tolist())
                 table.first = first
-                table.pages += self.pool.take(min(self._pages_to_reserve(sequence, table), self.pool.free))
+                table.pages.extend(self.pool.take(min(self._pages_to_reserve(sequence, table), self.pool.free)))
         self._update_room(sequence)
 
     def _update_room(self, sequence: Sequence) -> None:
@@ -370,6 +371,6 @@ class KVCacheManager:
 def _held(tables: list[PageTable]) -> list[int]:
     """Return the pages that these tables hold, in the order of their positions. The pool evicts the last first."""
     if len(tables) == 1:
-        return tables[0].pages[tables[0].first :]
+        return tables[0].pages[tables[0].first :].tolist()
     indexed = [pair for table in tables for pair in enumerate(table.pages[table.first :], table.first)]
     return [page for _, page in sorted(indexed)]

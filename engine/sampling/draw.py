@@ -5,6 +5,7 @@ the logits matters only to a near tie; an inverse CDF would let it shift every l
 ids first, then an id within it, gives the same distribution for a few hundred hashes a row.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -12,6 +13,10 @@ from torch.nn.functional import pad
 from mainstay.engine.device.transfers import upload
 
 BLOCK = 256
+# SplitMix64's constants.
+STRIDE = 0x9E3779B97F4A7C15
+FIRST_FACTOR = 0xBF58476D1CE4E5B9
+SECOND_FACTOR = 0x94D049BB133111EB
 
 
 def _signed(value: int) -> int:
@@ -20,13 +25,13 @@ def _signed(value: int) -> int:
 
 def _mix(x: Tensor) -> Tensor:
     """Return SplitMix64's output function of x. torch shifts with the sign, hence the masks."""
-    x = (x ^ ((x >> 30) & (2**34 - 1))) * _signed(0xBF58476D1CE4E5B9)
-    x = (x ^ ((x >> 27) & (2**37 - 1))) * _signed(0x94D049BB133111EB)
+    x = (x ^ ((x >> 30) & (2**34 - 1))) * _signed(FIRST_FACTOR)
+    x = (x ^ ((x >> 27) & (2**37 - 1))) * _signed(SECOND_FACTOR)
     return x ^ ((x >> 31) & (2**33 - 1))
 
 
 def _hash(state: Tensor, index: Tensor) -> Tensor:
-    return _mix(state + index * _signed(0x9E3779B97F4A7C15))
+    return _mix(state + index * _signed(STRIDE))
 
 
 def _gumbel(state: Tensor, index: Tensor) -> Tensor:
@@ -34,12 +39,18 @@ def _gumbel(state: Tensor, index: Tensor) -> Tensor:
     return -(-uniform.log()).log()
 
 
+def noise_keys(seeds: list[int], positions: list[int], device: torch.device) -> Tensor:
+    """Return what the rows' noise follows from: their seeds, and under those their positions."""
+    keys = np.array([[seed % 2**64 for seed in seeds], positions], np.uint64)
+    return upload(keys.view(np.int64), device, torch.int64)
+
+
 def draw(probabilities: Tensor, seeds: list[int], positions: list[int]) -> Tensor:
     """Return one id for each row, in proportion to `probabilities`, which need not sum to one."""
     device = probabilities.device
     rows, vocab_size = probabilities.shape
-    seed = upload([_signed(own) for own in seeds], device, torch.int64)
-    state = _hash(_mix(seed), upload(positions, device, torch.int64))
+    seed, position = noise_keys(seeds, positions, device)
+    state = _hash(_mix(seed), position)
     if vocab_size % BLOCK:
         probabilities = pad(probabilities, (0, -vocab_size % BLOCK))
     blocks = probabilities.view(rows, -1, BLOCK)

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from mainstay.engine.core.sequence import Sequence
 from mainstay.engine.device.transfers import upload
+from mainstay.engine.sampling.row import Row
 
 
-def add_biases(logits: Tensor, sequences: list[Sequence]) -> None:
+def add_biases(logits: Tensor, rows: list[Row]) -> None:
     """Add each request's logit bias, in place."""
-    biases = {row: _bias(sequence) for row, sequence in enumerate(sequences) if sequence.request.bias}
+    biases = {index: _bias(row.sequence) for index, row in enumerate(rows) if row.sequence.request.bias}
     if not biases:
         return
     ids, amounts = zip(*biases.values(), strict=True)
@@ -31,37 +32,38 @@ def _bias(sequence: Sequence) -> "tuple[array[int], array[float]]":
     return sequence.bias
 
 
-def forbid(logits: Tensor, sequences: list[Sequence]) -> None:
+def forbid(logits: Tensor, rows: list[Row]) -> None:
     """Set to -inf the logits of the tokens that a grammar or a minimum length rules out."""
-    rows = [
-        row
-        for row, sequence in enumerate(sequences)
-        if sequence.grammar or len(sequence.tokens) < sequence.request.min_length
+    masked = [
+        index
+        for index, row in enumerate(rows)
+        if row.sequence.grammar or row.position < row.sequence.request.min_length
     ]
-    if not rows:
+    if not masked:
         return
     device = logits.device
     vocab_size = logits.shape[1]
-    bitmasks = upload(np.stack([_allowed(sequences[row], vocab_size) for row in rows]), device, torch.uint8)
+    bitmasks = upload(np.stack([_allowed(rows[index], vocab_size) for index in masked]), device, torch.uint8)
     bit_values = upload([1 << bit for bit in range(8)], device, torch.uint8)
     forbidden = (bitmasks[:, :, None] & bit_values).flatten(1)[:, :vocab_size] == 0
-    if len(rows) == len(sequences):
+    if len(masked) == len(rows):
         logits.masked_fill_(forbidden, -torch.inf)
     else:
-        index = upload(rows, device)
+        index = upload(masked, device)
         logits[index] = logits[index].masked_fill_(forbidden, -torch.inf)
 
 
-def _allowed(sequence: Sequence, vocab_size: int) -> NDArray[np.uint8]:
+def _allowed(row: Row, vocab_size: int) -> NDArray[np.uint8]:
     """Return a bitmask of the allowed tokens. It is never empty: a finished grammar ends an answer, however short."""
+    sequence = row.sequence
     request = sequence.request
     size = -(-vocab_size // 8)
     bitmask = np.full(size, 255, np.uint8)
-    if sequence.grammar:
+    if sequence.grammar:  # then it has no drafts
         allowed = sequence.grammar.allowed(sequence.tokens)
         if not sequence.grammar.error:  # or the request is about to fail, and any token will do
             bitmask = np.frombuffer(allowed[:size].ljust(size, b"\0"), np.uint8)
-    if len(sequence.tokens) >= request.min_length:
+    if row.position >= request.min_length:
         return bitmask
     without_stops = bitmask.copy()
     for stop_id in request.stop_ids:

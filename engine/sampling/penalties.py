@@ -1,56 +1,52 @@
-"""Repetition, frequency and presence penalties. They follow from the tokens alone, so a resume loses none."""
+"""Repetition, frequency and presence penalties, from the counts that `token_counts` keeps on the device."""
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from mainstay.engine.core.sequence import Sequence
 from mainstay.engine.device.transfers import upload
+from mainstay.engine.sampling.row import Row
+from mainstay.engine.sampling.token_counts import COUNT_SHIFT, IN_COMPLETION
 
 # Past this a repetition penalty changes no choice, and could overflow float32.
 _REPETITION_LIMIT = 1e15
 
 
-class _Penalties(NamedTuple):
-    """A column for each distinct token of a sequence."""
+class Penalties(NamedTuple):
+    """The penalized rows of some logits, on the device."""
 
-    indices: NDArray[np.int64]  # its row of the logits, and its id
-    amounts: NDArray[np.float64]  # what its logit is divided by, and what is then subtracted
-
-
-def penalize(logits: Tensor, sequences: list[Sequence]) -> None:
-    """Apply the penalties in place. Tokens are counted on the host, so the device has one task for all rows."""
-    penalties = [_penalties(row, sequence) for row, sequence in enumerate(sequences) if _is_penalized(sequence)]
-    if not penalties:
-        return
-    rows, ids = upload(np.concatenate([own.indices for own in penalties], axis=1), logits.device)
-    amounts = np.concatenate([own.amounts for own in penalties], axis=1)
-    divisor, subtracted = upload(amounts, logits.device, logits.dtype)
-    seen = logits[rows, ids]
-    logits[rows, ids] = torch.where(seen < 0, seen * divisor, seen / divisor) - subtracted
+    places: Tensor  # int32 [2, rows]: where each is in the logits, and its slot in the counts
+    # float32 [rows, 3]: what a seen token's logit is divided by, what is subtracted for each count, and for presence
+    amounts: Tensor
 
 
-def _is_penalized(sequence: Sequence) -> bool:
-    params = sequence.request.sampling
-    return bool(
-        params.frequency_penalty or params.presence_penalty or params.share_penalty or params.repetition_penalty != 1
-    )
+def penalized(rows: list[Row]) -> list[int]:
+    """Return the indices of the rows that have a penalty."""
+    return [
+        index
+        for index, own in enumerate([row.params for row in rows])
+        if own.repetition_penalty != 1 or own.frequency_penalty or own.presence_penalty or own.share_penalty
+    ]
 
 
-def _penalties(row: int, sequence: Sequence) -> _Penalties:
-    params = sequence.request.sampling
-    tokens = np.array(sequence.tokens)
-    ids, index_in_ids, counts = np.unique(tokens, return_inverse=True, return_counts=True)
-    generated_counts = np.bincount(index_in_ids[sequence.request.prompt_length :], minlength=len(ids))
-    divisor = min(max(params.repetition_penalty, 1 / _REPETITION_LIMIT), _REPETITION_LIMIT)
-    by_share = counts * (params.share_penalty / len(tokens))
-    by_frequency = generated_counts * params.frequency_penalty
-    by_presence = np.where(generated_counts > 0, params.presence_penalty, 0.0)
-    subtracted = by_share + (by_frequency + by_presence)
-    return _Penalties(
-        indices=np.stack([np.full_like(ids, row), ids]),
-        amounts=np.stack([np.full_like(subtracted, divisor), subtracted]),
-    )
+def plan(rows: list[Row], indices: list[int], slots: list[int], device: torch.device) -> Penalties:
+    """Return the penalties of these rows, which are at `indices` in the logits and have their counts in `slots`."""
+    amounts = np.empty((len(rows), 3), np.float32)
+    divisors = np.array([row.params.repetition_penalty for row in rows], np.float64)
+    amounts[:, 0] = divisors.clip(1 / _REPETITION_LIMIT, _REPETITION_LIMIT)
+    amounts[:, 1] = [row.params.frequency_penalty + row.params.share_penalty / row.position for row in rows]
+    amounts[:, 2] = [row.params.presence_penalty for row in rows]
+    return Penalties(upload(np.array([indices, slots], np.int32), device), upload(amounts, device, torch.float32))
+
+
+def penalize(logits: Tensor, counts: Tensor, penalties: Penalties) -> None:
+    """Apply the penalties in place."""
+    rows, slots = penalties.places
+    divisor, per_count, presence = penalties.amounts.T[:, :, None]
+    cells = counts[slots]
+    own = logits[rows]
+    subtracted = (cells >> COUNT_SHIFT) * per_count + ((cells & IN_COMPLETION) != 0) * presence
+    divided = torch.where(own < 0, own * divisor, own / divisor)
+    logits[rows] = torch.where(cells != 0, divided - subtracted, own)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from mainstay.engine.core.runner import SampledToken
-from mainstay.engine.core.sequence import Sequence
 from mainstay.engine.device.transfers import upload
 from mainstay.engine.protocol.messages import Sampling
-from mainstay.engine.sampling.draw import draw
-from mainstay.engine.sampling.filters import filtered
+from mainstay.engine.sampling import penalties
 from mainstay.engine.sampling.masks import add_biases, forbid
-from mainstay.engine.sampling.penalties import penalize
+from mainstay.engine.sampling.operators import SamplingOperators
+from mainstay.engine.sampling.row import Row
+from mainstay.engine.sampling.token_counts import TokenCounts
 
 # Below this temperature the draw is greedy in all but name, and the division could overflow.
 GREEDY_BELOW = 1e-5
@@ -29,48 +29,68 @@ class SamplerOutput(NamedTuple):
     top_logprobs: Tensor
 
 
-def sample(logits: Tensor, sequences: list[Sequence], use_cpu_kernel: bool = False) -> SamplerOutput:
-    """Apply the bias, the penalties, the masks and the filters, in that order, and draw. `logits` is overwritten."""
-    params = [sequence.request.sampling for sequence in sequences]
-    finite = logits.amax(-1).isfinite()
-    if not (logits.is_cpu and finite.all()):  # to ask a GPU would be to wait for it
-        logits.masked_fill_(~finite[:, None], 0)  # the next step may already need an id from each row
+class Sampler:
+    """Samples with one device's operators, and holds the counts that penalties need."""
 
-    logprob_rows = _logprob_rows(params)
-    raw_rows = _index([row for row in logprob_rows if params[row].raw_logprobs], logits)
-    raw_logits = logits[raw_rows].clone()
+    def __init__(self, operators: SamplingOperators, counts: TokenCounts) -> None:
+        self._operators = operators
+        self._counts = counts
 
-    add_biases(logits, sequences)
-    penalize(logits, sequences)
-    forbid(logits, sequences)
+    def sample(self, logits: Tensor, rows: list[Row], step_rows: list[Row]) -> SamplerOutput:
+        """Apply the bias, the penalties, the masks and the filters, in that order, and draw.
 
-    random_rows = [row for row, own in enumerate(params) if own.temperature >= GREEDY_BELOW]
-    has_greedy_rows = len(random_rows) < len(sequences)
-    ids = _argmax(logits) if has_greedy_rows else logits.new_empty(len(sequences), dtype=torch.int64)
-    if random_rows:
-        index = _index(random_rows, logits)
-        probabilities = filtered(logits[index], [params[row] for row in random_rows], use_cpu_kernel)
-        seeds = [params[row].seed for row in random_rows]
-        positions = [len(sequences[row].tokens) for row in random_rows]
-        ids[index] = draw(probabilities, seeds, positions)
-        if logprob_rows:
-            logits[index] = probabilities.log_()
+        `rows` are a slice of `step_rows`. Their `logits` are float32, and may be overwritten.
+        """
+        logits = logits.contiguous()
+        params = [row.params for row in rows]
+        finite = logits.amax(-1).isfinite()
+        if not (logits.is_cpu and finite.all()):  # to ask a GPU would be to wait for it
+            logits.masked_fill_(~finite[:, None], 0)  # the next step may already need an id from each row
 
-    if not logprob_rows:
-        nothing = ids[:0]
-        return SamplerOutput(ids, finite, logprobs=nothing, top_ids=nothing, top_logprobs=nothing)
-    logits[raw_rows] = raw_logits
-    index = _index(logprob_rows, logits)
-    logprobs = logits[index].log_softmax(-1)
-    top_tokens = max(params[row].top_tokens for row in logprob_rows)
-    top = logprobs.topk(min(top_tokens, logits.shape[1]))
-    sampled_logprobs = logprobs.gather(1, ids[index][:, None])[:, 0]
-    return SamplerOutput(ids, finite, sampled_logprobs, top.indices, top.values)
+        logprob_rows = _logprob_rows(params)
+        raw_rows = _index([row for row in logprob_rows if params[row].raw_logprobs], logits)
+        raw_logits = logits[raw_rows].clone()
+
+        add_biases(logits, rows)
+        self._penalize(logits, rows, step_rows)
+        forbid(logits, rows)
+
+        random_rows = [row for row, own in enumerate(params) if own.temperature >= GREEDY_BELOW]
+        has_greedy_rows = len(random_rows) < len(rows)
+        ids = _argmax(logits) if has_greedy_rows else logits.new_empty(len(rows), dtype=torch.int64)
+        if random_rows:
+            index = _index(random_rows, logits)
+            random_params = [params[row] for row in random_rows]
+            probabilities = self._operators.filter_logits(logits[index], random_params)
+            seeds = [own.seed for own in random_params]
+            positions = [rows[row].position for row in random_rows]
+            ids[index] = self._operators.draw(probabilities, seeds, positions)
+            if logprob_rows:
+                logits[index] = probabilities.log_()
+
+        if not logprob_rows:
+            nothing = ids[:0]
+            return SamplerOutput(ids, finite, logprobs=nothing, top_ids=nothing, top_logprobs=nothing)
+        logits[raw_rows] = raw_logits
+        index = _index(logprob_rows, logits)
+        logprobs = logits[index].log_softmax(-1)
+        top_tokens = max(params[row].top_tokens for row in logprob_rows)
+        top = logprobs.topk(min(top_tokens, logits.shape[1]))  # a selection, which sorts only what it returns
+        sampled_logprobs = logprobs.gather(1, ids[index][:, None])[:, 0]
+        return SamplerOutput(ids, finite, sampled_logprobs, top.indices, top.values)
+
+    def _penalize(self, logits: Tensor, rows: list[Row], step_rows: list[Row]) -> None:
+        indices = penalties.penalized(rows)
+        if not indices:
+            return
+        own_rows = [rows[index] for index in indices]
+        slots = self._counts.update(own_rows, step_rows)
+        self._operators.penalize(logits, self._counts.table, penalties.plan(own_rows, indices, slots, logits.device))
 
 
-def read_tokens(output: SamplerOutput, sequences: list[Sequence]) -> list[SampledToken | None]:
+def read_tokens(output: SamplerOutput, rows: list[Row]) -> list[SampledToken | None]:
     """Return each row's token from an output that has reached the host, or None if its logits were not finite."""
-    params = [sequence.request.sampling for sequence in sequences]
+    params = [row.params for row in rows]
     tokens = [SampledToken(token_id) for token_id in output.ids.long().tolist()]
     for row, logprob, top_ids, top_logprobs in zip(
         _logprob_rows(params),

@@ -4,9 +4,11 @@ A back end knows one page table and one size of page. `kv_cache.layout` says whi
 a single group.
 """
 
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from mainstay.engine.attention.base import AttentionBackend, Span
@@ -31,7 +33,11 @@ class LayerGroup(NamedTuple):
         return pages if self.parts == 1 else [page * self.parts + self.part for page in pages]
 
     def own_spans(self, spans: list[Span]) -> list[Span]:
-        return spans if self.parts == 1 else [span._replace(pages=self.own_pages(span.pages)) for span in spans]
+        return spans if self.parts == 1 else [span._replace(pages=self._own_table(span.pages)) for span in spans]
+
+    def _own_table(self, pages: Sequence[int]) -> Sequence[int]:
+        """Do as `own_pages` does, with no loop in Python over a long context."""
+        return array("i", (np.asarray(pages, np.int32) * self.parts + self.part).tobytes())
 
     def own_slots(self, slots: list[int]) -> list[int]:
         size = self.back_end.page_tokens
@@ -54,7 +60,7 @@ def build(
     return groups
 
 
-def shortened(span: Span, pages: list[int], window: int, page_tokens: int) -> Span:
+def shortened(span: Span, pages: Sequence[int], window: int, page_tokens: int) -> Span:
     """Return a span for another page table, renumbered to leave out most of what lies before its window.
 
     Attention depends only on distances, and a short table is quicker to send and to upload.

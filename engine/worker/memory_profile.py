@@ -1,5 +1,6 @@
 """Memory profiling: runs the step that needs the most GPU memory, to size the KV cache and then to prove that size."""
 
+from array import array
 from typing import NamedTuple
 
 import structlog
@@ -10,6 +11,7 @@ from mainstay.engine.kv_cache.capacity import longest_context
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.messages import Capacity, Sampling, Submit
+from mainstay.engine.sampling import token_counts
 from mainstay.engine.worker import image_memory
 from mainstay.engine.worker.model_runner import HEAD_ROWS, ModelRunner
 from mainstay.engine.worker.worker import Worker, WorkerConfig, kv_cache_config
@@ -26,7 +28,14 @@ SPARE_MARGIN_BYTES = 256 << 20
 MAX_OVERHEAD_BYTES = 3 << 30
 
 _COSTLIEST_SAMPLING = Sampling(
-    temperature=1.0, top_k=50, top_p=0.9, typical_p=0.9, min_p=0.01, repetition_penalty=1.1, top_tokens=5
+    temperature=1.0,
+    top_k=50,
+    top_p=0.9,
+    typical_p=0.9,
+    min_p=0.01,
+    repetition_penalty=1.1,
+    top_tokens=5,
+    raw_logprobs=True,
 )
 _SHORT_CONTEXT_TOKENS = 1024
 
@@ -57,7 +66,9 @@ def worst_step(
             sampling=_COSTLIEST_SAMPLING,
             score_prompt=size > 1,
         )
-        tables = [PageTable(number, [page] * -(-length // page_tokens)) for number, page in enumerate(pages)]
+        tables = [
+            PageTable(number, array("i", [page]) * -(-length // page_tokens)) for number, page in enumerate(pages)
+        ]
         sequence = Sequence(request, tokens=[0] * length, tables=tables)
         sequence.prompt_logprobs = [0.0] * max(length - 2 * HEAD_ROWS, 0)  # more to score would take no more memory
         return ScheduledChunk(sequence, length - size, length)
@@ -88,6 +99,7 @@ def measure(worker: Worker, config: EngineConfig, worker_config: WorkerConfig, s
         with as_memory_error():
             worker.open(worker_config._replace(longest_context=context))
             spare_bytes = min(worker.overhead_bytes(), MAX_OVERHEAD_BYTES) + SPARE_MARGIN_BYTES
+            spare_bytes += token_counts.table_bytes(config.max_batch_size, config.vocab_size, worker.model.hardware)
             _run_worst_step(worker, config, step_tokens, context)
     except MemoryError as error:
         raise StartError(
@@ -135,6 +147,6 @@ def _run_worst_step(worker: Worker, config: EngineConfig, step_tokens: int, cont
         context_tokens = min(context_tokens, step_tokens)  # a longer one would take time, and no more memory
     cache = worker.cache_config
     chunks = worst_step(step_tokens, config.max_batch_size, context_tokens, cache.page_tokens, cache.padding_pages)
-    runner = ModelRunner(worker, config.vocab_size)
+    runner = ModelRunner(worker, config.vocab_size)  # so its token counts are measured with the step
     wait_for_outputs = runner.sample(chunks, runner.forward(chunks))
     wait_for_outputs()

@@ -7,7 +7,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -21,8 +20,10 @@ from mainstay.engine.device.hardware import as_memory_error
 from mainstay.engine.device.transfers import download, upload
 from mainstay.engine.kv_cache.states import row_of
 from mainstay.engine.protocol.model_config import AttentionShape
-from mainstay.engine.sampling import sampler
-from mainstay.engine.sampling.sampler import SamplerOutput
+from mainstay.engine.sampling import operators, sampler, token_counts
+from mainstay.engine.sampling.row import Row, rows_of
+from mainstay.engine.sampling.sampler import Sampler, SamplerOutput
+from mainstay.engine.sampling.token_counts import TokenCounts
 from mainstay.engine.worker import image_inputs, layer_groups
 from mainstay.engine.worker.state_runs import Run
 from mainstay.engine.worker.worker import Batch, Worker
@@ -31,10 +32,10 @@ from mainstay.engine.worker.worker import Batch, Worker
 # read at each call, takes this many rows, and its result is converted to float32 in slices of this many values.
 HEAD_ROWS = 128
 SLICE_LOGITS = 1 << 22
-# A CPU sorts this many in a fifth of a second, and the heartbeat follows each slice.
+# Triton's sampling kernels work in place, and give each row to one multiprocessor, so they take more.
+FUSED_SLICE_LOGITS = 5 << 22
+# On a CPU the heartbeat follows each slice.
 CPU_SLICE_LOGITS = 1 << 20
-# To sort one logit costs about as much as to multiply by this many weights.
-WEIGHTS_PER_SORTED_LOGIT = 10_000
 # Reading a context for one query is bound by memory, and takes about as long as attending to it with this many.
 _FREE_QUERIES = 16
 # A recurrent layer does about this many multiplications with each number of its state, for each token.
@@ -78,7 +79,9 @@ class ModelRunner:
                 state_numbers += math.prod(shape.shape)
         self._tokens_per_pair = {window: products / weights for window, products in pair_products.items()}
         self._tokens_per_scan = state_numbers * _PRODUCTS_PER_STATE_NUMBER / weights
-        self._tokens_per_sort = vocab_size * WEIGHTS_PER_SORTED_LOGIT / weights
+        count_slots = token_counts.slot_count(len(worker.sampled), vocab_size, self._hardware)
+        counts = TokenCounts(count_slots, vocab_size, self._hardware.device)
+        self._sampler = Sampler(operators.choose(self._hardware, worker.fused_kernels), counts)
         self._sampled_rows: dict[Sequence, int] = {}  # each sequence's place in `worker.sampled`
         # A rank that gave up on a step would leave the others waiting in a collective, so then all are replaced.
         self._catch_out_of_memory: Callable[[], AbstractContextManager[None]] = (
@@ -88,14 +91,11 @@ class ModelRunner:
     def work(self, chunks: list[ScheduledChunk]) -> int:
         tokens = 0
         all_pairs = 0
-        sorts = 0
         for chunk in chunks:
             size = chunk.size + len(chunk.sequence.draft_tokens)
             tokens += size
             all_pairs += max(size, _FREE_QUERIES) * chunk.end
-            if chunk.sequence.request.sampling.typical_p < 1 and chunk.samples:
-                sorts += 1
-        extra_tokens = sorts * self._tokens_per_sort + max(tokens, _FREE_QUERIES * len(chunks)) * self._tokens_per_scan
+        extra_tokens = max(tokens, _FREE_QUERIES * len(chunks)) * self._tokens_per_scan
         for window, tokens_per_pair in self._tokens_per_pair.items():
             pairs = sum(_pairs_in_window(chunk, window) for chunk in chunks) if window else all_pairs
             extra_tokens += pairs * tokens_per_pair
@@ -178,8 +178,8 @@ class ModelRunner:
     @torch.inference_mode()
     def sample(self, chunks: list[ScheduledChunk], forwarded: _Forwarded) -> Callable[[], list[StepOutput]]:
         scored, places, snapshot_counts, checksums = forwarded
-        rows_of_chunks = [_with_drafts(chunk.sequence) if chunk.samples else [] for chunk in chunks]
-        rows = [sequence for own_rows in rows_of_chunks for sequence in own_rows]
+        rows_of_chunks = [rows_of(chunk.sequence) if chunk.samples else [] for chunk in chunks]
+        rows = [row for own_rows in rows_of_chunks for row in own_rows]
         with self._catch_out_of_memory():
             prompt_tensors = self._score_prompts(chunks, scored, first_output=len(rows))
             slices = self._sample_rows(rows)
@@ -187,7 +187,7 @@ class ModelRunner:
             # Never an empty list: even a step with nothing to bring back is waited for.
             tensors.append(self.worker.sampled[:0] if checksums is None else checksums)
             wait_for_tensors = download(tensors, self._hardware.device)
-        self._sampled_rows = {sequence: row for row, sequence in enumerate(rows)}
+        self._sampled_rows = {row.sequence: index for index, row in enumerate(rows) if not row.drafts}
         prompt_tensor_count = len(prompt_tensors)
         rows_of_slices = [own_rows for own_rows, _ in slices]
 
@@ -238,11 +238,11 @@ class ModelRunner:
     def clear(self, pages: list[int]) -> None:
         self.worker.clear(pages)
 
-    def _sample_rows(self, rows: list[Sequence]) -> list[tuple[list[Sequence], SamplerOutput]]:
+    def _sample_rows(self, rows: list[Row]) -> list[tuple[list[Row], SamplerOutput]]:
         """Sample a token for each row, and return each slice of the rows with its output."""
         slices = []
         for part, logits in self._logits(first_output=0, rows=len(rows)):
-            output = sampler.sample(logits, rows[part], self._hardware.has_native)
+            output = self._sampler.sample(logits, rows[part], rows)
             self.worker.sampled[part] = output.ids
             slices.append((rows[part], output))
         return slices
@@ -270,6 +270,8 @@ class ModelRunner:
     def _logits(self, first_output: int, rows: int) -> Iterator[tuple[slice, Tensor]]:
         """Yield the float32 logits of `rows` outputs from `first_output` on, each slice with its place among those."""
         slice_logits = CPU_SLICE_LOGITS if self._hardware.device.type == "cpu" else SLICE_LOGITS
+        if operators.SAMPLER in self.worker.fused_kernels:
+            slice_logits = FUSED_SLICE_LOGITS
         slice_rows = max(slice_logits // self.vocab_size, 1)
         for start in range(0, rows, HEAD_ROWS):
             stop = min(start + HEAD_ROWS, rows)
@@ -311,14 +313,6 @@ def _snapshot_rows(sequence: Sequence) -> list[int]:
 def _scored_positions(chunk: ScheduledChunk) -> range:
     unscored = chunk.sequence.unscored
     return range(max(chunk.start, unscored.start), min(chunk.end, unscored.stop))
-
-
-def _with_drafts(sequence: Sequence) -> list[Sequence]:
-    """Return the sequence as it is, and then as it would be after each of its draft tokens."""
-    rows = [sequence]
-    for draft_token in sequence.draft_tokens:
-        rows.append(replace(sequence, tokens=[*rows[-1].tokens, draft_token]))
-    return rows
 
 
 def _read_prompt_logprobs(tensors: list[Tensor]) -> Iterator[_PromptLogprob]:

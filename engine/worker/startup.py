@@ -38,6 +38,7 @@ from mainstay.engine.protocol.config import EngineConfig, RestartState
 from mainstay.engine.protocol.errors import StartError
 from mainstay.engine.protocol.heartbeat import Heartbeat, Phase
 from mainstay.engine.protocol.messages import Capacity
+from mainstay.engine.sampling import token_counts
 from mainstay.engine.sampling.grammar import GrammarCompiler
 from mainstay.engine.vision.encoding import TowerEncoding
 from mainstay.engine.worker import memory_profile, spare, warm_up
@@ -198,6 +199,7 @@ def _choose_capacity(worker: Worker, config: EngineConfig, context: RankContext,
         unpadded_token_bytes *= config.shards
         state_bytes *= config.shards
         free_bytes = config.memory_bytes - load.host_bytes(config, hardware.dtype.itemsize)
+        free_bytes -= token_counts.table_bytes(config.max_batch_size, config.vocab_size, hardware)
         spare_bytes = 0
     adapter_bytes = 0
     if worker.adapters and hardware.is_gpu:

@@ -99,7 +99,7 @@ class Worker:
         self._beat = beat
         self._allocate_kept = allocate_kept
         self._is_kept = False
-        self._fused_kernels: tuple[str, ...] = ()
+        self.fused_kernels: tuple[str, ...] = ()
         self.layer_groups: list[LayerGroup] = []
         self.states: StateCache | None = None
         self._group_of_layer: dict[int, int] = {}
@@ -127,7 +127,7 @@ class Worker:
         allocate = self._allocate_kept if config.is_kept else storage.allocate
         buffer = allocate(cache_config, hardware.device)
         self._is_kept = config.is_kept
-        self._fused_kernels = config.fused_kernels
+        self.fused_kernels = config.fused_kernels
         back_end = partial(BACK_ENDS[config.attention], hardware=hardware, ops=with_fused(config.fused_kernels))
         groups = self.layer_groups = layer_groups.build(cache_config, buffer, back_end)
         self._group_of_layer = {layer: number for number, group in enumerate(groups) for layer in group.layers}
@@ -398,7 +398,7 @@ class Worker:
             group=self.group,
             on_layer=self._on_layer,
             states=states,
-            fused_kernels=self._fused_kernels,
+            fused_kernels=self.fused_kernels,
             adapters=adapters,
         )
 

@@ -33,6 +33,7 @@ class Code(IntEnum):
     GROUPED_LINEAR = 10
     COMBINE = 11
     LORA = 12
+    PENALIZE = 13
 
 
 class Format(IntEnum):

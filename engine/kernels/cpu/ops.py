@@ -1,9 +1,12 @@
-"""`engine.layers.ops` and sampling's filters, compiled. All tensors are contiguous, and floats are float32."""
+"""`engine.layers.ops`, penalties and filters, compiled. All tensors are contiguous, and floats are float32."""
 
 from torch import Tensor
 
 from mainstay.engine.kernels.cpu import library
 from mainstay.engine.kernels.cpu.library import Code
+from mainstay.engine.protocol.messages import Sampling
+from mainstay.engine.sampling import filters
+from mainstay.engine.sampling.penalties import Penalties
 
 
 def add_norm(residual: Tensor, delta: Tensor, weight: Tensor, eps: float, delta_weight: Tensor | None) -> Tensor:
@@ -20,7 +23,11 @@ def gated(gate_up: Tensor, gelu: bool) -> Tensor:
     return out
 
 
-def filter_logits(logits: Tensor, settings: Tensor) -> Tensor:
-    """Turn logits into filtered probabilities, in place. A row's settings are temperature, min-p, top-k and top-p."""
-    library.call(Code.FILTER, logits, settings, *logits.shape)
+def penalize(logits: Tensor, counts: Tensor, penalties: Penalties) -> None:
+    library.call(Code.PENALIZE, logits, counts, *penalties, len(penalties.amounts), logits.shape[1])
+
+
+def filter_logits(logits: Tensor, params: list[Sampling]) -> Tensor:
+    """Turn logits into filtered probabilities, in place."""
+    library.call(Code.FILTER, logits, filters.settings(params, logits), *logits.shape)
     return logits

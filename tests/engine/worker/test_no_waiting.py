@@ -12,6 +12,7 @@ from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.layers.ops import Operators
 from mainstay.engine.loader.safetensors import SafetensorsReader
 from mainstay.engine.protocol.messages import Sampling
+from mainstay.engine.sampling.operators import SAMPLER
 from mainstay.engine.worker import memory_profile
 from mainstay.engine.worker.model_runner import ModelRunner
 from mainstay.engine.worker.worker import Worker, WorkerConfig
@@ -44,7 +45,7 @@ def runner(tmp_path, monkeypatch, request):
     if request.param == "triton":  # all around the launches, which have nothing to run on
         interface = pytest.importorskip("triton.runtime.jit").KernelInterface
         monkeypatch.setattr(interface, "__getitem__", lambda kernel, grid: lambda *given, **options: None)
-        layout = layout._replace(fused_kernels=Operators._fields, graph_rows=(4,))
+        layout = layout._replace(fused_kernels=(*Operators._fields, SAMPLER), graph_rows=(4,))
     # Inference mode would show the copies only as a whole `to`.
     monkeypatch.setattr(torch.inference_mode, "clone", lambda mode: torch.no_grad())
     shape = load(save_tiny(tmp_path)).config
@@ -58,7 +59,7 @@ def runner(tmp_path, monkeypatch, request):
 
 def test_the_costliest_step_makes_one_transfer_to_the_host_and_never_waits(runner):
     greedy = Sequence(
-        submit([1, 2], 5, Sampling(logprobs=True, raw_logprobs=True), bias={3: 1.0}, min_length=6),
+        submit([1], 5, Sampling(logprobs=True, raw_logprobs=True, share_penalty=1), bias={3: 1.0}, min_length=6),
         [1, 2],
         tables=[PageTable(0, [1])],
     )
@@ -69,6 +70,7 @@ def test_the_costliest_step_makes_one_transfer_to_the_host_and_never_waits(runne
         with Copies() as copies:
             runner.sample(rows, runner.forward(rows))
         assert (copies.waiting, copies.to_host) == ([], 1)
+        greedy.draft_tokens = (4, 5)
 
 
 def test_a_wait_would_be_seen():

@@ -85,7 +85,8 @@ def test_the_cache_and_the_allocator_leave_a_spare_its_room(
     settings = machine.settings(**{"pool_tokens": None} | changes)
     margin_bytes = 100 * TOKEN_BYTES
     monkeypatch.setattr(memory_profile, "SPARE_MARGIN_BYTES", margin_bytes)
-    overhead_bytes = spare_tokens * TOKEN_BYTES - margin_bytes
+    counts_bytes = 4 * settings.max_batch_size * settings.vocab_size
+    overhead_bytes = spare_tokens * TOKEN_BYTES - margin_bytes - counts_bytes
     free_bytes = memory_profile.MARGIN_BYTES + ROOM_TOKENS * TOKEN_BYTES
     weight_bytes = 4 * sum(weight.numel() for weight in load_file(settings.weight_files[0]).values())
     machine.card = replace(machine.card, free=[free_bytes], memory_bytes=weight_bytes + overhead_bytes + free_bytes)

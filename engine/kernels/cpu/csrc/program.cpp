@@ -6,13 +6,14 @@
 #include "linear.h"
 #include "lora.h"
 #include "operators.h"
+#include "penalties.h"
 #include "recurrent.h"
 
 // A copy of every file of this folder, between zero bytes, by which build_files.py tells an out-of-date build.
 // The path is from the repository's root, where setup.py compiles.
 asm(R"(
 .pushsection .rodata
-.irp name, attention.h, checksum.h, experts.h, filter.h, lanes.h, linear.h, lora.h, operators.h, program.cpp, quantized.h, recurrent.h, tile.h
+.irp name, attention.h, checksum.h, experts.h, filter.h, lanes.h, linear.h, lora.h, operators.h, penalties.h, program.cpp, quantized.h, recurrent.h, tile.h
 .byte 0
 .incbin "engine/kernels/cpu/csrc/\name"
 .byte 0
@@ -23,7 +24,7 @@ asm(R"(
 // As engine/kernels/cpu/library.py numbers them. Every field of an operation takes 8 bytes.
 enum Code : long {
     LINEAR, ATTENTION, ADD_NORM, GATED, ROTATE_STORE, FILTER, CHECKSUM, CAUSAL_CONV, SCAN, ROUTE, GROUPED_LINEAR, COMBINE,
-    LORA
+    LORA, PENALIZE
 };
 
 struct Instruction {
@@ -42,6 +43,7 @@ struct Instruction {
         GroupedLinear grouped_linear;
         Combine combine;
         Lora lora;
+        Penalize penalize;
         long fields[31];
     };
 };
@@ -67,6 +69,7 @@ extern "C" __attribute__((visibility("default"))) void run_program(const Instruc
             case GROUPED_LINEAR: run(next->grouped_linear); break;
             case COMBINE: run(next->combine); break;
             case LORA: run(next->lora); break;
+            case PENALIZE: run(next->penalize); break;
         }
     }
 }

@@ -1,4 +1,4 @@
-"""Compiles the kernels for experts, narrow formats and LoRA for a card that is not there, as `compiling` does others.
+"""Compiles the kernels for experts, narrow formats, LoRA and sampling for an absent card, as `compiling` does others.
 
 `python -m tests.engine.kernels.triton.compiling_weights CAPABILITY=FORM ...`
 """
@@ -14,6 +14,9 @@ import torch
 from mainstay.engine.kernels import experts_check, lora, matmul, selfcheck
 from mainstay.engine.layers.experts import GROUPED_MATMUL
 from mainstay.engine.lora.slots import triton_kernel
+from mainstay.engine.protocol.messages import Sampling
+from mainstay.engine.sampling import operators
+from mainstay.engine.sampling.penalties import Penalties
 from tests.engine.attention.ragged import LikeAGpu
 from tests.engine.kernels.triton.compiling import spilled_bytes
 from tests.engine.layers.mixtures import Mixture, call, matrix
@@ -29,6 +32,16 @@ def start_and_serve(card, form, used):
             x, out = torch.empty(2, rows, 512, dtype=card.dtype)
             tiles = torch.zeros(rows, lora.TILE_HEADER + kernel.tile_rows, dtype=torch.int32)
             kernel.add_deltas(x, out, lora.Table(entries[1:], card.dtype, 256, 512), tiles)
+        return at_start
+    if form == "sampler":
+        selfcheck.error_of_sampler(card, 512)
+        at_start = set(used)
+        fused = operators.choose(card, (operators.SAMPLER,))
+        for rows, size in ((1, 301), (16, 304), (3, 50_257)):
+            logits = torch.zeros(rows + 1, size)[1:]
+            places = torch.zeros(2, rows, dtype=torch.int32)
+            fused.penalize(logits, torch.zeros(1, size, dtype=torch.int32), Penalties(places, torch.ones(rows, 3)))
+            fused.draw(fused.filter_logits(logits, [Sampling(1.0)] * rows), [0] * rows, [1] * rows)
         return at_start
     if form.startswith("dense:"):
         weight = matrix(form.removeprefix("dense:"), 64, 2048, seed=0)[:, 128:].pack()

@@ -12,13 +12,14 @@ from mainstay.engine.kernels import matmul, selection, selfcheck
 from mainstay.engine.kernels.cpu import library
 from mainstay.engine.kernels.cpu import lora as cpu_lora
 from mainstay.engine.kernels.lora import LORA
-from mainstay.engine.kernels.triton import attention, fused
+from mainstay.engine.kernels.triton import attention, fused, sampling
 from mainstay.engine.layers.ops import Operators
 from mainstay.engine.lora import slots
 from mainstay.engine.lora.batch import GraphAdapters
 from mainstay.engine.lora.slots import AdapterLimits
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.messages import Sampling
+from mainstay.engine.sampling.operators import SAMPLER
 from mainstay.engine.worker import cpu_graphs
 from mainstay.engine.worker.decode_graphs import DecodeGraphs
 from mainstay.engine.worker.state_runs import GraphRuns
@@ -71,12 +72,13 @@ def select(folder, notes, pack=matmul.packed, **given):
 def test_a_triton_kernel_that_is_wrong_or_fails_gives_way_to_the_next(folder, tmp_path, monkeypatch):
     decode = attention.decode
     monkeypatch.setattr(attention, "decode", lambda q, k, v, table, n, *rest: decode(q, k, v, table, n - 1, *rest))
+    monkeypatch.setattr(sampling, "draw", lambda weights, seeds, positions: weights.argmax(-1))
     monkeypatch.setattr(fused, "gated", lambda gate_up, gelu: 1 / 0)
     monkeypatch.setattr(fused, "add_norm", lambda x, delta, w, eps, _: torch.rms_norm(x + delta, w.shape, w, eps))
     layout, failed = select(folder, tmp_path)
     following = "native" if library.best() else "in-place"
     assert (layout.attention, layout.fused_kernels, layout.graph_rows) == (following, ("rotate_store",), ())
-    assert failed.keys() == {"triton", "gated", "add_norm"}
+    assert failed.keys() == {"triton", "gated", "add_norm", SAMPLER}
     assert failed["gated"] == "ZeroDivisionError: division by zero"
 
 
@@ -140,7 +142,7 @@ def test_a_hybrid_with_experts_gets_their_kernels_and_graphs_and_gives_transform
     folder = save_tiny(tmp_path, family="qwen3_next", layer_types=["linear_attention", "full_attention"], **sizes)
     chosen, failed = select(folder, tmp_path, pack=matmul.plain, graph_rows=(3,))
     assert (chosen.fused_kernels, chosen.graph_rows, failed) == (
-        ("causal_conv", "delta_rule", "grouped_product"),
+        ("causal_conv", "delta_rule", "grouped_product", SAMPLER),
         (3,),
         {},
     )
@@ -160,10 +162,14 @@ def test_a_server_on_triton_with_two_ranks_names_it_and_gives_transformers_token
         assert (line["attention"], line["graph_rows"], line["fused_kernels"]) == (
             "triton",
             [2],
-            list(Operators._fields),
+            [*Operators._fields, SAMPLER],
         )
         assert server.call("/info").json["attention"] == "triton"
         parameters = {"max_new_tokens": 5, "ignore_eos": True, "details": True}
         reply = server.call("/generate", {"inputs": [5, 290, 7], "parameters": parameters}).json
         assert [token["id"] for token in reply["details"]["tokens"]] == Oracle(folder).greedy([5, 290, 7], 5)
+        sampled = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.5, "presence_penalty": 1.0, "seed": 3}
+        reply = server.call("/generate", {"inputs": [5, 290, 7], "parameters": parameters | sampled}).json
+        [on_one_rank] = run(real_engine(load(folder)), submit([5, 290, 7], 5, Sampling(**sampled)))
+        assert [token["id"] for token in reply["details"]["tokens"]] == ids(on_one_rank)
         assert server.logged(level="ERROR") == []

@@ -23,7 +23,7 @@ FORMS = {
 
 @pytest.fixture(scope="module")
 def compilations():
-    wanted = [f"{capability}={form}" for capability, forms in FORMS.items() for form in forms]
+    wanted = [f"{capability}={form}" for capability, forms in FORMS.items() for form in (*forms, "sampler")]
     command = [sys.executable, "-m", "tests.engine.kernels.triton.compiling_weights", *wanted]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -31,10 +31,17 @@ def compilations():
 
 
 @pytest.mark.parametrize("capability", SHARED_KB)
-def test_experts_narrow_formats_and_lora_compile_within_a_cards_means_and_before_serving(compilations, capability):
+def test_experts_narrow_formats_lora_and_sampling_compile_within_a_cards_means_before_serving(compilations, capability):
     built = [each for each in compilations if each["capability"] == capability]
-    assert {each["kernel"] for each in built} >= {"_route", "_grouped_multiply", "_combine"}
-    assert {each["form"] for each in built} == set(FORMS[capability])
+    assert {each["kernel"] for each in built} >= {
+        "_route",
+        "_grouped_multiply",
+        "_combine",
+        "_penalize",
+        "_filter",
+        "_draw",
+    }
+    assert {each["form"] for each in built} == {*FORMS[capability], "sampler"}
     assert [each for each in built if each["shared"] > SHARED_KB[capability] * 1024] == []
     assert [each for each in built if each["spilled"] or not each["at_start"]] == []
     assert capability < 80 or all(each["tensor_cores"] for each in built if each["kernel"].endswith("multiply"))
