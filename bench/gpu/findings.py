@@ -13,6 +13,7 @@ HEAL_GOAL_SECONDS = 10.0
 LOADED_HEAL_GOAL_SECONDS = 2.0
 KEEPING_GOAL = 0.98  # of the decode rate without it
 AWQ_GOAL = 2.0
+SAMPLING_GOAL = 0.9  # of the greedy rate, with top-p and penalties
 _CAUSES = {"kill": "crash", "kill_alone": "crash", "spin": "hang", "assert": "device"}
 
 
@@ -51,6 +52,8 @@ def _goals(stages: Json, speeds: Json) -> Json:
     shares = [figures["over_not_keeping"] for _, figures in _keeping(stages)]
     goals["keeping"] = {"over_not_keeping": min(shares, default=None), "at_least": KEEPING_GOAL}
     goals["awq"] = {"over_16_bits": speeds.get("awq_1", {}).get("over_16_bits"), "at_least": AWQ_GOAL}
+    penalized = stages.get("traffic", {}).get("sampling", {}).get("top_p_and_penalties", {})
+    goals["sampling"] = {"over_greedy": penalized.get("over_greedy"), "at_least": SAMPLING_GOAL}
     return goals
 
 

@@ -21,6 +21,7 @@ from mainstay.engine.layers.experts import GROUPED_MATMUL, Experts
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.model_config import TRANSFORMERS, AttentionShape, ModelConfig, StateShape
 from mainstay.engine.quantization.weight import Codes, Kind, fuse
+from mainstay.engine.sampling.operators import SAMPLER
 
 _EXPERTS = 4
 
@@ -106,3 +107,4 @@ def run(job: Job) -> None:
     qkv_sizes = tuple(heads * shape.head_size for heads in (shape.heads, shape.kv_heads, shape.kv_heads))
     error = partial(selfcheck.error_of_lora, found, [(shape.hidden_size, qkv_sizes)], max_rank=256)
     check(LORA, found.triton_objection, error)
+    check(SAMPLER, found.triton_objection, partial(selfcheck.error_of_sampler, found, whole.vocab_size))

@@ -71,7 +71,7 @@ def test_a_rehearsal_checks_measures_and_heals(report):
     assert tiny["kernels"]["errors"]["flash-attn"].startswith("not run")
     assert max(tiny["kernels"]["errors"][f"quantized_product, {kind}"] for kind in ("uint4", "table4", "fp8")) < 1e-4
     assert max(tiny["kernels"]["errors"][f"grouped_product, {kind}"] for kind in ("unquantized", "fp4", "fp8")) < 1e-4
-    assert tiny["kernels"]["errors"]["lora_product"] < 1e-4
+    assert max(tiny["kernels"]["errors"][kernel] for kernel in ("lora_product", "sampler")) < 1e-4
     errors = tiny["transformers"]["logprob_errors"]
     assert max(errors["prefill"], errors["decode"], errors["decode_among_streams"], errors["decode_after_heals"]) < 1e-3
     assert all(tiny["speed"][name]["over_transformers"] for name in ("decode_1", "decode_4", "prefill"))
@@ -84,7 +84,8 @@ def test_a_rehearsal_checks_measures_and_heals(report):
     assert (tiny["loaded_heal"]["prompt_tokens"], tiny["loaded_heal"]["heals"]["kill"]["cause"]) == (2000, "crash")
     assert (len(tiny["ranks"]["pauses_ms"]), tiny["ranks"]["left_in_shm"]) == (10, [])
     traffic = tiny["traffic"]
-    assert traffic["sampling"]["top_p_and_penalties"]["over_greedy"] > 0
+    penalized = traffic["sampling"]["top_p_and_penalties"]
+    assert report["goals"]["tiny"]["sampling"]["over_greedy"] == penalized["over_greedy"] > 0
     assert min(traffic["arrivals"]["slowdown"], traffic["long_request"]["slowdown"]) > 0
 
 
