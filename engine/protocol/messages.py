@@ -33,6 +33,7 @@ class Capacity(Struct, frozen=True):
     shards: int = 1
     fused_kernels: tuple[str, ...] = ()
     graph_rows: tuple[int, ...] = ()  # the batch sizes whose decodes are CUDA graphs
+    graph_tokens: tuple[int, ...] = ()  # and the numbers of tokens whose mixed steps are
     transport: str | None = None  # between the ranks, if there are several
     degraded: tuple[str, ...] = ()  # the kernels and transports that have given way to slower ones
     keeps_memory: bool = False  # the weights and the KV cache outlive an engine
