@@ -17,11 +17,9 @@ from mainstay.handler.input.request import GenerateRequest
 from mainstay.handler.input.structured_output import Constraint
 from mainstay.handler.input.tokenizer import Tokenizer
 from mainstay.handler.input.tool_choice import NamedToolChoice, Tool, resolve_tool_choice
-from mainstay.handler.tools.history import TemplateMessage, with_one_system_message
+from mainstay.handler.tools.history import TemplateMessage
 from mainstay.handler.tools.parser import ParserConfig
 from mainstay.handler.tools.reasoning import Thinking
-
-_ANSWER_FORMAT = "When you need no more tools, give your final answer as JSON alone, in this schema: "
 
 
 class Conversation(Struct, kw_only=True):
@@ -122,6 +120,7 @@ def render(conversation: Conversation, template: ChatTemplate, control_tokens: C
     """Apply the chat template, such that none of the caller's text becomes a control token."""
     messages = [control_tokens.mark_message(message) for message in _checked_messages(conversation)]
     tools = control_tokens.mark([tool.for_template() for tool in conversation.tools])
+    answer_schema = control_tokens.mark(_schema_to_show(conversation))
     own_variables = {name: control_tokens.mark(value) for name, value in _template_variables(conversation).items()}
     variables = {**template.defaults.variables, **own_variables}
     continues = _continues_final_message(conversation, messages[-1], template.defaults.continues_final_message)
@@ -133,14 +132,16 @@ def render(conversation: Conversation, template: ChatTemplate, control_tokens: C
         add_generation_prompt=not continues and conversation.add_generation_prompt is not False,
         continue_final_message=continues,
         variables=variables,
+        answer_schema=answer_schema,
     )
     text, controls = control_tokens.unmark_prompt(marked_text)
     thinking = template.thinking_after(marked_text, prefilled=messages[-1]["content"] if continues else None)
 
-    system_messages = _leading_system_messages(messages)
+    system_messages = list(takewhile(lambda message: message["role"] == "system", messages))
     # Any other variable may hold a user's own text.
     flags = {name: value for name, value in variables.items() if isinstance(value, bool) or name == "reasoning_effort"}
-    shared_text = template.shared_prefix(text, system_messages, tools, {**template.defaults.variables, **flags})
+    shared_variables = {**template.defaults.variables, **flags}
+    shared_text = template.shared_prefix(text, system_messages, tools, shared_variables, answer_schema)
     return ChatPrompt(text, controls, thinking, shared_text, tuple(sources[index] for index in image_order), continues)
 
 
@@ -154,24 +155,18 @@ def _checked_messages(conversation: Conversation) -> list[TemplateMessage]:
     user_messages = [message for message in messages if message["role"] == "user"]
     if conversation.tools and conversation.tool_prompt and user_messages:
         user_messages[-1]["content"] += f"\n---\n{conversation.tool_prompt}"
-    return _with_answer_format(conversation, messages)
+    return messages
 
 
-def _with_answer_format(conversation: Conversation, messages: list[TemplateMessage]) -> list[TemplateMessage]:
-    """Add the answer's schema to the leading system message, if the model may also call a tool.
+def _schema_to_show(conversation: Conversation) -> str:
+    """Return the answer's schema as JSON if the model may also call a tool, and else "".
 
     Untold, it would begin its answer in words. The grammar forbids those, which leaves another call as the likeliest.
     """
     schema = conversation.answer_schema
     if schema is None or resolve_tool_choice(conversation.tools, conversation.tool_choice).mode != "auto":
-        return messages
-    instruction = {"role": "system", "content": _ANSWER_FORMAT + json.encode(schema).decode()}
-    leading = _leading_system_messages(messages)
-    return with_one_system_message([*leading, instruction]) + messages[len(leading) :]
-
-
-def _leading_system_messages(messages: list[TemplateMessage]) -> list[TemplateMessage]:
-    return list(takewhile(lambda message: message["role"] == "system", messages))
+        return ""
+    return json.encode(schema).decode()
 
 
 def _continues_final_message(conversation: Conversation, final: TemplateMessage, by_default: bool) -> bool:

@@ -95,6 +95,7 @@ class ChatTemplate:
         add_generation_prompt: bool,
         continue_final_message: bool,
         variables: Mapping[str, Any],
+        answer_schema: str = "",
     ) -> Rendered:
         if reserved := sorted(_RESERVED & variables.keys()):
             raise Invalid(f"`chat_template_kwargs` cannot set `{reserved[0]}`", "chat_template_kwargs")
@@ -104,7 +105,7 @@ class ChatTemplate:
         if variables.get("enable_thinking") is False and self._is_switched_by_text:
             messages = history.with_one_system_message([*messages, {"role": "system", "content": _NO_THINK}])
         if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
-            rendered = self._render_with_tools(messages, tools, variables)
+            rendered = self._render_with_tools(messages, tools, variables, answer_schema)
         else:
             adapted = adapt_history(messages, self.tool_format, self.tool_support)
             rendered = self._render_fitted(self._model_info.chat_template, adapted, variables)
@@ -118,7 +119,12 @@ class ChatTemplate:
         return self.reasoning.thinking_after(prompt, prefilled) if self.defaults.separates_reasoning else "no"
 
     def shared_prefix(
-        self, prompt: str, system: list[TemplateMessage], tools: list[dict[str, Any]], variables: Mapping[str, Any]
+        self,
+        prompt: str,
+        system: list[TemplateMessage],
+        tools: list[dict[str, Any]],
+        variables: Mapping[str, Any],
+        answer_schema: str = "",
     ) -> str:
         """Return the start of `prompt` that any conversation with these system messages and tools would have."""
         try:
@@ -128,6 +134,7 @@ class ChatTemplate:
                 add_generation_prompt=True,
                 continue_final_message=False,
                 variables=variables,
+                answer_schema=answer_schema,
             )
         except TemplateFailed:
             return ""
@@ -148,7 +155,11 @@ class ChatTemplate:
             raise TemplateFailed(f"the chat template shows {shown} of the {len(roles)} images{advice}")
 
     def _render_with_tools(
-        self, messages: list[TemplateMessage], tools: list[dict[str, Any]], variables: dict[str, Any]
+        self,
+        messages: list[TemplateMessage],
+        tools: list[dict[str, Any]],
+        variables: dict[str, Any],
+        answer_schema: str,
     ) -> Rendered:
         """Render with all that the template supports, and with less where it fails on these tools.
 
@@ -159,20 +170,22 @@ class ChatTemplate:
                 break
             listed = tools if tools and support.lists_tools else None
             try:
-                adapted = self._adapted(messages, tools, support)
+                adapted = self._adapted(messages, tools, support, answer_schema)
                 return self._render_fitted(self._tool_template, adapted, variables | {"tools": listed})
             except TemplateFailed:
                 if self._try_render(self._tool_template, [_USER], tools=listed):  # so the messages are at fault
                     raise
-        adapted = self._adapted(messages, tools, ToolSupport())
+        adapted = self._adapted(messages, tools, ToolSupport(), answer_schema)
         return self._render_fitted(self._model_info.chat_template, adapted, variables)
 
     def _adapted(
-        self, messages: list[TemplateMessage], tools: list[dict[str, Any]], support: ToolSupport
+        self, messages: list[TemplateMessage], tools: list[dict[str, Any]], support: ToolSupport, answer_schema: str
     ) -> list[TemplateMessage]:
         messages = adapt_history(messages, self.tool_format, support)
         if tools and not support.lists_tools:
-            return history.with_tools_described(messages, tools, self.tool_format.write)
+            return history.with_tools_described(messages, tools, self.tool_format.write, answer_schema)
+        if answer_schema:
+            messages = history.with_answer_described(messages, answer_schema)
         if tools and support.needs_system:
             return history.with_one_system_message([*messages, {"role": "system", "content": ""}])
         return messages

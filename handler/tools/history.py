@@ -4,7 +4,7 @@ import json
 import string
 from collections.abc import Callable, Iterator, Sequence
 from hashlib import blake2b
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 TemplateMessage = dict[str, Any]  # a message as a chat template takes it
@@ -20,7 +20,8 @@ You have access to the following tools:
 To use tools, answer with the calls alone, in exactly this format:
 {example}
 
-Once you have a tool's result, or if no tool is needed, answer the user in plain words."""
+{answer}"""
+_ANSWER = "Once you have a tool's result, or if no tool is needed, answer the user "
 
 
 def short_id(source: str) -> str:
@@ -30,12 +31,24 @@ def short_id(source: str) -> str:
 
 
 def with_tools_described(
-    messages: list[TemplateMessage], tools: list[dict[str, Any]], write: CallWriter
+    messages: list[TemplateMessage], tools: list[dict[str, Any]], write: CallWriter, answer_schema: str
 ) -> list[TemplateMessage]:
-    """Put the tools, and how to call them, in the system message."""
+    """Put the tools, how to call them and how to answer in the system message."""
     example = write([("tool_name", {"argument_name": "value"})])
-    instructions = _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False), example=example)
+    answer = _how_to_answer(answer_schema)
+    instructions = _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False), example=example, answer=answer)
     return with_one_system_message([*messages, {"role": "system", "content": instructions}])
+
+
+def with_answer_described(messages: list[TemplateMessage], answer_schema: str) -> list[TemplateMessage]:
+    """Put the answer's schema in the leading system message, for a template that describes the tools itself."""
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    instruction = {"role": "system", "content": _how_to_answer(answer_schema)}
+    return with_one_system_message([*leading, instruction]) + messages[len(leading) :]
+
+
+def _how_to_answer(schema: str) -> str:
+    return _ANSWER + (f"with JSON alone, in this schema: {schema}" if schema else "in plain words.")
 
 
 def with_one_system_message(messages: list[TemplateMessage]) -> list[TemplateMessage]:

@@ -11,7 +11,7 @@ from mainstay.handler.api.openai.responses.dialect import Responses
 from mainstay.handler.errors import RequestError
 from mainstay.handler.generation import context
 from tests.handler.api.over_chat_pipeline import chat_prompt, request_of
-from tests.handler.input_pipeline import CAPACITY
+from tests.handler.input_pipeline import CAPACITY, InputPipeline
 
 HI = {"role": "user", "content": "Hi"}
 TEXT = {"type": "text", "text": "a"}
@@ -74,7 +74,7 @@ def test_a_limit_beyond_the_context_does_not_truncate_the_prompt_away(thinker, d
     assert request.truncate == CAPACITY.max_total_tokens * 3 // 4
 
 
-def test_a_model_that_may_call_or_answer_is_shown_the_answer_s_schema(thinker):
+def test_a_model_that_may_call_or_answer_is_shown_the_answer_s_schema(thinker, tokenizer):
     schema = {"type": "object", "title": "Tide"}
     shown = 'in this schema: {"type":"object","title":"Tide"}'
     messages = [{"role": "system", "content": "First"}, HI, {"role": "system", "content": "Later"}, HI]
@@ -82,7 +82,10 @@ def test_a_model_that_may_call_or_answer_is_shown_the_answer_s_schema(thinker):
     request = thinker.first({"messages": messages} | chat).params
     assert "[system]First\n\n" in request.prompt
     assert f"{shown}[user]Hi[system]Later" in request.prompt
+    assert shown in request.shared_text
     assert "Later" not in request.shared_text
+    own_tool_prompt = chat_prompt(InputPipeline(tokenizer), messages, **chat)
+    assert (own_tool_prompt.count(shown), "plain words" in own_tool_prompt) == (1, False)
     for no_choice in ({"tools": []}, {"tool_choice": "none"}, {"tool_choice": "required"}):
         assert "Tide" not in chat_prompt(thinker, messages, **chat | no_choice)
 
