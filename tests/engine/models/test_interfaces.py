@@ -25,7 +25,7 @@ PROMPTS = [random.Random(size).choices(range(300), k=size) for size in (3, 40, 7
 class ForeignModel:
     """transformers' own OLMo 2, which is no native family, on our attention and KV cache."""
 
-    rank, hardware = ONLY_RANK, CPU
+    rank, hardware, tower = ONLY_RANK, CPU, None
 
     def __init__(self, folder):
         AttentionInterface.register("mainstay_test", self._attend)
