@@ -98,6 +98,8 @@ def measure(worker: Worker, config: EngineConfig, worker_config: WorkerConfig, s
     try:
         with as_memory_error():
             worker.open(worker_config._replace(longest_context=context))
+            while worker.capture_mixed_graph():
+                pass
             spare_bytes = min(worker.overhead_bytes(), MAX_OVERHEAD_BYTES) + SPARE_MARGIN_BYTES
             spare_bytes += token_counts.table_bytes(config.max_batch_size, config.vocab_size, worker.model.hardware)
             _run_worst_step(worker, config, step_tokens, context)
@@ -148,5 +150,9 @@ def _run_worst_step(worker: Worker, config: EngineConfig, step_tokens: int, cont
     cache = worker.cache_config
     chunks = worst_step(step_tokens, config.max_batch_size, context_tokens, cache.page_tokens, cache.padding_pages)
     runner = ModelRunner(worker, config.vocab_size)  # so its token counts are measured with the step
-    wait_for_outputs = runner.sample(chunks, runner.forward(chunks))
-    wait_for_outputs()
+    worker.pause_mixed_graphs(True)  # any step may have to run eagerly, in memory other than the graphs'
+    try:
+        wait_for_outputs = runner.sample(chunks, runner.forward(chunks))
+        wait_for_outputs()
+    finally:
+        worker.pause_mixed_graphs(False)

@@ -37,6 +37,7 @@ from mainstay.engine.worker import cpu_graphs, cuda_graphs, image_inputs, layer_
 from mainstay.engine.worker.decode_graphs import Capture, DecodeGraphs, DecodeInputs, Replay
 from mainstay.engine.worker.image_inputs import ImagePlan
 from mainstay.engine.worker.layer_groups import LayerGroup
+from mainstay.engine.worker.mixed_graphs import MixedGraphs
 from mainstay.engine.worker.state_runs import GraphRuns, Run
 
 
@@ -51,6 +52,7 @@ class WorkerConfig(NamedTuple):
     graph_rows: tuple[int, ...] = ()  # the batch sizes whose decodes are CUDA graphs
     is_kept: bool = False  # the KV cache outlives this process, so each step gives checksums for the journal
     state_slots: int | None = None  # if the model has recurrent layers; None is two for each page
+    graph_tokens: tuple[int, ...] = ()  # the numbers of tokens whose mixed steps are CUDA graphs; needs `graph_rows`
 
 
 class Batch(NamedTuple):
@@ -96,6 +98,7 @@ class Worker:
         self.sampled = torch.zeros(max_batch_size, dtype=torch.int32, device=model.hardware.device)
         # The features of the next batch's images, in the order of its rows. The same holds for these.
         self.features: list[Tensor] = []
+        self.max_batch_size = max_batch_size
         self._beat = beat
         self._allocate_kept = allocate_kept
         self._is_kept = False
@@ -114,12 +117,13 @@ class Worker:
         # Steps with adapters have graphs of their own, so that the others launch nothing for them.
         self._adapter_graphs: DecodeGraphs | None = None
         self._graph_adapters: GraphAdapters | None = None
+        self._mixed_graphs: MixedGraphs | None = None
         self._output_slots: RowSlots = ()
         self._hidden = torch.empty(0)
 
     @torch.inference_mode()
     def open(self, config: WorkerConfig) -> None:
-        """Set up the kernels and the KV cache, and capture the graphs."""
+        """Set up the kernels and the KV cache, and capture the graphs of decodes."""
         hardware = self.model.hardware
         for matmul in quantized_in(self.model.matmuls()):
             matmul.fused = QUANTIZED_MATMUL in config.fused_kernels
@@ -142,9 +146,22 @@ class Worker:
         if self.adapters:
             self.adapters.choose_kernel(config.fused_kernels)
         if config.graph_rows:
-            self._capture_graphs(config.graph_rows, cuda_graphs.capturer(self.model.forward, hardware), config)
-        elif isinstance(self.attention, CpuAttention) and (capture := cpu_graphs.capturer(self.model, self._beat)):
-            self._capture_graphs(cpu_graphs.BATCH_SIZES, capture, config)
+            capture = cuda_graphs.capturer(self.model.forward, hardware)
+            self._capture_graphs(config.graph_rows, capture, config)
+            self._mixed_graphs = self._plan_mixed_graphs(capture, config) if config.graph_tokens else None
+        elif isinstance(self.attention, CpuAttention) and (record := cpu_graphs.capturer(self.model, self._beat)):
+            self._capture_graphs(cpu_graphs.BATCH_SIZES, record, config)
+
+    @torch.inference_mode()
+    def capture_mixed_graph(self) -> bool:
+        """Capture the next graph of mixed steps, and return whether one was left. Steps capture the rest in time."""
+        captured = self._mixed_graphs is not None and self._mixed_graphs.capture_next()
+        self._beat()
+        return captured
+
+    def pause_mixed_graphs(self, is_paused: bool) -> None:
+        if self._mixed_graphs:
+            self._mixed_graphs.is_paused = is_paused
 
     def close(self) -> None:
         """Free all device memory but the weights."""
@@ -154,6 +171,7 @@ class Worker:
         self._graph_runs = None
         self._adapter_graphs = None
         self._graph_adapters = None
+        self._mixed_graphs = None
         self._hidden = torch.empty(0)
         self.layer_groups = []
         self.states = None
@@ -310,6 +328,9 @@ class Worker:
 
     def _run_model(self, batch: Batch) -> None:
         device = self.model.hardware.device
+        mixed = self._mixed_graphs
+        if mixed:
+            mixed.before_step(is_only_rank=self.model.rank.world_size == 1)
         spans = batch.spans
         spans_of_groups = self._spans_of_groups(batch)
         input_ids = self._input_ids(batch)
@@ -325,6 +346,9 @@ class Worker:
             if self._graph_runs:
                 self._graph_runs.fill(batch.runs, size)
             self._hidden = graphs.run(input_ids, spans_of_groups[0])[output_indices]
+            return
+        if mixed and not (adapters or batch.images) and (bucket := mixed.bucket_of(spans)):
+            self._hidden = mixed.run(bucket, input_ids, spans_of_groups, batch.runs)[output_indices]
             return
         positions = upload(image_inputs.rope_positions(spans, batch.images), device)
         use_long_rope = None
@@ -431,6 +455,24 @@ class Worker:
             self._graph_adapters = GraphAdapters(self.adapters, largest)
             sizes = cuda_graphs.fewer(batch_sizes) if config.graph_rows else batch_sizes
             self._adapter_graphs = graphs(sizes, capture=partial(capture_one, self._graph_adapters))
+
+    def _plan_mixed_graphs(self, capture: Capture, config: WorkerConfig) -> MixedGraphs:
+        largest = config.graph_tokens[-1]
+        max_spans = min(self.max_batch_size, largest)
+        plans = []
+        for group in self.layer_groups:
+            assert isinstance(group.back_end, PagedAttention)
+            plan = group.back_end.fixed_plan(largest, max_spans, config.longest_context)
+            assert plan
+            plans.append(plan)
+        return MixedGraphs(
+            config.graph_tokens,
+            plans,
+            max_spans,
+            has_states=self.states is not None,
+            device=self.model.hardware.device,
+            capture=lambda *inputs: capture(self._forward_batch(*inputs, adapters=None)),
+        )
 
 
 def kv_cache_config(model: Model, config: WorkerConfig) -> KVCacheConfig:
