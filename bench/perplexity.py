@@ -29,15 +29,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model-id", default=MODEL)
     parser.add_argument("--awq", help="the same model, from `mainstay quantize` on some other text")
+    parser.add_argument("--kv-cache", action="store_true", help="compare the KV cache's dtypes instead of the weights'")
     given = parser.parse_args()
 
     runs = {"original": [given.model_id]} | ({"awq": [given.awq, "--quantize", "awq"]} if given.awq else {})
     runs |= {method: [given.model_id, "--quantize", method] for method in AT_LOAD}
+    if given.kv_cache:
+        flags = [given.model_id, "--attention-backend", "gather", "--kv-cache-dtype"]
+        runs = {dtype: [*flags, dtype] for dtype in ("auto", "fp8_e4m3fn", "fp8_e5m2")}
+    varied = "kv_cache" if given.kv_cache else "weights"
     report(python=platform.python_version())
     for name, flags in runs.items():
         with Server("--dtype", "float32", "--max-batch-total-tokens", "2048", "--model-id", *flags) as server:
             found, tokens = perplexity(server)
-        report(weights=name, perplexity=round(found, 2), tokens=tokens)
+        report(**{varied: name}, perplexity=round(found, 2), tokens=tokens)
 
 
 if __name__ == "__main__":

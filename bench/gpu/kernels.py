@@ -24,6 +24,7 @@ from mainstay.engine.quantization.weight import Codes, Kind, fuse
 from mainstay.engine.sampling.operators import SAMPLER
 
 _EXPERTS = 4
+_BACK_ENDS = ("gather", "triton", "triton-flash", "torch-flash", "flash-attn")
 
 
 def _attention_shapes(rehearsal: bool) -> dict[str, AttentionShape]:
@@ -96,8 +97,18 @@ def run(job: Job) -> None:
     }
     for trait, layer in _attention_shapes(job.rehearsal).items():
         variants[f", with {trait}"] = _with_layer(shape, layer)
-    for name, (suffix, varied) in product(("gather", "triton", "torch-flash", "flash-attn"), variants.items()):
+    for name, (suffix, varied) in product(_BACK_ENDS, variants.items()):
         check(name + suffix, BACK_ENDS[name].objection(varied, found), partial(selfcheck.error_of, name, varied, found))
+    for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+        with_fp8 = replace(found, kv_cache_dtype=dtype)
+        for name in ("gather",) if job.rehearsal else ("gather", "triton", "rotate_store"):
+            objection = BACK_ENDS[name].objection(shape, with_fp8) if name in BACK_ENDS else found.triton_objection
+            if name in BACK_ENDS or shape.is_native:
+                check(
+                    f"{name}, {hardware.dtype_name(dtype)}",
+                    objection,
+                    partial(selfcheck.error_of, name, shape, with_fp8),
+                )
     for kind in Kind:
         error = partial(_product_error, kind, shape.hidden_size, found)
         check(f"{QUANTIZED_MATMUL}, {kind.value}", found.triton_objection, error)

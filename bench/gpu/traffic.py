@@ -11,7 +11,7 @@ from functools import partial
 
 from msgspec import structs
 
-from bench.gpu import speed
+from bench.gpu import attention, speed
 from bench.gpu.job import Job, attempt
 from bench.gpu.server import BenchServer
 from bench.gpu.session import GREEDY, Session, Stream
@@ -122,3 +122,4 @@ def run(job: Job) -> None:
             with attempt(name):
                 server.idle()
                 report(**{name: measure(server)})
+    attention.measure(job)

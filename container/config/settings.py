@@ -123,6 +123,12 @@ class Settings:
     huggingface_hub_cache: str | None = _tgi(None, str, "Where downloads are kept. Unset: the Hub library's cache")
     weights_cache_override: str | None = _tgi(None, str, "A folder that holds the Hub model's safetensors files")
     dtype: str | None = _tgi(None, values.dtype, "float16, bfloat16 or float32. Unset: the fastest on this hardware")
+    kv_cache_dtype: str | None = _tgi(
+        None,
+        values.kv_cache_dtype,
+        "fp8_e4m3fn (or fp8) or fp8_e5m2 doubles the tokens in a GPU's KV cache, at a cost in quality: see gpu.md."
+        " Unset: the model's dtype",
+    )
     quantize: str | None = _tgi(
         None,
         values.quantization,
@@ -192,8 +198,8 @@ class Settings:
     sharded: bool | None = _tgi(None, switch, "false keeps the model on one GPU")
     attention_backend: str = _ours(
         "auto",
-        values.one_of("auto", "flash-attn", "torch-flash", "triton", "gather"),
-        "flash-attn, torch-flash, triton, gather, or auto (the first that fits the hardware)",
+        values.one_of("auto", "triton-flash", "flash-attn", "torch-flash", "triton", "gather"),
+        "triton-flash, flash-attn, torch-flash, triton, gather, or auto (the first that fits the hardware)",
     )
     disable_custom_kernels: bool = _tgi(False, switch, "Use only torch's own operators")
     cuda_graphs: tuple[int, ...] | None = _tgi(
@@ -368,7 +374,6 @@ WITHOUT_EFFECT = (
     "FLASH_DECODING",
     "HF_HUB_ENABLE_HF_TRANSFER",
     "HF_MODEL_TRUST_REMOTE_CODE",
-    "KV_CACHE_DTYPE",
     "MASTER_ADDR",
     "MASTER_PORT",
     "MAX_WAITING_TOKENS",

@@ -12,6 +12,16 @@ EMPTY_PLACEHOLDER = "__MAEVE_EMPTY_STRING_PLACEHOLDER__"
 
 _SWITCH = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 _DTYPES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
+# TGI's names and vLLM's, each with torch's. vLLM's 16-bit ones only ask for no FP8.
+_KV_CACHE_DTYPES = {
+    "auto": None,
+    "float16": None,
+    "bfloat16": None,
+    "fp8": "float8_e4m3fn",
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e4m3fn": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+}
 
 
 def set_variables(environment: Mapping[str, str]) -> dict[str, str]:
@@ -60,6 +70,10 @@ def one_of(*choices: str) -> Callable[[str], str]:
 def dtype(text: str) -> str | None:
     name = one_of("auto", "float16", "bfloat16", "float32")(_DTYPES.get(text.lower(), text))
     return None if name == "auto" else name
+
+
+def kv_cache_dtype(text: str) -> str | None:
+    return _KV_CACHE_DTYPES[one_of(*_KV_CACHE_DTYPES)(text)]
 
 
 def quantization(text: str) -> str:

@@ -63,6 +63,7 @@ def run(shared_files: SharedFiles, launch: Launch) -> None:
         threads=settings.threads or linux.usable_cores(),
         saved_dtype=model.saved_dtype,
         dtype=settings.dtype,
+        kv_cache_dtype=settings.kv_cache_dtype,
         quantization=quantization,
         max_input_tokens=settings.max_input_tokens,
         max_total_tokens=settings.max_total_tokens,

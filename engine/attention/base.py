@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import gcd
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.device.transfers import upload
+from mainstay.engine.kv_cache import fp8
 from mainstay.engine.kv_cache.checksums import SlotChecksums
 from mainstay.engine.kv_cache.spec import CacheSpec, spec_of
 from mainstay.engine.kv_cache.storage import KVCache
@@ -20,6 +22,7 @@ from mainstay.engine.layers.rotary import Angles
 from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig
 
 _WORD_BYTES = 4
+_WORDS = {4: torch.int32, 2: torch.int16, 1: torch.int8}  # the narrow ones are for slots of an odd size
 
 
 class Span(NamedTuple):
@@ -112,7 +115,7 @@ class AttentionBackend(ABC, Generic[Metadata]):
 
     @staticmethod
     def cache_dtype(hardware: Hardware) -> torch.dtype:
-        return hardware.activations
+        return hardware.kv_cache_dtype or hardware.activations
 
     def copies_context(self, soft_cap: float) -> bool:
         """Return whether a step copies its contexts out of their pages, and so needs more memory as they grow."""
@@ -151,7 +154,7 @@ class AttentionBackend(ABC, Generic[Metadata]):
 
     def store(self, k: Tensor, v: Tensor, layer: AttentionLayer, metadata: Metadata) -> None:
         for cached, new in zip(self.by_slot[layer.index], (k, v), strict=False):  # a latent layer caches only keys
-            cached[metadata.slots] = new
+            fp8.write(cached, metadata.slots, new)
 
     @abstractmethod
     def attend(self, q: Tensor, layer: AttentionLayer, metadata: Metadata) -> Tensor:
@@ -162,9 +165,9 @@ class AttentionBackend(ABC, Generic[Metadata]):
 
         A latent layer's keys are returned as both.
         """
-        copies = [
-            tensor.index_select(0, pages).flatten(0, 1).transpose(0, 1) for tensor in self.cache.layers[layer.index]
-        ]
+        dtype = self.hardware.activations
+        tensors = self.cache.layers[layer.index]
+        copies = [fp8.read(tensor, pages, dtype).flatten(0, 1).transpose(0, 1) for tensor in tensors]
         return copies[0], copies[-1]
 
     def checksums(self, slots: list[int]) -> Tensor:
@@ -191,7 +194,7 @@ class AttentionBackend(ABC, Generic[Metadata]):
         matrices = []
         for stack in self.cache.stacks:
             rows = stack.flatten(0, 2).flatten(1)
-            rows = rows.view(torch.int16 if rows[0].nbytes % _WORD_BYTES else torch.int32)
+            rows = rows.view(_WORDS[gcd(rows[0].nbytes, _WORD_BYTES)])
             matrices.append((rows, torch.arange(0, len(rows), len(rows) // len(stack), device=rows.device)))
         return matrices
 

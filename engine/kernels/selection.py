@@ -18,7 +18,7 @@ from mainstay.engine.layers.experts import GROUPED_MATMUL
 from mainstay.engine.lora.batch import RowSlots
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.crash_notes import CrashNotes
-from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.errors import FP8_NEEDS_A_GPU, StartError
 from mainstay.engine.protocol.model_config import ModelConfig
 from mainstay.engine.sampling.operators import SAMPLER
 from mainstay.engine.worker import cuda_graphs
@@ -27,7 +27,7 @@ from mainstay.engine.worker.worker import Batch, Worker, WorkerConfig
 log = structlog.get_logger(target="engine")
 
 # The attention back ends, best first.
-_ON_A_GPU = ("flash-attn", "torch-flash", "triton", "gather")
+_ON_A_GPU = ("triton-flash", "flash-attn", "torch-flash", "triton", "gather")
 _ONLY_ON_A_CPU = ("native", "in-place")
 _ON_A_CPU = (*_ONLY_ON_A_CPU, "gather")
 
@@ -48,6 +48,8 @@ class Selection(NamedTuple):
 def candidates(config: EngineConfig, model_config: ModelConfig, hardware: Hardware) -> list[str]:
     """Return the attention back ends to try, best first."""
     names = list(_ON_A_GPU if hardware.is_gpu else _ON_A_CPU)
+    if hardware.kv_cache_dtype and not (hardware.is_gpu or config.attention):
+        raise StartError(FP8_NEEDS_A_GPU)
     if asked := config.attention:
         if objection := BACK_ENDS[asked].objection(model_config, hardware):
             raise StartError(f"--attention-backend {asked} cannot be used: {objection}")

@@ -20,7 +20,7 @@ from mainstay.engine.kernels import experts_check, lora_check, sampler_check
 from mainstay.engine.kernels.lora import LORA
 from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, QuantizedMatmul, quantized_in
 from mainstay.engine.kernels.recurrent_check import RecurrentTrial
-from mainstay.engine.kv_cache import storage
+from mainstay.engine.kv_cache import fp8, storage
 from mainstay.engine.kv_cache.spec import KVCacheConfig
 from mainstay.engine.layers.experts import GROUPED_MATMUL
 from mainstay.engine.layers.norm import residual_dtype
@@ -41,6 +41,9 @@ _SOFT_CAP = 2.0
 _SINK = 3.0
 # More than one tile of queries, and more than one part of a split context.
 _LONG_TOKENS = 200
+# A chunk on a cached prefix that is long enough to be split.
+_PREFIX_TOKENS = 520
+_CHUNK_TOKENS = 35
 _MATMUL_ROWS = (3, 17, 65)  # one for each variant of the kernel
 _OPERATOR_TOKENS = 3
 _EPS = 1e-2
@@ -49,7 +52,8 @@ _EPS = 1e-2
 def passes(kernel: str, model: Model, fused_kernels: tuple[str, ...], adapters: DeviceSlots | None = None) -> bool:
     """Return whether a kernel agrees with its reference. If it does not, log why."""
     hardware = model.hardware
-    allowed = tolerance(BACK_ENDS[kernel].cache_dtype(hardware) if kernel in BACK_ENDS else hardware.activations)
+    dtype = BACK_ENDS[kernel].cache_dtype(hardware) if kernel in BACK_ENDS else hardware.activations
+    allowed = tolerance(hardware.activations if fp8.is_fp8(dtype) else dtype)  # the reference reads the same FP8
     try:
         if kernel == QUANTIZED_MATMUL:
             error = error_of_matmuls(quantized_in(model.matmuls()))
@@ -149,6 +153,16 @@ def with_new_cache(
     return back_end(cache, hardware, ops)
 
 
+def _stored(
+    ops: Operators, qkv: Tensor, angles: Angles, norms: HeadNorms | None, kv_heads: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Return the keys and the values that `rotate_store` writes to a cache of this dtype."""
+    keys, values = (qkv.new_empty(len(qkv), kv_heads, qkv.shape[2], dtype=dtype) for _ in range(2))
+    slots = torch.arange(len(qkv), dtype=torch.int32, device=qkv.device)
+    ops.rotate_store(qkv.clone(), angles, norms, keys, values, slots)
+    return keys, values
+
+
 class _Call(NamedTuple):
     arguments: list[object]
     written: list[Tensor]  # the arguments that the operator is meant to change
@@ -171,6 +185,21 @@ class _Trial:
             expected = plain(*(copies.get(id(argument), argument) for argument in arguments))
             yield fused(*arguments), expected
             yield from ((tensor, copies[id(tensor)]) for tensor in written)
+        if name == "rotate_store" and self._hardware.kv_cache_dtype:
+            yield from self._fp8_store(with_fused([name]), self._hardware.kv_cache_dtype)
+
+    def _fp8_store(self, ops: Operators, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield what `rotate_store` writes as FP8, beside what torch makes of the wider numbers that it writes."""
+        config = self._config
+        qkv, angles, norms = self._projected([1, 40, 1000], config.heads, config.kv_heads, config.head_size)
+        qkv[1] *= 2**-8  # subnormal
+        qkv[2] *= 2**9  # beyond E4M3's range
+        wide = _stored(ops, qkv, angles, norms, config.kv_heads, qkv.dtype)
+        narrow = _stored(ops, qkv, angles, norms, config.kv_heads, dtype)
+        for actual, numbers in zip(narrow, wide, strict=True):
+            expected = torch.empty_like(actual)
+            fp8.write(expected, torch.arange(len(qkv), device=qkv.device), numbers)
+            yield actual, expected
 
     def _calls(self, name: str) -> Iterator[_Call]:
         config = self._config
@@ -191,17 +220,28 @@ class _Trial:
             yield _Call([qkv, angles, norms, keys, values, slots], written=[keys, values])
 
     def attention(self, name: str, ops: Operators) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield a back end's outputs beside the reference's: for prefills, decodes beside a prefill, then decodes."""
+        """Yield a back end's outputs beside the reference's: for each kind of step that it may treat differently."""
         page_tokens = BACK_ENDS[name].best_page_tokens
         chunk_sizes = [[2, 1, 1], [page_tokens, 1, 1], [_LONG_TOKENS, 1, 1], [page_tokens + 5, page_tokens + 9, 1]]
         pages = len(chunk_sizes) * -(-max(map(sum, chunk_sizes)) // page_tokens)
+        pages = max(pages, -(-(_PREFIX_TOKENS + _CHUNK_TOKENS) // page_tokens))
         layers = [self._layer(index, shape) for index, shape in enumerate(self._config.attention_shapes)]
         if not layers:
             return
         tested = with_new_cache(BACK_ENDS[name], layers, self._hardware, pages, page_tokens, ops)
         reference = with_new_cache(ReferenceAttention, layers, self._hardware, pages, page_tokens)
 
-        sequences = []
+        prefix = Span(0, _PREFIX_TOKENS, list(reversed(range(pages))))
+        chunk = prefix._replace(start=prefix.end, end=prefix.end + _CHUNK_TOKENS)
+        for layer in layers:
+            k, v = self._random(2, prefix.size, layer.kv_heads, layer.head_size)
+            for back_end in (tested, reference):
+                back_end.store(k, v, layer, back_end.plan([prefix]))
+            yield self._attend(tested, reference, layer, [chunk])
+        for tensor in tested.cache.tensors():
+            tensor.fill_(torch.nan)
+
+        sequences = []  # their steps are prefills, decodes beside a prefill, and decodes
         for index, sizes in enumerate(chunk_sizes):
             own_pages = list(range(pages - 1 - index, -1, -len(chunk_sizes)))  # interleaved, and in reverse
             sequences.append(
@@ -235,6 +275,8 @@ class _Trial:
         if self._config.is_native:
             qkv, angles, norms = self._projected(positions, layer.heads, layer.kv_heads, layer.head_size)
             q, k, v = split_and_rotate(qkv, angles, norms, layer.kv_heads)
+            if self._hardware.kv_cache_dtype:  # keys that differ in their last bit could round to different FP8
+                k, v = _stored(tested.ops, qkv, angles, norms, layer.kv_heads, qkv.dtype)
             actual = tested.forward_fused(qkv.clone(), angles, norms, layer, tested.plan(spans))
         else:
             head_counts = [layer.heads, layer.kv_heads, layer.kv_heads]

@@ -1,4 +1,6 @@
-"""The error that ends a start."""
+"""The error that ends a start, and a message that `deploy` shares with the engine."""
+
+FP8_NEEDS_A_GPU = "an FP8 KV cache needs a GPU: unset KV_CACHE_DTYPE, or try it slowly with --attention-backend gather"
 
 
 class StartError(Exception):

@@ -42,6 +42,7 @@ class Capacity(Struct, frozen=True):
     allocator_bytes: int = 0  # of each GPU, the most that torch may take beside the kept memory
     state_slots: int = 0  # for the states of recurrent layers
     adapter_bytes: int = 0  # of each GPU, left free for LoRA adapters
+    kv_cache_dtype: str | None = None  # if it is FP8
 
     @property
     def pool_tokens(self) -> int:

@@ -233,6 +233,7 @@ def _choose_capacity(worker: Worker, config: EngineConfig, context: RankContext,
         has_spare=has_spare,
         spare_bytes=spare_bytes,
         adapter_bytes=adapter_bytes,
+        kv_cache_dtype=config.kv_cache_dtype,
     )
 
 

@@ -7,7 +7,7 @@ settings and the model, and a test keeps the two in agreement.
 from collections.abc import Mapping
 
 from mainstay.container.config.settings import Settings
-from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.errors import FP8_NEEDS_A_GPU, StartError
 from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig
 from mainstay.infra.planning.instances import Machine
 
@@ -22,7 +22,9 @@ def check(settings: Settings, machine: Machine, config: ModelConfig | None, envi
     backend = settings.attention_backend
     shapes = config.attention_shapes if config else []
     reason = None
-    if backend in ("flash-attn", "torch-flash"):
+    if settings.kv_cache_dtype and not machine.gpus and backend == "auto":
+        raise StartError(FP8_NEEDS_A_GPU)
+    if backend in ("triton-flash", "flash-attn", "torch-flash"):
         reason = _flash_unsupported_reason(settings, machine, shapes)
     elif backend == "triton":
         reason = _triton_unsupported_reason(settings, machine, shapes, environment.get("TRITON_INTERPRET") == "1")
@@ -40,7 +42,9 @@ def _flash_unsupported_reason(settings: Settings, machine: Machine, shapes: list
             return f"it takes heads in multiples of 8 up to {_FLASH_HEAD_SIZE}, and this model's are {shape.head_size}"
     if any(shape.latent_size for shape in shapes):
         return "it has no latent attention (MLA), which this model needs"
-    if settings.attention_backend == "torch-flash":
+    if settings.kv_cache_dtype:
+        return "it cannot read the FP8 that --kv-cache-dtype asks for"
+    if settings.attention_backend != "flash-attn":
         if any(shape.score_cap for shape in shapes):
             return "it has no soft cap, which this model needs"
         if any(shape.has_sinks for shape in shapes):

@@ -87,6 +87,7 @@ def test_a_rehearsal_checks_measures_and_heals(report):
     penalized = traffic["sampling"]["top_p_and_penalties"]
     assert report["goals"]["tiny"]["sampling"]["over_greedy"] == penalized["over_greedy"] > 0
     assert min(traffic["arrivals"]["slowdown"], traffic["long_request"]["slowdown"]) > 0
+    assert min(traffic["attention_microseconds"]["gather, float8_e4m3fn"].values()) > 0
 
 
 def test_a_rehearsal_heals_under_load_with_a_spare_and_without(report):

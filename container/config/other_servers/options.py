@@ -33,6 +33,7 @@ HONOURED = (
     Honoured("download_dir", "huggingface_hub_cache"),
     Honoured("served_model_name", "served_model_name", conversions.several),
     Honoured("dtype", "dtype", conversions.dtype),
+    Honoured("kv_cache_dtype", "kv_cache_dtype", note="FP8 is stored with no scales"),
     Honoured("quantize quantization", "quantize", by_table(conversions.QUANTIZATIONS), "`bitsandbytes` is NF4"),
     Honoured("load_in_4bit", "quantize", if_true("bitsandbytes-nf4")),
     Honoured("load_in_8bit", "quantize", if_true("bitsandbytes")),
@@ -121,7 +122,7 @@ _WITHOUT_EFFECT = """
     disable_log_* disable_mm_preprocessor_cache disable_uvicorn_access_log distributed_executor_backend draft_model_*
     enable_auto_tool_choice enable_chunked_prefill enable_expert_parallel enable_kv_cache_reuse enable_log_*
     enable_prompt_tokens_details enable_reasoning enable_request_id_headers enable_stateful_sessions enable_venv engine
-    fully_sharded_loras guided_decoding_backend kv_cache_dtype kv_cache_free_gpu_mem_fraction kv_cache_memory_bytes
+    fully_sharded_loras guided_decoding_backend kv_cache_free_gpu_mem_fraction kv_cache_memory_bytes
     kv_transfer_config limit_mm_per_prompt lmcache_* long_lora_scaling_factors lora_dtype lora_extra_vocab_size
     low_cpu_mem_usage max_cpu_loras max_log_len max_logprobs max_num_tokens max_seq_len_to_capture mm_encoder_tp_mode
     mm_processor_cache_* model_loader_extra_config mpi_mode no_async_scheduling no_enable_chunked_prefill

@@ -314,6 +314,8 @@ def prefill_tile_tokens(heads: int, kv_heads: int, tiling: Tiling) -> int:
 def prefill(q: Tensor, out: Tensor, pages: Pages, division: Division, scoring: Scoring, tiling: Tiling) -> None:
     """Run causal attention for chunks of prompts. Of `out`, only the tokens that are in a tile are written."""
     tile_tokens = prefill_tile_tokens(q.shape[1], pages.keys.shape[2], tiling)
+    if fp8.mantissa_bits(pages.keys) and not pages.converts_e4m3:  # converting by the bits takes registers
+        tiling = tiling._replace(keys=max(tiling.keys // 2, _MIN_DOT_DIM))
     _launch(_prefill, q, out, pages, division, scoring, tiling, tile_tokens)
 
 

@@ -79,3 +79,12 @@ def test_the_operator_gets_what_torch_s_public_function_would_give_it(calls, sta
     theirs = varlen.varlen_attn(*given[:7], window_size=public, enable_gqa=True, **paged)
     assert torch.equal(ours, theirs.flatten(1))
     assert (calls[1][0][7:], calls[1][1].keys()) == (given[7:], options.keys())
+
+
+@pytest.mark.slow
+def test_triton_flash_gives_it_the_prompts_that_need_no_splitting(calls):
+    pytest.importorskip("triton")
+    card = Hardware(torch.device("cpu"), torch.float32, capability=90, processors=4)
+    assert selfcheck.error_of("triton-flash", shape_of(2, 1, 16), card) < selfcheck.tolerance(torch.float32)
+    # Neither the check's decodes, nor its short chunk on a long prefix.
+    assert [options["seqused_k"].tolist() for _, options in calls] == [[2, PAGE, 200, PAGE + 5], [2 * PAGE + 14]]

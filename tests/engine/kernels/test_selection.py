@@ -28,17 +28,19 @@ SINKS = AttentionShape(64, 8, 64, has_sinks=True)
 LATENT = AttentionShape(128, 1, 576, latent_size=512)
 
 
-def candidates(capability, dtype=torch.float16, shape=LLAMA, **given):
-    card = Hardware(torch.device("cuda" if capability else "cpu"), dtype, capability=capability)
+def candidates(capability, dtype=torch.float16, shape=LLAMA, fp8=None, **given):
+    card = Hardware(torch.device("cuda" if capability else "cpu"), dtype, capability=capability, kv_cache_dtype=fp8)
     return selection.candidates(EngineConfig(shape, [], 1, 1, 0, 1, **given), shape, card)
 
 
 @pytest.mark.parametrize(
     ("installed", "given", "wanted"),
     [
-        (True, {"capability": 86}, ["flash-attn", "torch-flash", "triton", "gather"]),
-        (False, {"capability": 86}, ["torch-flash", "triton", "gather"]),
+        (True, {"capability": 86}, ["triton-flash", "flash-attn", "torch-flash", "triton", "gather"]),
+        (False, {"capability": 86}, ["triton-flash", "torch-flash", "triton", "gather"]),
         (False, {"capability": 86, "shape": structs.replace(LLAMA, score_cap=50.0)}, ["triton", "gather"]),
+        (True, {"capability": 90, "fp8": torch.float8_e4m3fn}, ["triton", "gather"]),
+        (True, {"capability": 0, "fp8": torch.float8_e5m2, "attention": "gather"}, ["gather"]),
         (True, {"capability": 75}, ["triton", "gather"]),
         (True, {"capability": 75, "dtype": torch.bfloat16}, ["gather"]),
         (True, {"capability": 70}, ["gather"]),
@@ -65,6 +67,10 @@ def test_back_ends_in_the_order_that_they_are_tried(monkeypatch, installed, give
 def test_a_back_end_that_was_asked_for_and_cannot_fit_is_refused():
     with pytest.raises(StartError, match=r"flash-attn cannot be used: it needs a GPU of compute capability 8\.0"):
         candidates(75, attention="flash-attn")
+    with pytest.raises(StartError, match="torch-flash cannot be used: it cannot read the FP8"):
+        candidates(90, attention="torch-flash", fp8=torch.float8_e5m2)
+    with pytest.raises(StartError, match="an FP8 KV cache needs a GPU"):
+        candidates(0, fp8=torch.float8_e5m2)
 
 
 def test_nothing_is_served_on_a_back_end_that_fails_its_check(tmp_path, monkeypatch):

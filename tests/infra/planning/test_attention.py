@@ -36,15 +36,18 @@ def test_deploy_and_the_engine_have_the_same_objections(monkeypatch):
         monkeypatch.setattr(module, "find_spec", lambda _: True)
     monkeypatch.setattr(torch_flash, "reads_pages", lambda: True)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    back_ends, dtypes = ("flash-attn", "torch-flash", "triton", "gather"), ("", "float16", "bfloat16", "float32")
+    back_ends = ("auto", "triton-flash", "flash-attn", "torch-flash", "triton", "gather")
+    dtypes = [("", ""), ("float16", "fp8"), ("bfloat16", ""), ("float32", "")]
     for case in itertools.product(back_ends, CAPABILITIES, dtypes, SHAPES):
-        asked, instance_type, dtype, layer = case
+        asked, instance_type, (dtype, cache_dtype), layer = case
         environment = {"HF_MODEL_ID": "a/b", "MAINSTAY_ATTENTION_BACKEND": asked, "DTYPE": dtype}
-        settings, _ = variables.server_settings(environment)
+        settings, _ = variables.server_settings(environment | {"KV_CACHE_DTYPE": cache_dtype})
         shape, capability = SimpleNamespace(attention_shapes=[SHAPES[0], layer]), CAPABILITIES[instance_type]
         device = torch.device("cuda" if capability else "cpu")
-        found = hardware.Hardware(device, getattr(torch, dtype or "float16"), capability=capability)
-        served = refusal(selection.candidates, SimpleNamespace(attention=asked, custom_kernels=True), shape, found)
+        fp8 = torch.float8_e4m3fn if cache_dtype else None
+        found = hardware.Hardware(device, getattr(torch, dtype or "float16"), capability=capability, kv_cache_dtype=fp8)
+        config = SimpleNamespace(attention=None if asked == "auto" else asked, custom_kernels=True)
+        served = refusal(selection.candidates, config, shape, found)
         assert refusal(attention.check, settings, instances.machine(instance_type), shape, environment) == served, case
 
 

@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -62,11 +63,11 @@ MIXED = with_layers(
 )
 
 
-def traffic(shape, card):
+def traffic(shape, card, page_tokens=TritonAttention.best_page_tokens):
     """Steps with the sizes and offsets that Triton likes to specialise on."""
     operators = with_fused(Operators._fields)
     layers = [AttentionLayer.of(shape, index) for index in range(shape.layers)]
-    attention = selfcheck.with_new_cache(TritonAttention, layers, card, 20, TritonAttention.best_page_tokens, operators)
+    attention = selfcheck.with_new_cache(TritonAttention, layers, card, 20, page_tokens, operators)
 
     def forward(tokens, metadata):
         def empty(*size):
@@ -114,6 +115,9 @@ def steps(attention, forward):
     def capture(input_ids, positions, use_long_rope, metadata):
         return lambda: forward(len(input_ids), metadata)
 
+    if plan := attention.fixed_plan(max_tokens=32, max_rows=17, longest_context=512):
+        for tokens in (16, 32):
+            forward(tokens, plan.metadata(tokens))
     graphs = DecodeGraphs([1, 3, 17], attention, 512, capture, lambda: None)
     for rows in (1, 3, 16):
         for end in (2, 512):
@@ -162,6 +166,7 @@ def main(capability):
         card = LikeAGpu(torch.device("cpu"), dtype, capability=capability, processors=40)
         # The matmuls and the mixed model are slow to compile, so the cards share the two dtypes between them.
         has_all = (dtype == torch.bfloat16) == (capability % 10 == 0)
+        at_start_of_all = set()
         for shape in MODELS:
             used.clear()
             for kernel in (*Operators._fields, "triton"):
@@ -170,6 +175,7 @@ def main(capability):
             if linears:
                 selfcheck.error_of_matmuls(linears)
             at_start = set(used)
+            at_start_of_all |= at_start
             traffic(shape, card)
             for linear, rows in itertools.product(linears, (1, 16, 32, 64, 80)):
                 linear(torch.empty(rows, linear.weight.columns, dtype=card.dtype))
@@ -182,6 +188,16 @@ def main(capability):
             at_start = set(used)
             mixed_traffic(card)
             describe(used, at_start, card, MIXED)
+            # The cards share the two kinds of FP8 too. The larger pages are those of `triton-flash`.
+            kind = torch.float8_e5m2 if capability in (75, 100) else torch.float8_e4m3fn
+            variants = [(replace(card, kv_cache_dtype=kind), 32)] + [(card, 256)] * (capability >= 80)
+            for varied, page_tokens in variants:
+                used.clear()
+                with mock.patch.object(TritonAttention, "best_page_tokens", page_tokens):
+                    selfcheck.error_of("triton", MODELS[2], varied, Operators._fields)
+                at_start = set(used) | at_start_of_all
+                traffic(MODELS[2], varied, page_tokens)
+                describe(used, at_start, card, MODELS[2])
 
 
 def describe(used, at_start, card, shape):

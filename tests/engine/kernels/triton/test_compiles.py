@@ -32,8 +32,7 @@ def test_triton_kernels_compile_within_shared_memory_and_all_before_serving(comp
         "_add_norm",
         "_gated",
         "_rotate_store",
-        "_prefill",
-        "_decode",
+        "_attend",
         "_join",
         "_causal_conv",
         "_scan",
@@ -44,6 +43,4 @@ def test_triton_kernels_compile_within_shared_memory_and_all_before_serving(comp
     assert {each["dtype"] for each in built} == {"float16", "bfloat16" if capability >= 80 else "float16"}
     assert [each for each in built if each["shared"] > SHARED_KB[capability] * 1024] == []
     assert [each for each in built if each["spilled"] or not each["at_start"]] == []
-    assert capability < 80 or all(
-        each["tensor_cores"] for each in built if each["kernel"] in ("_prefill", "_decode", "_multiply")
-    )
+    assert capability < 80 or all(each["tensor_cores"] for each in built if each["kernel"] in ("_attend", "_multiply"))

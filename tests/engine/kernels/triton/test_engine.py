@@ -71,7 +71,7 @@ def select(folder, notes, pack=matmul.packed, **given):
 
 def test_a_triton_kernel_that_is_wrong_or_fails_gives_way_to_the_next(folder, tmp_path, monkeypatch):
     decode = attention.decode
-    monkeypatch.setattr(attention, "decode", lambda q, k, v, table, n, *rest: decode(q, k, v, table, n - 1, *rest))
+    monkeypatch.setattr(attention, "decode", lambda q, *rest: decode(q / 2, *rest))
     monkeypatch.setattr(sampling, "draw", lambda weights, seeds, positions: weights.argmax(-1))
     monkeypatch.setattr(fused, "gated", lambda gate_up, gelu: 1 / 0)
     monkeypatch.setattr(fused, "add_norm", lambda x, delta, w, eps, _: torch.rms_norm(x + delta, w.shape, w, eps))
@@ -82,14 +82,17 @@ def test_a_triton_kernel_that_is_wrong_or_fails_gives_way_to_the_next(folder, tm
     assert failed["gated"] == "ZeroDivisionError: division by zero"
 
 
-@pytest.mark.parametrize("split", [False, True])
-def test_a_triton_decode_that_is_wrong_only_on_long_contexts_is_caught(split, monkeypatch):
-    decode, card = attention.decode, Hardware(torch.device("cpu"), torch.float32, capability=90, processors=4)
+@pytest.mark.parametrize(("kernel", "split"), [("decode", False), ("decode", True), ("prefill", True)])
+def test_a_triton_kernel_that_is_wrong_only_on_long_contexts_is_caught(kernel, split, monkeypatch):
+    right = getattr(attention, kernel)
+    card = Hardware(torch.device("cpu"), torch.float32, capability=90, processors=4)
 
-    def shortsighted(q, keys, values, table, lengths, parts, *rest):
-        return decode(q, keys, values, table, lengths.clamp(max=128) if (parts > 1) == split else lengths, parts, *rest)
+    def wrong(q, out, pages, division, *rest):
+        right(q, out, pages, division, *rest)
+        helper_counts = division.helper_ends.diff(prepend=torch.zeros(1))
+        out[division.tiles[(division.tiles[:, 3] > 40) & ((helper_counts > 0) == split), 1]] = 0
 
-    monkeypatch.setattr(attention, "decode", shortsighted)
+    monkeypatch.setattr(attention, kernel, wrong)
     assert selfcheck.error_of("triton", shape_of(1, 1, 64), card) > selfcheck.tolerance(torch.bfloat16)
 
 
