@@ -14,6 +14,7 @@ from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.kernels import experts_check, selfcheck
 from mainstay.engine.kernels.lora import LORA
 from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, quantized_in
+from mainstay.engine.kv_cache import capacity
 from mainstay.engine.layers.experts import GROUPED_MATMUL
 from mainstay.engine.lora.batch import RowSlots
 from mainstay.engine.protocol.config import EngineConfig
@@ -21,7 +22,7 @@ from mainstay.engine.protocol.crash_notes import CrashNotes
 from mainstay.engine.protocol.errors import FP8_NEEDS_A_GPU, StartError
 from mainstay.engine.protocol.model_config import ModelConfig
 from mainstay.engine.sampling.operators import SAMPLER
-from mainstay.engine.worker import cuda_graphs
+from mainstay.engine.worker import cuda_graphs, mixed_graphs
 from mainstay.engine.worker.worker import Batch, Worker, WorkerConfig
 
 log = structlog.get_logger(target="engine")
@@ -33,7 +34,9 @@ _ON_A_CPU = (*_ONLY_ON_A_CPU, "gather")
 
 _GRAPHS = "cuda-graphs"
 _LORA_GRAPHS = "lora-graphs"
+_MIXED_GRAPHS = "mixed-graphs"
 _TEST_PAGES = 3
+_TEST_BUCKET = 8
 # Rounding adds up over the layers, and a padded matmul may round differently. A wrong input gives about 1.
 _GRAPH_TOLERANCE = 0.2
 
@@ -100,6 +103,9 @@ def select(worker: Worker, config: EngineConfig, crash_notes: CrashNotes) -> Sel
     if graph_rows and check(_GRAPHS, partial(_graphs_pass, worker, without_lora)):
         if LORA in fused_kernels and not check(_LORA_GRAPHS, partial(_lora_graphs_pass, worker, worker_config)):
             worker_config = without_lora  # so that only the steps with adapters lose their graphs
+        graph_tokens = _buckets(worker, config, without_lora)
+        if graph_tokens and check(_MIXED_GRAPHS, partial(_mixed_graphs_pass, worker, without_lora, graph_tokens[-1])):
+            worker_config = worker_config._replace(graph_tokens=graph_tokens)
         worker_config = worker_config._replace(graph_rows=graph_rows)
     return Selection(worker_config, tuple(failed))
 
@@ -122,6 +128,16 @@ def _fused_candidates(worker: Worker) -> list[str]:
     if worker.adapters:
         names.append(LORA)
     return [*names, SAMPLER]
+
+
+def _buckets(worker: Worker, config: EngineConfig, worker_config: WorkerConfig) -> tuple[int, ...]:
+    """Return the sizes of the graphs of mixed steps. There are none if the back end's prefill cannot be captured."""
+    worker.open(worker_config)
+    assert isinstance(worker.attention, PagedAttention)
+    can_capture = worker.attention.fixed_plan(max_tokens=1, max_rows=1, longest_context=1) is not None
+    worker.close()
+    step_tokens = capacity.largest_step(config, worker.model.hardware.device.type)
+    return mixed_graphs.buckets(step_tokens, config.shards) if can_capture else ()
 
 
 def _check_unless_it_crashed(crash_notes: CrashNotes, kernel: str, run_check: Callable[[], bool]) -> bool:
@@ -162,11 +178,42 @@ def _graphs_pass(worker: Worker, worker_config: WorkerConfig, adapter_slots: Row
             logits.append(worker.logits(0, 3).cpu())
         results.append(torch.cat(logits))
         worker.close()
-    replayed, eager = results
+    return _agree(_LORA_GRAPHS if adapter_slots else _GRAPHS, *results)
+
+
+def _mixed_graphs_pass(worker: Worker, worker_config: WorkerConfig, largest: int) -> bool:
+    """Return whether padded, replayed mixed steps give the logits of eager ones, and the largest can be captured.
+
+    Each step has another mix, and reads what the last wrote. No step has more sequences than a batch may.
+    """
+    steps = [
+        [Span(0, 2, pages=[2]), Span(0, 3, pages=[0])],
+        [Span(2, 3, pages=[2]), Span(3, 7, pages=[0])],
+        [Span(7, 8, pages=[0]), Span(3, 5, pages=[2])],
+    ]
+    if worker.max_batch_size == 1:
+        steps = [[span] for spans in steps for span in spans]
+    results = []
+    for graph_rows in ((1,), ()):
+        sizes = tuple(sorted({_TEST_BUCKET, largest}))
+        worker.open(worker_config._replace(graph_rows=graph_rows, graph_tokens=sizes))
+        while worker.capture_mixed_graph():
+            pass
+        logits = []
+        for number, spans in enumerate(steps, 1):
+            indices = list(range(sum(span.size for span in spans)))
+            worker.forward(Batch([number + index for index in indices], spans, output_indices=indices))
+            logits.append(worker.logits(0, len(indices)).cpu())
+        results.append(torch.cat(logits))
+        worker.close()
+    return _agree(_MIXED_GRAPHS, *results)
+
+
+def _agree(kernel: str, replayed: torch.Tensor, eager: torch.Tensor) -> bool:
+    """Return whether a graph's logits are those of eager steps, and log it if not."""
     if not eager.isfinite().all():  # that is the model's fault, and the warm-up request will report it
         return True
     error = selfcheck.distance(replayed, eager)
     if error > _GRAPH_TOLERANCE:
-        kernel = _LORA_GRAPHS if adapter_slots else _GRAPHS
         log.error("A kernel failed its self-check", kernel=kernel, reason=f"its logits are off by {error:.2g}")
     return error <= _GRAPH_TOLERANCE
