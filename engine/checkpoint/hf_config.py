@@ -135,7 +135,7 @@ def _generation_defaults(folders: list[Path], config: Any) -> generation_config.
     for folder in folders:
         if (file := folder / "generation_config.json").is_file():
             return generation_config.read_file(file)
-    eos_ids = getattr(config, "eos_token_id", None) or config.get_text_config().eos_token_id
+    eos_ids = getattr(config, "eos_token_id", None) or getattr(config.get_text_config(), "eos_token_id", None)
     return generation_config.GenerationDefaults(eos_ids, sampling={})
 
 
