@@ -46,8 +46,7 @@ def estimate(
     else:  # all ranks share the host's memory
         usable = machine.memory_bytes - CPU_PROCESSES_BYTES
         weights = tensor_parallel.host_bytes(config, shards, value_bytes, quantization)
-    if config.vision:
-        usable -= config.vision.activations * (value_bytes if machine.gpus else 4)
+    usable -= _image_bytes(config, machine, settings)
     free_bytes = (usable - weights) // (1 if machine.gpus else shards)
     cache = capacity.what_fits(
         rank_config.cache_shapes,
@@ -57,6 +56,16 @@ def estimate(
         device="cuda" if machine.gpus else "cpu",
     )
     return Fit(weights, max(usable, 0), cache.pool_tokens, cache.longest_context)
+
+
+def _image_bytes(config: ModelConfig, machine: Machine, settings: Settings) -> int:
+    """Return what the vision tower takes to encode the largest image that a prompt can have."""
+    if not config.vision:
+        return 0
+    limits = (settings.max_input_tokens, settings.max_total_tokens, settings.max_batch_total_tokens)
+    tokens = min(limit or config.context_tokens for limit in limits)
+    value_bytes = 2 if machine.gpus and settings.dtype != "float32" else 4
+    return config.vision.activations_for(tokens) * value_bytes
 
 
 def _adapter_bytes(settings: Settings, cache_bytes: int) -> int:
@@ -128,6 +137,11 @@ def check(config: ModelConfig, quantization: Quantization | None, machine: Machi
         advice = f"It would fit {' or '.join(larger)}" if larger else "No instance type would hold it"
         if quantization and quantization.is_undone_by_adapter:
             advice += f". {HELD_UNQUANTIZED}"
+        if image_bytes := _image_bytes(config, machine, settings):
+            advice += (
+                f". {image_bytes / GIB:.1f} GiB are set aside to encode an image: shrink images with"
+                " MAINSTAY_MM_PROCESSOR_KWARGS, or serve text alone with MAINSTAY_LANGUAGE_MODEL_ONLY=true"
+            )
         raise CommandError(f"the model does not fit {machine.name}: {memory}, and {reason} {needed:,}. {advice}")
     idle = f" It uses only {shards} of the {machine.gpus} GPUs." if shards < machine.gpus else ""
     return f"The model fits {machine.name}: {memory}.{idle}"

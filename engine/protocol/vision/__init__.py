@@ -29,3 +29,7 @@ class VisionConfig(Struct, frozen=True):
     processor_settings: dict[str, Any]
     weights: int  # the number of the tower's, with its projector's
     activations: int  # an estimate of how many values the tower holds at once for the largest image
+
+    def activations_for(self, tokens: int) -> int:
+        """Return the same estimate for an image of up to this many tokens."""
+        return self.activations * self.family.patches_for(tokens) // self.family.patches_at_once()

@@ -89,6 +89,10 @@ class Family(Struct, frozen=True, tag=True):
         """Return the most patches that the tower works on together."""
         raise NotImplementedError
 
+    def patches_for(self, tokens: int) -> int:
+        """Return the same for an image of up to this many tokens."""
+        return self.patches_at_once()
+
     def processor_options(self) -> dict[str, Any]:
         """Return the arguments of the image processor that make it agree with `layout`."""
         return {}

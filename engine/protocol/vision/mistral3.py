@@ -53,6 +53,9 @@ class Mistral3(Family, frozen=True):
     def patches_at_once(self) -> int:
         return math.ceil(self.longest_side / self.patch_size) ** 2
 
+    def patches_for(self, tokens: int) -> int:
+        return min(tokens * self.merge_size**2, self.patches_at_once())
+
     def processor_options(self) -> dict[str, Any]:
         return {"size": {"longest_edge": self.longest_side}, "patch_size": self.patch_size * self.merge_size}
 

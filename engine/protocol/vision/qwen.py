@@ -69,6 +69,9 @@ class Qwen(Family, frozen=True):
     def patches_at_once(self) -> int:
         return self.max_pixels // self.patch_size**2
 
+    def patches_for(self, tokens: int) -> int:
+        return min(tokens * self.merge_size**2, self.patches_at_once())
+
     def processor_options(self) -> dict[str, Any]:
         size = {"shortest_edge": self.min_pixels, "longest_edge": self.max_pixels}
         return {"size": size, "patch_size": self.patch_size, "merge_size": self.merge_size}

@@ -10,7 +10,7 @@ import pytest
 import torch
 from moto.ec2.models.instance_types import INSTANCE_TYPES
 from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from mainstay.container.config.settings import Settings
 from mainstay.engine.device.gpus import MIN_DRIVER
@@ -21,6 +21,7 @@ from mainstay.infra.planning import fit, instances, sizing, variables
 from mainstay.infra.planning.instances import GIB, MIB, machine
 from tests import ROOT
 from tests.engine.checkpoints import save_tiny
+from tests.engine.vision import tiny
 from tests.infra.cloud import LLAMA_8B, LLAMA_70B, SMALL, checkpoint
 
 
@@ -154,17 +155,48 @@ def full_size(folder, model_type, mxfp4=False):
         experts, inputs, outputs = tensors.pop(name)[1]
         tensors[f"{name}_blocks"] = ("U8", [experts, outputs, inputs // 32, 16])
         tensors[f"{name}_scales"] = ("U8", [experts, outputs, inputs // 32])
+    quantized = {"quantization_config": {"quant_method": "mxfp4"}} if mxfp4 else {}
+    write_sparse(checkpoint(folder, config.to_dict() | quantized), tensors)
+    weights = models.in_folder(folder, Settings(), checked=True)[1]
+    return weights.config, weights.quantization
+
+
+def write_sparse(folder, tensors):
     header, size = {}, 0
     for name, (dtype, shape) in tensors.items():
         start, size = size, size + torch.Size(shape).numel() * (1 if dtype == "U8" else 2)
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, size]}
-    quantized = {"quantization_config": {"quant_method": "mxfp4"}} if mxfp4 else {}
     encoded = json.dumps(header).encode()
-    with (checkpoint(folder, config.to_dict() | quantized) / "model.safetensors").open("wb") as file:
+    with (folder / "model.safetensors").open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         file.truncate(8 + len(encoded) + size)
-    weights = models.in_folder(folder, Settings(), checked=True)[1]
-    return weights.config, weights.quantization
+
+
+def test_a_vision_tower_and_its_largest_image_are_counted(tmp_path):
+    """The sizes are those of Qwen3-VL-8B."""
+    kind = tiny.KINDS["qwen3_vl"]
+    text = {"num_hidden_layers": 36, "intermediate_size": 12288, "num_key_value_heads": 8}
+    config = AutoConfig.for_model("qwen3_vl", text_config=text, vision_config={"out_hidden_size": 4096}, **kind.whole)
+    with torch.device("meta"):
+        tensors = AutoModelForImageTextToText.from_config(config).state_dict()
+    folder = checkpoint(tmp_path, config.to_dict())
+    write_sparse(folder, {name: ("BF16", list(each.shape)) for name, each in tensors.items()})
+    tiny.new_tokenizer(kind).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps({"size": {"longest_edge": 4096 * 4096}}))
+    card = machine("ml.g5.xlarge")
+
+    def described(**environment):
+        settings, _ = variables.server_settings(environment)
+        return models.in_folder(folder, settings, checked=True)[1].config, None, card, settings
+
+    whole = described()
+    weight_bytes = 2 * sum(each.numel() for each in tensors.values())
+    assert fit.estimate(*whole, 1).weight_bytes == pytest.approx(weight_bytes, rel=1e-3)
+    with pytest.raises(CommandError, match=r"does not fit .* 4\.\d GiB are set aside to encode an image"):
+        fit.check(*whole)
+    assert "fits" in fit.check(*described(MAX_INPUT_TOKENS="4096"))
+    assert "fits" in fit.check(*described(MAINSTAY_MM_PROCESSOR_KWARGS='{"max_pixels": 1048576}'))
+    assert "fits" in fit.check(*described(MAINSTAY_LANGUAGE_MODEL_ONLY="true"))
 
 
 def test_gpt_oss_120b_fits_one_h100_at_its_published_size(tmp_path):
