@@ -1,12 +1,13 @@
 """Has a vision model describe a drawing: `python -m bench.vision [MODEL]`.
 
-Through the openai SDK the text must be transformers', both in float32: once beside a text stream, whose gaps it
-reports, and once through a kill of the engine.
+The text must be transformers', both in float32. It is asked for through chat beside a text stream, whose gaps it
+reports, then through a kill of the engine, and then through Responses and Anthropic's Messages.
 """
 
 import argparse
 import base64
 import io
+import json
 import signal
 import threading
 import time
@@ -16,6 +17,7 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
+import anthropic
 import openai
 import torch
 from PIL import Image, ImageDraw
@@ -27,6 +29,8 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "Describe this picture."
 TOKENS_BEFORE_THE_KILL = 3
 TOKENS_ALONE = 100
+PNG_URL = "data:image/png;base64,"
+CLIENT: dict[str, Any] = {"api_key": "none", "max_retries": 0, "timeout": 1800}
 
 
 def drawing() -> Image.Image:
@@ -43,13 +47,19 @@ def drawing() -> Image.Image:
     return image
 
 
-def reference_text(model_id: str, tokens: int) -> tuple[str, int]:
+def drawing_in_base64() -> str:
+    file = io.BytesIO()
+    drawing().save(file, "png")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def reference_text(model_id: str, tokens: int, processor_kwargs: dict[str, Any]) -> tuple[str, int]:
     """Return transformers' description, and the length of its prompt."""
     processor = AutoProcessor.from_pretrained(model_id)
     net = AutoModelForImageTextToText.from_pretrained(model_id, dtype=torch.float32)
     messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
     prompt = processor.apply_chat_template(messages, add_generation_prompt=True)
-    inputs = processor(text=prompt, images=[drawing()], return_tensors="pt")
+    inputs = processor(text=prompt, images=[drawing()], return_tensors="pt", **processor_kwargs)
     [ids] = net.generate(**inputs, do_sample=False, max_new_tokens=tokens)
     prompt_tokens = inputs.input_ids.shape[1]
     return processor.decode(ids[prompt_tokens:], skip_special_tokens=True), prompt_tokens
@@ -57,11 +67,9 @@ def reference_text(model_id: str, tokens: int) -> tuple[str, int]:
 
 def describe(server: Server, tokens: int, on_token: Callable[[int], object] = lambda count: None) -> tuple[str, int]:
     """Return the server's description, and the length of its prompt. No page is shared with an earlier call."""
-    file = io.BytesIO()
-    drawing().save(file, "png")
-    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    url = PNG_URL + drawing_in_base64()
     content: Any = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION}]
-    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, timeout=1800)
+    client = openai.OpenAI(base_url=f"{server.url}/v1", **CLIENT)
     chunks = client.chat.completions.create(
         model="tgi",
         messages=[{"role": "user", "content": content}],
@@ -82,8 +90,26 @@ def describe(server: Server, tokens: int, on_token: Callable[[int], object] = la
     return "".join(texts), prompt_tokens
 
 
+def describe_by_responses(server: Server, tokens: int) -> tuple[str, int]:
+    image = {"type": "input_image", "image_url": PNG_URL + drawing_in_base64(), "detail": "auto"}
+    items: Any = [{"role": "user", "content": [image, {"type": "input_text", "text": QUESTION}]}]
+    client = openai.OpenAI(base_url=f"{server.url}/v1", **CLIENT)
+    reply = client.responses.create(model="tgi", input=items, max_output_tokens=tokens, temperature=0)
+    assert reply.usage
+    return reply.output_text, reply.usage.input_tokens
+
+
+def describe_by_messages(server: Server, tokens: int) -> tuple[str, int]:
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": drawing_in_base64()}}
+    messages: Any = [{"role": "user", "content": [image, {"type": "text", "text": QUESTION}]}]
+    client = anthropic.Anthropic(base_url=server.url, **CLIENT)
+    reply = client.messages.create(model="tgi", messages=messages, max_tokens=tokens, extra_body={"temperature": 0})
+    text = "".join(block.text for block in reply.content if block.type == "text")
+    return text, reply.usage.input_tokens + (reply.usage.cache_read_input_tokens or 0)
+
+
 def describe_beside_a_stream(server: Server, tokens: int) -> tuple[str, int]:
-    """Do the same, and print a text stream's gaps: alone, beside the image's encoding, and beside its prefill."""
+    """Do as `describe`, and print a text stream's gaps: alone, beside the image's encoding, and beside its prefill."""
     times: list[float] = []
     is_over = threading.Event()
 
@@ -131,10 +157,12 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.vision", description=__doc__)
     parser.add_argument("model", nargs="?", default=MODEL, metavar="MODEL")
     parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--mm-processor-kwargs", default="{}", help="the server's, which transformers gets too")
     parser.add_argument("--hang-seconds", help="the server's, for a machine that is busy")
     arguments = parser.parse_args()
-    expected = reference_text(arguments.model, arguments.tokens)
+    expected = reference_text(arguments.model, arguments.tokens, json.loads(arguments.mm_processor_kwargs))
     flags = ["--dtype", "float32", "--max-batch-total-tokens", "8192"]
+    flags += ["--mm-processor-kwargs", arguments.mm_processor_kwargs]
     flags += ["--hang-seconds", arguments.hang_seconds] if arguments.hang_seconds else []
     with Server("--model-id", arguments.model, *flags) as server:
 
@@ -152,6 +180,8 @@ def main() -> None:
         check("Through a kill", describe(server, arguments.tokens, kill))
         incident = server.line("Incident")
         print("The heal:", {name: incident[name] for name in ("kept", "recomputed_tokens", "longest_pause_ms")})
+        check("Through Responses", describe_by_responses(server, arguments.tokens))
+        check("Through Messages", describe_by_messages(server, arguments.tokens))
         if len(server.logged("Incident")) != 1:
             raise SystemExit(f"The engine failed by itself: {server.logged('Incident')[1:]}")
 
