@@ -159,10 +159,12 @@ def test_on_a_device_no_step_waits_for_it_so_graphs_can_be_used(family, monkeypa
     model = on_device(read(family.config, source(family.folder, quantize)), Hardware(A_GPU.device, torch.bfloat16))
     assert model.can_capture(kernels)
     worker = Worker(model, TensorParallelGroup(), 4, lambda: None)
-    worker.open(WorkerConfig("triton", 32, 8, 64, fused_kernels=kernels, graph_rows=(4,)))
+    worker.open(WorkerConfig("triton", 32, 8, 64, fused_kernels=kernels, graph_rows=(4,), graph_tokens=(16,)))
     with Copies() as copies:
         worker.forward(Batch([5] * 9, [Span(0, 1, [0]), Span(0, 8, [1])], [0, 8]))
         worker.forward(Batch([5] * 2, [Span(1, 2, [0]), Span(8, 9, [1])], [0, 1]))
+        assert worker.capture_mixed_graph()
+        worker.forward(Batch([5] * 5, [Span(2, 3, [0]), Span(9, 13, [1])], [0, 4]))
         assert worker.logits(0, 2).shape == (2, first_class.VOCABULARY)
     assert copies.waiting == []
 
