@@ -150,7 +150,8 @@ def test_a_hybrid_with_experts_gets_their_kernels_and_graphs_and_gives_transform
         {},
     )
     kernels = {"back_end": "triton", "fused_kernels": chosen.fused_kernels, "graph_rows": chosen.graph_rows}
-    engine = real_engine(load(folder, pack=matmul.plain), step_tokens=8, **kernels)
+    engine = real_engine(load(folder, pack=matmul.plain), step_tokens=8, graph_tokens=(8,), **kernels)
+    assert engine.runner.worker.capture_mixed_graph()
     prompts = [list(range(5, 16)), [7, 8]]
     answers = run(engine, *(submit(prompt, 4) for prompt in prompts))
     assert list(map(ids, answers)) == [Oracle(folder).greedy(prompt, 4) for prompt in prompts]
