@@ -15,7 +15,7 @@ from bench.server import Json
 from mainstay.engine.device import gpus, hardware
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.kernels import experts_check, matmul, selfcheck
-from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, QuantizedMatmul
+from mainstay.engine.kernels.matmul import QuantizedMatmul
 from mainstay.engine.layers import ops
 from mainstay.engine.layers.experts import GROUPED_MATMUL, Experts
 from mainstay.engine.protocol.config import EngineConfig
@@ -28,6 +28,7 @@ _EXPERTS = (128, 2048, 768, 8)
 _TINY_EXPERTS = (2, 32, 32, 2)
 _DISTINCT_EXPERTS = 7  # the rest repeat them, which is quicker to make and as slow to read
 _TOKENS = (1, 32, 2048)
+_DENSE_TOKENS = (1, 17, 32, 64, 128, 256, 511, 512, 2048)
 _DENSE_SHAPE = (14336, 4096)  # Llama 3.1 8B's up projection
 _GGUF_BLOCK = 256
 
@@ -47,9 +48,12 @@ def _random_matrix(form: str, outputs: int, inputs: int) -> Tensor | Codes:
     if form == "awq":
         scales = torch.rand(outputs, -(-inputs // 128)) / 256
         return from_unsigned(4, _random_bytes(outputs, inputs, high=16), scales, 8, groups(128))
-    if form == "fp8":
+    if form == "int8":
+        return from_unsigned(8, _random_bytes(outputs, inputs), torch.rand(outputs, 1) / 4096, 128, groups(inputs))
+    if form in ("fp8", "fp8 channels"):
+        group = 128 if form == "fp8" else inputs
         levels = torch.randn(outputs, inputs).to(torch.float8_e4m3fn)
-        return from_levels(Kind.FP8, levels, torch.rand(outputs, inputs // 128) / 64, groups(128))
+        return from_levels(Kind.FP8, levels, torch.rand(outputs, inputs // group) / 64, groups(group))
     if form == "mxfp4":
         exponents = _random_bytes(outputs, inputs // 32, low=117, high=121)
         return from_levels(Kind.FP4, _random_bytes(outputs, inputs, high=16), exponents, groups(32))
@@ -85,27 +89,32 @@ def _experts(form: str, job: Job, card: Hardware) -> tuple[float, Json]:
     return error, times
 
 
-def _dense(form: str, job: Job, card: Hardware) -> tuple[float, Json]:
+def _dense(kernel: str, form: str, job: Job, card: Hardware) -> tuple[float | str, Json]:
+    """Time one kernel at every size, whichever the engine would choose there. A plain matrix is cuBLAS's."""
     outputs, inputs = (32, 32) if job.rehearsal else _DENSE_SHAPE
-    codes = _random_matrix(form, outputs, inputs)
-    assert isinstance(codes, Codes)
-    multiply = QuantizedMatmul(codes.pack().to(card.device), None, card, fused=True)
-    error = selfcheck.error_of_matmuls([multiply])
+    multiply = matmul.plain(fuse([_random_matrix(form, outputs, inputs)]), None, card)
+    error: float | str = "not run: it is the reference"
+    if isinstance(multiply, QuantizedMatmul):
+        multiply.use((kernel,))
+        if not multiply.kernels:
+            return "not run: it needs FP8 tensor cores and a 16-bit dtype", {}
+        error = selfcheck.error_of_matmuls([multiply], kernel)
     times = {}
-    for tokens in _TOKENS if card.is_gpu else ():
+    for tokens in _DENSE_TOKENS if card.is_gpu else ():
         x = torch.randn(tokens, inputs, device=card.device, dtype=card.dtype)
         times[str(tokens)] = _microseconds(partial(multiply, x))
     return error, times
 
 
-def measure(job: Job, experts: tuple[str, ...], dense: tuple[str, ...] = ()) -> None:
-    """Report on the kernels for these forms of experts and of single matrices. A rehearsal takes the first of each."""
+def measure(job: Job, experts: tuple[str, ...], dense: dict[str, tuple[str, ...]]) -> None:
+    """Report on these forms of experts, and of single matrices by kernel. A rehearsal takes the first of each."""
     config, saved_dtype = weights.describe(job)
     card = hardware.detect(EngineConfig(config, [], 1, 1, 0, 1, saved_dtype=saved_dtype, gpus=gpus.count()))
     errors: Json = {}
     microseconds: Json = {}
     report(allowed=selfcheck.tolerance(card.activations))
-    for kernel, run, forms in ((GROUPED_MATMUL, _experts, experts), (QUANTIZED_MATMUL, _dense, dense)):
+    for kernel, forms in {GROUPED_MATMUL: experts, **dense}.items():
+        run = _experts if kernel == GROUPED_MATMUL else partial(_dense, kernel)
         for form in forms[:1] if job.rehearsal else forms:
             label = f"{kernel}, {form}"
             with attempt(label):
@@ -113,5 +122,5 @@ def measure(job: Job, experts: tuple[str, ...], dense: tuple[str, ...] = ()) -> 
                     errors[label] = f"not run: {card.triton_objection}"
                 else:
                     error, microseconds[label] = run(form, job, card)
-                    errors[label] = min(error, 1e9)
+                    errors[label] = error if isinstance(error, str) else min(error, 1e9)
                 report(errors=errors, microseconds=microseconds)

@@ -14,13 +14,14 @@ from bench.gpu import products, speed, weights
 from bench.gpu.job import Job, attempt
 from bench.gpu.server import BenchServer
 from bench.report import report
+from mainstay.engine.kernels.matmul import FP8_MATMUL, QUANTIZED_MATMUL, WIDENED_MATMUL
 
 _CODE_DEVIATION = 4.6  # of a uniform nibble
 
 
 def run_unquantized(job: Job) -> None:
     _measure(job, Path(job.folder))
-    products.measure(job, experts=("plain",))
+    products.measure(job, experts=("plain",), dense={WIDENED_MATMUL: ("plain",)})
 
 
 def run_awq(job: Job) -> None:
@@ -36,7 +37,8 @@ def run_awq(job: Job) -> None:
 
     form = {"quant_method": "awq", "bits": 4, "group_size": group, "version": "gemm"}
     _measure(job, weights.write(job, matrix, form))
-    products.measure(job, experts=("awq",), dense=("awq", "Q2_K", "Q4_K", "Q6_K", "IQ3_S"))
+    dense = {QUANTIZED_MATMUL: ("awq", "int8", "Q2_K", "Q4_K", "Q6_K", "IQ3_S"), WIDENED_MATMUL: ("awq", "Q6_K")}
+    products.measure(job, experts=("awq",), dense=dense)
 
 
 def run_fp8(job: Job) -> None:
@@ -45,7 +47,8 @@ def run_fp8(job: Job) -> None:
         return {"weight": levels, "weight_scale": torch.tensor(inputs**-0.5)}
 
     _measure(job, weights.write(job, matrix, {"quant_method": "fp8", "activation_scheme": "dynamic"}))
-    products.measure(job, experts=("mxfp4", "nvfp4", "fp8"), dense=("nvfp4", "fp8"))
+    dense = {QUANTIZED_MATMUL: ("nvfp4", "fp8"), FP8_MATMUL: ("fp8 channels", "fp8")}
+    products.measure(job, experts=("mxfp4", "nvfp4", "fp8"), dense=dense)
 
 
 def _measure(job: Job, folder: Path) -> None:

@@ -165,14 +165,18 @@ def _gptq(saved: Fields) -> Quantization:
 
 class _Fp8(Struct):
     weight_block_size: tuple[Positive, Positive] | None = None
+    activation_scheme: str = "dynamic"  # as transformers assumes
 
 
 def _fp8(saved: Fields) -> Quantization:
     _require("the FP8 format", saved.get("fmt", "e4m3"), "e4m3", "float8_e4m3fn")
-    block = msgspec.convert(saved, _Fp8).weight_block_size
+    config = msgspec.convert(saved, _Fp8)
+    block = config.weight_block_size
     if block == _MX_BLOCK or saved["quant_method"].lower() == "mxfp8":
         return Quantization("mxfp8", bits=8, group=_MX_GROUP, block=block or _MX_BLOCK)
-    return Quantization("fp8", bits=8, group=Group(block[1] if block else 0, scale_bytes=4), block=block)
+    group = Group(block[1] if block else 0, scale_bytes=4)
+    fp8_activations = config.activation_scheme.lower() in ("dynamic", "static")
+    return Quantization("fp8", bits=8, group=group, block=block, fp8_activations=fp8_activations)
 
 
 def _mxfp4(_: Fields) -> Quantization:
@@ -195,13 +199,14 @@ def _modelopt(saved: Fields) -> Quantization:
     costliest = _costliest([(each.bits, each.group) for each in formats])
     methods = {each.method for each in formats}
     method = methods.pop() if len(methods) == 1 else "modelopt-mixed"
-    return Quantization(method, *costliest, block=_only_block("ModelOpt", blocks))
+    fp8_activations = _all_of_some([each.fp8_activations for each in formats if each.bits == 8])
+    return Quantization(method, *costliest, block=_only_block("ModelOpt", blocks), fp8_activations=fp8_activations)
 
 
 def _modelopt_format(config: _ModelOpt) -> Quantization:
     side = config.group_size or 128
     nvfp4 = Quantization("modelopt-nvfp4", bits=4, group=_NVFP4_GROUP)
-    fp8 = Quantization("modelopt-fp8", bits=8, group=_FP8_CHANNELS)
+    fp8 = Quantization("modelopt-fp8", bits=8, group=_FP8_CHANNELS, fp8_activations=True)
     formats = {
         "NVFP4": nvfp4,
         "W4A16_NVFP4": nvfp4,
@@ -220,6 +225,10 @@ def _modelopt_format(config: _ModelOpt) -> Quantization:
 def _costliest(formats: list[tuple[float, Group]]) -> tuple[float, Group]:
     """Return the bits and the group that take the most memory. Where layers differ, it is reckoned for those."""
     return max(formats, key=lambda each: bytes_per_weight(each[0], each[1], _TYPICAL_INPUTS))
+
+
+def _all_of_some(answers: list[bool]) -> bool:
+    return bool(answers) and all(answers)
 
 
 def _only_block(method: str, blocks: list[tuple[int, int] | None]) -> tuple[int, int] | None:
@@ -245,8 +254,14 @@ class _Weights(Struct):
     block_structure: tuple[Positive, Positive] | None = None
 
 
+class _Activations(Struct):
+    num_bits: int = 8
+    type: str = "int"
+
+
 class _Scheme(Struct):
     weights: _Weights | None = None
+    input_activations: _Activations | None = None
     format: str | None = None
 
 
@@ -271,7 +286,13 @@ def _compressed_tensors(saved: Fields) -> Quantization:
         return Quantization("compressed-tensors", bits=8, layer_share=0)
     costliest = _costliest([_compressed_format(layout, weights) for layout, weights in schemes])
     block = _only_block("compressed-tensors", [weights.block_structure for _, weights in schemes])
-    return Quantization("compressed-tensors", *costliest, block=block)
+    of_fp8_weights = [each.input_activations for each in config.config_groups.values() if _is_fp8(each.weights)]
+    fp8_activations = _all_of_some([_is_fp8(activations) for activations in of_fp8_weights])
+    return Quantization("compressed-tensors", *costliest, block=block, fp8_activations=fp8_activations)
+
+
+def _is_fp8(numbers: _Weights | _Activations | None) -> bool:
+    return numbers is not None and (numbers.type, numbers.num_bits) == ("float", 8)
 
 
 def _compressed_format(layout: str, weights: _Weights) -> tuple[float, Group]:

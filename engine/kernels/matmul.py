@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from typing import Protocol
 
@@ -13,9 +14,15 @@ from mainstay.engine.device.hardware import Hardware, has_fbgemm
 from mainstay.engine.kernels.cpu import library
 from mainstay.engine.kernels.cpu.matmul import CpuMatmul
 from mainstay.engine.kernels.cpu.torch_matmul import FbgemmMatmul, Int4Matmul, OneDnnMatmul, has_onednn
+from mainstay.engine.kernels.fp8_scaling import Fp8Scaling, scaling_of
+from mainstay.engine.kernels.tiles import least_widened_rows
 from mainstay.engine.quantization.weight import Quantized, Weight, only_tensors, permute_inputs
 
-QUANTIZED_MATMUL = "quantized_product"  # the name of the Triton kernel for quantized weights, among the fused kernels
+# The names of the Triton kernels for quantized weights, among the fused kernels.
+QUANTIZED_MATMUL = "quantized_product"  # dequantizes in registers
+WIDENED_MATMUL = "widened_product"  # dequantizes the matrix in memory, for cuBLAS
+FP8_MATMUL = "fp8_product"  # rounds the inputs to FP8 too
+QUANTIZED_KERNELS = (QUANTIZED_MATMUL, WIDENED_MATMUL, FP8_MATMUL)
 
 _DEQUANTIZED_AT_ONCE = 1 << 24  # weights
 
@@ -48,19 +55,46 @@ class DenseMatmul:
 
 @dataclass
 class QuantizedMatmul:
-    """Dequantizes a few rows at a time with torch, which is slow, or if `fused` runs the Triton kernel."""
+    """Runs the best of its Triton `kernels`. With none, torch dequantizes a few rows at a time, which is slow."""
 
     weight: Quantized
     bias: Tensor | None
     hardware: Hardware
-    fused: bool = False
+    kernels: tuple[str, ...] = ()
+
+    @cached_property
+    def fp8_scaling(self) -> Fp8Scaling | None:
+        """How FP8 tensor cores would scale this matrix, if they can. The first call waits for the device."""
+        return scaling_of(self.weight, self.hardware)
+
+    def use(self, fused_kernels: tuple[str, ...]) -> None:
+        """Take those of the fused kernels that can run this matrix."""
+        self.kernels = tuple(
+            name for name in QUANTIZED_KERNELS if name in fused_kernels and (name != FP8_MATMUL or self.fp8_scaling)
+        )
+
+    def kernel_for(self, rows: int) -> str | None:
+        """Return the kernel for this many rows. FP8 takes any number, so no row's rounding depends on its batch."""
+        is_many = rows >= least_widened_rows(self.hardware.activations, self.hardware.capability)
+        weight_only = (WIDENED_MATMUL, QUANTIZED_MATMUL) if is_many else (QUANTIZED_MATMUL, WIDENED_MATMUL)
+        return next((name for name in (FP8_MATMUL, *weight_only) if name in self.kernels), None)
 
     def __call__(self, x: Tensor) -> Tensor:
+        kernel = self.kernel_for(len(x))
+        if kernel is None:
+            return self._by_torch(x)
+        triton = import_module("mainstay.engine.kernels.triton.quantized")
+        out: Tensor
+        if kernel == FP8_MATMUL:
+            out = triton.multiply_in_fp8(x, self.weight, self.fp8_scaling, self.bias, self.hardware)
+        elif kernel == WIDENED_MATMUL:
+            out = triton.multiply_widened(x, self.weight, self.bias, self.hardware)
+        else:
+            out = triton.multiply(x, self.weight, self.bias, self.hardware)
+        return out
+
+    def _by_torch(self, x: Tensor) -> Tensor:
         weight = self.weight
-        if self.fused:
-            kernels = import_module("mainstay.engine.kernels.triton.quantized")
-            out: Tensor = kernels.multiply(x, weight, self.bias, self.hardware)
-            return out
         x = permute_inputs(x, weight.order)
         rows = max(_DEQUANTIZED_AT_ONCE // weight.columns, 1)
         blocks = (weight.dequantize(slice(first, first + rows)) for first in range(0, len(weight), rows))
@@ -106,7 +140,7 @@ def plain(weights: list[Weight], bias: Tensor | None, hardware: Hardware) -> Mat
 
 
 def quantized_in(matmuls: list[Matmul]) -> list[QuantizedMatmul]:
-    """Return those of the matmuls, and of their parts, that the Triton kernel could run."""
+    """Return those of the matmuls, and of their parts, that the Triton kernels could run."""
     return [part for part in _parts(matmuls) if isinstance(part, QuantizedMatmul)]
 
 

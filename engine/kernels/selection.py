@@ -11,9 +11,9 @@ from mainstay.engine.attention.base import Span
 from mainstay.engine.attention.paged import PagedAttention
 from mainstay.engine.attention.registry import BACK_ENDS
 from mainstay.engine.device.hardware import Hardware
-from mainstay.engine.kernels import experts_check, selfcheck
+from mainstay.engine.kernels import experts_check, matmul_check, selfcheck
 from mainstay.engine.kernels.lora import LORA
-from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, quantized_in
+from mainstay.engine.kernels.matmul import quantized_in
 from mainstay.engine.kv_cache import capacity
 from mainstay.engine.layers.experts import GROUPED_MATMUL
 from mainstay.engine.lora.batch import RowSlots
@@ -82,7 +82,7 @@ def select(worker: Worker, config: EngineConfig, crash_notes: CrashNotes) -> Sel
         return check(kernel, partial(worker.passes_self_check, kernel, fused_kernels))
 
     uses_triton = config.custom_kernels and (hardware.is_gpu or "triton" in back_ends) and not hardware.triton_objection
-    fused_kernels = tuple(filter(passes, _fused_candidates(worker))) if uses_triton else ()
+    fused_kernels = tuple(filter(passes, _fused_candidates(worker, config))) if uses_triton else ()
 
     attention = next((name for name in back_ends if passes(name, fused_kernels)), None)
     if attention is None:
@@ -119,10 +119,9 @@ def confirm(worker: Worker, worker_config: WorkerConfig) -> None:
             raise RuntimeError(f"{kernel} passed its self-check on the first engine, and has failed it on this one")
 
 
-def _fused_candidates(worker: Worker) -> list[str]:
+def _fused_candidates(worker: Worker, config: EngineConfig) -> list[str]:
     names = selfcheck.fused_operators(worker.model.config)
-    if quantized_in(worker.model.matmuls()):
-        names.append(QUANTIZED_MATMUL)
+    names += matmul_check.candidates(quantized_in(worker.model.matmuls()), config.quantization)
     if experts_check.is_candidate(worker.model):
         names.append(GROUPED_MATMUL)
     if worker.adapters:

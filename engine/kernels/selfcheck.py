@@ -16,9 +16,9 @@ from mainstay.engine.attention.base import AttentionBackend, AttentionLayer, Spa
 from mainstay.engine.attention.reference import ReferenceAttention
 from mainstay.engine.attention.registry import BACK_ENDS
 from mainstay.engine.device.hardware import Hardware, dtype_name
-from mainstay.engine.kernels import experts_check, lora_check, sampler_check
+from mainstay.engine.kernels import experts_check, lora_check, matmul_check, sampler_check
 from mainstay.engine.kernels.lora import LORA
-from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, QuantizedMatmul, quantized_in
+from mainstay.engine.kernels.matmul import QUANTIZED_KERNELS, QUANTIZED_MATMUL, QuantizedMatmul, quantized_in
 from mainstay.engine.kernels.recurrent_check import RecurrentTrial
 from mainstay.engine.kv_cache import fp8, storage
 from mainstay.engine.kv_cache.spec import KVCacheConfig
@@ -44,7 +44,6 @@ _LONG_TOKENS = 200
 # A chunk on a cached prefix that is long enough to be split.
 _PREFIX_TOKENS = 520
 _CHUNK_TOKENS = 35
-_MATMUL_ROWS = (3, 17, 65)  # one for each variant of the kernel
 _OPERATOR_TOKENS = 3
 _EPS = 1e-2
 
@@ -55,8 +54,8 @@ def passes(kernel: str, model: Model, fused_kernels: tuple[str, ...], adapters: 
     dtype = BACK_ENDS[kernel].cache_dtype(hardware) if kernel in BACK_ENDS else hardware.activations
     allowed = tolerance(hardware.activations if fp8.is_fp8(dtype) else dtype)  # the reference reads the same FP8
     try:
-        if kernel == QUANTIZED_MATMUL:
-            error = error_of_matmuls(quantized_in(model.matmuls()))
+        if kernel in QUANTIZED_KERNELS:
+            error = error_of_matmuls(quantized_in(model.matmuls()), kernel)
         elif kernel == GROUPED_MATMUL:  # a rank may hold no expert, if there are fewer than ranks
             error = experts_check.error(model) if experts_check.is_candidate(model) else 0.0
         elif kernel == LORA and adapters:
@@ -108,20 +107,9 @@ def error_of(kernel: str, config: ModelConfig, hardware: Hardware, fused_kernels
 
 
 @torch.inference_mode()
-def error_of_matmuls(matmuls: list[QuantizedMatmul]) -> float:
-    """Return the error of the quantized matmul kernel, on the model's first matrix of each form."""
-    first_of_each_form = {(matmul.weight.form, matmul.bias is None): matmul for matmul in reversed(matmuls)}
-    generator = torch.Generator().manual_seed(0)
-    errors = []
-    for matmul in first_of_each_form.values():
-        order = matmul.weight.order
-        inputs = matmul.weight.columns if order is None else int(order.max()) + 1
-        x = torch.randn(_MATMUL_ROWS[-1], inputs, generator=generator)
-        x = x.to(matmul.hardware.device, matmul.hardware.activations)
-        expected = replace(matmul, fused=False)(x)
-        fused = replace(matmul, fused=True)
-        errors += [distance(fused(x[:rows]), expected[:rows]) for rows in _MATMUL_ROWS]
-    return max(errors)
+def error_of_matmuls(matmuls: list[QuantizedMatmul], kernel: str = QUANTIZED_MATMUL) -> float:
+    """Return the error of one of the kernels for quantized matrices. A rank may hold none that it can run."""
+    return max((distance(actual, expected) for actual, expected in matmul_check.results(kernel, matmuls)), default=0.0)
 
 
 def error_of_lora(hardware: Hardware, layer_sizes: Iterable[tuple[int, tuple[int, ...]]], max_rank: int) -> float:

@@ -161,6 +161,7 @@ class Quantization(Struct, frozen=True):
     table_share: float = 0.0  # the same for the embedding and the LM head
     block: tuple[int, int] | None = None  # outputs and inputs that share a scale, where that is a tile
     zeros_less_one: bool = False  # as GPTQ's first format stores them
+    fp8_activations: bool = False  # the checkpoint was made for its FP8 matrices' inputs to be rounded to FP8 too
     is_undone_by_adapter: bool = False  # the matrices that a merged adapter changes are held unquantized
 
 

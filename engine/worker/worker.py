@@ -20,7 +20,7 @@ from mainstay.engine.device.transfers import upload
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.kept_memory.host import CacheHugePages
 from mainstay.engine.kernels import selfcheck
-from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, quantized_in
+from mainstay.engine.kernels.matmul import quantized_in
 from mainstay.engine.kv_cache import layout, storage
 from mainstay.engine.kv_cache.checksums import MODULUS
 from mainstay.engine.kv_cache.spec import KVCacheConfig, RecurrentStateSpec
@@ -126,7 +126,7 @@ class Worker:
         """Set up the kernels and the KV cache, and capture the graphs of decodes."""
         hardware = self.model.hardware
         for matmul in quantized_in(self.model.matmuls()):
-            matmul.fused = QUANTIZED_MATMUL in config.fused_kernels
+            matmul.use(config.fused_kernels)
         cache_config = self.cache_config = kv_cache_config(self.model, config)
         allocate = self._allocate_kept if config.is_kept else storage.allocate
         buffer = allocate(cache_config, hardware.device)

@@ -12,11 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from mainstay.engine.kernels.stacks import Stack
-from mainstay.engine.kernels.triton.quantized import dequantize_tile, pointers_of
+from mainstay.engine.kernels.tiles import Tile, tile_of
+from mainstay.engine.kernels.triton.dequantize import dequantize_tile, pointers_of
 
 ROUTE_BLOCK = 1024
 COMBINE_BLOCK = 512
-BLOCK_OUTPUTS = 64
 FEW_ROWS = 16  # the tile of rows while an expert has no more than this on average
 MANY_ROWS = 64
 
@@ -69,6 +69,7 @@ def _grouped_multiply(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    BY_BYTES: tl.constexpr,
 ) -> None:
     """Multiply one tile of one expert's choices by a block of its outputs. The tiles are numbered across experts."""
     tile = tl.program_id(1)
@@ -101,7 +102,7 @@ def _grouped_multiply(
         if ENCODING is None:
             weights = tl.load(weight + weight_row[:, None] * COLUMNS + column[None, :], column[None, :] < COLUMNS, 0.0)
         else:
-            weights = dequantize_tile(weight, weight_row, start, ENCODING, BLOCK)
+            weights = dequantize_tile(weight, weight_row, start, ENCODING, BLOCK, inputs.dtype, BY_BYTES)
         acc = tl.dot(weights.to(inputs.dtype), inputs, acc, input_precision="ieee")
     if biases is not None:
         acc += tl.load(biases + weight_row).to(tl.float32)[:, None]
@@ -160,12 +161,11 @@ def multiply(x: Tensor, stacks: list[Stack], outputs: int, routing: Routing, by_
     out = x.new_empty(choices, outputs)
     for stack in stacks:
         weight = stack.weight
-        is_dense = isinstance(weight, Tensor)
         columns = weight.shape[1] if isinstance(weight, Tensor) else weight.columns
-        tiling = _tiling(stack, has_many_rows=choices > FEW_ROWS * len(routing.own))
+        tile = _tile(stack, x.dtype, has_many_rows=choices > FEW_ROWS * len(routing.own))
         matrices = len(stack.experts)
-        most_tiles = min(choices, choices // tiling.rows + matrices)
-        _grouped_multiply[(triton.cdiv(len(stack.outputs), BLOCK_OUTPUTS), most_tiles)](
+        most_tiles = min(choices, choices // tile.rows + matrices)
+        _grouped_multiply[(triton.cdiv(len(stack.outputs), tile.outputs), most_tiles)](
             x,
             weight if isinstance(weight, Tensor) else pointers_of(weight),
             stack.orders,
@@ -183,11 +183,12 @@ def multiply(x: Tensor, stacks: list[Stack], outputs: int, routing: Routing, by_
             OUT_STRIDE=outputs,
             MATRICES=matrices,
             BLOCK_MATRICES=triton.next_power_of_2(matrices),
-            BLOCK_ROWS=tiling.rows,
-            BLOCK_OUTPUTS=BLOCK_OUTPUTS,
-            BLOCK=tiling.columns,
-            num_warps=tiling.warps,
-            num_stages=4 if is_dense else 3,
+            BLOCK_ROWS=tile.rows,
+            BLOCK_OUTPUTS=tile.outputs,
+            BLOCK=tile.columns,
+            BY_BYTES=tile.by_bytes,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
         )
     return out
 
@@ -204,19 +205,14 @@ def combine(products: Tensor, weights: Tensor, routing: Routing) -> Tensor:
     return out
 
 
-class _Tiling(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
-
-
-def _tiling(stack: Stack, has_many_rows: bool) -> _Tiling:
+def _tile(stack: Stack, dtype: torch.dtype, has_many_rows: bool) -> Tile:
     """Return the largest tile that fits a card's registers and shared memory."""
     weight = stack.weight
-    has_table = not isinstance(weight, Tensor) and weight.table is not None  # each look-up holds an address
-    if stack.hardware.capability == 75:  # its tensor cores are out of Triton's reach, so all sums are in registers
-        return _Tiling(FEW_ROWS, 16 if has_table else 32, warps=4)
-    rows = MANY_ROWS if has_many_rows else FEW_ROWS
+    capability = stack.hardware.capability
+    rows = MANY_ROWS if has_many_rows and capability != 75 else FEW_ROWS
     if isinstance(weight, Tensor):
-        return _Tiling(rows, 64, warps=4)
-    return _Tiling(rows, 64 if has_table or stack.orders is not None else 128, warps=8)
+        return Tile(rows, outputs=64, columns=32 if capability == 75 else 64, warps=4, stages=4)
+    tile = tile_of(rows, weight.kind, dtype, capability)
+    if stack.orders is not None and capability != 75:  # each gathered input holds an address in registers
+        return tile._replace(outputs=64, columns=64, warps=8)
+    return tile

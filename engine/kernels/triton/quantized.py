@@ -1,10 +1,10 @@
 """Matrix products with `Quantized` weights.
 
 For few rows, reading the weights is all the cost, so they are dequantized in registers. For many rows, the matrix is
-dequantized into scratch memory and cuBLAS does the rest.
-"""
+dequantized into scratch memory and cuBLAS does the rest. FP8 weights need neither, if the inputs are rounded to FP8.
 
-from typing import NamedTuple
+No shape depends on a value and the host reads none, so a CUDA graph can hold each of them.
+"""
 
 import torch
 import triton
@@ -13,226 +13,234 @@ from torch import Tensor
 from torch.nn import functional
 
 from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.kernels import tiles
+from mainstay.engine.kernels.fp8_scaling import FP8_MAX, Fp8Scaling
+from mainstay.engine.kernels.triton.dequantize import (
+    Pointers,
+    code_bytes,
+    dequantize_tile,
+    group_scales,
+    load_within,
+    pointers_of,
+)
 from mainstay.engine.quantization.weight import Quantized, permute_inputs
 
-BLOCK_OUTPUTS = 64
-BLOCK_COLUMNS = 128
 SUM_BLOCK = 1024
-# Enough programs to keep a GPU's memory busy. A matrix with too few outputs is split along its inputs (split-K).
-PROGRAMS_PER_SM = 4
-MAX_PARTS = 8
-
-
-class Pointers(NamedTuple):
-    """The tensors of a `Quantized`, as one argument of a kernel."""
-
-    words: Tensor
-    high_codes: Tensor | None  # an element for each word
-    scales: Tensor
-    offsets: Tensor | None
-    super_scales: Tensor | None
-    super_offsets: Tensor | None
-    table: Tensor | None
-    codebook: Tensor | None
-
-
-def pointers_of(weight: Quantized) -> Pointers:
-    high_codes = weight.high_codes
-    if high_codes is not None and weight.encoding.low_bits == 2 * weight.encoding.high_bits:
-        high_codes = high_codes.view(torch.int16)
-    return Pointers(
-        words=weight.codes.view(torch.int32),
-        high_codes=high_codes,
-        scales=weight.scales,
-        offsets=weight.offsets,
-        super_scales=weight.super_scales,
-        super_offsets=weight.super_offsets,
-        table=weight.table,
-        codebook=weight.codebook.entries if weight.codebook else None,
-    )
+ROUND_BLOCK = 2048
+_MAX_PARTS = tl.constexpr(tiles.MAX_PARTS)
+_FP8_MAX = tl.constexpr(FP8_MAX)
 
 
 @triton.jit
-def _small_float(codes: tl.tensor, BITS: tl.constexpr, MANTISSA: tl.constexpr, BIAS: tl.constexpr) -> tl.tensor:
-    """Convert FP4 or FP8 by its bits, since GPUs before Ada have no instruction for either."""
-    SIGN: tl.constexpr = 1 << (BITS - 1)
-    normal = (((codes & (SIGN - 1)) << (23 - MANTISSA)) + ((127 - BIAS) << 23)).to(tl.float32, bitcast=True)
-    magnitude = tl.minimum(normal, 2 * normal - 2.0 / (1 << BIAS))  # the second is less only for a subnormal
-    return tl.where(codes >= SIGN, -magnitude, magnitude)
+def _finish(total: tl.tensor, bias: tl.tensor, output: tl.tensor, targets: tl.tensor, mask: tl.tensor) -> None:
+    if bias is not None:
+        total += tl.load(bias + output).to(tl.float32)
+    tl.store(targets, total.to(targets.dtype.element_ty), mask)
 
 
-@triton.jit
-def _codes(matrix: Pointers, output: tl.tensor, start: int, ENCODING: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """Return a tile's codes as [output, word, place in the word]."""
-    PER_WORD: tl.constexpr = 32 // ENCODING.low_bits
-    WORDS: tl.constexpr = ENCODING.columns // PER_WORD
-    word = start // PER_WORD + tl.arange(0, BLOCK // PER_WORD)[None, :]
-    if ENCODING.index_bits:  # each half of a word is an entry of the codebook, and two indices may straddle words
-        ROW: tl.constexpr = (WORDS * 2 * ENCODING.index_bits + 31) // 32
-        bit = word * 2 * ENCODING.index_bits
-        at = matrix.words + output[:, None] * ROW + bit // 32
-        earlier = tl.load(at, bit // 32 < ROW, 0).to(tl.int64) & 0xFFFFFFFF
-        later = tl.load(at + 1, bit // 32 + 1 < ROW, 0).to(tl.int64)
-        indices = ((earlier | later << 32) >> (bit % 32)).to(tl.int32)
-        INDEX: tl.constexpr = (1 << ENCODING.index_bits) - 1
-        first = tl.load(matrix.codebook + (indices & INDEX))
-        packed = first | tl.load(matrix.codebook + (indices >> ENCODING.index_bits & INDEX)) << 16
-    else:
-        packed = tl.load(matrix.words + output[:, None] * WORDS + word, word < WORDS, 0)
-    place = tl.arange(0, PER_WORD)[None, None, :]
-    codes = (packed[:, :, None] >> place * ENCODING.low_bits) & ((1 << ENCODING.low_bits) - 1)
-    if ENCODING.high_bits:
-        HIGH_ROW: tl.constexpr = (ENCODING.columns * ENCODING.high_bits + 31) // 32 * ENCODING.low_bits
-        high = tl.load(matrix.high_codes + output[:, None] * (HIGH_ROW // ENCODING.high_bits) + word, word < WORDS, 0)
-        high = (high.to(tl.int32)[:, :, None] >> place * ENCODING.high_bits) & ((1 << ENCODING.high_bits) - 1)
-        codes |= high << (ENCODING.bits - ENCODING.high_bits)
-    return codes
-
-
-@triton.jit
-def _scale(stored: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    if KIND == "e4m3":
-        scale = _small_float(stored.to(tl.int32), 8, 3, 7)
-    elif KIND == "e8m0":
-        scale = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-    elif KIND == "nibbles":
-        scale = (stored & 15).to(tl.float32)
-    else:
-        scale = stored.to(tl.float32)
-    return scale
-
-
-@triton.jit
-def dequantize_tile(
-    matrix: Pointers, output: tl.tensor, start: int, ENCODING: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """Dequantize a tile to float32 [output, BLOCK columns from `start`]. Past the last column it is only finite."""
-    codes = _codes(matrix, output, start, ENCODING, BLOCK)
-    if ENCODING.kind == "table4":
-        levels = tl.load(matrix.table + codes)
-    elif ENCODING.kind == "fp8":
-        levels = _small_float(codes, 8, 3, 7)
-    elif ENCODING.kind == "fp4":
-        levels = _small_float(codes, 4, 1, 1)
-    else:  # the bits of 2^23 + code: a conversion would run at a quarter of the rate
-        levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ENCODING.zero)
-
-    SCALE_KIND: tl.constexpr = ENCODING.scale_kind  # Triton 3.6 cannot pass a bare string to a function
-    RUN: tl.constexpr = min(ENCODING.group, BLOCK)
-    GROUPS: tl.constexpr = ENCODING.columns // ENCODING.group
-    SUPER_BLOCKS: tl.constexpr = (ENCODING.skipped_groups + GROUPS - 1) // ENCODING.super_groups + 1
-    group = start // ENCODING.group + tl.arange(0, BLOCK // RUN)[None, :]
-    mask = group < GROUPS
-    index = output[:, None] * GROUPS + group
-    super_index = output[:, None] * SUPER_BLOCKS + (group + ENCODING.skipped_groups) // ENCODING.super_groups
-    stored = tl.load(matrix.scales + index, mask, 0)
-    scales = _scale(stored, SCALE_KIND)
-    if ENCODING.super_bytes:
-        scales *= tl.load(matrix.super_scales + super_index, mask, 0.0).to(tl.float32)
-    weights = tl.reshape(levels, (output.shape[0], BLOCK // RUN, RUN)) * scales[:, :, None]
-    if ENCODING.has_offsets:
-        if SCALE_KIND == "nibbles":
-            offsets = (stored >> 4).to(tl.float32)
-        else:
-            offsets = _scale(tl.load(matrix.offsets + index, mask, 0), SCALE_KIND)
-        if ENCODING.super_bytes:
-            offsets *= tl.load(matrix.super_offsets + super_index, mask, 0.0).to(tl.float32)
-        weights += offsets[:, :, None]
-    return tl.reshape(weights, (output.shape[0], BLOCK))
-
-
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "blocks_per_part"], do_not_specialize_on_alignment=["bias"])
 def _multiply(
     x: tl.tensor,
+    x_scales: tl.tensor,
     matrix: Pointers,
+    bias: tl.tensor,
     parts: tl.tensor,
+    out: tl.tensor,
     rows: int,
-    OUTPUTS: tl.constexpr,
+    outputs: int,
+    blocks_per_part: int,
     ENCODING: tl.constexpr,
-    BLOCKS_PER_PART: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    BY_BYTES: tl.constexpr,
+    INPUTS_FIRST: tl.constexpr,
 ) -> None:
+    """Multiply a tile of rows by a tile of outputs, over one part of the columns. With `x_scales`, `x` is FP8.
+
+    The rows come first in the grid, so that programs which read the same weights run together.
+    """
     COLUMNS: tl.constexpr = ENCODING.columns
-    output = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    row = tl.arange(0, BLOCK_ROWS)[None, :]
-    part = tl.program_id(1)
-    clamped = tl.minimum(output, OUTPUTS - 1)
+    BLOCKS: tl.constexpr = (COLUMNS + BLOCK - 1) // BLOCK
+    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    output = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    part = tl.program_id(2)
+    read_row = tl.minimum(row, rows - 1)
+    read_output = tl.minimum(output, outputs - 1).to(tl.int64)
     acc = tl.zeros((BLOCK_OUTPUTS, BLOCK_ROWS), tl.float32)
-    for block in range(BLOCKS_PER_PART):
-        start = (part * BLOCKS_PER_PART + block) * BLOCK
-        column = start + tl.arange(0, BLOCK)[:, None]
-        inputs = tl.load(x + row * COLUMNS + column, (row < rows) & (column < COLUMNS), 0.0)
-        weights = dequantize_tile(matrix, clamped, start, ENCODING, BLOCK)
-        acc = tl.dot(weights.to(inputs.dtype), inputs, acc, input_precision="ieee")
-    tl.store(parts + (part * rows + row) * OUTPUTS + output[:, None], acc, (row < rows) & (output[:, None] < OUTPUTS))
+    if INPUTS_FIRST:
+        acc = acc.T
+    first_block = part * blocks_per_part
+    for block in range(first_block, tl.minimum(first_block + blocks_per_part, BLOCKS)):
+        start = block * BLOCK
+        column = start + tl.arange(0, BLOCK)[None, :]
+        inputs = load_within(x + read_row[:, None] * COLUMNS + column, column < COLUMNS, COLUMNS % BLOCK == 0)
+        if x_scales is not None:
+            codes = code_bytes(matrix, read_output, start, ENCODING, BLOCK)
+            scales, _ = group_scales(matrix, read_output, start, ENCODING, BLOCK)
+            sums = tl.dot(codes.to(tl.float8e4nv, bitcast=True), inputs.to(tl.float8e4nv, bitcast=True).T)
+            acc += sums * scales * tl.load(x_scales + read_row * BLOCKS + block)[None, :]
+        else:
+            weights = dequantize_tile(matrix, read_output, start, ENCODING, BLOCK, inputs.dtype, BY_BYTES)
+            if INPUTS_FIRST:
+                acc = tl.dot(inputs, weights.T, acc, input_precision="ieee")
+            else:
+                acc = tl.dot(weights, inputs.T, acc, input_precision="ieee")
+    total = acc if INPUTS_FIRST else acc.T
+    place = row[:, None] * outputs + output[None, :]
+    mask = (row[:, None] < rows) & (output[None, :] < outputs)
+    if tl.num_programs(2) == 1:
+        _finish(total, bias, read_output[None, :], out + place, mask)
+    else:
+        tl.store(parts + part * rows * outputs + place, total, mask)
 
 
-@triton.jit(do_not_specialize=["size"])
+@triton.jit(do_not_specialize=["rows", "count"], do_not_specialize_on_alignment=["bias"])
 def _sum_parts(
-    parts: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    size: int,
-    OUTPUTS: tl.constexpr,
-    PARTS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    parts: tl.tensor, bias: tl.tensor, out: tl.tensor, rows: int, outputs: int, count: int, BLOCK: tl.constexpr
 ) -> None:
     """Add up the split-K parts in a fixed order. Atomic adds would give a resumed request other roundings."""
+    size = rows * outputs
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
-    for part in tl.static_range(PARTS):
-        total += tl.load(parts + part * size + index, index < size, 0.0)
-    if bias is not None:
-        total += tl.load(bias + index % OUTPUTS).to(tl.float32)
-    tl.store(out + index, total.to(out.dtype.element_ty), index < size)
+    for part in tl.static_range(_MAX_PARTS):
+        total += tl.load(parts + part * size + index, (index < size) & (part < count), 0.0)
+    _finish(total, bias, index % outputs, out + index, index < size)
 
 
 @triton.jit
 def _widen(
     matrix: Pointers,
     dense: tl.tensor,
-    OUTPUTS: tl.constexpr,
+    outputs: int,
     ENCODING: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    BY_BYTES: tl.constexpr,
 ) -> None:
     COLUMNS: tl.constexpr = ENCODING.columns
     output = tl.program_id(0).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     start = tl.program_id(1) * BLOCK
-    clamped = tl.minimum(output, OUTPUTS - 1)
-    weights = dequantize_tile(matrix, clamped, start, ENCODING, BLOCK)
+    read_output = tl.minimum(output, outputs - 1)
+    weights = dequantize_tile(matrix, read_output, start, ENCODING, BLOCK, dense.dtype.element_ty, BY_BYTES)
     column = start + tl.arange(0, BLOCK)[None, :]
-    mask = (output[:, None] < OUTPUTS) & (column < COLUMNS)
-    tl.store(dense + output[:, None] * COLUMNS + column, weights.to(dense.dtype.element_ty), mask)
+    tl.store(dense + output[:, None] * COLUMNS + column, weights, (output[:, None] < outputs) & (column < COLUMNS))
+
+
+@triton.jit(do_not_specialize=["groups"])
+def _round_to_fp8(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    groups: int,
+    GROUP: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Scale each group of inputs so that its largest is FP8's largest, and round to the nearest, ties to even."""
+    group = tl.program_id(0).to(tl.int64) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    mask = (group < groups) & (column < GROUP)
+    values = tl.load(x + group * GROUP + column, mask, 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-30) * (1 / _FP8_MAX)
+    tl.store(scales + group, scale, group < groups)
+    # This is done on the bits, since the interpreter's own conversion is wrong where rounding carries. At 2^-120 of
+    # its size, a float32 has FP8's exponent, for a subnormal too. Only a NaN exceeds the code 126.
+    bits = (tl.abs(values) * (1 / scale) * 2.0**-120).to(tl.uint32, bitcast=True)
+    magnitude = tl.minimum((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20, 127)
+    tl.store(codes + group * GROUP + column, tl.where(values < 0, magnitude | 128, magnitude).to(tl.uint8), mask)
 
 
 def multiply(x: Tensor, weight: Quantized, bias: Tensor | None, hardware: Hardware) -> Tensor:
-    """Return `x @ weight.T + bias`."""
+    """Return `x @ weight.T + bias`, with the weights dequantized in registers."""
+    tile_rows = tiles.row_tile(len(x), x.dtype, hardware.capability)
+    tile = tiles.tile_of(tile_rows, weight.kind, x.dtype, hardware.capability)
     x = permute_inputs(x, weight.order).contiguous()
+    return _in_tiles(x, None, weight, bias, tile, x.dtype, hardware)
+
+
+def multiply_widened(x: Tensor, weight: Quantized, bias: Tensor | None, hardware: Hardware) -> Tensor:
+    """Return the same, with the matrix dequantized in memory."""
+    tile = tiles.tile_of(16, weight.kind, x.dtype, hardware.capability)
+    dense = x.new_empty(len(weight), weight.columns)
+    grid = triton.cdiv(len(weight), tile.outputs), triton.cdiv(weight.columns, tile.columns)
+    _widen[grid](pointers_of(weight), dense, len(weight), weight.encoding, tile.outputs, tile.columns, tile.by_bytes)
+    return functional.linear(permute_inputs(x, weight.order), dense, bias)
+
+
+def multiply_in_fp8(
+    x: Tensor, weight: Quantized, scaling: Fp8Scaling, bias: Tensor | None, hardware: Hardware
+) -> Tensor:
+    """Return the same on FP8 tensor cores, with each token's inputs rounded by scales of its own."""
+    codes, scales = round_to_fp8(x, scaling.input_group)
+    if scaling.channel_scales is None:  # torch can scale in blocks only on an H100
+        tile = tiles.fp8_tile_of(tiles.row_tile(len(x), x.dtype, hardware.capability))
+        return _in_tiles(codes, scales, weight, bias, tile, x.dtype, hardware)
+    return functional.scaled_mm(
+        codes.view(torch.float8_e4m3fn),
+        weight.codes.view(torch.float8_e4m3fn).T,
+        scale_a=scales,
+        scale_recipe_a=functional.ScalingType.RowWise,
+        scale_b=scaling.channel_scales,
+        scale_recipe_b=functional.ScalingType.RowWise,
+        bias=bias,
+        output_dtype=x.dtype,
+    )
+
+
+def round_to_fp8(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    """Return the bits of `x` in FP8, and float32 [rows, groups]: the scale of each run of `group` inputs."""
+    x = x.contiguous()
+    codes = torch.empty_like(x, dtype=torch.uint8)
+    scales = x.new_empty(len(x), x.shape[1] // group, dtype=torch.float32)
+    block = triton.next_power_of_2(group)
+    block_groups = max(ROUND_BLOCK // block, 1)
+    warps = min(max(block // 512, 4), 16)
+    grid = (triton.cdiv(scales.numel(), block_groups),)
+    _round_to_fp8[grid](x, codes, scales, scales.numel(), group, block_groups, block, num_warps=warps)
+    return codes, scales
+
+
+def _in_tiles(
+    x: Tensor,
+    x_scales: Tensor | None,
+    weight: Quantized,
+    bias: Tensor | None,
+    tile: tiles.Tile,
+    dtype: torch.dtype,
+    hardware: Hardware,
+) -> Tensor:
     rows = len(x)
     outputs = len(weight)
-    matrix = pointers_of(weight)
-    sizes = outputs, weight.encoding
-    # A T4's tensor cores are out of Triton's reach, so there a tile's sums all pass through registers.
-    row_tiles, block = ((16, 64), BLOCK_COLUMNS) if hardware.capability != 75 else ((16,), 32)
-    if weight.table is not None:  # each look-up holds an address in registers
-        block //= 2
-    output_blocks = triton.cdiv(outputs, BLOCK_OUTPUTS)
-    column_blocks = triton.cdiv(weight.columns, block)
-    if rows > row_tiles[-1]:
-        dense = x.new_empty(outputs, weight.columns)
-        _widen[(output_blocks, column_blocks)](matrix, dense, *sizes, BLOCK_OUTPUTS, block)
-        return functional.linear(x, dense, bias)
-    blocks_per_part = triton.cdiv(
-        column_blocks, min(triton.cdiv(PROGRAMS_PER_SM * hardware.processors, output_blocks), MAX_PARTS)
+    out = x.new_empty(rows, outputs, dtype=dtype)
+    if not rows:
+        return out
+    row_blocks = triton.cdiv(rows, tile.rows)
+    output_blocks = triton.cdiv(outputs, tile.outputs)
+    column_blocks = triton.cdiv(weight.columns, tile.columns)
+    wanted_parts = tiles.count_parts(tile, row_blocks * output_blocks, hardware.processors)
+    blocks_per_part = triton.cdiv(column_blocks, wanted_parts)
+    count = triton.cdiv(column_blocks, blocks_per_part)
+    parts = x.new_empty(count * out.numel() if count > 1 else 1, dtype=torch.float32)  # a lone part goes to `out`
+    _multiply[(row_blocks, output_blocks, count)](
+        x,
+        x_scales,
+        pointers_of(weight),
+        bias,
+        parts,
+        out,
+        rows,
+        outputs,
+        blocks_per_part,
+        ENCODING=weight.encoding,
+        BLOCK_ROWS=tile.rows,
+        BLOCK_OUTPUTS=tile.outputs,
+        BLOCK=tile.columns,
+        BY_BYTES=tile.by_bytes,
+        INPUTS_FIRST=tile.inputs_first,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
-    parts = x.new_empty(triton.cdiv(column_blocks, blocks_per_part), rows, outputs, dtype=torch.float32)
-    out = x.new_empty(rows, outputs)
-    row_tile = next(size for size in row_tiles if size >= rows)
-    warps = 4 if hardware.capability == 75 else 8  # with fewer, a tile does not fit their registers
-    tiling = blocks_per_part, row_tile, BLOCK_OUTPUTS, block
-    _multiply[(output_blocks, len(parts))](x, matrix, parts, rows, *sizes, *tiling, num_warps=warps, num_stages=3)
-    _sum_parts[(triton.cdiv(out.numel(), SUM_BLOCK),)](parts, bias, out, out.numel(), outputs, len(parts), SUM_BLOCK)
+    if count > 1:
+        _sum_parts[(triton.cdiv(out.numel(), SUM_BLOCK),)](parts, bias, out, rows, outputs, count, SUM_BLOCK)
     return out

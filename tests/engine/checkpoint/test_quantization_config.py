@@ -63,6 +63,35 @@ def test_what_is_accepted(tmp_path, config, flag, form):
     assert (chosen.method, chosen.bits, chosen.group.size) == form
 
 
+def compressed_fp8(*activations):
+    weights = {"num_bits": 8, "type": "float", "strategy": "channel"}
+    groups = {str(name): {"weights": weights, "input_activations": each} for name, each in enumerate(activations)}
+    return {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": groups}
+
+
+@pytest.mark.parametrize(
+    ("config", "allowed"),
+    [
+        ({"quant_method": "fp8", "activation_scheme": "static"}, True),
+        ({"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}, True),
+        ({"quant_method": "fp8", "activation_scheme": "none"}, False),
+        ({"quant_method": "fbgemm_fp8"}, True),
+        ({"quant_method": "mxfp8"}, False),
+        (MIXED, True),
+        ({"quantization": {"quant_algo": "fp8_pb_wo"}}, False),
+        (compressed_fp8({"num_bits": 8, "type": "float", "dynamic": True}), True),
+        (compressed_fp8({"num_bits": 8, "type": "float"}, None), False),
+        (compressed_fp8({"num_bits": 8, "type": "int"}), False),
+        (compressed(), False),
+        (None, False),
+    ],
+    ids=str,
+)
+def test_activations_may_be_fp8_only_if_the_checkpoint_was_made_for_that(tmp_path, config, allowed):
+    chosen = quantization_config.choose(None if config else "fp8", quantization_config.read(saved(tmp_path, config)))
+    assert chosen.fp8_activations == allowed
+
+
 @pytest.mark.parametrize(
     ("config", "flag", "message"),
     [

@@ -22,7 +22,7 @@ from mainstay.engine.attention.base import AttentionLayer, Span
 from mainstay.engine.attention.reference import ReferenceAttention
 from mainstay.engine.attention.triton import TritonAttention
 from mainstay.engine.kernels import selfcheck
-from mainstay.engine.kernels.matmul import QuantizedMatmul
+from mainstay.engine.kernels.matmul import QUANTIZED_MATMUL, WIDENED_MATMUL, QuantizedMatmul
 from mainstay.engine.layers import recurrent, rotary
 from mainstay.engine.layers.norm import residual_dtype
 from mainstay.engine.layers.ops import HeadNorms, Operators, with_fused
@@ -32,6 +32,7 @@ from mainstay.engine.worker.decode_graphs import DecodeGraphs
 from tests.engine.attention.ragged import LikeAGpu, layer_of, with_layers
 from tests.engine.quantization.matrices import random_codes
 
+PRODUCTS = (QUANTIZED_MATMUL, WIDENED_MATMUL)
 GEMMA = {"gelu": True, "float32_residual": True, "qk_norm": True}
 MODELS = [
     ModelConfig(1, 2048, 8192, 32, 8, 64, 1, 1, 1e-5, RopeConfig(1e4)),
@@ -128,12 +129,12 @@ def steps(attention, forward):
 
 
 def products(card):
-    """One matrix of each kind, among them the least and the largest group, and a bias."""
+    """Matrices of four kinds, among them the least and the largest group, and a bias. The cards share them."""
     forms = [(Kind.UINT4, 128), (Kind.TABLE4, 64), (Kind.UINT8, 16), (Kind.FP8, 256)]
     bias = torch.zeros(96, dtype=card.dtype)
     return [
-        QuantizedMatmul(random_codes(kind, 96, 4096, group).pack(), bias if group == 128 else None, card, fused=True)
-        for kind, group in forms
+        QuantizedMatmul(random_codes(kind, 96, 4096, group).pack(), bias if group == 128 else None, card, PRODUCTS)
+        for kind, group in (forms[:2] if card.capability in (75, 86, 90, 120) else forms[2:])
     ]
 
 
@@ -172,12 +173,12 @@ def main(capability):
             for kernel in (*Operators._fields, "triton"):
                 selfcheck.error_of(kernel, shape, card, Operators._fields)
             linears = products(card) if shape is MODELS[0] and has_all else []
-            if linears:
-                selfcheck.error_of_matmuls(linears)
+            for kernel in PRODUCTS:
+                selfcheck.error_of_matmuls(linears, kernel)
             at_start = set(used)
             at_start_of_all |= at_start
             traffic(shape, card)
-            for linear, rows in itertools.product(linears, (1, 16, 32, 64, 80)):
+            for linear, rows in itertools.product(linears, (1, 16, 32, 64, 80, 300, 512)):
                 linear(torch.empty(rows, linear.weight.columns, dtype=card.dtype))
             describe(used, at_start, card, shape)
         if has_all:

@@ -6,6 +6,7 @@
 import json
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -15,11 +16,39 @@ from mainstay.engine.kernels import experts_check, lora, matmul, selfcheck
 from mainstay.engine.layers.experts import GROUPED_MATMUL
 from mainstay.engine.lora.slots import triton_kernel
 from mainstay.engine.protocol.messages import Sampling
+from mainstay.engine.quantization.weight import Kind
 from mainstay.engine.sampling import operators
 from mainstay.engine.sampling.penalties import Penalties
 from tests.engine.attention.ragged import LikeAGpu
-from tests.engine.kernels.triton.compiling import spilled_bytes
+from tests.engine.kernels.triton import instructions
+from tests.engine.kernels.triton.compiling import PRODUCTS, spilled_bytes
 from tests.engine.layers.mixtures import Mixture, call, matrix
+from tests.engine.quantization.matrices import random_codes
+
+# The common formats: their kind, their group, and whether they have offsets. `w8a8` rounds its inputs to FP8 too.
+COMMON = {
+    "awq": (Kind.UINT4, 128, True),
+    "int8": (Kind.UINT8, 2048, True),
+    "w8a16": (Kind.FP8, 128, False),
+    "w8a8": (Kind.FP8, 128, False),
+}
+
+
+def start_and_serve_matrix(card, form, used):
+    if form in COMMON:
+        kind, group, has_offsets = COMMON[form]
+        codes = random_codes(kind, 64, 2048, group)
+        weight = replace(codes, offsets=codes.offsets if has_offsets else None).pack()
+    else:
+        weight = matrix(form, 64, 2048, seed=0)[:, 128:].pack()
+    kernels = (matmul.FP8_MATMUL,) if form == "w8a8" else PRODUCTS
+    linear = matmul.QuantizedMatmul(weight, None, card, kernels)
+    for kernel in kernels:
+        selfcheck.error_of_matmuls([linear], kernel)
+    at_start = set(used)
+    for rows in (1, 16, 17, 64, 128, 300, 512):
+        linear(torch.empty(rows, weight.columns, dtype=card.dtype))
+    return at_start
 
 
 def start_and_serve(card, form, used):
@@ -44,10 +73,7 @@ def start_and_serve(card, form, used):
             fused.draw(fused.filter_logits(logits, [Sampling(1.0)] * rows), [0] * rows, [1] * rows)
         return at_start
     if form.startswith("dense:"):
-        weight = matrix(form.removeprefix("dense:"), 64, 2048, seed=0)[:, 128:].pack()
-        for rows in (3, 17, 65):
-            matmul.QuantizedMatmul(weight, None, card, fused=True)(torch.empty(rows, 1920, dtype=card.dtype))
-        return set(used)
+        return start_and_serve_matrix(card, form.removeprefix("dense:"), used)
     mixture = Mixture(form, experts=8, hidden=512, width=512)
     experts = mixture.on(card, pack=matmul.plain)
     experts_check.error(experts)
@@ -81,6 +107,8 @@ def main(wanted):
         for built in used:
             record = {"capability": capability, "form": form, "kernel": built.name, "shared": built.metadata.shared}
             facts = {"tensor_cores": "mma" in built.asm["ptx"], "spilled": spilled_bytes(built)}
+            if built.name == "_multiply" and facts["tensor_cores"] and form.removeprefix("dense:") in COMMON:
+                facts |= instructions.per_weight(built)
             print(json.dumps(record | facts | {"at_start": built in at_start}), flush=True)
 
 

@@ -13,9 +13,9 @@ pytestmark = pytest.mark.slow
 FORMS = {
     75: ["mxfp4", "dense:q3_k", "lora"],
     80: ["plain"],
-    86: ["act-order", "dense:iq2", "lora"],
-    89: ["fp8"],
-    90: ["mxfp4", "dense:q2_k", "lora"],
+    86: ["act-order", "dense:iq2", "dense:awq", "lora"],
+    89: ["fp8", "dense:w8a8"],
+    90: ["mxfp4", "dense:q2_k", "dense:awq", "lora"],
     100: ["nvfp4"],
     120: ["plain", "dense:q6_k", "lora"],
 }
@@ -45,3 +45,10 @@ def test_experts_narrow_formats_lora_and_sampling_compile_within_a_cards_means_b
     assert [each for each in built if each["shared"] > SHARED_KB[capability] * 1024] == []
     assert [each for each in built if each["spilled"] or not each["at_start"]] == []
     assert capability < 80 or all(each["tensor_cores"] for each in built if each["kernel"].endswith("multiply"))
+
+
+def test_the_common_formats_take_few_instructions_a_weight(compilations):
+    """Once a tile passes through shared memory, or two warps dequantize the same weights, 4 bits take over 10."""
+    counted = [each for each in compilations if "instructions" in each]
+    assert {each["capability"] for each in counted} == {86, 89, 90}
+    assert [each for each in counted if each["instructions"] > (6.5 if each["rows"] <= 32 else 9.5)] == []
