@@ -6,6 +6,7 @@ which cannot be paused and takes one core, runs on beside the loop.
 """
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -28,13 +29,21 @@ PROCESSOR_SECONDS = 20.0
 
 
 class TowerEncoding:
-    """An `Encoding`. `beat` is called after each piece of the tower's work."""
+    """An `Encoding`. `beat` is called after each piece of the tower's work. An image past `most_tokens` fails."""
 
-    def __init__(self, tower: VisionTower, hardware: Hardware, beat: Callable[[], None], image: PromptImage) -> None:
+    def __init__(
+        self,
+        tower: VisionTower,
+        hardware: Hardware,
+        beat: Callable[[], None],
+        image: PromptImage,
+        most_tokens: int = sys.maxsize,
+    ) -> None:
         self._tower = tower
         self._hardware = hardware
         self._beat = beat
         self._image = image
+        self._most_tokens = most_tokens
         self._hung_at = time.monotonic() + PROCESSOR_SECONDS
         self._pause_at = 0.0
         self._is_cancelled = False
@@ -64,6 +73,10 @@ class TowerEncoding:
 
     def _run(self) -> None:
         try:
+            if self._image.tokens > self._most_tokens:
+                raise EncodingFailed(
+                    f"an image has {self._image.tokens} tokens, but the server has memory to encode {self._most_tokens}"
+                )
             inputs = self._tower.process(read_pixels(self._image), self._image.is_resized)
             self._processed.set()
             self._wait_for_turn()

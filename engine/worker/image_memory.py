@@ -1,22 +1,30 @@
-"""Measures what images take of a GPU. An image is paused while steps run, so this comes on top of a step's memory."""
+"""Finds what memory images take. An image is paused while steps run, so this is on top of a step's."""
 
+import sys
+from bisect import bisect_right
+
+import structlog
 from PIL import Image
 
 from mainstay.engine.core.image_queue import EncodingFailed
 from mainstay.engine.device.hardware import as_memory_error
+from mainstay.engine.loader import load
 from mainstay.engine.protocol.config import EngineConfig
 from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.messages import Capacity
 from mainstay.engine.protocol.model_config import ModelConfig
 from mainstay.engine.protocol.vision.base import Family
 from mainstay.engine.vision import encoding
 from mainstay.engine.worker.worker import Worker
+
+log = structlog.get_logger(target="engine")
 
 _SHRINKING = 0.98
 _FLOAT32_BYTES = 4
 
 
 def measure(worker: Worker, config: EngineConfig, step_tokens: int, context_tokens: int) -> int:
-    """Encode the largest image that a prompt can have, and return what that took, with what a step needs for images."""
+    """Encode the largest image that a prompt can have, and return what that took of a GPU, with a step's share."""
     model = worker.model
     vision = config.model_config.vision
     if not (model.tower and vision):
@@ -39,6 +47,29 @@ def measure(worker: Worker, config: EngineConfig, step_tokens: int, context_toke
     worker.release_cached_memory()
     two_way_bytes = _two_way_bytes(model.config, vision.family, context_tokens, features.element_size())
     return max(tower_bytes, 0) + 2 * step_tokens * features[0].nbytes + two_way_bytes
+
+
+def most_tokens(worker: Worker, config: EngineConfig, capacity: Capacity) -> int:
+    """Return the tokens of the largest image that a CPU's memory can encode beside the weights and a full KV cache.
+
+    On a GPU a lack of memory fails one request. On a CPU, Linux would kill the engine.
+    """
+    hardware = worker.model.hardware
+    vision = config.model_config.vision
+    if hardware.is_gpu or not vision:
+        return sys.maxsize
+    cache = worker.cache_config
+    cache_bytes = config.shards * (cache.pool_pages * cache.page_bytes + cache.state_slots * cache.state_bytes)
+    room_bytes = config.memory_bytes - load.host_bytes(config, hardware.dtype.itemsize) - cache_bytes
+    sizes = range(1, capacity.max_input_tokens + 1)
+    tokens = bisect_right(sizes, room_bytes // hardware.activations.itemsize, key=vision.activations_for)
+    if tokens < len(sizes):
+        log.warning(
+            "The memory is too small for the largest images, which will be refused",
+            most_image_tokens=tokens,
+            remedy="shrink images with --mm-processor-kwargs, or lower --max-batch-total-tokens",
+        )
+    return tokens
 
 
 def _largest_size(family: Family, max_tokens: int) -> tuple[int, int]:

@@ -41,7 +41,7 @@ from mainstay.engine.protocol.messages import Capacity
 from mainstay.engine.sampling import token_counts
 from mainstay.engine.sampling.grammar import GrammarCompiler
 from mainstay.engine.vision.encoding import TowerEncoding
-from mainstay.engine.worker import memory_profile, spare, warm_up
+from mainstay.engine.worker import image_memory, memory_profile, spare, warm_up
 from mainstay.engine.worker.model_runner import ModelRunner
 from mainstay.engine.worker.worker import Worker, WorkerConfig, kv_cache_config
 
@@ -300,7 +300,11 @@ def _build_engine(
     kv_cache = KVCacheManager(cache_config, config.prefix_caching, config.model_config.long_rope_after, kept)
     scheduler = Scheduler(kv_cache, capacity.step_tokens, config.max_batch_size, config.model_config.two_way_tokens)
     model = runner.worker.model
-    images = ImageQueue(partial(TowerEncoding, model.tower, model.hardware, heartbeat.beat)) if model.tower else None
+    images = None
+    if model.tower:
+        most_tokens = image_memory.most_tokens(runner.worker, config, capacity)
+        encoder = partial(TowerEncoding, model.tower, model.hardware, heartbeat.beat, most_tokens=most_tokens)
+        images = ImageQueue(encoder)
     speculator = (
         Speculator(scheduler, config.speculate, FREE_STEP_TOKENS[capacity.device]) if config.speculate else None
     )

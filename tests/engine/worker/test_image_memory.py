@@ -1,17 +1,22 @@
-"""What a GPU's KV cache leaves for images, on a CPU that reports a card's figures."""
+"""The memory that images take: of the host, and of a GPU, which is a CPU that reports a card's figures."""
 
 import pytest
 import torch
 
 from mainstay.engine.distributed.collectives import TensorParallelGroup
-from mainstay.engine.protocol.config import EngineConfig
+from mainstay.engine.distributed.rpc import RankContext
+from mainstay.engine.loader import load
+from mainstay.engine.protocol.config import EngineConfig, RestartState
 from mainstay.engine.protocol.errors import StartError
-from mainstay.engine.worker import image_memory, memory_profile
+from mainstay.engine.protocol.fd_store import RankStores
+from mainstay.engine.protocol.heartbeat import Heartbeat
+from mainstay.engine.worker import image_memory, memory_profile, startup
 from mainstay.engine.worker.worker import Worker, WorkerConfig
 from tests.engine.checkpoints import on_device, read, source
+from tests.engine.fakes import ids
 from tests.engine.protocol.test_vision import TOKEN, Qwen
 from tests.engine.vision import tiny
-from tests.engine.vision.served import describe
+from tests.engine.vision.served import TOKENS, Served, describe
 from tests.engine.worker.test_memory_profile import GIB, Metered
 
 
@@ -46,3 +51,22 @@ def test_the_largest_image_is_one_that_a_prompt_can_have():
     family = Qwen(*TOKEN, "<", ">", 16, 2, 65536, 16777216)
     assert family.layout(*image_memory._largest_size(family, 10**6)).tokens == 16384
     assert 3900 < family.layout(*image_memory._largest_size(family, 4096)).tokens <= 4096
+
+
+def test_a_cpu_refuses_an_image_that_its_memory_cannot_encode_and_serves_a_smaller_one(tmp_path, monkeypatch):
+    served = Served(tmp_path, "mistral3")
+    config = served.config
+    monkeypatch.setattr(load, "load", lambda *arguments: served.model)
+    monkeypatch.setattr(load, "host_bytes", lambda *arguments: GIB)
+    pool_bytes = 128 * sum(2 * shape.kv_heads * shape.head_size * 4 for shape in config.cache_shapes)
+    half_of_the_largest = config.vision.activations * 4 // 2
+    memory_bytes = GIB + pool_bytes + half_of_the_largest
+    limits = {"pool_tokens": 128, "keep_memory": False}
+    settings = EngineConfig(config, [], config.vocab_size, 4, memory_bytes, torch.get_num_threads(), **limits)
+    (journal := tmp_path / "journal").touch()
+    context = RankContext(0, [], tmp_path / "meeting", tmp_path, RankStores.create(), journal)
+    engine, _ = startup.start_engine(settings, None, context, RestartState(), Heartbeat(Heartbeat.blank(4)), None)
+    engine.connect(0)
+    (_, too_large), (_, half) = served.run(engine, [[tiny.noise(64, 64)], [tiny.noise(64, 32)]])
+    assert "an image has 64 tokens, but the server has memory to encode 32" in str(too_large[-1])
+    assert len(ids(half)) == TOKENS
