@@ -50,7 +50,7 @@ def estimate(
     free_bytes = (usable - weights) // (1 if machine.gpus else shards)
     cache = capacity.what_fits(
         rank_config.cache_shapes,
-        "float32" if value_bytes == 4 else "float16",
+        settings.kv_cache_dtype or ("float32" if value_bytes == 4 else "float16"),
         free_bytes,
         _engine_config(config, settings),
         device="cuda" if machine.gpus else "cpu",
