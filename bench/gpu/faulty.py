@@ -13,6 +13,7 @@ from pathlib import Path
 
 COMMAND = (sys.executable, "-P", "-m", "bench.gpu.faulty")
 VARIABLE = "BENCH_FAULT_FILE"
+ONLY_NCCL = "BENCH_ONLY_NCCL"  # set, the ranks do without symmetric memory
 STEPS_BEFORE_FAULT = 16
 CYCLES_PER_SECOND = 1.5e9
 
@@ -27,8 +28,11 @@ def order(file: Path, fault: str, pid: int, rows: int, spin_seconds: float) -> N
 def install() -> None:
     import torch
 
+    from mainstay.engine.distributed import symmetric
     from mainstay.engine.worker.worker import Batch, Worker
 
+    if ONLY_NCCL in os.environ:
+        symmetric.suits = lambda hardware, world_size: False
     forward = Worker.forward
     file = Path(os.environ[VARIABLE])
     seen = 0

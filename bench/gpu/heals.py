@@ -163,8 +163,18 @@ def run_ranks(job: Job) -> None:
     earlier, pauses_ms, shm_used_bytes = shm.nccl_files(), [], []
     report(shm_total_bytes=shutil.disk_usage(shm.FOLDER).total)
     with BenchServer(job) as server:
+        has_symmetric_memory = bool(server.logged("Summing small messages in symmetric memory"))
+        rates = _decode_rates(server, job) if has_symmetric_memory else {}
         for _ in range(RANK_HEALS):
             pauses_ms.append(heal(server, "kill", four_streams(job))["pause_ms"])
             shm_used_bytes.append(shutil.disk_usage(shm.FOLDER).used)
             report(pauses_ms=pauses_ms, shm_used_bytes=shm_used_bytes, degraded=server.status()["degraded"])
     report(left_in_shm=sorted(path.name for path in shm.nccl_files() - earlier))
+    if rates:
+        with BenchServer(job, only_nccl=True) as server:
+            plain = _decode_rates(server, job)
+        report(symmetric_over_nccl={rows: round(rate / plain[rows], 2) for rows, rate in rates.items()})
+
+
+def _decode_rates(server: BenchServer, job: Job) -> dict[int, float]:
+    return {rows: speed.decode(server, rows, RATE_PROMPT_TOKENS)["tokens_per_s"] for rows in job.batches}

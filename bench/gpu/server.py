@@ -23,6 +23,7 @@ _CHOICES = (
     "attention",
     "fused_kernels",
     "graph_rows",
+    "graph_tokens",
     "max_total_tokens",
     "transport",
     "keeps_memory",
@@ -45,13 +46,17 @@ class BenchServer(Server):
 
     connected: Json
 
-    def __init__(self, job: Job, folder: Path | None = None, own_flags: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, job: Job, folder: Path | None = None, own_flags: tuple[str, ...] = (), only_nccl: bool = False
+    ) -> None:
         self._expects_spare = False
         self._private = Path(tempfile.mkdtemp(dir=job.scratch))
         self.fault_file = self._private / "fault"
         env = _DEFAULTS | {faulty.VARIABLE: str(self.fault_file)}
         if job.shards > 1:
             env["NCCL_DEBUG"] = "INFO"
+        if only_nccl:
+            env[faulty.ONLY_NCCL] = "1"
         if job.rehearsal:  # a CPU has none by default
             env["MAINSTAY_SPARE_ENGINE"] = "true"
         flags = ["--model-id", str(folder or job.folder), "--num-shard", str(job.shards), *job.flags, *own_flags]

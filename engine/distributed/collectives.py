@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, distributed
 
 from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.distributed.symmetric import SymmetricAllReduce
 from mainstay.engine.distributed.transport import NCCL
 
 
@@ -28,6 +29,8 @@ class TensorParallelGroup:
     transport: str | None = None
     fell_back = False  # to a slower transport than the best for its device
     stays_on_device = True  # so that a CUDA graph can hold its collectives
+    symmetric: SymmetricAllReduce | None = None  # sums the small messages
+    symmetric_failed = False  # it suits these ranks, but NCCL has had to take its place
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Return the sum of all ranks' tensors. `tensor` may be changed."""
@@ -63,6 +66,9 @@ class DistributedGroup(TensorParallelGroup):
         self._on_collective = on_collective
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
+        if self.symmetric and self.symmetric.takes(tensor):
+            self._on_collective()
+            return self.symmetric(tensor)
         carried = tensor.to(self._carrier)
         self._run(distributed.all_reduce, carried)
         return carried.to(tensor.device)

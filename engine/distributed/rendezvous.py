@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from uuid import UUID
 
 import msgspec
@@ -15,7 +16,7 @@ from torch.distributed import FileStore, Store  # type: ignore[attr-defined]
 
 from mainstay.engine.device import driver
 from mainstay.engine.device.hardware import Hardware
-from mainstay.engine.distributed import transport
+from mainstay.engine.distributed import symmetric, transport
 from mainstay.engine.distributed.collectives import DistributedGroup, TensorParallelGroup, as_peer_lost
 from mainstay.engine.distributed.rpc import RankContext
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
@@ -70,6 +71,8 @@ def join(
         group = _start(chosen.name, store, rank, hardware, on_collective)
         if hardware.is_gpu:
             _prove(group, rank, hardware)
+    if chosen.over_nvlink and group.all_reduce_min(symmetric.suits(hardware, rank.world_size)):
+        _try_symmetric_memory(group, rank, hardware, context.crash_notes, is_first=inherited is None)
     return group
 
 
@@ -137,3 +140,51 @@ def _prove(group: TensorParallelGroup, rank: TensorParallelRank, hardware: Hardw
         is_right &= not own.any()
     if not group.all_reduce_min(is_right):
         raise RuntimeError(f"the GPUs' collectives gave wrong results over {group.transport}")
+
+
+def _try_symmetric_memory(
+    group: TensorParallelGroup, rank: TensorParallelRank, hardware: Hardware, notes: CrashNotes, is_first: bool
+) -> None:
+    """Give the group the all-reduce for small messages, if that works on every rank.
+
+    Its trial leaves a strike if the engine ends there, and after two strikes no engine tries it. The first engine's
+    failure counts for both. A replacement's counts once, since that may just have been killed.
+    """
+    strikes = [notes / f"trying-{symmetric.NAME}-{number}" for number in (1, 2)]
+    left = [strike for strike in strikes if not strike.exists()]
+    reason: str | None = "an earlier engine could not use it"
+    if group.all_reduce_min(bool(left)):
+        if rank.rank == 0:
+            for strike in left if is_first else left[:1]:
+                strike.touch()
+            faulthandler.dump_traceback_later(TRIAL_SECONDS, exit=True)
+        reason = _add_symmetric_memory(group, rank, hardware)
+        if rank.rank == 0:
+            faulthandler.cancel_dump_traceback_later()
+            for strike in strikes:
+                if strike.exists() and not (reason and is_first):
+                    strike.unlink()
+    if reason:
+        group.symmetric_failed = True
+        log.error("A kernel failed its self-check", kernel=symmetric.NAME, reason=reason, rank=rank.rank)
+    elif rank.rank == 0:
+        log.info("Summing small messages in symmetric memory", max_bytes=symmetric.MAX_BYTES)
+
+
+def _add_symmetric_memory(group: TensorParallelGroup, rank: TensorParallelRank, hardware: Hardware) -> str | None:
+    """Set it up and prove it, or return why not. No rank starts a stage before all have passed the last."""
+
+    def failure_of(stage: Callable[[], bool | None]) -> str | None:
+        try:
+            failure = "its sums were wrong" if stage() is False else None
+        except (RuntimeError, OSError, AttributeError, TypeError) as error:  # the last two, as torch's API is private
+            failure = f"{type(error).__name__}: {error}"
+        return None if group.all_reduce_min(failure is None) else failure or "it failed on another rank"
+
+    assert distributed.group.WORLD
+    all_reduce = symmetric.SymmetricAllReduce(hardware, distributed.group.WORLD.group_name)
+    check = partial(symmetric.sums_rightly, all_reduce, rank.rank, rank.world_size, hardware)
+    reason = failure_of(all_reduce.allocate) or failure_of(all_reduce.connect) or failure_of(check)
+    if not reason:
+        group.symmetric = all_reduce
+    return reason

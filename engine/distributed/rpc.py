@@ -1,5 +1,6 @@
 """Keeps the ranks in step. Rank 0 runs the engine loop, and the others repeat each call that it makes on its worker."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -36,9 +37,10 @@ class BroadcastProxy:
             return attribute
 
         def call_on_all_ranks(*arguments: object) -> object:
+            message = pickle.dumps((name, arguments), pickle.HIGHEST_PROTOCOL)  # once, for all the ranks
             with as_peer_lost():
                 for pipe in self._pipes:
-                    pipe.send((name, arguments))
+                    pipe.send_bytes(message)
             return attribute(*arguments)
 
         return call_on_all_ranks

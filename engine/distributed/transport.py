@@ -44,6 +44,7 @@ class Transport(NamedTuple):
     name: str
     variables: dict[str, str]  # to set before NCCL starts
     shm_bytes: int = 0  # the most that it takes
+    over_nvlink: bool = False
 
 
 def choose(ranks: int, links: Links, user_env: Variables, best: str = NCCL) -> Transport:
@@ -51,9 +52,10 @@ def choose(ranks: int, links: Links, user_env: Variables, best: str = NCCL) -> T
     for name in ORDER[ORDER.index(best) : ORDER.index(GLOO)]:
         for candidate in _candidates(name, links, user_env):
             ours = {variable: value for variable, value in candidate.items() if variable not in user_env}
-            needed = shm_bytes(ranks, links, ours | dict(user_env))
+            variables = ours | dict(user_env)
+            needed = shm_bytes(ranks, links, variables)
             if needed <= links.shm_free_bytes:
-                return Transport(name, ours, needed)
+                return Transport(name, ours, needed, name == NCCL and _uses_nvlink(links, variables))
     return Transport(GLOO, {})
 
 

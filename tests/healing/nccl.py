@@ -2,6 +2,7 @@
 
 The stand-in takes of /dev/shm what NCCL's source does under the same variables, and then hands the collectives to gloo.
 It leaves every file named, as NCCL does when it is killed while it connects. `BROKEN_P2P` is `hang` or `wrong`.
+With `NVLINK`, the cards are H100s with `tests.engine.distributed.symmetric_memory`.
 """
 
 import dataclasses
@@ -31,6 +32,7 @@ def install():
     from mainstay.engine.device.hardware import Hardware
     from mainstay.engine.distributed import rendezvous
     from mainstay.engine.distributed.transport import Links
+    from tests.engine.distributed import symmetric_memory
 
     class Card(Hardware):
         is_gpu = True
@@ -38,10 +40,10 @@ def install():
     join, start = rendezvous.join, distributed.init_process_group
 
     def join_as_a_card(share, hardware, *rest):
-        return join(share, Card(**dataclasses.asdict(hardware) | {"uuid": "0" * 32}), *rest)
+        return join(share, Card(**dataclasses.asdict(hardware) | {"uuid": "0" * 32, "capability": 90}), *rest)
 
     def start_nccl(back_end, device_id, **options):
-        if back_end == "nccl":
+        if back_end == "nccl" and "NVLINK" not in os.environ:
             for size in file_sizes():
                 name = f"/dev/shm/nccl-{random.SystemRandom().randrange(1 << 24):06x}"
                 os.posix_fallocate(os.open(name, os.O_CREAT | os.O_RDWR, 0o600), 0, size)
@@ -53,7 +55,9 @@ def install():
         start("gloo", **options)
 
     rendezvous.join, distributed.init_process_group = join_as_a_card, start_nccl
-    driver.links = lambda gpus: Links(shutil.disk_usage("/dev/shm").free)
+    driver.links = lambda gpus: Links(shutil.disk_usage("/dev/shm").free, nvlink="NVLINK" in os.environ)
+    if "NVLINK" in os.environ:
+        symmetric_memory.install()
     if os.environ.get("BROKEN_P2P") == "hang":
         rendezvous.TRIAL_SECONDS = 8
 

@@ -70,6 +70,21 @@ def test_a_transport_that_cannot_work_gives_way_to_the_next_and_the_log_says_so(
         assert server.status_when(state="ready", restarts=restarts + 1)["degraded"] == ["nccl"]
 
 
+@pytest.mark.slow
+def test_symmetric_memory_serves_through_a_heal_and_gives_way_to_nccl_when_it_breaks(serve, tmp_path):
+    with serve("1m", 2, NVLINK="1", TMPDIR=str(tmp_path)) as server:
+        wanted = Stream(server, [5], 20).tokens
+        for restarts, degraded in ((1, []), (2, ["symmetric-memory"])):
+            if degraded:
+                (tmp_path / "wrong-on-1").touch()
+            os.kill(server.settled()["engine_pids"][1], signal.SIGKILL)
+            assert server.status_when(state="ready", restarts=restarts)["degraded"] == degraded
+            (tmp_path / "summed").unlink()
+            assert Stream(server, [5], 20).tokens == wanted
+            assert (tmp_path / "summed").exists() == (not degraded)
+        assert (server.line("Connected")["transport"], server.line("Connected")["degraded"]) == ("nccl", [])
+
+
 def test_only_files_of_engines_that_have_ended_are_removed(tmp_path, monkeypatch):
     monkeypatch.setattr(shm, "FOLDER", tmp_path)
     (tmp_path / "nccl-before").touch()

@@ -34,7 +34,7 @@ def test_without_the_virtual_memory_api_the_sum_bounds_what_nccl_takes(ranks, ta
     ("ranks", "channels", "buffer_mib", "wanted"), [(2, 4, 4, 38_404_096), (4, 4, 2, 43_253_760), (8, 2, 2, 43_253_760)]
 )
 def test_pcie_cards_fit_a_container_s_64_mb(ranks, channels, buffer_mib, wanted):
-    name, variables, needed = choose(ranks, PCIE, {})
+    name, variables, needed, _ = choose(ranks, PCIE, {})
     assert (name, needed) == (NCCL, wanted)
     assert (variables["NCCL_MAX_NCHANNELS"], variables["NCCL_BUFFSIZE"]) == (str(channels), str(buffer_mib * MIB))
 
@@ -50,14 +50,14 @@ def test_nccl_is_left_as_it_is_where_it_needs_no_files(ranks, links):
 def test_whatever_is_free_the_choice_fits_it_and_never_forces_sockets(ranks, best):
     for free in range(0, 400 * MIB, MIB):
         for links in (Links(free), Links(free, cumem=False), Links(free, cumem_host=True), Links(free, nvlink=True)):
-            name, variables, _ = choose(ranks, links, {}, best)
+            name, variables, *_ = choose(ranks, links, {}, best)
             assert "NCCL_SHM_DISABLE" not in variables
             assert name == GLOO or shm_bytes(ranks, links, variables) <= free
         assert (choose(ranks, Links(free), {}, best).name == GLOO) == (free < ranks * 868_352)
 
 
 def test_the_user_s_variables_win_and_count():
-    name, variables, needed = choose(4, PCIE, {"NCCL_BUFFSIZE": "0x800000"})
+    name, variables, needed, _ = choose(4, PCIE, {"NCCL_BUFFSIZE": "0x800000"})
     assert (name, "NCCL_BUFFSIZE" in variables, variables["NCCL_MAX_NCHANNELS"]) == (NCCL, False, "1")
     assert 4 * 8 * MIB < needed <= DOCKER
     assert choose(2, PCIE, {"NCCL_SHM_DISABLE": "1"}).name == GLOO
