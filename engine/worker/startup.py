@@ -18,7 +18,7 @@ from mainstay.engine.core.resumption import ARRIVAL_SECONDS
 from mainstay.engine.core.scheduler import Scheduler
 from mainstay.engine.core.speculation import FREE_STEP_TOKENS, Speculator
 from mainstay.engine.device import hardware as devices
-from mainstay.engine.distributed import rendezvous, rpc, transport
+from mainstay.engine.distributed import rendezvous, rpc, symmetric, transport
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.distributed.rpc import RankContext
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
@@ -46,6 +46,8 @@ from mainstay.engine.worker.model_runner import ModelRunner
 from mainstay.engine.worker.worker import Worker, WorkerConfig, kv_cache_config
 
 log = structlog.get_logger(target="engine")
+
+_STAGES_NOT_IN_A_HEAL = ("checks", "mixed_graphs", "adapters")
 
 
 class _Stopwatch:
@@ -95,6 +97,12 @@ def start_engine(
     heartbeat.set(kept_cache=keeper is not None and keeper.found_cache)
     stopwatch.end("pool_and_graphs")
 
+    if capacity.graph_tokens:
+        # Callers are waiting for a replacement, or for a spare once it is promoted. Those capture as they serve.
+        while (is_first or heartbeat.read().is_spare) and worker.capture_mixed_graph():
+            pass
+        stopwatch.end("mixed_graphs")
+
     if is_gpu and not wait_for_promotion:  # a spare has no room for a large step until the serving engine is gone
         capacity = structs.replace(
             capacity, allocator_bytes=memory_profile.prove_cache(worker, config, capacity, is_first)
@@ -112,7 +120,7 @@ def start_engine(
         stopwatch.end("adapters")
 
     if is_first:
-        heartbeat.set(once_ms=stopwatch.milliseconds["checks_ms"] + stopwatch.milliseconds.get("adapters_ms", 0))
+        heartbeat.set(once_ms=sum(stopwatch.milliseconds.get(f"{stage}_ms", 0) for stage in _STAGES_NOT_IN_A_HEAL))
     log.info(
         "Spare engine started" if wait_for_promotion else "Engine started",
         weights_were_prepared=preloaded is not None,
@@ -228,6 +236,7 @@ def _choose_capacity(worker: Worker, config: EngineConfig, context: RankContext,
     )
     return structs.replace(
         capacity,
+        graph_tokens=worker_config.graph_tokens,
         degraded=failed_kernels,
         keeps_memory=keeps_memory,
         has_spare=has_spare,
@@ -248,11 +257,13 @@ def _check_spare(worker: Worker, keeper: Keeper | None, capacity: Capacity) -> N
 def _with_transport(capacity: Capacity, group: TensorParallelGroup) -> Capacity:
     """Record the ranks' transport. A replacement may have had to take a slower one than the first engine."""
     capacity = structs.replace(capacity, transport=group.transport)
-    if not group.fell_back:
+    if not (group.fell_back or group.symmetric_failed):
         return capacity
-    degraded = tuple(dict.fromkeys((*capacity.degraded, transport.NCCL)))
-    graph_rows = capacity.graph_rows if group.stays_on_device else ()
-    return structs.replace(capacity, degraded=degraded, graph_rows=graph_rows)
+    lost = transport.NCCL if group.fell_back else symmetric.NAME
+    degraded = tuple(dict.fromkeys((*capacity.degraded, lost)))
+    if not group.stays_on_device:
+        capacity = structs.replace(capacity, graph_rows=(), graph_tokens=())
+    return structs.replace(capacity, degraded=degraded)
 
 
 def _worker_config(capacity: Capacity) -> WorkerConfig:
@@ -263,6 +274,7 @@ def _worker_config(capacity: Capacity) -> WorkerConfig:
         longest_context=capacity.max_total_tokens,
         fused_kernels=capacity.fused_kernels,
         graph_rows=capacity.graph_rows,
+        graph_tokens=capacity.graph_tokens,
         is_kept=capacity.keeps_memory,
         state_slots=capacity.state_slots,
     )
