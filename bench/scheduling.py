@@ -43,6 +43,9 @@ class FreeRunner:
             StepOutput([SampledToken(1)] if chunk.samples else [], checksums=[1] * chunk.size) for chunk in chunks
         ]
 
+    def copy_pages(self, sources: list[int], targets: list[int]) -> None:
+        pass
+
     def clear(self, pages: list[int]) -> None:
         pass
 

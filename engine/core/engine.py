@@ -105,6 +105,7 @@ class Engine:
         self.preparations = Preparations(filter(None, (self.grammars, adapter_slots)))
         self.images = images
         runner.on_progress = heartbeat.beat
+        self.kv_cache.forks.copy_pages = runner.copy_pages
         scheduler.newest_cohort_first = restart_state.newest_cohort_first
 
         self._clock = clock
@@ -154,6 +155,8 @@ class Engine:
         sequence = Sequence(request, list(request.tokens), client, priority)
         sequence.prompt_logprobs += request.prompt_logprobs
         sequence.prompt_top += map(tuple, request.prompt_top)
+        if sequence.unscored:
+            self._take_prompt_logprobs(sequence)
         self._quarantine.admit(sequence)
         self._resumption.admit(sequence)
         self._clients[client].sequences[request.ticket] = sequence
@@ -197,6 +200,8 @@ class Engine:
             self._encode(self.images)
         chunks = [] if self._is_trying_beside_steps() else self._schedule()
         self.busy = bool(chunks or self._in_flight)
+        if not (self.busy or self._work_beside_steps()):
+            self._starvation.record_idle()
         if chunks:
             self._publish_load()
             self._launch(chunks)
@@ -300,7 +305,7 @@ class Engine:
             self.kv_cache.on_abandoned(chunks)
             self._report(step, succeeded=False)
             tokens = sum(chunk.size + len(chunk.sequence.draft_tokens) for chunk in chunks)
-            tokens = min(tokens, self.scheduler.step_tokens)  # an image that cannot be divided may have exceeded it
+            tokens = min(tokens, self.scheduler.step_tokens)  # a step that grew, or held a whole image, exceeded it
             if tokens == 1:
                 raise
             self._resize_step(tokens // 2)
@@ -362,9 +367,36 @@ class Engine:
     def _add_prompt_logprobs(self, sequence: Sequence, output: StepOutput) -> None:
         sequence.prompt_logprobs += output.prompt_logprobs
         sequence.prompt_top += output.prompt_top
-        if not sequence.unscored:
-            scores = PromptScores(sequence.request.ticket, sequence.prompt_logprobs, list(sequence.prompt_top))
-            self._queue_event(sequence, scores)
+        if sequence.unscored:
+            return
+        self._queue_prompt_scores(sequence)
+        for other in self._samples_of(sequence):
+            if other.unscored and not (other.is_running or other.in_flight):
+                self._copy_prompt_logprobs(sequence, other)
+
+    def _take_prompt_logprobs(self, sequence: Sequence) -> None:
+        """Give a new sequence the logprobs of its prompt, if another sample has them."""
+        for other in self._samples_of(sequence):
+            if other.request.score_prompt and not other.unscored:
+                self._copy_prompt_logprobs(other, sequence)
+                return
+
+    def _samples_of(self, sequence: Sequence) -> list[Sequence]:
+        """Return the samples of its prompt that the engine has. They all come from one HTTP worker."""
+        if sequence.request.samples == 1:
+            return []
+        prompt_id = sequence.request.prompt_id
+        others = self._clients[sequence.client].sequences.values()
+        return [other for other in others if other.request.prompt_id == prompt_id]
+
+    def _copy_prompt_logprobs(self, source: Sequence, target: Sequence) -> None:
+        target.prompt_logprobs = source.prompt_logprobs
+        target.prompt_top = source.prompt_top
+        self._queue_prompt_scores(target)
+
+    def _queue_prompt_scores(self, sequence: Sequence) -> None:
+        scores = PromptScores(sequence.request.ticket, sequence.prompt_logprobs, list(sequence.prompt_top))
+        self._queue_event(sequence, scores)
 
     def _append_token(self, sequence: Sequence, token: SampledToken) -> bool:
         """Add a token to a sequence, send it, and return whether it is the last."""

@@ -46,5 +46,8 @@ class Runner(Protocol):
     def sample(self, chunks: list[ScheduledChunk], for_sampling: Any) -> Callable[[], list[StepOutput]]:
         """Launch the sampling, and return a function that waits for the device and gives each chunk's output."""
 
+    def copy_pages(self, sources: list[int], targets: list[int]) -> None:
+        """Copy a page for each page table, after every step that has been launched and before any later one."""
+
     def clear(self, pages: list[int]) -> None:
         """Fill these pages of the KV cache with zeros."""

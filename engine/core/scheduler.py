@@ -7,6 +7,8 @@ Batch slots, pages and the budget go by priority: each HTTP request's first sequ
 then the oldest first. Only short work overtakes (see `token_budget`), and it is preempted when those ahead of it can
 use its pages.
 
+The later samples of a prompt wait until one has computed it (see `kv_cache.forks`), and other prompts pass them.
+
 A sequence goes only as far as its next image that has no features (see `image_queue`), and holds up nobody meanwhile.
 
 A step may be scheduled while the one before it is in flight. Its pages may even be handed on then: a device runs steps
@@ -30,9 +32,18 @@ class Scheduler:
     """Two queues, each sorted by priority. It holds no tensor and reads no clock."""
 
     def __init__(
-        self, kv_cache: KVCacheManager, step_tokens: int, max_batch_size: int, two_way_tokens: int = 0
+        self,
+        kv_cache: KVCacheManager,
+        step_tokens: int,
+        max_batch_size: int,
+        two_way_tokens: int = 0,
+        grown_step_tokens: int = 0,
     ) -> None:
-        """A step exceeds `step_tokens` only for an image that cannot be divided, of up to `two_way_tokens`."""
+        """A step exceeds `step_tokens` in two cases.
+
+        One is an image that cannot be divided, of up to `two_way_tokens`. The other is a prompt that has a step to
+        itself, and may take `grown_step_tokens`. A window's table has pages only for steps of the usual size.
+        """
         kv_cache.step_tokens = max(step_tokens, two_way_tokens)
         self.kv_cache = kv_cache
         self.step_tokens = step_tokens
@@ -43,6 +54,8 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self._siblings: dict[int, list[Sequence]] = {}  # by `Submit.group`
         self._trial_is_next = False
+        self._usual_step_tokens = step_tokens
+        self._grown_step_tokens = step_tokens if kv_cache.has_windows else max(grown_step_tokens, step_tokens)
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence. After a heal this may wait for the device, which verifies its kept pages."""
@@ -72,6 +85,8 @@ class Scheduler:
         gaps = [sequence.reach - sequence.computed for sequence in batch]
         first_sibling = bisect_left(batch, _FIRST_SIBLING, key=_PRIORITY)
         sizes = token_budget.share(gaps, first_sibling, self.step_tokens)
+        if self._may_grow(batch, gaps, sizes):
+            sizes[0] = min(gaps[0], self._grown_step_tokens, batch[0].room - batch[0].computed)
         if any(sequence.request.images for sequence in batch):
             sizes = _with_whole_images(batch, sizes)
         return [
@@ -113,6 +128,17 @@ class Scheduler:
         self._trial_is_next = False
         return trial
 
+    def _may_grow(self, batch: list[Sequence], gaps: list[int], sizes: list[int]) -> bool:
+        """Return whether the first prompt fills the step, and no stream or short request is waiting on it.
+
+        A step never grows over a second prompt, since the first one's first token would come later.
+        """
+        if not batch or sizes[0] < self.step_tokens:
+            return False
+        has_shrunk = self.step_tokens < self._usual_step_tokens  # for lack of memory
+        has_suspect = any(sequence.suspect_key for sequence in self.running)
+        return min(gaps) > 1 and not (has_shrunk or has_suspect)
+
     def _grow_running(self) -> bool:
         """Give each running sequence pages for its new tokens, and return whether any was preempted for that."""
         running_before = len(self.running)
@@ -131,21 +157,29 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Start waiting sequences in order. A resumed one may be ahead of some that run, and then preempts them."""
-        # These three describe the running sequences that are ahead of the first waiting one.
+        # These four describe the running sequences that are ahead of the first waiting one.
         counted = 0
         pending_tokens = 0
         prefilling: list[Sequence] = []
-        passed = 0  # the first waiting ones, whose prefix is held up by another's image
+        before_fork: set[bytes] = set()  # by `Submit.prompt_id`
+        passed = 0  # the first waiting ones, whose prefix is held up by another's image, or by another sample
+        passed_samples = 0  # those are about to start, so their places in the batch are kept
         while passed < len(self.waiting):
             sequence = self.waiting[passed]
             ahead = bisect_left(self.running, sequence.priority, key=_PRIORITY)
-            if sequence.in_flight or ahead >= self.max_running:
+            if sequence.in_flight or ahead + passed_samples >= self.max_running:
                 return
             for other in self.running[counted:ahead]:
                 pending_tokens += other.reach - other.computed
                 if self.kv_cache.has_pages_to_cache(other):
                     prefilling.append(other)
+                if other.prefix.fork_point and other.is_before_fork:
+                    before_fork.add(other.request.prompt_id)
             counted = ahead
+            if before_fork and sequence.request.prompt_id in before_fork and not sequence.had_nan:
+                passed += 1
+                passed_samples += 1
+                continue
             prefix = self.kv_cache.find_prefix(sequence)
             if sequence.request.images and self._waits_for_anothers_image(sequence, prefix, prefilling):
                 passed += 1

@@ -86,6 +86,7 @@ class PrefixState:
     hashes: list[bytes] = field(default_factory=list)  # of its first full pages
     cached_pages: int = 0  # how many of its pages are in the prefix cache
     kept_tail: KeptTail | None = None
+    fork_point: int = 0  # the leading tokens that only one sample of its prompt need compute
 
 
 @dataclass(eq=False, slots=True)
@@ -157,6 +158,12 @@ class Sequence:
             if image.end > self.computed and image.digest not in self.features:
                 return max(image.start, self.computed)
         return self.length
+
+    @property
+    def is_before_fork(self) -> bool:
+        """Return whether it has yet to land the tokens that the other samples of its prompt can start from."""
+        landed = self.in_flight.start if self.in_flight else self.computed
+        return landed < self.prefix.fork_point
 
     @property
     def next_image(self) -> PromptImage | None:

@@ -27,12 +27,17 @@ class StarvationDetector:
         self._served: set[Sequence] = set()
         self._first_prefill = _LAST
         self._ran_quarantined = False
+        self._was_idle = False
 
     def record(self, chunks: list[ScheduledChunk]) -> None:
         self._served.update(chunk.sequence for chunk in chunks)
         prefills = (chunk.sequence.priority for chunk in chunks if chunk.size > 1 or not chunk.samples)
         self._first_prefill = min(self._first_prefill, next(prefills, _LAST))
         self._ran_quarantined |= bool(chunks[0].sequence.cohort)
+
+    def record_idle(self) -> None:
+        """Note a turn with nothing to run or to wait for. Then those ahead of a sequence are no reason to skip it."""
+        self._was_idle = True
 
     def record_wait_for_images(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:
@@ -48,7 +53,7 @@ class StarvationDetector:
 
     def _skipped(self, sequences: Iterable[Sequence]) -> list[Sequence]:
         last_served = max((sequence.priority for sequence in self._served), default=_LAST)
-        due_before = min(self._first_prefill, last_served)
+        due_before = self._first_prefill if self._was_idle else min(self._first_prefill, last_served)
         due = (sequence for sequence in self._fitting(sequences) if sequence.priority < due_before)
         return [sequence for sequence in due if sequence not in self._served]
 

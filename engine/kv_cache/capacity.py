@@ -19,6 +19,8 @@ log = structlog.get_logger(target="engine")
 
 CPU_POOL_BYTES = 2 << 30
 STEP_TOKENS = {"cpu": 256, "cuda": 4096}
+# For a prompt that has the step to itself. A request that arrives meanwhile waits for the whole step.
+CPU_GROWN_STEP_TOKENS = 512
 CPU_STATE_BYTES = 4 << 30
 # One sequence's, and the one that stands for no slot.
 LEAST_STATE_SLOTS = SLOTS_PER_SEQUENCE + 1
@@ -56,8 +58,17 @@ def step_tokens(config: EngineConfig, device: str) -> int:
     return config.step_tokens or STEP_TOKENS[device]
 
 
+def grown_step_tokens(config: EngineConfig, device: str) -> int:
+    """Return the budget of a step that no stream is waiting on.
+
+    One that the user has set is a limit. On a GPU, a larger step's memory would have to come out of the KV cache.
+    """
+    may_grow = device == "cpu" and not config.step_tokens
+    return CPU_GROWN_STEP_TOKENS if may_grow else step_tokens(config, device)
+
+
 def largest_step(config: EngineConfig, device: str) -> int:
-    """Return the most tokens that a sequence computes in one step. Some images cannot be divided."""
+    """Return the most tokens in a step that a GPU or a window must have room for. Some images cannot be divided."""
     return max(step_tokens(config, device), config.model_config.two_way_tokens)
 
 

@@ -112,6 +112,12 @@ class Journal:
         """Mark any other token."""
         self._marks[slot] = _next_mark(self._marks[slot - 1], token, checksum)
 
+    def copy_marks(self, source: int, target: int, tokens: int) -> None:
+        """Give a page the marks of another's first tokens."""
+        source_slot = source * self._page_tokens
+        target_slot = target * self._page_tokens
+        self._marks[target_slot : target_slot + tokens] = self._marks[source_slot : source_slot + tokens]
+
     def mark_snapshot(self, slot: int, name: bytes, checksum: int) -> None:
         self._marks[slot] = _next_mark(int.from_bytes(name), 0, checksum)
 

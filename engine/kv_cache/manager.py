@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from mainstay.engine.core.sequence import PageTable, ScheduledChunk, Sequence
 from mainstay.engine.kv_cache import layout
+from mainstay.engine.kv_cache.forks import Forks, fork_point
 from mainstay.engine.kv_cache.kept_pages import KeptCache, KeptPages
 from mainstay.engine.kv_cache.page_pool import PagePool
 from mainstay.engine.kv_cache.prefix_hash import PageHasher, Scopes, in_table, private_salt
@@ -26,6 +27,7 @@ class CachedPrefix(NamedTuple):
     tables: list[PageTable]
     tokens: int
     matched_tokens: int  # how far full pages agree with it; a recurrent state may need it to start earlier
+    fork_pages: list[int] | None = None  # hold the last of its tokens, and are to be copied to the tables' ends
 
     @property
     def pages(self) -> list[int]:
@@ -36,6 +38,7 @@ class KVCacheManager:
     """Hands out pages and state slots.
 
     Without prefix caching, a sequence's pages are cached for itself alone and while it runs, so that a heal finds them.
+    The samples of one prompt share theirs even then.
     """
 
     def __init__(
@@ -51,8 +54,8 @@ class KVCacheManager:
         self._page_tokens = config.page_tokens
         self._windows = config.windows
         self._window_pages = [layout.window_pages(window, config.page_tokens) for window in config.windows]
-        self._has_windows = any(config.windows)
-        self._is_hybrid = self._has_windows or bool(config.state_slots)
+        self.has_windows = any(config.windows)
+        self._is_hybrid = self.has_windows or bool(config.state_slots)
         self._prefix_caching = prefix_caching
         self._long_rope_after = long_rope_after
         self._hasher = PageHasher(config.page_tokens)
@@ -62,6 +65,7 @@ class KVCacheManager:
             StateSlots(state_pool, self._hasher, config.page_tokens, prefix_caching) if config.state_slots else None
         )
         self.kept = KeptPages(self.pool, state_pool, config.windows, self._hasher, kept)
+        self.forks = Forks(self.pool, self._hasher, len(config.windows))
 
     # The pool as a whole.
 
@@ -87,7 +91,8 @@ class KVCacheManager:
         if self._prefix_caching:
             sequence.prefix.salts = request.salts or self._scopes.salts(request)
         else:
-            sequence.prefix.salts = {0: private_salt(request)}
+            sequence.prefix.salts = {0: request.prompt_id if request.samples > 1 else private_salt(request)}
+        sequence.prefix.fork_point = fork_point(request)
         self._update_rope(sequence)
         self.kept.recover(sequence)
 
@@ -100,7 +105,7 @@ class KVCacheManager:
         prefix = self._with_kept_tail(sequence, self._find_full_pages(sequence, self._skippable_pages(sequence)))
         while image := two_way_image_around(sequence.request.images, prefix.tokens):
             prefix = self._find_full_pages(sequence, image.start // self._page_tokens)
-        return prefix
+        return self._with_fork(sequence, prefix)
 
     def _find_full_pages(self, sequence: Sequence, most_pages: int) -> CachedPrefix:
         if self._is_hybrid:
@@ -117,6 +122,19 @@ class KVCacheManager:
                 for table, page in zip(prefix.tables, tail_pages, strict=True):
                     table.pages.append(page)
                 return prefix._replace(tokens=prefix.tokens + tail.tokens)
+        return prefix
+
+    def _with_fork(self, sequence: Sequence, prefix: CachedPrefix) -> CachedPrefix:
+        """Lengthen a prefix to the fork point, if another sample has left the rest and there is room for a copy."""
+        end = sequence.prefix.fork_point
+        lacks_only_last_page = prefix.tokens == end - end % self._page_tokens
+        if not (lacks_only_last_page and prefix.tokens < end <= sequence.skippable_tokens):
+            return prefix
+        if self.states and not self.states.has_fork(sequence):
+            return prefix
+        pages = self.forks.find(sequence)
+        if pages and self.pool.can_take(len(pages), prefix.pages + pages):
+            return prefix._replace(tokens=end, fork_pages=pages)
         return prefix
 
     def cached_tokens(self, sequence: Sequence) -> int:
@@ -147,11 +165,13 @@ class KVCacheManager:
         if tail := sequence.prefix.kept_tail:
             sequence.prefix.kept_tail = None
             tail_pages = self.pool.find_each(tail.names)
-            if prefix.tokens > prefix.matched_tokens:  # it goes on writing there
+            if prefix.tokens > prefix.matched_tokens and not prefix.fork_pages:  # it goes on writing there
                 for page in tail_pages:
                     self.pool.uncache(page)
             else:
                 self.pool.evict(tail_pages)
+        if prefix.fork_pages:
+            self.forks.take(sequence, prefix.fork_pages)
         for table in sequence.tables:
             table.pages.extend(self.pool.take(self._pages_to_reserve(sequence, table)))
         self._update_room(sequence)
@@ -222,13 +242,15 @@ class KVCacheManager:
         end = start + len(tokens)
         written_pages = end // self._page_tokens
         prefix = sequence.prefix
+        if start < prefix.fork_point <= end:
+            self.forks.leave(sequence)
         while prefix.cached_pages < written_pages and self.has_pages_to_cache(sequence):  # a draft has no hash yet
             index = prefix.cached_pages
             page_hash = self._hasher.page_hash(sequence, index)
             for table in sequence.tables:
                 self.pool.cache(table.pages[index], in_table(page_hash, table.number))
             prefix.cached_pages += 1
-            if self._has_windows:
+            if self.has_windows:
                 self._slide(sequence)
         if self.states:
             self.states.on_written(sequence, end, list(snapshot_checksums))
@@ -261,7 +283,7 @@ class KVCacheManager:
         """Take these sequences' pages and snapshots out of the prefix cache, and return the pages."""
         pages = set()
         for sequence in sequences:
-            pages.update(_held(sequence.tables))
+            pages.update(_held(sequence.tables), self.forks.find_each(sequence))
             for table in sequence.tables:
                 pages.update(self.pool.find_each(self._names(sequence, table.number, range(table.first))))
             if self.states:
@@ -276,7 +298,7 @@ class KVCacheManager:
 
     def free(self, sequence: Sequence) -> None:
         pages = _held(sequence.tables)
-        if not self._prefix_caching:
+        if not self._prefix_caching and sequence.request.samples == 1:
             self.pool.evict(pages)
         self.pool.release(pages)
         sequence.tables = []
@@ -311,7 +333,7 @@ class KVCacheManager:
 
     def _last_with_windows(self, sequence: Sequence, pages: int) -> int:
         """Return the most leading pages, up to this many, after which every window's pages are cached."""
-        while self._has_windows and pages:
+        while self.has_windows and pages:
             first_gap = pages
             for number, window in enumerate(self._windows):
                 if window:

@@ -58,6 +58,13 @@ class PageHasher:
         """Return the name of a page that it is still filling. No other request has that name for any page."""
         return prefix_hash(self.origin(sequence, page_index), private_salt(sequence.request), tokens=[])
 
+    def fork_name(self, sequence: Sequence) -> bytes:
+        """Return the name of a page that ends at its fork point. Only the samples of its prompt have that name."""
+        end = sequence.prefix.fork_point
+        page_index = end // self._page_tokens
+        tokens = sequence.tokens[page_index * self._page_tokens : end]
+        return prefix_hash(self.origin(sequence, page_index), sequence.request.prompt_id, tokens)
+
     def _extend(self, sequence: Sequence, page_index: int, tokens: list[int]) -> bytes:
         root = _LONG_ROPE_ROOT if sequence.use_long_rope else _USUAL_ROOT
         parent = self.page_hash(sequence, page_index - 1) if page_index else root + _adapter_digest(sequence.request)

@@ -7,6 +7,7 @@ on from that of the last one accepted.
 A *snapshot* is a state at the end of a page, cached under that page's prefix hash. It takes no copy: the slot is just
 never written again. Each step leaves one at the last page boundary that it passes, for a heal or a preemption to go on
 from. That one is the first to be evicted once the next has landed, unless another request is likely to start there.
+A prompt with several samples also leaves one at its fork point (see `forks`), in mid-page.
 """
 
 from mainstay.engine.core.sequence import RecurrentState, ScheduledChunk, Sequence, StateWrite
@@ -41,6 +42,10 @@ class StateSlots:
         """Return whether its state after this many pages is cached."""
         return bool(self._find(sequence, pages))
 
+    def has_fork(self, sequence: Sequence) -> bool:
+        """Return whether its state at a fork point in mid-page is cached."""
+        return bool(self._find_fork(sequence))
+
     def is_snapshot_on_its_way(self, sequence: Sequence, cached_tokens: int, others: list[Sequence]) -> bool:
         """Return whether one of the `others` is about to leave a snapshot that would lengthen its cached prefix."""
         return any(
@@ -55,10 +60,11 @@ class StateSlots:
         """Let it go on from its snapshot at `cached_tokens`. The cached pages agree with it up to `matched_tokens`."""
         state = sequence.state = RecurrentState()
         if cached_tokens:
-            [slot] = self._find(sequence, cached_tokens // self._page_tokens)
-            state.slot, state.snapshot = self.pool.take(0, [slot, slot])
+            [state.slot] = self.pool.take(0, self.pool.find([self._name(sequence, cached_tokens)]))
+        if pages := cached_tokens // self._page_tokens:
+            [state.snapshot] = self.pool.take(0, self._find(sequence, pages))
             state.keeps_snapshot = True
-        if self._prefix_caching:
+        if self._is_shared(sequence):
             request = sequence.request
             last_token = request.prompt_length - 1
             likely_starts = (request.scope.shared_tokens, matched_tokens, last_token - _UNREPEATED_TOKENS, last_token)
@@ -78,7 +84,7 @@ class StateSlots:
             self._plan(sequence, end)
         for sequence, start, end in chunks:
             last_boundary = end - end % self._page_tokens
-            for tokens in (last_boundary, *sorted(_state(sequence).wanted)):
+            for tokens in (last_boundary, *sorted(_state(sequence).wanted), sequence.prefix.fork_point):
                 if start < tokens < end:
                     self._plan(sequence, tokens)
         for sequence, _, end in chunks:
@@ -112,7 +118,8 @@ class StateSlots:
         for write in sorted(snapshots):
             name = self._name(sequence, write.tokens)
             self.pool.cache(write.slot, name)
-            self._hold_snapshot(state, self.pool.find([name])[0], keeps=write.tokens in state.wanted)
+            if write.tokens % self._page_tokens == 0:  # a heal could not find any other
+                self._hold_snapshot(state, self.pool.find([name])[0], keeps=write.tokens in state.wanted)
         self.pool.release([write.slot for write in state.in_flight])
         state.in_flight = []
         if state.wanted:
@@ -124,13 +131,14 @@ class StateSlots:
         """Evict every snapshot along its tokens."""
         for pages in range(1, len(sequence.tokens) // self._page_tokens + 1):
             self.pool.evict(self._find(sequence, pages))
+        self.pool.evict(self._find_fork(sequence))
 
     def free(self, sequence: Sequence) -> None:
         """Free its slots. Its latest snapshot stays cached, for its next turn or for when it runs again."""
         if sequence.state is None:
             return
         slots = sequence.state.slots()
-        if not self._prefix_caching:
+        if not self._is_shared(sequence):
             self.pool.evict(slots)
         self.pool.release(slots)
         sequence.state = None
@@ -139,7 +147,8 @@ class StateSlots:
         planned = _state(sequence).planned
         if self.pool.free and all(write.tokens != tokens for write in planned):
             [slot] = self.pool.take(1)
-            planned.append(StateWrite(tokens, slot, is_snapshot=tokens % self._page_tokens == 0))
+            is_snapshot = tokens % self._page_tokens == 0 or tokens == sequence.prefix.fork_point
+            planned.append(StateWrite(tokens, slot, is_snapshot))
 
     def _advance(self, state: RecurrentState, tokens: int) -> None:
         """Go on from the slot to which the step in flight writes the state after this many tokens."""
@@ -159,7 +168,16 @@ class StateSlots:
         state.snapshot = slot
         state.keeps_snapshot = keeps
 
+    def _is_shared(self, sequence: Sequence) -> bool:
+        return self._prefix_caching or sequence.request.samples > 1
+
+    def _find_fork(self, sequence: Sequence) -> list[int]:
+        return self.pool.find([self._hasher.fork_name(sequence)])
+
     def _name(self, sequence: Sequence, tokens: int) -> bytes:
+        """Return the name of its snapshot after this many tokens: at the end of a page, or else at its fork point."""
+        if tokens % self._page_tokens:
+            return self._hasher.fork_name(sequence)
         return self._hasher.page_hash(sequence, tokens // self._page_tokens - 1)
 
     def _find(self, sequence: Sequence, pages: int) -> list[int]:

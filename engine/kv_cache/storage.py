@@ -57,6 +57,12 @@ class KVCache:
     def tensors(self) -> list[Tensor]:
         return [tensor for layer in self.layers for tensor in layer]
 
+    def copy_page(self, source: int, target: int) -> None:
+        """Copy a page in every layer, with one operator for each stack. It allocates nothing."""
+        for stack in self.stacks:
+            pages = stack.view(torch.uint8)
+            pages[:, target] = pages[:, source]
+
     def clear(self, pages: list[int]) -> None:
         """Fill these pages with zeros, in every layer."""
         indices = upload(pages, self._device, torch.int64)

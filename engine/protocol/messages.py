@@ -97,12 +97,18 @@ class Submit(Struct, tag=True, array_like=True):
     group: int = 0  # the same for all sequences of one HTTP request, which share one request's priority; 0 is none
     adapter: Adapter | None = None
     images: tuple[PromptImage, ...] = ()  # in the order of their tokens
+    samples: int = 1  # how many of the group's sequences have this prompt, and so this fingerprint
     # A resumed request also has these.
     salts: dict[int, bytes] = {}  # as `Started` gave them, so that it finds its own pages again
     computed: int = 0  # how many of its tokens the last engine is known to have computed
     last_token_at: float = 0.0  # on the monotonic clock; 0 before its first token
     prompt_logprobs: list[float] = []  # these two are what `Prefilled` has given so far
     prompt_top: list[Sequence[tuple[int, float]]] = []
+
+    @property
+    def prompt_id(self) -> bytes:
+        """Return what the samples of one prompt in one HTTP request have in common."""
+        return self.group.to_bytes(8) + self.fingerprint.to_bytes(8)
 
 
 class Cancel(Struct, tag=True, array_like=True):
@@ -116,7 +122,7 @@ class Started(Struct, tag=True, array_like=True):
 
     ticket: int
     at: float  # on the monotonic clock, which all processes of a machine share
-    cached_tokens: int  # whole pages, except after a heal
+    cached_tokens: int  # whole pages, except after a heal or from another sample of its prompt
     salts: dict[int, bytes] = {}  # of its pages in the prefix cache
 
 

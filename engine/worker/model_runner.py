@@ -235,6 +235,9 @@ class ModelRunner:
             self.on_progress()
         return checksums
 
+    def copy_pages(self, sources: list[int], targets: list[int]) -> None:
+        self.worker.copy_pages(sources, targets)
+
     def clear(self, pages: list[int]) -> None:
         self.worker.clear(pages)
 

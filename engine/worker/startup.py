@@ -310,7 +310,13 @@ def _build_engine(
         )
         kept = KeptCache(journal, runner.read_checksums, runner.read_state_checksums)
     kv_cache = KVCacheManager(cache_config, config.prefix_caching, config.model_config.long_rope_after, kept)
-    scheduler = Scheduler(kv_cache, capacity.step_tokens, config.max_batch_size, config.model_config.two_way_tokens)
+    scheduler = Scheduler(
+        kv_cache,
+        capacity.step_tokens,
+        config.max_batch_size,
+        config.model_config.two_way_tokens,
+        sizing.grown_step_tokens(config, capacity.device),
+    )
     model = runner.worker.model
     images = None
     if model.tower:

@@ -222,6 +222,13 @@ class Worker:
         return logits
 
     @torch.inference_mode()
+    def copy_pages(self, sources: list[int], targets: list[int]) -> None:
+        """Copy a page of the pool for each page table, in the order of the tables."""
+        for group in self.layer_groups:
+            source, target = group.own_pages([sources[group.table], targets[group.table]])
+            group.back_end.cache.copy_page(source, target)
+
+    @torch.inference_mode()
     def clear(self, pages: list[int]) -> None:
         """Fill these pages of the pool with zeros."""
         for group in self.layer_groups:

@@ -124,4 +124,5 @@ class ValidChoice:
             group=group,
             adapter=self.params.adapter,
             images=self.pixels.images if self.pixels else (),
+            samples=self.params.samples,
         )

@@ -4,6 +4,8 @@ from collections import Counter
 from itertools import accumulate, count
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from mainstay.engine.core.engine import Engine
 from mainstay.engine.core.runner import SampledToken, StepOutput
 from mainstay.engine.core.scheduler import Scheduler
@@ -165,6 +167,9 @@ class FakeRunner:
         outcomes = []
         for row, (context, checksums, snapshot_checksums) in zip(rows, forwarded, strict=True):
             outcomes.append(self._outcome(row, context))
+            unscored = row.sequence.unscored
+            scored = range(max(row.start, unscored.start), min(row.end, unscored.stop))
+            outcomes[-1].prompt_logprobs = [-float(row.sequence.tokens[position + 1]) for position in scored]
             outcomes[-1].checksums = checksums
             outcomes[-1].snapshot_checksums = snapshot_checksums
         self.chosen = {
@@ -173,6 +178,11 @@ class FakeRunner:
             if row.samples
         }
         return lambda: outcomes
+
+    def copy_pages(self, sources, targets):
+        for source, target in zip(sources, targets, strict=True):
+            for offset in range(self.page_tokens):
+                self.slots[target, offset] = self.slots.get((source, offset))
 
     def clear(self, pages):
         for slot in [slot for slot in self.slots if slot[0] in pages]:
@@ -208,6 +218,7 @@ def fake_engine(
     prefix_caching=True,
     layers=PLAIN,
     adapter_slots=None,
+    grown_step_tokens=0,
 ):
     memory = memory or FakeMemory(pages, page_tokens, layers)
     runner = FakeRunner(page_tokens, memory, layers)
@@ -215,7 +226,7 @@ def fake_engine(
     journal = Journal(memory.journal, config.pool_pages, page_tokens, layers.state_slots)
     kept = KeptCache(journal, runner.read_checksums, runner.read_state_checksums)
     kv_cache = KVCacheManager(config, prefix_caching, kept=kept)
-    scheduler = Scheduler(kv_cache, step_tokens, max_batch_size)
+    scheduler = Scheduler(kv_cache, step_tokens, max_batch_size, grown_step_tokens=grown_step_tokens)
     return Engine(
         scheduler,
         runner,
@@ -232,6 +243,18 @@ def submit(prompt, new_tokens, sampling=None, **options):
     ticket = next(_tickets)
     length = len(prompt) + new_tokens
     return Submit(ticket, ticket, ticket, list(prompt), len(prompt), length, sampling=sampling or Sampling(), **options)
+
+
+def samples_of(request, samples):
+    """The request as that many samples of its prompt, itself the first. Each has a seed of its own."""
+    request.group = request.group or request.key
+    request.samples = samples
+    others = []
+    for sample in range(1, samples):
+        ticket = next(_tickets)
+        sampling = replace(request.sampling, seed=request.sampling.seed + sample)
+        others.append(replace(request, ticket=ticket, key=ticket, sampling=sampling))
+    return [request, *others]
 
 
 def drain(engine, client=0):

@@ -11,7 +11,7 @@ from mainstay.engine.kv_cache.journal import Journal
 from mainstay.engine.protocol.messages import Sampling, Scope, Token
 from mainstay.handler.errors import GenerationFailed
 from mainstay.handler.generation.request_tracker import MAX_INCOMPLETE, RequestTracker
-from tests.engine.fakes import NAN, PLAIN, TOKEN_IDS, Layers, expected, ids, is_all_free, submit
+from tests.engine.fakes import NAN, PLAIN, TOKEN_IDS, Layers, expected, ids, is_all_free, samples_of, submit
 from tests.healing.world import World
 
 pytestmark = pytest.mark.usefixtures("logs")
@@ -65,7 +65,10 @@ class Simulation:
                 len(prompt) + rng.randrange(len(expected(request))),
                 rng.choice(["crash", "freeze"]),
             )
-        self.world.call(request, rng.randrange(2))
+        worker = rng.randrange(2)
+        has_samples = request.key not in self.poison and len(prompt) % 6 == 0
+        for sample in samples_of(request, 3) if has_samples else [request]:
+            self.world.call(sample, worker)
 
     def step(self, rows):
         engine = self.world.engine
@@ -144,7 +147,7 @@ class Simulation:
         if engine.running:
             engine.killed_or_stopped = self.rng.random() < 0.5
         if engine.running and len(members := engine.heartbeat.members()) == 1:
-            self.struck_alone[members[0].key] += 1 if engine.killed_or_stopped else 3
+            self.struck_alone[members[0].fingerprint] += 1 if engine.killed_or_stopped else 3
         harm()
 
     def crash(self):
@@ -209,7 +212,7 @@ class Simulation:
                 assert isinstance(caller.error, GenerationFailed)
             elif caller.error:
                 assert isinstance(caller.error, GenerationFailed)
-                assert self.struck_alone[key] >= 6 or self.corruptions >= 2, caller.error
+                assert self.struck_alone[caller.request.fingerprint] >= 6 or self.corruptions >= 2, caller.error
             else:
                 assert got == wanted
         self.tears = 0

@@ -271,6 +271,7 @@ class World:
                 memory=self.memory,
                 prefix_caching=self.settings.prefix_caching,
                 layers=self.layers,
+                grown_step_tokens=2 * CAPACITY.step_tokens,
             )
             process.core.runner.before_step = lambda rows: self._step(process, rows)
             process.leaving = []

@@ -13,7 +13,18 @@ from mainstay.engine.kv_cache.record_ring import RecordRing
 from mainstay.engine.protocol.config import RestartState, Suspect
 from mainstay.engine.protocol.messages import ActiveRequests, Cancel, Failure, Scope, Started
 from mainstay.engine.protocol.prompt_image import PromptImage, two_way_image_around
-from tests.engine.fakes import FakeMemory, Layers, drain, expected, fake_engine, ids, is_all_free, run, submit
+from tests.engine.fakes import (
+    FakeMemory,
+    Layers,
+    drain,
+    expected,
+    fake_engine,
+    ids,
+    is_all_free,
+    run,
+    samples_of,
+    submit,
+)
 
 LARGEST = 11
 
@@ -197,7 +208,8 @@ def test_simulated_with_few_pages_small_steps_and_little_room_for_features(seeds
             assert sum(engine.images._sizes.values()) <= 8 + LARGEST, seed
 
         engine.runner.before_step = check
-        requests = [_drawn_request(random.Random(seed + rng.randrange(3)), group=rng.randrange(3)) for _ in range(5)]
+        requests = [_drawn_request(random.Random(seed + rng.randrange(3)), group=rng.randrange(3)) for _ in range(4)]
+        requests += samples_of(requests.pop(), 2)
         assert list(map(ids, run(engine, *requests))) == list(map(expected, requests)), seed
         assert is_all_free(engine), seed
         assert not engine.images._sizes, seed

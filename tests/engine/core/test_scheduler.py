@@ -10,7 +10,16 @@ from mainstay.engine.kv_cache import layout
 from mainstay.engine.kv_cache.page_pool import PagePool
 from mainstay.engine.kv_cache.state_slots import StateSlots
 from mainstay.engine.protocol.config import RestartState, Suspect
-from mainstay.engine.protocol.messages import ActiveRequests, Cancel, Failure, Sampling, Scope, Started, Token
+from mainstay.engine.protocol.messages import (
+    ActiveRequests,
+    Cancel,
+    Failure,
+    PromptScores,
+    Sampling,
+    Scope,
+    Started,
+    Token,
+)
 from tests.engine.fakes import (
     PLAIN,
     TOKEN_IDS,
@@ -22,6 +31,7 @@ from tests.engine.fakes import (
     ids,
     is_all_free,
     run,
+    samples_of,
     submit,
 )
 
@@ -47,13 +57,16 @@ def simulate(seed, hybrid=False):
         overlap=seed % 2,
         speculate=rng.choice([0, 1, 5]),
         layers=layers,
+        prefix_caching=seed % 5 > 0,
+        grown_step_tokens=budget * rng.choice([1, 3]),
     )
     engine.connect(0)
     engine.runner.before_step = engine.runner.before_sample = run_out_of_memory
     room = max(tokens for tokens in range(81) if engine.kv_cache.most_pages(tokens) <= engine.kv_cache.pool.pages)
     prefixes = [rng.choices(range(TOKEN_IDS), k=rng.randint(0, room // 2)) for _ in range(3)]
     requests, cancelled, received = [], set(), defaultdict(list)
-    while len(requests) < 30 or engine.scheduler.running or engine.scheduler.waiting:
+    late_samples, scores = [], defaultdict(list)
+    while len(requests) < 30 or late_samples or engine.scheduler.running or engine.scheduler.waiting:
         while len(requests) < 30 and rng.random() < 0.4:
             prompt = rng.choice(prefixes) + rng.choices(range(TOKEN_IDS), k=rng.randint(1, room // 4))
             new_tokens = rng.choice([1, room - len(prompt), rng.randint(1, room - len(prompt))])
@@ -61,6 +74,12 @@ def simulate(seed, hybrid=False):
             requests[-1].since = len(requests) - rng.choice([0, 0, 0, 10])  # a resumed one is older than it looks
             requests[-1].group = rng.choice([0, 0, 1, 2])
             requests[-1].scope = Scope(b"", rng.randrange(len(prompt)), rng.choice([b"a", b"b"]), rng.random() < 0.5)
+            requests[-1].score_prompt = rng.random() < 0.2
+            first, *others = samples_of(requests[-1], rng.randint(2, 4)) if rng.random() < 0.2 else requests[-1:]
+            engine.submit(0, first)
+            late_samples += others
+        while late_samples and rng.random() < 0.7:
+            requests.append(late_samples.pop(0))
             engine.submit(0, requests[-1])
         if requests and rng.random() < 0.05:
             cancelled.add(ticket := rng.choice(requests).ticket)
@@ -70,15 +89,21 @@ def simulate(seed, hybrid=False):
             if isinstance(event, Token):
                 assert event.ticket not in cancelled
                 received[event.ticket].append(event)
+            elif isinstance(event, PromptScores):
+                scores[event.ticket].append(event.logprobs)
         audit(engine)
         assert engine.busy or not (engine.scheduler.running or engine.scheduler.waiting)
-    assert all(sum(row.size for row in rows) <= budget and len(rows) <= max_batch_size for rows in engine.runner.steps)
+    for rows in engine.runner.steps:
+        assert sum(row.size for row in rows) <= (3 * budget if len(rows) == 1 else budget)
+        assert len(rows) <= max_batch_size
     assert is_all_free(engine)
     for request in requests:
         tokens, wanted = received[request.ticket], expected(request)
         assert ids(tokens) == (wanted[: len(tokens)] if request.ticket in cancelled else wanted)
         assert [token.position for token in tokens] == [request.prompt_length + at for at in range(len(tokens))]
         assert [token.last for token in tokens] == [at == len(wanted) - 1 for at in range(len(tokens))]
+        if tokens and request.score_prompt and request.prompt_length > 1:
+            assert scores[request.ticket] == [[-token for token in request.tokens[1:]]]
 
 
 def simulate_all(seeds, hybrid=False):
