@@ -30,7 +30,7 @@ MORE_BUCKETS_OF_RANKS = tuple(range(576, 1025, 64))
 STEPS_BETWEEN_CAPTURES = 32
 
 # It takes the input ids, positions, LongRoPE flags, each layer group's attention metadata, and the states' metadata.
-CaptureStep = Callable[[Tensor, Tensor, Tensor, list[AttentionMetadata], StateMetadata | None], Replay]
+CaptureStep = Callable[[Tensor, Tensor, Tensor, Sequence[AttentionMetadata], StateMetadata | None], Replay]
 
 
 def buckets(step_tokens: int, world_size: int) -> tuple[int, ...]:

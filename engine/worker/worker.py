@@ -478,7 +478,9 @@ class Worker:
             max_spans,
             has_states=self.states is not None,
             device=self.model.hardware.device,
-            capture=lambda *inputs: capture(self._forward_batch(*inputs, adapters=None)),
+            capture=lambda ids, positions, use_long_rope, metadata, states: capture(
+                self._forward_batch(ids, positions, use_long_rope, metadata, states, adapters=None)
+            ),
         )
 
 
