@@ -31,5 +31,5 @@ def write(cached: Tensor, slots: Tensor, new: Tensor) -> None:
 def read(cached: Tensor, indices: Tensor, dtype: torch.dtype) -> Tensor:
     """Return `cached[indices]`, with FP8 widened to `dtype`."""
     source = cached.view(torch.uint8) if is_fp8(cached.dtype) else cached
-    rows = source.index_select(0, indices.flatten()).unflatten(0, indices.shape)
+    rows: Tensor = source.index_select(0, indices.flatten()).unflatten(0, indices.shape)
     return rows.view(cached.dtype).to(dtype) if is_fp8(cached.dtype) else rows

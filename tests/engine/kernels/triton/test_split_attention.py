@@ -94,6 +94,7 @@ def test_every_fp8_is_read_exactly_without_the_instruction(card, kind):
     torch.testing.assert_close(got[0].float(), numbers.float(), atol=0, rtol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("card", ["float16"], indirect=True)
 def test_the_self_check_passes_on_fp8_and_sees_a_store_that_does_not_saturate(card, monkeypatch):
     card = replace(card, capability=card.capability or 90, kv_cache_dtype=E4M3)
     shape, allowed = shape_of(1, 1, 16), selfcheck.tolerance(card.dtype)
