@@ -205,6 +205,9 @@ class Settings:
     cuda_graphs: tuple[int, ...] | None = _tgi(
         None, values.batch_sizes, "The batch sizes that get a CUDA graph; 0 is none. Unset: sizes up to 256"
     )
+    fp8_activations: bool = _ours(
+        True, switch, "Round activations to FP8 where the checkpoint was made for it and the GPU has FP8 tensor cores"
+    )
     overlap: bool | None = _ours(None, switch, "Prepare the next step while this one runs. Unset: on a GPU")
     speculate: int = _tgi(
         0, integer(0, 255), "The most draft tokens a step for n-gram speculative decoding; output stays the same"

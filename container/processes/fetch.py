@@ -52,6 +52,8 @@ def run(shared_files: SharedFiles, launch: Launch) -> None:
     model = description.fetch_weights(location, model._replace(model_config=model_config))
     model_config = model.model_config
     quantization = model.quantization
+    if quantization and not settings.fp8_activations:
+        quantization = structs.replace(quantization, fp8_activations=False)
 
     engine_config = EngineConfig(
         model_config=model_config,

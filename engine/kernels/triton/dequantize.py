@@ -181,17 +181,18 @@ def _scaled_integers(bits: tl.tensor, scales: tl.tensor, offsets: tl.tensor) -> 
 
 
 @triton.jit
-def _scaled_floats(bits: tl.tensor, scales: tl.tensor, offsets: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
-    """Return the weights of FP4 or FP8 codes that come as the top bits of an int16.
+def _scaled_floats(codes: tl.tensor, scales: tl.tensor, offsets: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+    """Return the weights of FP4 or FP8 codes that come as the top bits of a byte.
 
     With its exponent's field widened, a code is a float16 that is too small by a power of two, for a subnormal too.
     """
-    WIDTH: tl.constexpr = bits.shape[1]
+    WIDTH: tl.constexpr = codes.shape[1]
+    signed = codes.to(tl.int8, bitcast=True).to(tl.int16)
     if ENCODING.bits == 8:
-        halves = (bits >> 1) & (0x3F80 - 0x8000)
+        halves = (signed << 7) & (0x3F80 - 0x8000)
         scales *= 2.0**8
     else:
-        halves = (bits >> 3) & (0x0E00 - 0x8000)
+        halves = (signed << 5) & (0x0E00 - 0x8000)
         scales *= 2.0**14
     weights = halves.to(tl.float16, bitcast=True).to(tl.float32) * _spread(scales, WIDTH)
     if ENCODING.has_offsets:
@@ -209,13 +210,13 @@ def _by_bytes(
     if ENCODING.zero:
         offsets -= ENCODING.zero * scales
     if ENCODING.kind == "fp8":
-        weights = _scaled_floats(codes.to(tl.int16) << 8, scales, offsets, ENCODING).to(DTYPE)
+        weights = _scaled_floats(codes, scales, offsets, ENCODING).to(DTYPE)
     elif ENCODING.kind == "uint8":
         weights = _scaled_integers(codes.to(tl.int32) << 15 | _BITS_OF_256, scales, offsets).to(DTYPE)
     else:
         if ENCODING.kind == "fp4":
-            low = _scaled_floats(codes.to(tl.int16) << 12, scales, offsets, ENCODING)
-            high = _scaled_floats(codes.to(tl.int16) << 8, scales, offsets, ENCODING)
+            low = _scaled_floats(codes << 4, scales, offsets, ENCODING)
+            high = _scaled_floats(codes, scales, offsets, ENCODING)
         else:
             # The ones touch only bits that are masked off. They make this one multiply-add, and not a shift and an or.
             bits = codes.to(tl.int32) * ((1 << 15) + 1) + (_BITS_OF_256 + 1)

@@ -4,13 +4,21 @@ from dataclasses import replace
 
 import pytest
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
-from mainstay.engine.kernels import matmul, matmul_check, selfcheck
+from mainstay.engine.attention.base import Span
+from mainstay.engine.distributed.collectives import TensorParallelGroup
+from mainstay.engine.kernels import matmul, matmul_check, selection, selfcheck
 from mainstay.engine.kernels.matmul import FP8_MATMUL, QUANTIZED_KERNELS, QUANTIZED_MATMUL
 from mainstay.engine.kernels.triton import quantized
 from mainstay.engine.protocol.model_config import Quantization
 from mainstay.engine.quantization.weight import Kind
+from mainstay.engine.worker.worker import Batch, Worker, WorkerConfig
+from tests.engine.checkpoints import on_device, read, save_tiny, source
+from tests.engine.quantization import writers
 from tests.engine.quantization.matrices import defined, error, random_codes
+from tests.engine.starting import start
 
 pytestmark = pytest.mark.parametrize("card", ["float16", "bfloat16"][: 1 + torch.cuda.is_available()], indirect=True)
 
@@ -96,3 +104,24 @@ def test_the_self_check_passes_it_and_fails_scales_in_the_wrong_order(ada, monke
 
     monkeypatch.setattr(quantized, "round_to_fp8", misplaced)
     assert selfcheck.error_of_matmuls(linears, FP8_MATMUL) > 0.3
+
+
+@pytest.mark.slow
+def test_a_checkpoint_takes_it_unless_the_setting_forbids(ada, tmp_path):
+    folder = tmp_path / "fp8"
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 128}
+    plain = save_tiny(tmp_path / "plain", num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1, **sizes)
+    writers.fp8(plain, folder, block=(128, 128))
+    Tokenizer(WordLevel({"a": 0, "b": 1, "c": 2}, "a")).save(str(folder / "tokenizer.json"))
+    logits = []
+    for allowed in (True, False):
+        config = start(folder, MAINSTAY_FP8_ACTIVATIONS=allowed).config
+        model = on_device(read(config.model_config, source(folder)), ada, pack=matmul.plain)
+        worker = Worker(model, TensorParallelGroup(), 8, lambda: None)
+        kernels = tuple(name for name in selection._fused_candidates(worker, config) if name in QUANTIZED_KERNELS)
+        assert (FP8_MATMUL in kernels) == allowed
+        assert not allowed or worker.passes_self_check(FP8_MATMUL, ())
+        worker.open(WorkerConfig("gather", 32, 2, 32, fused_kernels=kernels))
+        worker.forward(Batch([5, 6, 7], [Span(0, 3, [0])], [0, 1, 2]))
+        logits.append(worker.logits(0, 3))
+    assert 0.002 < selfcheck.distance(*logits) < 0.2
