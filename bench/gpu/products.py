@@ -1,6 +1,6 @@
 """The Triton kernels for experts and for each format of weights: their errors, and their speed in a CUDA graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -106,7 +106,7 @@ def _dense(kernel: str, form: str, job: Job, card: Hardware) -> tuple[float | st
     return error, times
 
 
-def measure(job: Job, experts: tuple[str, ...], dense: dict[str, tuple[str, ...]]) -> None:
+def measure(job: Job, experts: tuple[str, ...], dense: Mapping[str, tuple[str, ...]]) -> None:
     """Report on these forms of experts, and of single matrices by kernel. A rehearsal takes the first of each."""
     config, saved_dtype = weights.describe(job)
     card = hardware.detect(EngineConfig(config, [], 1, 1, 0, 1, saved_dtype=saved_dtype, gpus=gpus.count()))

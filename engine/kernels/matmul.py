@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -84,14 +84,10 @@ class QuantizedMatmul:
         if kernel is None:
             return self._by_torch(x)
         triton = import_module("mainstay.engine.kernels.triton.quantized")
-        out: Tensor
         if kernel == FP8_MATMUL:
-            out = triton.multiply_in_fp8(x, self.weight, self.fp8_scaling, self.bias, self.hardware)
-        elif kernel == WIDENED_MATMUL:
-            out = triton.multiply_widened(x, self.weight, self.bias, self.hardware)
-        else:
-            out = triton.multiply(x, self.weight, self.bias, self.hardware)
-        return out
+            return cast(Tensor, triton.multiply_in_fp8(x, self.weight, self.fp8_scaling, self.bias, self.hardware))
+        multiply = triton.multiply_widened if kernel == WIDENED_MATMUL else triton.multiply
+        return cast(Tensor, multiply(x, self.weight, self.bias, self.hardware))
 
     def _by_torch(self, x: Tensor) -> Tensor:
         weight = self.weight
