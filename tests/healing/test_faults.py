@@ -14,7 +14,9 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def shaky(faulty):
-    with faulty("--max-total-tokens", "1000", MAINSTAY_PROBE_SECONDS="2") as running:
+    with faulty(
+        "--max-total-tokens", "1000", "--max-batch-prefill-tokens", "256", MAINSTAY_PROBE_SECONDS="2"
+    ) as running:
         yield running
 
 

@@ -23,7 +23,8 @@ LONG = "The keeper climbed the stairs and lit the lamp. " * 70
 
 @pytest.fixture(scope="module")
 def victim():
-    with Server("--model-id", MODEL, "--dtype", "float32", "--prefix-caching", "false") as running:
+    flags = ["--dtype", "float32", "--prefix-caching", "false", "--max-batch-prefill-tokens", "256"]
+    with Server("--model-id", MODEL, *flags) as running:
         yield running
 
 

@@ -272,7 +272,8 @@ def test_a_page_that_is_published_before_its_step_has_landed_is_caught(monkeypat
         launch(engine, chunks)
 
     monkeypatch.setattr(Engine, "_launch", hasty)
-    with pytest.raises(AssertionError, match=r"^assert \[.*\] == \["):
+    wrong_answer_or_unwritten_slot = r"^assert \[.*\] == \[|^\(\d+, \d+\)"
+    with pytest.raises((AssertionError, KeyError), match=wrong_answer_or_unwritten_slot):
         simulate(range(300))
 
 
