@@ -185,7 +185,7 @@ class Settings:
         None, integer(2), "The size of the KV cache. Unset: what the GPU holds; on a CPU, 2 GiB or one whole context"
     )
     max_batch_prefill_tokens: int | None = _tgi(
-        None, integer(1), "The token budget of one step. Unset: 4096 on a GPU, 256 on a CPU"
+        None, integer(1), "The token budget of one step. Unset: 4096 on a GPU; on a CPU 256, or 512 for a lone prompt"
     )
     max_batch_size: int | None = _tgi(None, integer(1), "The most requests that run at once. Unset: all that fit")
     cuda_memory_fraction: float = _tgi(1.0, number(0.01, 1), "The share of the GPU's memory to use")
