@@ -281,7 +281,7 @@ class KVCacheManager:
 
     def invalidate(self, sequences: list[Sequence]) -> set[int]:
         """Take these sequences' pages and snapshots out of the prefix cache, and return the pages."""
-        pages = set()
+        pages: set[int] = set()
         for sequence in sequences:
             pages.update(_held(sequence.tables), self.forks.find_each(sequence))
             for table in sequence.tables:
