@@ -314,8 +314,7 @@ def prefill_tile_tokens(heads: int, kv_heads: int, tiling: Tiling) -> int:
 def prefill(q: Tensor, out: Tensor, pages: Pages, division: Division, scoring: Scoring, tiling: Tiling) -> None:
     """Run causal attention for chunks of prompts. Of `out`, only the tokens that are in a tile are written."""
     tile_tokens = prefill_tile_tokens(q.shape[1], pages.keys.shape[2], tiling)
-    if fp8.mantissa_bits(pages.keys) and not pages.converts_e4m3:  # converting by the bits takes registers
-        tiling = tiling._replace(keys=max(tiling.keys // 2, _MIN_DOT_DIM))
+    tiling = _with_room_to_convert(tiling, pages)
     _launch(_prefill, q, out, pages, division, scoring, tiling, tile_tokens)
 
 
@@ -323,7 +322,14 @@ def decode(q: Tensor, out: Tensor, pages: Pages, division: Division, scoring: Sc
     """Do the same for tiles of one token."""
     group = q.shape[1] // pages.keys.shape[2]
     tiling = tiling._replace(queries=min(tiling.queries, _dot_dim(group)))
+    if scoring.value_size > 256:
+        tiling = _with_room_to_convert(tiling, pages)
     _launch(_decode, q, out, pages, division, scoring, tiling, tile_tokens=1)
+
+
+def _with_room_to_convert(tiling: Tiling, pages: Pages) -> Tiling:
+    """Return a tiling of half the keys if they are FP8, whose conversion takes registers."""
+    return tiling._replace(keys=max(tiling.keys // 2, _MIN_DOT_DIM)) if fp8.mantissa_bits(pages.keys) else tiling
 
 
 def _launch(
