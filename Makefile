@@ -3,6 +3,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 8080
 BIN := .venv/bin
 READY := .venv/.installed
+# Two test files at a time. Each runs whole in one process, so its tests share their servers. A server sets its own threads.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 CLIENTS := .venv-clients/.installed
 
 .PHONY: install run demo test test-slow test-clients image-test image-bench lint simulate sweep bench tool-round gpu gpu-kit chaos soak handler-bench settings-doc
@@ -21,10 +23,10 @@ demo: $(READY)
 	@$(BIN)/python -m bench.demo
 
 test: $(READY)
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 $(CLIENTS): tests/clients/requirements.txt
 	$(PYTHON) -m venv --clear .venv-clients
