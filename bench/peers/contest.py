@@ -21,10 +21,6 @@ from mainstay.infra.bench.summary import summarize
 from mainstay.infra.bench.targets import Url
 from mainstay.infra.bench.trace import Failure
 
-# A virtual machine's host can take its cores for minutes, which slows a server several times over.
-MOST_STOLEN = 0.03
-TRIES = 3
-
 
 @dataclass
 class Contest:
@@ -56,33 +52,24 @@ class Contest:
                         if name not in started:
                             started[name] = self._start(stack, name, contenders[name])
                         with started[name].turn() as client:
-                            self._keep(self._undisturbed(client, name, workload))
+                            self._keep(self._measure(client, name, workload))
 
     def _start(self, stack: ExitStack, name: str, contender: Contender) -> servers.Started:
         self.results.commands[name] = contender.command
         log = self.out / re.sub(r"[^\w.-]", "_", f"{name}.{self.model}.log")
         return stack.enter_context(servers.running(contender, log, self.folder, self.model))
 
-    def _undisturbed(self, client: Client, server: str, name: str) -> Measurement:
-        """Measure, and try again while the host steals too much CPU time."""
-        for _ in range(TRIES):
-            before = psutil.cpu_times()
-            measurement = self._measure(client, server, name)
-            measurement.stolen_share = limits.stolen_share(before, psutil.cpu_times())
-            if measurement.stolen_share <= MOST_STOLEN:
-                break
-            report(model=self.model, server=server, workload=name, stolen_share=measurement.stolen_share)
-        return measurement
-
     def _measure(self, client: Client, server: str, name: str) -> Measurement:
         served_as = Url(client.url).model()
         workloads.run(client, WARM_UP, model=served_as)
         workload = replace(WORKLOADS[name], requests=max(round(WORKLOADS[name].requests * self.results.scale), 1))
+        before = psutil.cpu_times()
         figures = summarize(workloads.run(client, workload, model=served_as))
+        stolen_share = limits.stolen_share(before, psutil.cpu_times())
         if figures["prompt_tokens"] != sum(workload.shared_tokens + prompt for prompt, _ in workload.lengths()):
             raise RuntimeError(f"it counted {figures['prompt_tokens']} prompt tokens in {name}, not those sent")
         work = limits.least_work(limits.size_of(self.folder), workload)
-        return Measurement(self.model, server, name, work, figures)
+        return Measurement(self.model, server, name, work, figures, stolen_share)
 
     def _keep(self, taken: Measurement) -> None:
         self.results.measurements.append(taken)

@@ -13,7 +13,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from bench.peers import limits, results, servers
-from bench.peers.contest import Contest
 from bench.peers.limits import Limits, Size, Work
 from bench.peers.results import Measurement, Results
 from bench.server import MAINSTAY, wait_for
@@ -54,15 +53,9 @@ def test_ratios_are_of_medians_and_against_the_faster_peer():
     assert (ours.first_token_mean_ratio, ours.memory_share, ours.matrix_share) == pytest.approx((2 / 3, 0.3, 0.6))
 
 
-@pytest.mark.parametrize(("stolen", "kept"), [([1], 0), ([40, 2], 1), ([40, 50, 60], 2)])
-def test_a_turn_that_the_host_disturbed_is_run_again(tmp_path, monkeypatch, stolen, kept):
+def test_stolen_time_is_a_share_of_the_turn_alone():
     times = namedtuple("times", "user steal")
-    readings = (each for share in stolen for each in (times(500, 70), times(600 - share, 70 + share)))
-    taken = [Measurement("m", "s", "chat", Work(1, 1), {}) for _ in stolen]
-    monkeypatch.setattr(psutil, "cpu_times", readings.__next__)
-    monkeypatch.setattr(Contest, "_measure", lambda *_, left=iter(taken): next(left))  # noqa: B008
-    assert Contest(Results("", 1), tmp_path, "m", tmp_path)._undisturbed(None, "s", "chat") is taken[kept]
-    assert taken[kept].stolen_share == stolen[kept] / 100
+    assert limits.stolen_share(times(500, 70), times(560, 110)) == 0.4
 
 
 def test_a_command_keeps_its_quotes_and_braces():
