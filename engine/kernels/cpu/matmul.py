@@ -11,7 +11,7 @@ from mainstay.engine.kernels.cpu import library
 from mainstay.engine.kernels.cpu.library import DEPTH, PAIRED_DEPTH, Code, Format
 from mainstay.engine.kernels.cpu.memory import Arena
 from mainstay.engine.quantization.scales import ScaleKind
-from mainstay.engine.quantization.weight import Kind, Quantized, Weight, only_tensors
+from mainstay.engine.quantization.weight import Encoding, Kind, Quantized, Weight, only_tensors
 
 Allocator = Callable[[Sequence[int], torch.dtype], Tensor]
 
@@ -38,6 +38,7 @@ class PackedWeight(NamedTuple):
     skipped_groups: int = 0
     codebook: Tensor | None = None
     index_bits: int = 0
+    rounds_inputs: bool = False
 
     def tensors(self) -> dict[str, Tensor]:
         return only_tensors(**self._asdict())
@@ -47,7 +48,10 @@ class CpuMatmul:
     """The compiled matmul. It sums in a fixed order, so a row's result is the same in any batch."""
 
     def __init__(self, weights: list[Weight], bias: Tensor | None, dtype: torch.dtype, pairs: bool) -> None:
-        """Pack the weights. With `pairs`, bfloat16 ones are multiplied two at a time, by inputs rounded to bfloat16."""
+        """Pack the weights. With `pairs`, bfloat16 ones are multiplied two at a time, by inputs rounded to bfloat16.
+
+        Unless the dtype is float32, integer codes are multiplied by inputs rounded to int8 (`csrc/integer.h`).
+        """
         self._outputs = 0
         self._parts: list[tuple[int, PackedWeight]] = []  # each with the index of its first output
         for weight in weights:
@@ -86,7 +90,7 @@ def pack(weight: Weight, bias: Tensor | None, dtype: torch.dtype, pairs: bool, a
     if isinstance(weight, Tensor):
         packed = _pack_dense(weight, dtype, pairs, allocate)
     else:
-        packed = _pack_quantized(weight, allocate)
+        packed = _pack_quantized(weight, allocate)._replace(rounds_inputs=dtype != torch.float32)
     return packed if bias is None else packed._replace(bias=_by_panel(bias.float()[:, None]).flatten().clone())
 
 
@@ -140,7 +144,7 @@ def _quantized_panels(weight: Quantized, allocate: Allocator) -> Tensor:
     low_words = DEPTH * encoding.low_bits // 32
     if encoding.index_bits:
         low_words = low_words * encoding.index_bits // 16
-    high_words = None if weight.high_codes is None else weight.high_codes.view(torch.int32)
+    high_words = None if weight.high_codes is None else _beside_low_bits(weight.high_codes.view(torch.int32), encoding)
     # Each with the items that it has for one block.
     fields = [
         (weight.scales, groups),
@@ -156,6 +160,17 @@ def _quantized_panels(weight: Quantized, allocate: Allocator) -> Tensor:
         as_bytes = [section.flatten(1).contiguous().view(torch.uint8) for section in block]
         torch.cat(as_bytes, 1, out=target.view(len(block[0]), -1))
     return panels
+
+
+def _beside_low_bits(high_words: Tensor, encoding: Encoding) -> Tensor:
+    """Move each code's high bits to the byte of their word that its low bits have in theirs (`CodeLayout`)."""
+    unit_bits = 8 // encoding.low_bits * encoding.high_bits  # those of the codes in one byte of low bits
+    moved = torch.zeros_like(high_words)
+    for unit in range(32 // unit_bits):
+        low_word, byte = divmod(unit, 4)
+        bits = high_words >> unit * unit_bits & (1 << unit_bits) - 1
+        moved |= bits << 8 * byte + low_word * unit_bits
+    return moved
 
 
 def _super_scales(weight: Quantized) -> Tensor | None:

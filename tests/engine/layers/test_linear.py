@@ -6,10 +6,11 @@ import torch
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.kernels import matmul
 from mainstay.engine.kernels.cpu.matmul import CpuMatmul
-from mainstay.engine.quantization.weight import Kind, fuse
+from mainstay.engine.quantization.weight import Kind, fuse, permute_inputs
 from tests.engine.quantization.matrices import FORMS, defined, error, random_codes, random_form
 
 CPU = torch.device("cpu")
+INTEGER_KINDS = [kind for kind in Kind if kind.name.startswith("UINT")]
 # Inputs, their group, whether groups are scattered, and the inputs that one rank holds.
 GROUPINGS = {
     "whole": (384, 128, False, slice(None)),
@@ -81,6 +82,41 @@ def test_narrow_codes_and_scales_wherever_a_rank_cuts_them(build, form, cut):
     together = multiply(x)
     assert error(together, x, wanted) < 1e-5
     assert multiply(x[:2]).equal(together[:2])
+
+
+def rounded_to_int8(x, weight):
+    """Return the inputs as the integer kernel should see them: each span of its columns has a scale."""
+    spans = permute_inputs(x, weight.order).unflatten(1, (-1, min(weight.group, 32)))
+    largest = spans.abs().amax(2, keepdim=True).clamp(min=1e-30)
+    return ((spans * torch.div(127, largest)).round().double() * largest / 127).flatten(1)
+
+
+@pytest.mark.parametrize("kind", INTEGER_KINDS)
+@pytest.mark.parametrize("grouping", GROUPINGS)
+def test_integer_products_are_exact_but_for_the_rounding_of_the_inputs(build, kind, grouping):
+    inputs, group, scattered, own = GROUPINGS[grouping]
+    codes = random_codes(kind, 70, inputs, group, scattered)[:, own]
+    weight, bias, x = codes.pack(), torch.randn(70), torch.randn(300, codes.codes.shape[1])
+    multiply = CpuMatmul([weight], bias, torch.float16, False)
+    together = multiply(x)
+    assert error(together, rounded_to_int8(x, weight), weight.dequantize(), bias) < 2e-5
+    wanted = x.double() @ defined(codes).T + bias
+    assert (together - wanted).norm() < 0.01 * wanted.norm()
+    for rows in (1, 2, 3, 49):
+        assert multiply(x[-rows:]).equal(together[-rows:])
+
+
+@pytest.mark.parametrize("kind", INTEGER_KINDS)
+def test_integer_products_at_the_extremes(build, kind):
+    codes = random_codes(kind, 16, 256, 32)
+    codes.codes[:] = 2**kind.bits - 1  # the largest sums that 16 bits must hold
+    x = torch.tensor([1, -1, 0, 1e-40, 1e30, 1, 1])[:, None].repeat(1, 256)
+    x[5, 70], x[6, 255] = torch.nan, torch.inf
+    got = CpuMatmul([codes.pack()], None, torch.float16, False)(x)
+    for row in (0, 1, 4):
+        assert error(got[row, None], x[row, None], defined(codes)) < 1e-5
+    assert not got[2:4].any()
+    assert got[5:].isnan().all()
 
 
 def test_compiled_fp8_reads_every_code_exactly(build):

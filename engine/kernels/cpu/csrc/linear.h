@@ -1,6 +1,6 @@
 // out = x @ weight.T + bias. Weights lie as [block of inputs][panel][input][output], so a thread reads in sequence.
 #pragma once
-#include "quantized.h"
+#include "integer.h"
 
 struct Linear {
     const float* x;
@@ -41,10 +41,21 @@ inline void gather(const Linear& op, const float* from, long start, long depth, 
     }
 }
 
+inline bool rounds_inputs(const Linear& op) { return op.encoding.rounds_inputs && has_integer_codes(op.format) && !op.squares; }
+
+// As `gather`, and rounds the inputs for `integer_tile`.
+inline void gather_rounded(const Linear& op, const float* from, long start, long depth, __m128i order, RoundedRow& to) {
+    alignas(64) float ordered[DEPTH];
+    if (op.order) gather(op, from, start, depth, ordered);
+    const float* inputs = op.order ? ordered : from + start;
+    if (op.encoding.group < LONG_SPAN) round_row<MIN_GROUP>(inputs, depth, order, to);
+    else round_row<LONG_SPAN>(inputs, depth, order, to);
+}
+
 // Multiplies all rows by one panel's weights for one block of inputs.
 struct Block {
     const Linear& op;
-    const float* x;
+    const float* x;  // or a `RoundedRow` for each row, if the inputs are rounded
     long rows, start, depth, panel;
     const char* weights;
     long bytes;
@@ -78,17 +89,31 @@ struct Block {
         }
     }
 
+    template <long SPAN, Format FORMAT> INLINE void multiply_integers(PackedQuads<FORMAT> packed, const GroupScales* groups) const {
+        const RoundedRow* rounded = (const RoundedRow*)x;
+        BlockScales scales{groups, depth, op.encoding.group};
+        if (rows <= ROWS_READ_PACKED) integer_tiles<SPAN>(rounded, rows, packed, scales, sums, weights + NEAR_BYTES, bytes);
+        else integer_tiles<SPAN>(rounded, rows, UnpackedQuads<FORMAT>(packed, depth), scales, sums, weights + bytes, bytes);
+    }
+
     template <Format FORMAT> INLINE void multiply_quantized() const {
         const Encoding& encoding = op.encoding;
         Sections sections = sections_of(FORMAT, encoding, depth);
-        for (long at = 0; at < sections.codes; at += LINE_BYTES) __builtin_prefetch(weights + NEAR_BYTES + at, 0, 2);
         GroupScales scales[DEPTH / MIN_GROUP];
         decode_scales(encoding, {weights, start, depth, panel, ceiling(op.outputs, PANEL)}, scales);
 
         const char* codes = weights + sections.codes;
+        const uint32_t* high_codes = (const uint32_t*)(weights + sections.high_codes);
+        if constexpr (has_integer_codes(FORMAT)) {
+            if (rounds_inputs(op)) {
+                PackedQuads<FORMAT> packed{high_codes, (const uint32_t*)codes};
+                if (encoding.group < LONG_SPAN) return multiply_integers<MIN_GROUP>(packed, scales);
+                return multiply_integers<LONG_SPAN>(packed, scales);
+            }
+        }
+        for (long at = 0; at < sections.codes; at += LINE_BYTES) __builtin_prefetch(weights + NEAR_BYTES + at, 0, 2);
         long step = HAS_CODEBOOK<FORMAT> ? PANEL * encoding.index_bits / 8 : PANEL * 2;  // half of a row of words
-        Quantized<FORMAT> reader{encoding, scales, (const uint32_t*)(weights + sections.high_codes), (const uint32_t*)codes, depth,
-                                 {codes + NEAR_BYTES, step}};
+        Quantized<FORMAT> reader{encoding, scales, high_codes, (const uint32_t*)codes, depth, {codes + NEAR_BYTES, step}};
         if (rows <= ROWS_READ_PACKED && !op.squares) return tile<ROWS_READ_PACKED>(rows, x, reader, sums);
         alignas(64) float wide[DEPTH * PANEL];
         reader.each([&](long input, Floats first, Floats second) INLINED {
@@ -125,14 +150,19 @@ inline void multiply(const Linear& op, Range rows, Range own, const int32_t* sou
     long panels = ceiling(op.outputs, PANEL), batches = ceiling(rows.end - rows.start, ROWS_AT_ONCE), ragged = op.outputs % PANEL;
     bool paired = op.format == BFLOAT16_PAIRS;
     long most = paired ? PAIRED_DEPTH : DEPTH, apart = paired ? PAIRED_STRIDE : STRIDE;
+    bool rounded = rounds_inputs(op);
+    __m128i order = rounded ? quad_order(op.format) : __m128i{};
     for (long batch = 0; batch < batches && own.start < own.end; batch++) {
         Range some = part_of(rows.end - rows.start, batch, batches);
         long first = rows.start + some.start, end = rows.start + some.end;
         for (long start = 0; start < op.columns; start += most) {
             long depth = std::min(most, op.columns - start), bytes = bytes_of(op, depth);
             const char* weights = op.weights + panels * bytes_of(op, start);
-            for (long row = first; row < end; row++)
-                gather(op, op.x + (sources ? sources[row] : row) * op.inputs, start, depth, x + (row - first) * apart);
+            for (long row = first; row < end; row++) {
+                const float* from = op.x + (sources ? sources[row] : row) * op.inputs;
+                if (rounded) gather_rounded(op, from, start, depth, order, ((RoundedRow*)x)[row - first]);
+                else gather(op, from, start, depth, x + (row - first) * apart);
+            }
             for (long panel = own.start; panel < own.end; panel++) {
                 bool whole = panel < op.outputs / PANEL;
                 float* to = whole ? op.out + first * op.out_stride + panel * PANEL : edge;

@@ -1,5 +1,6 @@
 // Runs a list of operations inside one parallel region, so that a whole step can cost Python a single call.
 #include "attention.h"
+#include "barrier.h"
 #include "checksum.h"
 #include "experts.h"
 #include "filter.h"
@@ -13,7 +14,7 @@
 // The path is from the repository's root, where setup.py compiles.
 asm(R"(
 .pushsection .rodata
-.irp name, attention.h, checksum.h, experts.h, filter.h, lanes.h, linear.h, lora.h, operators.h, penalties.h, program.cpp, quantized.h, recurrent.h, tile.h
+.irp name, attention.h, barrier.h, checksum.h, experts.h, filter.h, integer.h, lanes.h, linear.h, lora.h, operators.h, penalties.h, program.cpp, quantized.h, recurrent.h, tile.h
 .byte 0
 .incbin "engine/kernels/cpu/csrc/\name"
 .byte 0
@@ -50,11 +51,9 @@ struct Instruction {
 static_assert(sizeof(Instruction) == 32 * 8);
 
 extern "C" __attribute__((visibility("default"))) void run_program(const Instruction* program, int count, int threads) {
+    Barrier barrier;
 #pragma omp parallel num_threads(threads)
     for (const Instruction* next = program; next < program + count; next++) {
-        if (next > program) {
-#pragma omp barrier
-        }
         switch (next->code) {
             case LINEAR: run(next->linear); break;
             case ATTENTION: run(next->attention); break;
@@ -71,5 +70,6 @@ extern "C" __attribute__((visibility("default"))) void run_program(const Instruc
             case LORA: run(next->lora); break;
             case PENALIZE: run(next->penalize); break;
         }
+        barrier.wait(omp_get_num_threads());  // after the last one too, so that nobody waits at OpenMP's own
     }
 }

@@ -18,6 +18,7 @@ struct Encoding {
     long super_bytes, super_groups, skipped_groups;
     const int32_t* codebook;
     long index_bits;
+    long rounds_inputs;  // to int8, if the codes are integers
 };
 
 constexpr int low_bits_of(Format format) {
@@ -27,6 +28,20 @@ constexpr int high_bits_of(Format format) {
     return format == UINT6 ? 2 : format == UINT3 || format == UINT5 || format == CODEBOOK2 || format == CODEBOOK4;
 }
 template <Format FORMAT> constexpr bool HAS_CODEBOOK = FORMAT == CODEBOOK2 || FORMAT == CODEBOOK4;
+
+// Where a format's codes lie in their words. A code's high bits are in the same byte of their word as its low bits are
+// of theirs, so that one shift lines up four codes.
+template <Format FORMAT> struct CodeLayout {
+    static constexpr int LOW = low_bits_of(FORMAT), HIGH = high_bits_of(FORMAT);
+    static constexpr int SLOTS = 8 / LOW;  // the codes in a byte
+    static constexpr int WORDS_TO_A_HIGH_WORD = HIGH ? LOW / HIGH : 1;
+
+    // Returns where, in their byte, the high bits of this slot of this word of low bits begin.
+    static constexpr int high_bit(unsigned long word, int slot) { return (word % WORDS_TO_A_HIGH_WORD * SLOTS + slot) * HIGH; }
+};
+
+// Shifts each lane so that its bit `from` lands at `to`.
+INLINE Words moved(Words bits, int from, int to) { return from >= to ? bits >> (from - to) : bits << (to - from); }
 
 constexpr long bytes_of(ScaleKind kind) {
     return kind == ScaleKind::FLOAT32 ? 4 : kind == ScaleKind::FLOAT16 || kind == ScaleKind::BFLOAT16 ? 2 : 1;
@@ -142,7 +157,8 @@ INLINE Words look_up(const int32_t* table, Words indices) {
 // Dequantizes a panel as it is read. Each lane of a word holds one output's next codes.
 template <Format FORMAT> struct Quantized {
     using Element = float;
-    static constexpr int LOW = low_bits_of(FORMAT), HIGH = high_bits_of(FORMAT), IN_A_WORD = 32 / LOW;
+    using Layout = CodeLayout<FORMAT>;
+    static constexpr int LOW = Layout::LOW, HIGH = Layout::HIGH, IN_A_WORD = 32 / LOW;
     const Encoding& encoding;
     const GroupScales* scales;
     const uint32_t *high_codes, *codes;
@@ -153,8 +169,8 @@ template <Format FORMAT> struct Quantized {
     static INLINE Words code_at(int place, Words low, Words high) {
         if constexpr (HIGH == 0) return low >> place * LOW;
         constexpr int TOP = HAS_CODEBOOK<FORMAT> ? 3 : LOW;
-        Words moved = place * HIGH >= TOP ? high >> (place * HIGH - TOP) : high << (TOP - place * HIGH);
-        return (low >> place * LOW & ((1 << LOW) - 1)) | (moved & ((1 << HIGH) - 1) << TOP);
+        int high_bit = place / Layout::SLOTS * 8 + Layout::high_bit(0, place % Layout::SLOTS);
+        return (low >> place * LOW & ((1 << LOW) - 1)) | (moved(high, high_bit, TOP) & ((1 << HIGH) - 1) << TOP);
     }
 
     static INLINE Floats level(Words code, Floats lower, Floats upper) {
@@ -175,11 +191,10 @@ template <Format FORMAT> struct Quantized {
         return look_up(encoding.codebook, indices & mask) | look_up(encoding.codebook, indices >> bits & mask) << 16;
     }
 
-    // Returns the high bits of the same codes, in the low end of each lane.
+    // Returns the high bits of the same codes, in the low end of each byte.
     INLINE Words high_word(unsigned long word, long lane) const {
         if constexpr (HIGH == 0) return Words{};
-        uint32_t first_bit = word * IN_A_WORD * HIGH;
-        return read<Words>(high_codes + first_bit / 32 * PANEL + lane) >> first_bit % 32;
+        return read<Words>(high_codes + word / Layout::WORDS_TO_A_HIGH_WORD * PANEL + lane) >> Layout::high_bit(word, 0);
     }
 
     template <class Use> INLINE void each(Use use) {
