@@ -27,6 +27,7 @@ from mainstay.engine.quantization.weight import Quantized, permute_inputs
 
 SUM_BLOCK = 1024
 ROUND_BLOCK = 2048
+MAX_ELEMENTS = 2**31  # of one launch's inputs or outputs, whose offsets are 32 bits to save registers
 _MAX_PARTS = tl.constexpr(tiles.MAX_PARTS)
 _FP8_MAX = tl.constexpr(FP8_MAX)
 
@@ -210,11 +211,24 @@ def _in_tiles(
     dtype: torch.dtype,
     hardware: Hardware,
 ) -> Tensor:
-    rows = len(x)
-    outputs = len(weight)
-    out = x.new_empty(rows, outputs, dtype=dtype)
-    if not rows:
-        return out
+    out = x.new_empty(len(x), len(weight), dtype=dtype)
+    most_rows = MAX_ELEMENTS // (tile.rows * max(len(weight), weight.columns)) * tile.rows
+    for first in range(0, len(x), most_rows):
+        own = slice(first, first + most_rows)
+        _multiply_into(out[own], x[own], None if x_scales is None else x_scales[own], weight, bias, tile, hardware)
+    return out
+
+
+def _multiply_into(
+    out: Tensor,
+    x: Tensor,
+    x_scales: Tensor | None,
+    weight: Quantized,
+    bias: Tensor | None,
+    tile: tiles.Tile,
+    hardware: Hardware,
+) -> None:
+    rows, outputs = out.shape
     row_blocks = triton.cdiv(rows, tile.rows)
     output_blocks = triton.cdiv(outputs, tile.outputs)
     column_blocks = triton.cdiv(weight.columns, tile.columns)
@@ -243,4 +257,3 @@ def _in_tiles(
     )
     if count > 1:
         _sum_parts[(triton.cdiv(out.numel(), SUM_BLOCK),)](parts, bias, out, rows, outputs, count, SUM_BLOCK)
-    return out

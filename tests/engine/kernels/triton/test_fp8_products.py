@@ -75,6 +75,24 @@ def test_products_of_rounded_inputs(ada, group, input_group):
         assert 0.01 < error(got, x, defined(codes), bias) < 0.06
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(384, 256), (32, 384)])
+def test_no_launch_reaches_past_its_32_bit_offsets(ada, monkeypatch, outputs, inputs):
+    linear = linear_of(fp8_codes(outputs, inputs, 128), replace(ada, processors=0))
+    x = (torch.randn(242, inputs) * (1 + 9 * torch.rand(242, 1))).to(ada.device, ada.dtype)
+    whole = linear(x)
+    launched_rows = []
+    multiply_into = quantized._multiply_into
+
+    def noted(out, *arguments):
+        launched_rows.append(len(out))
+        multiply_into(out, *arguments)
+
+    monkeypatch.setattr(quantized, "_multiply_into", noted)
+    monkeypatch.setattr(quantized, "MAX_ELEMENTS", 384 * 128)
+    assert torch.equal(linear(x), whole)
+    assert launched_rows == [128, 114]
+
+
 def test_which_matrices_and_checkpoints_take_it(ada):
     channels = fp8_codes(32, 256, 256)
     assert {linear_of(channels, ada).kernel_for(rows) for rows in (1, 4096)} == {FP8_MATMUL}
