@@ -35,7 +35,9 @@ def make(folder: Path, python_version: str) -> None:
     options += [f"--constraint={ROOT}/constraints.txt", f"--python-version={python_version}"]
     options += [f"--platform={each}" for each in _PLATFORMS]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, *requirements()], check=True)
-    shutil.rmtree(folder / "packages/botocore/data")  # half of the kit's size, and read only for a call to AWS
+    shutil.rmtree(folder / "packages/botocore/data")  # large, and read only for a call to AWS
+    shutil.make_archive(str(folder / "packages"), "zip", folder / "packages")  # unpacked, they exceed `MOST_BYTES`
+    shutil.rmtree(folder / "packages")
 
 
 def main() -> int:
