@@ -22,6 +22,7 @@ class Simulation:
         rng = self.rng = random.Random(seed)
         standby = rng.random() < 0.8
         world = self.world = World(
+            step_growth=2,
             layers=Layers.drawn(rng) if hybrid else PLAIN,
             standby=standby,
             spare_engine=standby and rng.random() < 0.4,

@@ -140,8 +140,10 @@ class Caller:
 class World:
     """One server. It is also its watchdog's `EngineHost`."""
 
-    def __init__(self, standby_seconds=3.0, engine_seconds=0.3, token_seconds=0.002, layers=PLAIN, **settings):
-        self.layers = layers
+    def __init__(
+        self, standby_seconds=3.0, engine_seconds=0.3, token_seconds=0.002, layers=PLAIN, step_growth=1, **settings
+    ):
+        self.layers, self.step_growth = layers, step_growth
         self.settings = Settings(**settings)
         self.standby_seconds, self.engine_seconds, self.token_seconds = standby_seconds, engine_seconds, token_seconds
         self.now = 1000.0
@@ -271,7 +273,7 @@ class World:
                 memory=self.memory,
                 prefix_caching=self.settings.prefix_caching,
                 layers=self.layers,
-                grown_step_tokens=2 * CAPACITY.step_tokens,
+                grown_step_tokens=self.step_growth * CAPACITY.step_tokens,
             )
             process.core.runner.before_step = lambda rows: self._step(process, rows)
             process.leaving = []

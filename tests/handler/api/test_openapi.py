@@ -43,5 +43,6 @@ def test_the_description_is_valid_and_every_route_in_it_answers(server, describe
         for method, operation in operations.items():
             status = server.call(path.format(id=MODEL), {} if method == "post" else None).status
             assert status in ((400, 422) if "requestBody" in operation else (200,)), (method, path)
-    assert set(re.findall(r"`(?:GET|POST) (/\S*)`", (ROOT / "docs/api.md").read_text())) <= described["paths"].keys()
+    documented = set(re.findall(r"`(?:GET|POST) (/\S*)`", (ROOT / "docs/api.md").read_text()))
+    assert documented - described["paths"].keys() == {"/execution-parameters"}  # which only a batch job has
     assert not fits(described, "/v1/chat/completions", {"messages": [{"role": "robot"}]})

@@ -1,6 +1,7 @@
 """What the transformers back end refuses, and the models that are right only because it looks closely."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -125,9 +126,9 @@ def test_a_window_is_found_although_the_attention_is_not_told_of_it(tmp_path):
 
 def test_code_that_reads_a_value_on_the_host_gets_no_graph(tmp_path):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    model = load(save_tiny(tmp_path, family="olmo2", rope_parameters=rope, eos_token_id=2))
-    assert not model.can_capture(())
-    assert load(save_tiny(tmp_path, family="olmo2", eos_token_id=2)).can_capture(())
+    tiny = partial(save_tiny, tmp_path, family="olmo2", eos_token_id=2)
+    assert not load(tiny(rope_parameters=rope | {"alpha": 1000.0})).can_capture(())
+    assert load(tiny(rope_parameters=rope)).can_capture(())  # without `alpha`, it is rewritten in a fixed form
 
 
 @pytest.mark.parametrize(
