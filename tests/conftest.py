@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,11 @@ def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=300, help="how many seeds each simulation runs")
     parser.addoption("--seed", type=int, help="replay one seed of a simulation")
     parser.addoption("--all-families", action="store_true", help="run each first-class and vision family")
+
+
+def pytest_configure():
+    # A run in the background ignores SIGINT, and would pass that on to the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

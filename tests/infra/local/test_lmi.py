@@ -171,11 +171,11 @@ def test_invoke_is_greedy_streamed_or_not(lmi, command, chat):
 
 @pytest.mark.parametrize("formatter", ["json", "jsonlines", "sse"])
 def test_invoke_reads_each_formatter_whichever_call_it_makes(rolling, command, tmp_path, formatter):
-    body = inputs(max_new_tokens=3, output_formatter=formatter)
+    body = inputs(max_new_tokens=40, output_formatter=formatter)
     (tmp_path / "body").write_text(json.dumps(body))
     for more in ((), ("--no-stream",)):
         answer = command("invoke", rolling, "--body", str(tmp_path / "body"), *more)
-        assert len(answer["text"].split()) > 1
+        assert len(answer["text"]) >= 40  # the tokens are random, and a character at least
         assert answer["finish_reason"]
 
 
