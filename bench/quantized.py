@@ -45,26 +45,15 @@ def decode_rate(server: Server, tokens: int) -> float:
     return (tokens - 1) / (arrivals[-1] - arrivals[0])
 
 
-def standby_bytes(server: Server) -> int:
-    """Private memory of the process that holds the weights for every engine. It has run no step, and has no pool."""
+def weight_bytes(server: Server) -> int:
+    """Return the size of the kept memory that the standby maps. It has the weights, and no pool."""
     server.settled()
-    [standby] = [each for each in server.family() if "standby" in each.cmdline() and each.pid not in engines(server)]
-    memory = standby.memory_info()
-    return int(memory.rss - memory.shared)
-
-
-def engines(server: Server) -> list[int]:
-    return list(server.status()["engine_pids"])
-
-
-def save_weightless(model: Path, out: Path) -> None:
-    """The same tokenizer with next to no weights, to tell what the process takes without them."""
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_hidden_layers": 1}
-    config = AutoConfig.for_model("llama", vocab_size=AutoConfig.from_pretrained(model).vocab_size, **sizes)
-    AutoModelForCausalLM.from_config(config).save_pretrained(out)
-    AutoTokenizer.from_pretrained(model).save_pretrained(out)
+    engines = server.status()["engine_pids"]
+    [standby] = [each for each in server.family() if "standby" in each.cmdline() and each.pid not in engines]
+    sizes = [mapping.size for mapping in standby.memory_maps() if "memfd:" in mapping.path and "kept" in mapping.path]
+    if not sizes:
+        raise RuntimeError("the weights are not in kept memory, so their size is not known")
+    return sum(sizes)
 
 
 def serving(model: object) -> Server:
@@ -82,16 +71,13 @@ def main() -> None:
         parser.error("--tokens must be at least 2, and --rounds at least 1")
 
     with TemporaryDirectory() as scratch:
-        awq, weightless = given.awq or Path(scratch, "awq"), Path(scratch, "weightless")
+        awq = given.awq or Path(scratch, "awq")
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:  # leaves no memory behind
             if not (awq / "config.json").exists():
                 apart.submit(make, given.model_id, awq).result()
-            apart.submit(save_weightless, awq, weightless).result()
-        with serving(weightless) as server:
-            beside = standby_bytes(server)
         with serving(given.model_id) as plain, serving(awq) as quantized:
             servers = plain, quantized
-            held = [standby_bytes(server) - beside for server in servers]
+            held = list(map(weight_bytes, servers))
             # In turns, so that the machine's moods fall on both. The first round warms up.
             rounds = [[decode_rate(server, given.tokens) for server in servers] for _ in range(given.rounds + 1)][1:]
             infos = [server.call("/info").json for server in servers]
