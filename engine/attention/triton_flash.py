@@ -1,5 +1,7 @@
 """The back end that gives prompts to torch's FlashAttention 2, and to our Triton kernel what must be split."""
 
+from functools import cached_property
+
 from torch import Tensor
 
 from mainstay.engine.attention.base import AttentionLayer, Span
@@ -29,7 +31,11 @@ class TritonFlashAttention(TritonAttention):
     def prefill(self, q: Tensor, layer: AttentionLayer, prefills: Prefills) -> Tensor:
         if any(map(_needs_splitting, prefills.spans)):
             return super().prefill(q, layer, prefills)
-        return TorchFlashAttention(self.cache, self.hardware).prefill(q, layer, prefills)
+        return self._flash.prefill(q, layer, prefills)
+
+    @cached_property
+    def _flash(self) -> TorchFlashAttention:
+        return TorchFlashAttention(self.cache, self.hardware)
 
 
 def _needs_splitting(span: Span) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.protocol.errors import CANNOT_READ_FP8
 
 
 def is_fp8(dtype: torch.dtype) -> bool:
@@ -16,7 +17,7 @@ def is_fp8(dtype: torch.dtype) -> bool:
 
 def objection(hardware: Hardware) -> str | None:
     """Return the objection of a back end that cannot read FP8, or None if that was not asked for."""
-    return "it cannot read the FP8 that --kv-cache-dtype asks for" if hardware.kv_cache_dtype else None
+    return CANNOT_READ_FP8 if hardware.kv_cache_dtype else None
 
 
 def write(cached: Tensor, slots: Tensor, new: Tensor) -> None:

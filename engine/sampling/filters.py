@@ -39,7 +39,7 @@ def filter_logits(logits: Tensor, params: list[Sampling]) -> Tensor:
     if any(own.top_k for own in params):
         ones = torch.ones(1, dtype=torch.int64, device=logits.device).expand_as(weights)
         cutoff = _highest_cutoff(weights, ones, wanted=top_k.long())
-        weights.masked_fill_(weights < cutoff * (top_k > 0), 0)
+        weights.masked_fill_(weights < cutoff.where(top_k > 0, 0), 0)
     if any(own.top_p < 1 for own in params):
         _keep_share(weights, keys=weights, share=top_p)
     if any(own.typical_p < 1 for own in params):
@@ -59,7 +59,7 @@ def _keep_share(weights: Tensor, keys: Tensor, share: Tensor) -> None:
     masses = (weights * _UNITS_PER_WEIGHT).long()
     wanted = (masses.sum(-1, keepdim=True) * share.double()).ceil().long().clamp(min=1)
     cutoff = _highest_cutoff(keys, masses, wanted)
-    weights.masked_fill_(keys < cutoff * (share < 1), 0)
+    weights.masked_fill_(keys < cutoff.where(share < 1, 0), 0)
 
 
 def _highest_cutoff(keys: Tensor, amounts: Tensor, wanted: Tensor) -> Tensor:

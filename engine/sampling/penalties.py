@@ -47,6 +47,7 @@ def penalize(logits: Tensor, counts: Tensor, penalties: Penalties) -> None:
     divisor, per_count, presence = penalties.amounts.T[:, :, None]
     cells = counts[slots]
     own = logits[rows]
-    subtracted = (cells >> COUNT_SHIFT) * per_count + ((cells & IN_COMPLETION) != 0) * presence
+    is_in_completion = (cells & IN_COMPLETION) != 0
+    subtracted = (cells >> COUNT_SHIFT) * per_count + torch.where(is_in_completion, presence, 0)
     divided = torch.where(own < 0, own * divisor, own / divisor)
     logits[rows] = torch.where(cells != 0, divided - subtracted, own)

@@ -7,7 +7,7 @@ settings and the model, and a test keeps the two in agreement.
 from collections.abc import Mapping
 
 from mainstay.container.config.settings import Settings
-from mainstay.engine.protocol.errors import FP8_NEEDS_A_GPU, StartError
+from mainstay.engine.protocol.errors import CANNOT_READ_FP8, FP8_NEEDS_A_GPU, StartError
 from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig
 from mainstay.infra.planning.instances import Machine
 
@@ -43,7 +43,7 @@ def _flash_unsupported_reason(settings: Settings, machine: Machine, shapes: list
     if any(shape.latent_size for shape in shapes):
         return "it has no latent attention (MLA), which this model needs"
     if settings.kv_cache_dtype:
-        return "it cannot read the FP8 that --kv-cache-dtype asks for"
+        return CANNOT_READ_FP8
     if settings.attention_backend != "flash-attn":
         if any(shape.score_cap for shape in shapes):
             return "it has no soft cap, which this model needs"
