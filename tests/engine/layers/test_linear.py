@@ -29,7 +29,7 @@ def seeded():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (64, 256), (100, 530)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (64, 256), (100, 530), (630, 300)])
 def test_compiled_dense_products(build, dtype, outputs, inputs):
     weight, bias = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs) + 5
     multiply = CpuMatmul([weight], bias, dtype, pairs=False)
@@ -42,9 +42,12 @@ def test_compiled_dense_products(build, dtype, outputs, inputs):
 
 @pytest.mark.parametrize("inputs", [2, 64, 530, 1024, 2066])
 def test_compiled_products_of_bfloat16_pairs(build, inputs):
-    weight, x = torch.randn(70, inputs).bfloat16(), torch.randn(300, inputs)
+    weight, x = torch.randn(630, inputs).bfloat16(), torch.randn(300, inputs)
     multiply = CpuMatmul([weight], None, torch.bfloat16, pairs=True)
-    assert error(multiply(x), x.bfloat16(), weight) < 1e-5
+    together = multiply(x)
+    assert error(together, x.bfloat16(), weight) < 1e-5
+    for rows in range(1, 5):
+        assert multiply(x[-rows:]).equal(together[-rows:])
     x[3, 1] = torch.nan
     assert multiply(x).isnan().all(1).nonzero().tolist() == [[3]]
 

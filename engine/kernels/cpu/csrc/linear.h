@@ -82,8 +82,10 @@ struct Block {
             long count = least + (index < longer);
             reader.ahead = {weights + (tiles == 1 ? NEAR_BYTES : bytes + index * share), step};
             Sums own{sums.from + row * sums.from_stride, sums.from_stride, sums.to + row * sums.to_stride, sums.to_stride};
-            for (long at = 0; at < count * own.to_stride; at += own.to_stride)  // so that its stores do not wait
-                __builtin_prefetch(own.to + at, 1, 2), __builtin_prefetch(own.to + at + LANES, 1, 2);
+            // The sums that the next tile starts from. After the last rows come the first of the next panel.
+            const float* next = index + 1 < tiles ? own.to + count * own.to_stride : sums.to + PANEL;
+            for (long at = 0; at < count * own.to_stride; at += own.to_stride)
+                UNROLL for (long line = 0; line < PANEL * 4; line += LINE_BYTES) __builtin_prefetch((const char*)(next + at) + line, 1, 2);
             tile<TILE_ROWS, APART>(count, x + row * APART, reader, own);
             row += count;
         }
@@ -143,11 +145,39 @@ struct Block {
     }
 };
 
+// Multiplies ROWS rows by one block of `count` panels, of which `first` is the first, in STREAMS streams.
+// Returns how many of the panels that took. The others are too few for each stream to have one.
+template <int ROWS, int STREAMS> long multiply_streams(const Block& first, long count) {
+    long each = count / STREAMS;
+    with_type(first.op.format, [&](auto* type) INLINED {
+        using Stored = std::remove_pointer_t<decltype(type)>;
+        constexpr long APART = INPUTS_IN<Stored> == 2 ? PAIRED_STRIDE : STRIDE;
+        long depth = first.depth / INPUTS_IN<Stored>, from_step = first.sums.from == ZEROS ? 0 : PANEL;
+        Spacing spacing{each * depth * PANEL, each * from_step, each * PANEL};
+        Sums sums = first.sums;
+        for (long panel = 0; panel < each; panel++, sums.from += from_step, sums.to += PANEL)
+            streamed_tile<ROWS, STREAMS, APART>(first.x, (const Stored*)first.weights + panel * depth * PANEL, depth, sums, spacing);
+    });
+    return each * STREAMS;
+}
+
+// The same, with as many streams as the registers hold sums for. It takes no panel where they would gain nothing.
+inline long multiply_streams(const Block& first, long count) {
+    if (first.op.format >= UINT2 || first.op.squares) return 0;
+    switch (first.rows) {
+        case 1: return multiply_streams<1, 4>(first, count);
+        case 2: return multiply_streams<2, 3>(first, count);
+        case 3: return multiply_streams<3, 2>(first, count);
+        default: return 0;
+    }
+}
+
 // Multiplies a range of rows by a range of panels. With `sources`, row i of `out` is made from row sources[i] of x.
 inline void multiply(const Linear& op, Range rows, Range own, const int32_t* sources = nullptr) {
     alignas(64) float x[ROWS_AT_ONCE * PAIRED_STRIDE];
     alignas(64) float edge[ROWS_AT_ONCE * PANEL];  // the sums of a last panel that `out` has no room for
     long panels = ceiling(op.outputs, PANEL), batches = ceiling(rows.end - rows.start, ROWS_AT_ONCE), ragged = op.outputs % PANEL;
+    long whole_panels = op.outputs / PANEL;
     bool paired = op.format == BFLOAT16_PAIRS;
     long most = paired ? PAIRED_DEPTH : DEPTH, apart = paired ? PAIRED_STRIDE : STRIDE;
     bool rounded = rounds_inputs(op);
@@ -163,13 +193,15 @@ inline void multiply(const Linear& op, Range rows, Range own, const int32_t* sou
                 if (rounded) gather_rounded(op, from, start, depth, order, ((RoundedRow*)x)[row - first]);
                 else gather(op, from, start, depth, x + (row - first) * apart);
             }
-            for (long panel = own.start; panel < own.end; panel++) {
-                bool whole = panel < op.outputs / PANEL;
+            auto block_of = [&](long panel) INLINED {
+                bool whole = panel < whole_panels;
                 float* to = whole ? op.out + first * op.out_stride + panel * PANEL : edge;
                 long stride = whole ? op.out_stride : PANEL;
                 Sums sums = start ? Sums{to, stride, to, stride} : Sums{op.bias ? op.bias + panel * PANEL : ZEROS, 0, to, stride};
-                Block{op, x, end - first, start, depth, panel, weights + panel * bytes, bytes, sums}.run();
-            }
+                return Block{op, x, end - first, start, depth, panel, weights + panel * bytes, bytes, sums};
+            };
+            long streamed = multiply_streams(block_of(own.start), std::min(own.end, whole_panels) - own.start);
+            for (long panel = own.start + streamed; panel < own.end; panel++) block_of(panel).run();
         }
         for (long row = first; ragged && own.end == panels && row < end; row++)
             memcpy(op.out + row * op.out_stride + op.outputs - ragged, edge + (row - first) * PANEL, ragged * sizeof(float));

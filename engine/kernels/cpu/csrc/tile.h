@@ -58,7 +58,8 @@ struct Sums {
 
 alignas(64) static const float ZEROS[PANEL] = {};
 
-template <int ROWS, long APART, class Reader> __attribute__((noinline)) void tile_of(const float* x, Reader reader, const Sums& sums) {
+template <int ROWS, long APART, class Reader> __attribute__((noinline)) void tile_of(const float* x, const Reader& given, const Sums& sums) {
+    Reader reader = given;  // passed by value, it would be copied in wide pieces, which wait for the last tile's stores
     Floats low[ROWS], high[ROWS];
     UNROLL for (int row = 0; row < ROWS; row++) {
         low[row] = load(sums.from + row * sums.from_stride);
@@ -83,4 +84,35 @@ template <int MOST = TILE_ROWS, long APART = STRIDE, class Reader>
 INLINE void tile(long rows, const float* x, const Reader& reader, const Sums& sums) {
     if (rows == MOST) tile_of<MOST, APART>(x, reader, sums);
     else if constexpr (MOST > 1) tile<MOST - 1, APART>(rows, x, reader, sums);
+}
+
+// How many elements lie between the weights, and between the sums, of one stream and the next.
+struct Spacing { long weights, from, to; };
+
+// As `tile_of`, for STREAMS panels of unquantized weights at once. Few rows only wait for memory, and a core reads
+// several distant places a third faster than one.
+template <int ROWS, int STREAMS, long APART, class Stored>
+__attribute__((noinline)) void streamed_tile(const float* x, const Stored* weights, long depth, const Sums& sums, Spacing spacing) {
+    constexpr long AHEAD_BYTES = 1024;
+    Floats own[STREAMS][ROWS][2];
+    UNROLL for (int stream = 0; stream < STREAMS; stream++)
+        UNROLL for (int row = 0; row < ROWS; row++)
+            UNROLL for (int half = 0; half < 2; half++)
+                own[stream][row][half] = load(sums.from + stream * spacing.from + row * sums.from_stride + half * LANES);
+    for (long input = 0; input < depth; input++, weights += PANEL) {
+        UNROLL for (int stream = 0; stream < STREAMS; stream++) {
+            const Stored* at = weights + stream * spacing.weights;
+            Ahead{(const char*)at + AHEAD_BYTES}.advance(PANEL * sizeof(Stored));
+            UNROLL for (int half = 0; half < 2; half++) {
+                Floats loaded = load(at + half * LANES);
+                UNROLL for (int row = 0; row < ROWS; row++)
+                    own[stream][row][half] = accumulate<Dense<Stored>>(all(x[row * APART + input]), loaded, own[stream][row][half]);
+            }
+        }
+    }
+    float* to = sums.to;
+    long stride = sums.to_stride;
+    UNROLL for (int stream = 0; stream < STREAMS; stream++)
+        UNROLL for (int row = 0; row < ROWS; row++)
+            UNROLL for (int half = 0; half < 2; half++) write(to + stream * spacing.to + row * stride + half * LANES, own[stream][row][half]);
 }
