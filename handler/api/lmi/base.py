@@ -7,7 +7,6 @@ from msgspec import UNSET, Struct, UnsetType
 
 from mainstay.handler.api.base import Dialect, Reply
 from mainstay.handler.api.body import Json
-from mainstay.handler.api.openai.chat_forms import ANTHROPIC_KEYS
 from mainstay.handler.api.routes import GenerationRoute
 from mainstay.handler.errors import ConstraintMissed, Invalid, NotFound, RequestError, TemplateFailed, TooLarge
 from mainstay.handler.observability.timing import Timings
@@ -68,7 +67,7 @@ class Lmi(Dialect):
 
 def read_by_lmi(given: Mapping[str, Any], fields: Collection[str]) -> Json:
     """Return a body without the keys that LMI passes over. Its callers send them, and other dialects refuse some."""
-    kept = {*fields, *_READ_BY_VLLM, *ANTHROPIC_KEYS}
+    kept = {*fields, *_READ_BY_VLLM}
     return {key: value for key, value in given.items() if key in kept}
 
 

@@ -14,7 +14,7 @@ from mainstay.handler.api.body import Json, convert
 from mainstay.handler.errors import Invalid, Unsupported
 
 # Anthropic's bodies have `messages` too, so `/invocations` takes them for chat. It would lose what these keys ask for.
-ANTHROPIC_KEYS = (
+_ANTHROPIC_KEYS = (
     "system",
     "thinking",
     "output_config",
@@ -74,7 +74,7 @@ class CallForms(NamedTuple):
 
 def in_usual_forms(body: Json) -> tuple[Json, CallForms]:
     """Return a body that has only function tools and the usual messages, and the forms of the reply's calls."""
-    for key in ANTHROPIC_KEYS:
+    for key in _ANTHROPIC_KEYS:
         if body.get(key):
             raise Invalid(f"`{key}` is no part of OpenAI's chat: {_ANTHROPIC_ROUTE}", key)
     offers = convert(body, _Offers)

@@ -196,6 +196,15 @@ def test_rolling_chat(call):
 
 
 @pytest.mark.parametrize("settings", [ASYNC, ROLLING], ids=str)
+def test_chat_passes_over_the_keys_of_other_apis_as_lmi_does(call, submitted, settings):
+    assert call(settings, CHAT).status_code == 200
+    plain_prompt = submitted[0].params.prompt
+    others = {"system": "Be brief.", "thinking": {"type": "enabled"}, "anthropic_version": "bedrock-2023-05-31"}
+    assert call(settings, CHAT | others).status_code == 200
+    assert submitted[0].params.prompt == plain_prompt
+
+
+@pytest.mark.parametrize("settings", [ASYNC, ROLLING], ids=str)
 def test_a_bad_body_gets_424_and_is_no_server_error(app_client, settings, logs):
     client = app_client(**settings)
     bodies = [
