@@ -23,6 +23,7 @@ from mainstay.engine.kernels.triton.dequantize import (
     load_within,
     pointers_of,
 )
+from mainstay.engine.kernels.triton.fp8 import narrowed
 from mainstay.engine.quantization.weight import Quantized, permute_inputs
 
 SUM_BLOCK = 1024
@@ -30,6 +31,7 @@ ROUND_BLOCK = 2048
 MAX_ELEMENTS = 2**31  # of one launch's inputs or outputs, whose offsets are 32 bits to save registers
 _MAX_PARTS = tl.constexpr(tiles.MAX_PARTS)
 _FP8_MAX = tl.constexpr(FP8_MAX)
+_E4M3 = tl.constexpr(3)  # its mantissa bits
 
 
 @triton.jit
@@ -145,11 +147,8 @@ def _round_to_fp8(
     values = tl.load(x + group * GROUP + column, mask, 0.0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-30) * (1 / _FP8_MAX)
     tl.store(scales + group, scale, group < groups)
-    # This is done on the bits, since the interpreter's own conversion is wrong where rounding carries. At 2^-120 of
-    # its size, a float32 has FP8's exponent, for a subnormal too. Only a NaN exceeds the code 126.
-    bits = (tl.abs(values) * (1 / scale) * 2.0**-120).to(tl.uint32, bitcast=True)
-    magnitude = tl.minimum((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20, 127)
-    tl.store(codes + group * GROUP + column, tl.where(values < 0, magnitude | 128, magnitude).to(tl.uint8), mask)
+    rounded = narrowed(values * (1 / scale), _E4M3)
+    tl.store(codes + group * GROUP + column, rounded.to(tl.uint8, bitcast=True), mask)
 
 
 def multiply(x: Tensor, weight: Quantized, bias: Tensor | None, hardware: Hardware) -> Tensor:
