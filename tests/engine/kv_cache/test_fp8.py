@@ -11,12 +11,14 @@ from mainstay.engine.attention.base import AttentionLayer, Span
 from mainstay.engine.attention.gather import GatherAttention
 from mainstay.engine.device import hardware
 from mainstay.engine.distributed.collectives import TensorParallelGroup
-from mainstay.engine.kernels import selfcheck
+from mainstay.engine.kernels import matmul, selfcheck
 from mainstay.engine.protocol.errors import StartError
+from mainstay.engine.protocol.messages import Sampling, Started, Token
 from mainstay.engine.protocol.model_config import ModelConfig, RopeConfig
 from mainstay.engine.worker.worker import Batch, Worker, WorkerConfig
 from mainstay.infra.planning import fit, instances
-from tests.engine.checkpoints import CPU
+from tests.engine.checkpoints import CPU, config_of, on_device, read, real_engine, save_tiny, source
+from tests.engine.fakes import run, samples_of, submit
 from tests.engine.starting import PROMPT, save_model, start
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -77,6 +79,16 @@ def test_a_model_gives_the_logprobs_of_transformers_with_a_rounded_cache(tmp_pat
             for cache in (Rounding(), DynamicCache())
         )
     assert (got - rounded).norm() < (exact - rounded).norm() / 10  # a number near a tie may round the other way
+
+
+def test_the_second_sample_of_a_prompt_reads_a_true_copy_of_the_first_s_pages(tmp_path):
+    folder = save_tiny(tmp_path)
+    model = on_device(read(config_of(folder), source(folder, None)), replace(CPU, kv_cache_dtype=E4M3), matmul.packed)
+    samples = samples_of(submit(range(45), 4, Sampling(logprobs=True)), 2)
+    answers = run(real_engine(model, back_end="gather"), *samples)
+    first, second = ([event.logprob for event in events if isinstance(event, Token)] for events in answers)
+    assert [event.cached_tokens for event in answers[1] if isinstance(event, Started)] == [44]
+    assert (len(second), second) == (4, pytest.approx(first, abs=1e-2))
 
 
 @pytest.mark.parametrize("head_size", [8, 6, 3])

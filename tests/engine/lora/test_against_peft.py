@@ -13,7 +13,7 @@ from mainstay.engine.layers import mlp
 from mainstay.engine.protocol.messages import PromptScores, Sampling, Started, Token
 from mainstay.engine.worker.decode_graphs import DecodeGraphs
 from tests.engine.checkpoints import Oracle, config_of, load, on_device, read, real_engine, save_tiny, source
-from tests.engine.fakes import ids, run, submit
+from tests.engine.fakes import ids, run, samples_of, submit
 from tests.engine.lora.peft_adapters import PeftOracle, stored, write_adapter
 
 PROMPT = [(7 * index + 3) % 280 for index in range(37)]
@@ -109,6 +109,18 @@ def test_an_answer_is_the_same_to_the_bit_alone_and_in_any_batch(base, adapters)
     one_slot = real_engine(model, loras=1)
     assert [logprobs(run(one_slot, request)[0]) for request in requests.values()] == list(map(logprobs, together))
     assert logprobs(run(real_engine(model), requests["base"])[0]) == logprobs(together[0])
+
+
+def test_samples_share_a_prompt_only_under_the_same_adapter(base, adapters, oracles):
+    groups = {name: samples_of(request, 2) for name, request in requests_under(adapters).items()}
+    samples = [(name, sample) for name, group in groups.items() for sample in group]
+    answers = run(real_engine(load(base), loras=16), *(sample for _, sample in samples))
+    for (name, _), events in zip(samples, answers, strict=True):
+        wanted = oracles[name].logprobs(PROMPT + ids(events))[len(PROMPT) - 1 : -1].max(-1)
+        assert ids(events) == wanted.indices.tolist(), name
+        assert logprobs(events) == pytest.approx(wanted.values.tolist(), abs=2e-3), name
+    cached = [event.cached_tokens for events in answers for event in events if isinstance(event, Started)]
+    assert cached == [0, len(PROMPT) - 1] * len(groups)
 
 
 def test_more_adapters_than_slots_with_overlap_and_preemption(base, adapters, oracles, monkeypatch):
