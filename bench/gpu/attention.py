@@ -6,8 +6,6 @@ from functools import partial
 from importlib import import_module
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 from bench.gpu import weights
 from bench.gpu.card import seconds
@@ -30,7 +28,7 @@ _STEPS = {
     "long_prefill": [(4096, 32_000)],
 }
 _REHEARSAL_DIVISOR = 128
-_ON_A_GPU = [(name, None) for name in ("triton-flash", "flash-attn", "torch-flash", "triton")]
+_ON_A_GPU = [(name, None) for name in ("triton-cudnn", "triton-flash", "flash-attn", "torch-flash", "triton")]
 _WITH_FP8 = [("triton", torch.float8_e4m3fn), ("triton", torch.float8_e5m2)]
 
 
@@ -61,16 +59,6 @@ def _time(job: Job, name: str, card: Hardware, first: AttentionLayer, step: list
     return _microseconds(job, partial(back_end.attend, q, second, metadata))
 
 
-def _cudnn_time(job: Job, card: Hardware, layer: AttentionLayer) -> float:
-    """Time cuDNN on as many scores as the long prefill has, with no pages and no mask: what a library could give."""
-    [(size, end)] = _STEPS["long_prefill"]
-    random = partial(torch.randn, device=card.device, dtype=card.dtype)
-    q = random(1, layer.heads, size, layer.head_size)
-    k, v = random(2, 1, layer.kv_heads, end - size // 2, layer.head_size)
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return _microseconds(job, partial(scaled_dot_product_attention, q, k, v, enable_gqa=True))
-
-
 def measure(job: Job) -> None:
     config, saved_dtype = weights.describe(job)
     if not config.is_native:
@@ -87,7 +75,3 @@ def measure(job: Job) -> None:
             with attempt(f"attention, {label}"):
                 times[label] = {case: _time(job, name, varied, layer, step) for case, step in steps.items()}
                 report(attention_microseconds=times)
-    if card.capability >= 90:
-        with attempt("attention, cudnn"):
-            times["cudnn, unpaged"] = {"long_prefill": _cudnn_time(job, card, layer)}
-            report(attention_microseconds=times)

@@ -24,7 +24,7 @@ from mainstay.engine.quantization.weight import Codes, Kind, fuse
 from mainstay.engine.sampling.operators import SAMPLER
 
 _EXPERTS = 4
-_BACK_ENDS = ("gather", "triton", "triton-flash", "torch-flash", "flash-attn")
+_BACK_ENDS = ("gather", "triton", "triton-flash", "triton-cudnn", "torch-flash", "flash-attn")
 
 
 def _attention_shapes(rehearsal: bool) -> dict[str, AttentionShape]:

@@ -198,8 +198,8 @@ class Settings:
     sharded: bool | None = _tgi(None, switch, "false keeps the model on one GPU")
     attention_backend: str = _ours(
         "auto",
-        values.one_of("auto", "triton-flash", "flash-attn", "torch-flash", "triton", "gather"),
-        "triton-flash, flash-attn, torch-flash, triton, gather, or auto (the first that fits the hardware)",
+        values.one_of("auto", "triton-cudnn", "triton-flash", "flash-attn", "torch-flash", "triton", "gather"),
+        "triton-cudnn, triton-flash, flash-attn, torch-flash, triton, gather, or auto (the first that fits)",
     )
     disable_custom_kernels: bool = _tgi(False, switch, "Use only torch's own operators")
     cuda_graphs: tuple[int, ...] | None = _tgi(

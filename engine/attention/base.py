@@ -101,6 +101,7 @@ class AttentionBackend(ABC, Generic[Metadata]):
     name: ClassVar[str]
     best_page_tokens: ClassVar[int] = 32
     is_custom: ClassVar[bool] = False  # it has kernels that are not torch's own
+    copied_block_tokens: ClassVar[int] = 0  # it reads pages in place, but for a long prefix, in copies of this size
 
     def __init__(self, cache: KVCache, hardware: Hardware, ops: Operators = PLAIN) -> None:
         self.cache = cache

@@ -10,9 +10,11 @@ from mainstay.engine.attention.in_place import InPlaceAttention
 from mainstay.engine.attention.reference import ReferenceAttention
 from mainstay.engine.attention.torch_flash import TorchFlashAttention
 from mainstay.engine.attention.triton import TritonAttention
+from mainstay.engine.attention.triton_cudnn import TritonCudnnAttention
 from mainstay.engine.attention.triton_flash import TritonFlashAttention
 
 _ALL: list[type[AttentionBackend[Any]]] = [
+    TritonCudnnAttention,
     TritonFlashAttention,
     FlashAttention,
     TorchFlashAttention,

@@ -41,19 +41,26 @@ class TorchFlashAttention(PagedAttention):
 
     def decode(self, q: Tensor, layer: AttentionLayer, decodes: Decodes) -> Tensor:
         table_tokens = decodes.page_table.shape[1] * self.page_tokens
-        return self._varlen(q, layer, decodes, longest_query=1, longest_context=table_tokens)
+        out, _ = self._varlen(q, layer, decodes, longest_query=1, longest_context=table_tokens)
+        return out.flatten(1)
 
     def prefill(self, q: Tensor, layer: AttentionLayer, prefills: Prefills) -> Tensor:
-        return self._varlen(q, layer, prefills, prefills.longest_query, prefills.longest_context)
+        out, _ = self._varlen(q, layer, prefills, prefills.longest_query, prefills.longest_context)
+        return out.flatten(1)
+
+    def prefill_with_log_sums(self, q: Tensor, layer: AttentionLayer, prefills: Prefills) -> tuple[Tensor, Tensor]:
+        """Return the output as [token, head, head size], and the log-sum-exps of its scores as [token, head]."""
+        out, log_sums = self._varlen(q, layer, prefills, prefills.longest_query, prefills.longest_context)
+        return out, log_sums.T
 
     def _varlen(
         self, q: Tensor, layer: AttentionLayer, part: Decodes | Prefills, longest_query: int, longest_context: int
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         keys, values = self.cache.layers[layer.index]
         window_left = layer.window - 1 if 0 < layer.window < longest_context else _UNBOUNDED
         # Only with no mask at all does it read a KV head once for all its queries, and split a long context.
         window_right = _UNBOUNDED if longest_query == 1 and window_left == _UNBOUNDED else 0
-        out: Tensor = _OPERATOR(
+        out, log_sums, *_ = _OPERATOR(
             q,
             keys,
             values,
@@ -69,5 +76,5 @@ class TorchFlashAttention(PagedAttention):
             window_size_right=window_right,
             seqused_k=part.context_lengths,
             block_table=part.page_table,
-        )[0]
-        return out.flatten(1)
+        )
+        return out, log_sums

@@ -28,7 +28,7 @@ from mainstay.engine.worker.worker import Batch, Worker, WorkerConfig
 log = structlog.get_logger(target="engine")
 
 # The attention back ends, best first.
-_ON_A_GPU = ("triton-flash", "flash-attn", "torch-flash", "triton", "gather")
+_ON_A_GPU = ("triton-cudnn", "triton-flash", "flash-attn", "torch-flash", "triton", "gather")
 _ONLY_ON_A_CPU = ("native", "in-place")
 _ON_A_CPU = (*_ONLY_ON_A_CPU, "gather")
 

@@ -44,6 +44,9 @@ _LONG_TOKENS = 200
 # A chunk on a cached prefix that is long enough to be split.
 _PREFIX_TOKENS = 520
 _CHUNK_TOKENS = 35
+# A chunk that nearly fills a step. The reference computes only a few of its tokens, at each end.
+_LONG_CHUNK_TOKENS = 4000
+_COMPARED_TOKENS = 4
 _OPERATOR_TOKENS = 3
 _EPS = 1e-2
 
@@ -241,6 +244,32 @@ class _Trial:
                 tested.hardware = replace(self._hardware, processors=1)
             for layer in layers:
                 yield self._attend(tested, reference, layer, spans)
+        if tested.copied_block_tokens:
+            for layer in layers:
+                yield from self._after_copied_block(BACK_ENDS[name], replace(layer, index=0))
+
+    def _after_copied_block(
+        self, back_end: type[AttentionBackend[Any]], layer: AttentionLayer
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield both ends of a long chunk's output beside the reference's, on a prefix of more than one block."""
+        page_tokens = back_end.best_page_tokens
+        start = back_end.copied_block_tokens + _PREFIX_TOKENS
+        end = start + _LONG_CHUNK_TOKENS
+        pages = list(reversed(range(-(-end // page_tokens))))
+        tested = with_new_cache(back_end, [layer], self._hardware, len(pages), page_tokens)
+        reference = ReferenceAttention(tested.cache, self._hardware)
+        # So many random numbers are made on the device, since a heal may be waiting for them.
+        device = self._hardware.device
+        generator = torch.Generator(device).manual_seed(0)
+        for tensor in tested.cache.tensors():
+            tensor.normal_(generator=generator)
+        q = torch.empty(end - start, layer.heads, layer.head_size, device=device, dtype=self._hardware.activations)
+        q.normal_(generator=generator)
+        actual = tested.attend(q, layer, tested.plan([Span(start, end, pages)]))
+        for first in (start, end - _COMPARED_TOKENS):
+            compared = Span(first, first + _COMPARED_TOKENS, pages)
+            rows = slice(compared.start - start, compared.end - start)
+            yield actual[rows], reference.attend(q[rows], layer, reference.plan([compared]))
 
     def _layer(self, index: int, shape: AttentionShape) -> AttentionLayer:
         return AttentionLayer(

@@ -146,7 +146,8 @@ def cap_promoted(worker: Worker, config: EngineConfig, capacity: Capacity) -> No
 
 def _run_worst_step(worker: Worker, config: EngineConfig, step_tokens: int, context_tokens: int) -> None:
     if not any(worker.attention.copies_context(shape.score_cap) for shape in worker.model.config.attention_shapes):
-        context_tokens = min(context_tokens, step_tokens)  # a longer one would take time, and no more memory
+        # A longer one would take time, and no more memory.
+        context_tokens = min(context_tokens, step_tokens + worker.attention.copied_block_tokens)
     cache = worker.cache_config
     chunks = worst_step(step_tokens, config.max_batch_size, context_tokens, cache.page_tokens, cache.padding_pages)
     runner = ModelRunner(worker, config.vocab_size)  # so its token counts are measured with the step

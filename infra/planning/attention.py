@@ -7,10 +7,11 @@ settings and the model, and a test keeps the two in agreement.
 from collections.abc import Mapping
 
 from mainstay.container.config.settings import Settings
-from mainstay.engine.protocol.errors import CANNOT_READ_FP8, FP8_NEEDS_A_GPU, StartError
+from mainstay.engine.protocol.errors import CANNOT_READ_FP8, CUDNN_NEEDS_HOPPER, FP8_NEEDS_A_GPU, StartError
 from mainstay.engine.protocol.model_config import AttentionShape, ModelConfig
 from mainstay.infra.planning.instances import Machine
 
+_CUDNN_HEAD_SIZE = 128
 _FLASH_HEAD_SIZE = 256
 _TRITON_HEAD_SIZE = 512
 _TRITON_ROTARY_SIZE = 64
@@ -24,12 +25,23 @@ def check(settings: Settings, machine: Machine, config: ModelConfig | None, envi
     reason = None
     if settings.kv_cache_dtype and not machine.gpus and backend == "auto":
         raise StartError(FP8_NEEDS_A_GPU)
-    if backend in ("triton-flash", "flash-attn", "torch-flash"):
+    if backend == "triton-cudnn":
+        reason = _flash_unsupported_reason(settings, machine, shapes) or _cudnn_unsupported_reason(machine, shapes)
+    elif backend in ("triton-flash", "flash-attn", "torch-flash"):
         reason = _flash_unsupported_reason(settings, machine, shapes)
     elif backend == "triton":
         reason = _triton_unsupported_reason(settings, machine, shapes, environment.get("TRITON_INTERPRET") == "1")
     if reason:
         raise StartError(f"--attention-backend {backend} cannot be used: {reason}")
+
+
+def _cudnn_unsupported_reason(machine: Machine, shapes: list[AttentionShape]) -> str | None:
+    if not machine.is_hopper_or_b200:
+        return CUDNN_NEEDS_HOPPER
+    size = max((shape.head_size for shape in shapes), default=0)
+    if size > _CUDNN_HEAD_SIZE:
+        return f"it takes heads of up to {_CUDNN_HEAD_SIZE}, and this model's are {size}"
+    return None
 
 
 def _flash_unsupported_reason(settings: Settings, machine: Machine, shapes: list[AttentionShape]) -> str | None:

@@ -23,6 +23,11 @@ class Machine(NamedTuple):
         """Whether its GPUs have compute capability 7.5. Those of all other families have 8.0 or more."""
         return self.name.startswith("ml.g4dn.")
 
+    @property
+    def is_hopper_or_b200(self) -> bool:
+        """Whether its GPUs have compute capability 9 or 10."""
+        return self.name.startswith(("ml.p5", "ml.p6"))
+
 
 _ONE_GPU = {"xlarge": 16, "2xlarge": 32, "4xlarge": 64, "8xlarge": 128, "16xlarge": 256}
 _G5 = {size: (1, gib) for size, gib in _ONE_GPU.items()} | {

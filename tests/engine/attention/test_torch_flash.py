@@ -9,6 +9,7 @@ from mainstay.engine.attention.base import Span
 from mainstay.engine.attention.torch_flash import TorchFlashAttention
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.kernels import selfcheck
+from tests.engine.attention import stand_ins
 from tests.engine.attention.ragged import assert_equals_reference, one_layer, shape_of
 from tests.engine.checkpoints import Oracle, load, real_engine, save_tiny
 from tests.engine.fakes import ids, run, submit
@@ -19,33 +20,13 @@ CPU = Hardware(torch.device("cpu"), torch.float32)
 PAGE = 256
 
 
-def attend(q, k, v, q_bounds, k_bounds, most_q, most_k, dropout, causal, debug, *, seqused_k, block_table, **more):
-    """What the operator's documentation says, with the demands that its CUDA code makes."""
-    assert k_bounds is not None
-    assert {each.dtype for each in (q_bounds, k_bounds, seqused_k, block_table)} == {torch.int32}
-    assert all(each.is_contiguous() for each in (q_bounds, k_bounds, seqused_k))
-    assert all(each.stride(-1) == 1 for each in (q, k, v, block_table))
-    assert (k.shape[1] % 256, len(block_table), len(seqused_k)) == (0, len(q_bounds) - 1, len(q_bounds) - 1)
-    assert q_bounds.diff().max() <= most_q
-    assert seqused_k.max() <= most_k <= block_table.shape[1] * k.shape[1]
-    before, after = more["window_size_left"], 0 if causal else more["window_size_right"]
-    outs = []
-    for own, pages, length in zip(q.split(q_bounds.diff().tolist()), block_table, seqused_k.tolist(), strict=True):
-        keys, values = (each[pages].flatten(0, 1)[:length].transpose(0, 1) for each in (k, v))
-        ahead = torch.arange(length) - torch.arange(length - len(own), length)[:, None]
-        visible = ((ahead >= -before) | (before < 0)) & ((ahead <= after) | (after < 0))
-        attention = torch.nn.functional.scaled_dot_product_attention
-        outs.append(attention(own.transpose(0, 1), keys, values, visible, scale=more["scale"], enable_gqa=True))
-    return torch.cat(outs, 1).transpose(0, 1), *(torch.empty(0) for _ in range(4))
-
-
 @pytest.fixture(autouse=True)
 def calls():
     made = []
 
     def noting(*given, **options):
         made.append((given, options))
-        return attend(*given, **options)
+        return stand_ins.flash(*given, **options)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", noting, "CPU")

@@ -38,6 +38,8 @@ def candidates(capability, dtype=torch.float16, shape=LLAMA, fp8=None, **given):
     [
         (True, {"capability": 86}, ["triton-flash", "flash-attn", "torch-flash", "triton", "gather"]),
         (False, {"capability": 86}, ["triton-flash", "torch-flash", "triton", "gather"]),
+        (False, {"capability": 90}, ["triton-cudnn", "triton-flash", "torch-flash", "triton", "gather"]),
+        (False, {"capability": 120}, ["triton-flash", "torch-flash", "triton", "gather"]),
         (False, {"capability": 86, "shape": structs.replace(LLAMA, score_cap=50.0)}, ["triton", "gather"]),
         (True, {"capability": 90, "fp8": torch.float8_e4m3fn}, ["triton", "gather"]),
         (True, {"capability": 0, "fp8": torch.float8_e5m2, "attention": "gather"}, ["gather"]),

@@ -14,9 +14,16 @@ from mainstay.engine.protocol.model_config import AttentionShape
 from mainstay.infra.planning import attention, instances, variables
 from tests.infra.cloud import CPU_IMAGE
 
-CAPABILITIES = {"ml.m5.xlarge": 0, "ml.g4dn.xlarge": 75, "ml.g5.xlarge": 86, "ml.p5.4xlarge": 90}
+CAPABILITIES = {
+    "ml.m5.xlarge": 0,
+    "ml.g4dn.xlarge": 75,
+    "ml.g5.xlarge": 86,
+    "ml.p5.4xlarge": 90,
+    "ml.p6-b300.48xlarge": 103,
+    "ml.g7e.2xlarge": 120,
+}
 SHAPES = [
-    *(AttentionShape(4, 1, size) for size in (64, 100, 512, 576)),
+    *(AttentionShape(4, 1, size) for size in (64, 100, 256, 512, 576)),
     *(AttentionShape(4, 1, size, latent_size=latent) for size, latent in [(576, 512), (192, 64)]),
     AttentionShape(4, 1, 64, score_cap=50.0),
     AttentionShape(4, 1, 64, has_sinks=True),
@@ -36,7 +43,7 @@ def test_deploy_and_the_engine_have_the_same_objections(monkeypatch):
         monkeypatch.setattr(module, "find_spec", lambda _: True)
     monkeypatch.setattr(torch_flash, "reads_pages", lambda: True)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    back_ends = ("auto", "triton-flash", "flash-attn", "torch-flash", "triton", "gather")
+    back_ends = ("auto", "triton-cudnn", "triton-flash", "flash-attn", "torch-flash", "triton", "gather")
     dtypes = [("", ""), ("float16", "fp8"), ("bfloat16", ""), ("float32", "")]
     for case in itertools.product(back_ends, CAPABILITIES, dtypes, SHAPES):
         asked, instance_type, (dtype, cache_dtype), layer = case
