@@ -6,6 +6,7 @@ from torch import Tensor
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed import tensor_parallel
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.kernels.cpu.matmul import CpuMatmul
 from mainstay.engine.kernels.matmul import Packer, tensors_of
 from mainstay.engine.layers import ops
 from mainstay.engine.layers.base import BatchAdapters, ForwardBatch, Module
@@ -101,6 +102,8 @@ class ParallelLMHead(Linear):
         """Pack the head. The embedding must be on the device already, so that a tied head shares its GPU memory."""
         self.weights = self.weights or [self._embedding.weight]
         super().to_device(hardware, pack)
+        if isinstance(self.matmul, CpuMatmul):  # an error here goes straight into the logits
+            self.matmul = self.matmul.without_int8_inputs()
 
     def saved_parts(self) -> list[SavedPart]:
         config = self._config

@@ -51,7 +51,7 @@ class ProbedMatrix:
     """What DoRA needs to know of a matmul's weight, W. All tensors are float32, in host memory."""
 
     def __init__(self, matmul: Matmul, inputs: int, hardware: Hardware) -> None:
-        self._matmul = matmul
+        self._matmul = matmul.without_int8_inputs() if isinstance(matmul, CpuMatmul) else matmul
         self._hardware = hardware
         self.bias = self._multiply(torch.zeros(1, inputs))[0].cpu()
         self._squares = matmul.row_squares(inputs) if isinstance(matmul, CpuMatmul) else self._probed_squares(inputs)

@@ -1,7 +1,8 @@
 """Packs weights into panels for the kernel in `csrc/linear.h`, which reads them dense or quantized."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from copy import copy
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -68,6 +69,12 @@ class CpuMatmul:
             own_out = out[:, first:] if first else out
             library.call(Code.LINEAR, x, rows, inputs, own_out, self._outputs, *part)
         return out
+
+    def without_int8_inputs(self) -> Self:
+        """Return a matmul on the same panels that multiplies integer codes as floats."""
+        exact = copy(self)
+        exact._parts = [(first, part._replace(rounds_inputs=False)) for first, part in self._parts]
+        return exact
 
     def row_squares(self, inputs: int) -> Tensor:
         """Return the sum of each output's squared weights."""

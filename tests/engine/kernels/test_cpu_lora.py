@@ -34,7 +34,9 @@ def test_dora_s_norms_are_those_of_the_weights_as_served(build, form):
     saved = saved.bfloat16() if form == "pairs" else saved
     weight = saved.float() if isinstance(saved, torch.Tensor) else saved.dequantize()
     bias, a, b = torch.full((40,), 3.0), torch.randn(4, 488) / 20, torch.randn(30, 4) * weight.std()
-    dtype = torch.bfloat16 if form == "pairs" else torch.float32
+    dtype = {"pairs": torch.bfloat16, "plain": torch.float32}.get(form, torch.float16)
     for served in (CpuMatmul(fuse([saved]), bias, dtype, pairs=True), matmul.plain(fuse([saved]), bias, CPU)):
         squares = ProbedMatrix(served, 488, CPU).adapted_squares(a, b, slice(10, 40))
-        torch.testing.assert_close(squares, (weight[10:] + b @ a).square().sum(1), rtol=1e-3, atol=0)
+        torch.testing.assert_close(
+            squares, (weight[10:] + b @ a).square().sum(1), rtol=1e-3 if form == "pairs" else 2e-5, atol=0
+        )

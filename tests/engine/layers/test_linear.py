@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from mainstay.engine.device.hardware import Hardware
+from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
 from mainstay.engine.kernels import matmul
 from mainstay.engine.kernels.cpu.matmul import CpuMatmul
+from mainstay.engine.layers.embedding import ParallelLMHead
 from mainstay.engine.quantization.weight import Kind, fuse, permute_inputs
 from tests.engine.quantization.matrices import FORMS, defined, error, random_codes, random_form
 
@@ -107,6 +109,14 @@ def test_integer_products_are_exact_but_for_the_rounding_of_the_inputs(build, ki
     assert (together - wanted).norm() < 0.01 * wanted.norm()
     for rows in (1, 2, 3, 49):
         assert multiply(x[-rows:]).equal(together[-rows:])
+
+
+def test_the_lm_head_s_inputs_are_not_rounded(build):
+    codes, x = random_codes(Kind.UINT8, 70, 256, 32), torch.randn(9, 256)
+    head = ParallelLMHead(config=None, rank=TensorParallelRank(), embedding=None)
+    head.weights = [codes.pack()]
+    head.to_device(Hardware(CPU, torch.float16), matmul.packed)
+    assert error(head(x), x, defined(codes)) < 1e-5
 
 
 @pytest.mark.parametrize("kind", INTEGER_KINDS)
