@@ -114,6 +114,11 @@ class AttentionBackend(ABC, Generic[Metadata]):
         """Return why this back end cannot serve that model on that hardware, or None if it can."""
         return None
 
+    @classmethod
+    def scratch_bytes(cls, config: ModelConfig) -> int:
+        """Return the most memory that copied blocks take, in a step or in the self-check. No profile shows it."""
+        return 0
+
     @staticmethod
     def cache_dtype(hardware: Hardware) -> torch.dtype:
         return hardware.kv_cache_dtype or hardware.activations

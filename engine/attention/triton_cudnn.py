@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mainstay.engine.attention.base import AttentionLayer, Span
 from mainstay.engine.attention.paged import PagedMetadata, Prefills
-from mainstay.engine.attention.triton_flash import TritonFlashAttention
+from mainstay.engine.attention.triton_flash import TritonFlashAttention, needs_splitting
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.protocol.errors import CUDNN_NEEDS_HOPPER
 from mainstay.engine.protocol.model_config import ModelConfig
@@ -21,6 +21,10 @@ TILE_TOKENS = 4096  # a step's default budget
 MAX_HEAD_SIZE = 128
 # With more padding than this share of its tiles, a chunk would lose what cuDNN gains.
 _MAX_PADDING = 0.25
+# In 16 bits: the queries, their padded copy, the output and two blocks' results. In float32: the merged and one result.
+_BYTES_PER_QUERY_NUMBER = 5 * 2 + 2 * 4
+# Keys and values in 16 bits: of two blocks, and of the self-check's own cache, which is at most two more.
+_BYTES_PER_KEY_NUMBER = 2 * 2 * 4
 
 _OPERATOR = torch.ops.aten._scaled_dot_product_cudnn_attention.default
 
@@ -47,9 +51,23 @@ class TritonCudnnAttention(TritonFlashAttention):
         size = max((shape.head_size for shape in config.attention_shapes), default=0)
         return f"it takes heads of up to {MAX_HEAD_SIZE}, and this model's are {size}" if size > MAX_HEAD_SIZE else None
 
+    @classmethod
+    def scratch_bytes(cls, config: ModelConfig) -> int:
+        query_numbers = max((shape.heads * shape.head_size for shape in config.attention_shapes), default=0)
+        key_numbers = max((shape.kv_heads * shape.head_size for shape in config.attention_shapes), default=0)
+        return (
+            _BYTES_PER_QUERY_NUMBER * TILE_TOKENS * query_numbers
+            + _BYTES_PER_KEY_NUMBER * cls.copied_block_tokens * key_numbers
+        )
+
     def plan(self, spans: list[Span]) -> PagedMetadata:
         metadata = super().plan(spans)
-        if (prefills := metadata.prefills) and any(map(self._tokens_in_blocks, prefills.spans)):
+        prefills = metadata.prefills
+        if (
+            prefills
+            and any(map(self._tokens_in_blocks, prefills.spans))
+            and not any(map(needs_splitting, prefills.spans))
+        ):
             remainders = list(map(self._remainder, prefills.spans))
             remainder = Prefills(remainders, self.page_table(remainders))
             metadata.prefills = _WithBlocks(prefills.spans, prefills.page_table, remainder=remainder)

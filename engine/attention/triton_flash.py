@@ -29,7 +29,7 @@ class TritonFlashAttention(TritonAttention):
         return TorchFlashAttention.objection(config, hardware) or super().objection(config, hardware)
 
     def prefill(self, q: Tensor, layer: AttentionLayer, prefills: Prefills) -> Tensor:
-        if any(map(_needs_splitting, prefills.spans)):
+        if any(map(needs_splitting, prefills.spans)):
             return super().prefill(q, layer, prefills)
         return self._flash.prefill(q, layer, prefills)
 
@@ -38,6 +38,6 @@ class TritonFlashAttention(TritonAttention):
         return TorchFlashAttention(self.cache, self.hardware)
 
 
-def _needs_splitting(span: Span) -> bool:
+def needs_splitting(span: Span) -> bool:
     """Return whether it is a short chunk on a long prefix."""
     return span.size < _LONG_CHUNK_TOKENS and span.start >= 2 * UNSPLIT_PREFILL_TOKENS

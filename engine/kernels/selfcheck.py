@@ -257,7 +257,6 @@ class _Trial:
         end = start + _LONG_CHUNK_TOKENS
         pages = list(reversed(range(-(-end // page_tokens))))
         tested = with_new_cache(back_end, [layer], self._hardware, len(pages), page_tokens)
-        reference = ReferenceAttention(tested.cache, self._hardware)
         # So many random numbers are made on the device, since a heal may be waiting for them.
         device = self._hardware.device
         generator = torch.Generator(device).manual_seed(0)
@@ -266,10 +265,19 @@ class _Trial:
         q = torch.empty(end - start, layer.heads, layer.head_size, device=device, dtype=self._hardware.activations)
         q.normal_(generator=generator)
         actual = tested.attend(q, layer, tested.plan([Span(start, end, pages)]))
-        for first in (start, end - _COMPARED_TOKENS):
-            compared = Span(first, first + _COMPARED_TOKENS, pages)
-            rows = slice(compared.start - start, compared.end - start)
-            yield actual[rows], reference.attend(q[rows], layer, reference.plan([compared]))
+        actual = actual.unflatten(1, (layer.heads, -1))
+
+        # The reference takes one head at a time. With all, its copies would be far larger than the back end's.
+        one_head = replace(layer, heads=1, kv_heads=1)
+        reference = with_new_cache(ReferenceAttention, [one_head], self._hardware, len(pages), page_tokens)
+        for head in (1 % layer.heads, layer.heads - 1):
+            kv_head = head * layer.kv_heads // layer.heads
+            for own, whole in zip(reference.by_slot[0], tested.by_slot[0], strict=True):
+                own.copy_(whole[:, kv_head, None])
+            for first in (start, end - _COMPARED_TOKENS):
+                compared = Span(first, first + _COMPARED_TOKENS, pages)
+                rows = slice(compared.start - start, compared.end - start)
+                yield actual[rows, head], reference.attend(q[rows, head, None], one_head, reference.plan([compared]))
 
     def _layer(self, index: int, shape: AttentionShape) -> AttentionLayer:
         return AttentionLayer(

@@ -100,7 +100,8 @@ def measure(worker: Worker, config: EngineConfig, worker_config: WorkerConfig, s
             worker.open(worker_config._replace(longest_context=context))
             while worker.capture_mixed_graph():
                 pass
-            spare_bytes = min(worker.overhead_bytes(), MAX_OVERHEAD_BYTES) + SPARE_MARGIN_BYTES
+            scratch_bytes = worker.attention.scratch_bytes(worker.model.config)
+            spare_bytes = min(worker.overhead_bytes(), MAX_OVERHEAD_BYTES) + max(SPARE_MARGIN_BYTES, scratch_bytes)
             spare_bytes += token_counts.table_bytes(config.max_batch_size, config.vocab_size, worker.model.hardware)
             _run_worst_step(worker, config, step_tokens, context)
     except MemoryError as error:
@@ -109,7 +110,7 @@ def measure(worker: Worker, config: EngineConfig, worker_config: WorkerConfig, s
             f" {step_tokens} tokens in {config.max_batch_size} requests: lower --max-batch-prefill-tokens or"
             " --max-batch-size, or use more GPUs (--num-shard) or larger ones"
         ) from error
-    left_bytes = worker.free_bytes(config.cuda_memory_fraction) - image_bytes - MARGIN_BYTES
+    left_bytes = worker.free_bytes(config.cuda_memory_fraction) - image_bytes - scratch_bytes - MARGIN_BYTES
     worker.close()
     return MemoryProfile(left_bytes, spare_bytes)
 
@@ -146,8 +147,7 @@ def cap_promoted(worker: Worker, config: EngineConfig, capacity: Capacity) -> No
 
 def _run_worst_step(worker: Worker, config: EngineConfig, step_tokens: int, context_tokens: int) -> None:
     if not any(worker.attention.copies_context(shape.score_cap) for shape in worker.model.config.attention_shapes):
-        # A longer one would take time, and no more memory.
-        context_tokens = min(context_tokens, step_tokens + worker.attention.copied_block_tokens)
+        context_tokens = min(context_tokens, step_tokens)  # a longer one would take time, and no more memory
     cache = worker.cache_config
     chunks = worst_step(step_tokens, config.max_batch_size, context_tokens, cache.page_tokens, cache.padding_pages)
     runner = ModelRunner(worker, config.vocab_size)  # so its token counts are measured with the step

@@ -6,6 +6,7 @@ import torch
 from mainstay.engine.attention import torch_flash, triton_cudnn
 from mainstay.engine.attention.base import Span
 from mainstay.engine.attention.reference import ReferenceAttention
+from mainstay.engine.attention.triton import TritonAttention
 from mainstay.engine.attention.triton_cudnn import TritonCudnnAttention
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.kernels import selfcheck
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.skipif(not torch_flash.reads_pages(), reason="this torc
 
 CARD = Hardware(torch.device("cpu"), torch.float32, capability=90, processors=4)
 PAGE = 256
-TILE = 1024
+TILE = 2048
 BLOCK = 512
 
 
@@ -63,7 +64,7 @@ def error_of_step(chunks, shape, card=CARD, sharpness=1):
     [
         ([(BLOCK, TILE)], 1),
         ([(3 * BLOCK + 300, TILE - 200)], 3),
-        ([(0, 5), (2 * BLOCK - 1, 2 * TILE - 400), (4 * BLOCK, 9), (2 * BLOCK, TILE)], 2 + 2),
+        ([(0, 5), (2 * BLOCK - 1, 2 * TILE - 400), (300, 9), (2 * BLOCK, TILE)], 2 + 2),
         ([(BLOCK - 1, TILE)], 0),
         ([(4 * BLOCK, TILE + 1)], 0),
     ],
@@ -73,6 +74,15 @@ def test_a_step_equals_the_reference_and_needs_one_plan(plans, small_blocks, chu
     assert error_of_step(chunks, shape_of(4, 2, 16)) < 1e-5
     assert len(plans) == calls
     assert len(set(plans)) <= 1
+
+
+def test_a_short_chunk_on_a_long_prefix_is_still_split(plans, small_blocks, monkeypatch):
+    tested, layer = one_layer(TritonCudnnAttention, shape_of(1, 1, 16), CARD, 16, PAGE)
+    splitting = []
+    monkeypatch.setattr(TritonAttention, "prefill", lambda *given: splitting.append(given[-1].spans))
+    spans = [Span(BLOCK, BLOCK + 9, [0, 1, 2]), Span(BLOCK, BLOCK + TILE, list(range(3, 13)))]
+    tested.attend(torch.zeros(9 + TILE, 1, 16), layer, tested.plan(spans))
+    assert (splitting, plans) == ([spans], [])
 
 
 def test_a_layer_with_a_window_is_left_to_flash_attention(plans, small_blocks):
@@ -91,7 +101,7 @@ def test_many_blocks_in_bfloat16_lose_no_more_than_a_few_roundings(plans, small_
 @pytest.mark.slow
 def test_the_self_check_reaches_cudnn_and_sees_log_sums_in_the_wrong_base(plans, monkeypatch):
     pytest.importorskip("triton")
-    shape = shape_of(1, 1, 16)
+    shape = shape_of(4, 2, 16)
     assert selfcheck.error_of("triton-cudnn", shape, CARD) < selfcheck.tolerance(torch.float32)
     assert len(plans) == 1
     right = stand_ins.cudnn

@@ -8,6 +8,7 @@ import pytest
 import torch
 from structlog.testing import capture_logs
 
+from mainstay.engine.attention.gather import GatherAttention
 from mainstay.engine.device import driver, hardware, transfers
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed.collectives import TensorParallelGroup
@@ -65,15 +66,23 @@ def measure(tmp_path, monkeypatch):
         monkeypatch.setattr(
             worker, "forward", lambda batch: (steps.append(batch), during_step(card), forward(batch))[-1]
         )
-        return memory_profile.measure(worker, settings, WorkerConfig("gather", 32, 3, 96), 400).cache_bytes, steps
+        return memory_profile.measure(worker, settings, WorkerConfig("gather", 32, 3, 96), 400), steps
 
     return run
 
 
 def test_the_pool_gets_what_is_free_after_the_worst_step(measure):
-    room, [step] = measure(lambda card: card.free.append(5 * GIB))
-    assert room == 5 * GIB - memory_profile.MARGIN_BYTES
+    profile, [step] = measure(lambda card: card.free.append(5 * GIB))
+    assert profile.cache_bytes == 5 * GIB - memory_profile.MARGIN_BYTES
     assert (len(step.tokens), len(step.spans), max(span.end for span in step.spans)) == (400, 8, 900)
+
+
+def test_the_pool_and_a_spare_both_leave_room_for_a_back_end_s_copied_blocks(measure, monkeypatch):
+    without, _ = measure(lambda card: None)
+    monkeypatch.setattr(GatherAttention, "scratch_bytes", lambda back_end, config: GIB)
+    profile, _ = measure(lambda card: None)
+    assert profile.cache_bytes == without.cache_bytes - GIB
+    assert profile.spare_bytes == without.spare_bytes - memory_profile.SPARE_MARGIN_BYTES + GIB
 
 
 def test_a_step_that_cannot_fit_is_refused(measure):
