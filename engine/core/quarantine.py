@@ -16,12 +16,19 @@ def next_trial(running: list[Sequence], newest_first: bool) -> list[Sequence]:
 
     If the half passes, it is cleared, and half of the rest comes next. If it fails, it becomes the newest cohort. So
     the older ones are likely to be harmless, and trying them first lets most bystanders go on.
+
+    Sequences with one fingerprint are tried one at a time. A suspect's repeats follow it into each new cohort, so one
+    that counted them all might never get smaller.
     """
     cohorts = {sequence.cohort for sequence in running if sequence.cohort}
     if not cohorts:
         return []
     cohort = max(cohorts) if newest_first else min(cohorts)
-    members = [sequence for sequence in running if sequence.cohort == cohort]
+    by_fingerprint: dict[int, Sequence] = {}
+    for sequence in running:
+        if sequence.cohort == cohort:
+            by_fingerprint.setdefault(sequence.request.fingerprint, sequence)
+    members = list(by_fingerprint.values())
     return members[: max(len(members) // 2, 1)]
 
 

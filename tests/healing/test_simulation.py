@@ -240,6 +240,35 @@ def test_nor_with_windows_and_recurrent_states(seeds):
     simulate(seeds[: len(seeds) // 10 + 1], hybrid=True)
 
 
+@pytest.mark.parametrize("samples", [3, 8])
+@pytest.mark.parametrize("poisoned", ["another request", "every sample"])
+def test_poison_is_found_among_the_repeats_of_a_suspect(samples, poisoned):
+    world = World()
+    group, other = samples_of(submit([1] * 5, 30), samples), submit([2] * 5, 30)
+    poison = {other.key} if poisoned == "another request" else {sample.key for sample in group}
+    failures = []
+
+    def crash_at_the_tenth_token(rows):
+        if any(row.sequence.request.key in poison and row.end == 15 for row in rows):
+            failures.append(rows)
+            world.engine.crash()
+
+    world.on_step = crash_at_the_tenth_token
+    world.settle()
+    for request in (group[0], other):
+        world.call(request, 0)
+    world.run(until=lambda: len(failures) == 2)
+    for request in group[1:]:  # these were in no failed step, so they are suspects only by their fingerprint
+        world.call(request, 0)
+    world.settle()
+    for caller in world.callers:
+        if caller.request.key in poison:
+            assert isinstance(caller.error, GenerationFailed)
+        else:
+            assert ids(caller.received) == expected(caller.request)
+    assert len(failures) <= 6
+
+
 def test_snapshots_that_are_trusted_unverified_are_caught(monkeypatch):
     monkeypatch.setattr(Journal, "has_snapshot", lambda journal, slot, name, checksum: True)
     monkeypatch.setattr(Layers, "drawn", lambda rng: Layers(state_slots=12))

@@ -58,7 +58,7 @@ def simulate(seed, hybrid=False):
         speculate=rng.choice([0, 1, 5]),
         layers=layers,
         prefix_caching=seed % 5 > 0,
-        grown_step_tokens=budget * rng.choice([1, 3]),
+        grown_step_tokens=1 + (budget - 1) * rng.choice([1, 3]),  # a budget of 1 could not shrink if that failed
     )
     engine.connect(0)
     engine.runner.before_step = engine.runner.before_sample = run_out_of_memory
