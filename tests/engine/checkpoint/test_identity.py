@@ -15,6 +15,7 @@ from mainstay.engine.checkpoint.gguf import config, header
 from mainstay.engine.device.hardware import Hardware
 from mainstay.engine.distributed.collectives import TensorParallelGroup
 from mainstay.engine.distributed.tensor_parallel import TensorParallelRank
+from mainstay.engine.layers.embedding import ParallelLMHead
 from mainstay.engine.layers.linear import Linear
 from mainstay.engine.loader import load
 from mainstay.engine.protocol.config import EngineConfig
@@ -62,7 +63,8 @@ class Started:
         """Return the weights that an engine would get."""
         cpu, heartbeat = Hardware(torch.device("cpu"), torch.float32), heartbeat or Heartbeat(Heartbeat.blank(1))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Linear, "to_device", lambda *_: None)  # so that they stay as they were read
+            for layer in (Linear, ParallelLMHead):
+                patch.setattr(layer, "to_device", lambda *_: None)  # so that they stay as they were read
             model = load.load(self.settings, None, TensorParallelRank(), cpu, TensorParallelGroup(), heartbeat)
         return torch.stack([layer.mlp.down_proj.weights[0] for layer in model.layers])
 
