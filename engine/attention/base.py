@@ -41,6 +41,10 @@ class Span(NamedTuple):
     def within(self, window: int, page_tokens: int) -> "Span":
         """Return this span without the pages that lie before its first token's window, and renumbered to match."""
         passed_pages = max(self.start - window + 1, 0) // page_tokens if window else 0
+        return self.after_pages(passed_pages, page_tokens)
+
+    def after_pages(self, passed_pages: int, page_tokens: int) -> "Span":
+        """Return this span without its first pages, and renumbered to match."""
         passed = passed_pages * page_tokens
         return Span(self.start - passed, self.end - passed, self.pages[passed_pages:])
 

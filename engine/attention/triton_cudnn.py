@@ -65,10 +65,10 @@ class TritonCudnnAttention(TritonFlashAttention):
         prefills = metadata.prefills
         if (
             prefills
-            and any(map(self._tokens_in_blocks, prefills.spans))
+            and any(map(self._pages_in_blocks, prefills.spans))
             and not any(map(needs_splitting, prefills.spans))
         ):
-            remainders = list(map(self._remainder, prefills.spans))
+            remainders = [span.after_pages(self._pages_in_blocks(span), self.page_tokens) for span in prefills.spans]
             remainder = Prefills(remainders, self.page_table(remainders))
             metadata.prefills = _WithBlocks(prefills.spans, prefills.page_table, remainder=remainder)
         return metadata
@@ -80,23 +80,19 @@ class TritonCudnnAttention(TritonFlashAttention):
         first_token = 0
         for span, pages in zip(prefills.spans, prefills.page_table, strict=True):
             end_token = first_token + span.size
-            if block_pages := self._tokens_in_blocks(span) // self.page_tokens:
+            if block_pages := self._pages_in_blocks(span):
                 for start in range(first_token, end_token, TILE_TOKENS):
                     tile = slice(start, min(start + TILE_TOKENS, end_token))
                     self._merge_blocks(q[tile], layer, pages[:block_pages], out[tile], log_sums[tile])
             first_token = end_token
         return out.flatten(1)
 
-    def _tokens_in_blocks(self, span: Span) -> int:
-        """Return how many of the first tokens of a chunk's context go to cuDNN."""
+    def _pages_in_blocks(self, span: Span) -> int:
+        """Return how many of the first pages of a chunk's context go to cuDNN."""
         padding = -span.size % TILE_TOKENS
         if padding > _MAX_PADDING * (span.size + padding):
             return 0
-        return span.start - span.start % self.copied_block_tokens
-
-    def _remainder(self, span: Span) -> Span:
-        passed = self._tokens_in_blocks(span)
-        return Span(span.start - passed, span.end - passed, span.pages[passed // self.page_tokens :])
+        return (span.start - span.start % self.copied_block_tokens) // self.page_tokens
 
     def _merge_blocks(self, q: Tensor, layer: AttentionLayer, pages: Tensor, out: Tensor, log_sums: Tensor) -> None:
         """Merge one tile's attention to these pages into `out`, whose log-sum-exps are [token, head]."""
